@@ -1,0 +1,76 @@
+// The kernels behind a stream end. `scripts/ptx` turns them into cuda/ptx/stream.ptx.
+#include "transfer.cuh"
+
+using namespace warpring;
+using namespace warpring::detail;
+
+// Two blocks fit an SM, so a grid of one block for each SM leaves room for the peer's.
+#define GRID_KERNEL extern "C" __global__ void __launch_bounds__(512, 2)
+#define THREAD_KERNEL extern "C" __global__ void __launch_bounds__(1)
+#define IN const __grid_constant__
+
+GRID_KERNEL warpring_send(IN RingConfig ring, IN Transfer transfer, IN OneSpan span) { send_range(ring, transfer, span); }
+GRID_KERNEL warpring_gather(IN RingConfig ring, IN Transfer transfer, IN ManySpans spans) { send_range(ring, transfer, spans); }
+GRID_KERNEL warpring_recv(IN RingConfig ring, IN Transfer transfer, IN OneSpan span) { recv_range(ring, transfer, span); }
+GRID_KERNEL warpring_scatter(IN RingConfig ring, IN Transfer transfer, IN ManySpans spans) { recv_range(ring, transfer, spans); }
+
+THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked) {
+  struct SmallProducer : Producer<Thread> {
+    using Producer::Producer, Producer::send_small;
+  };
+  // Read before the state, so that the two loads overlap.
+  const Packet packet = pack(from, length);
+  SmallProducer producer(ring);
+  if (parked) pass_park(ring);
+  if (producer.send_small(packet, Header::bytes(length)) == Status::Ok && parked) rearm_producer(ring, load_cursor(ring));
+}
+
+THREAD_KERNEL warpring_recv_small(IN RingConfig ring, u8* to, u32 length, u32 parked) {
+  Consumer<Thread> consumer(ring);
+  if (parked) pass_park(ring);
+  if (consumer.recv(to, min(length, PACKET_BYTES)) == Status::Ok && parked) rearm_consumer(ring, load_cursor(ring));
+}
+
+THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
+  const EndState state = load_state(ring);
+  if (parked) pass_park(ring);
+  if (!state.failed && fail(ring, await_credit(ring, position), position, state.messages) == Status::Ok) return;
+  // The caller's kernel will write the slot all the same. A reader that is still there must find out.
+  if (!has_credit(ring, position)) store_relaxed(make_slot_view(ring, position).sequence, SPOILED);
+  fence();
+}
+
+THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
+  const EndState state = load_state(ring);
+  if (state.failed) return;
+  copy_label(cell_of(ring, state.cursor)->label, label.header, label.shape);
+  stamp_slot(ring, state.cursor, state.cursor, label.header);
+  ring.state->cursor = state.cursor + 1;
+  ring.state->messages = state.messages + 1;
+  notify(ring);
+  if (parked) rearm_producer(ring, state.cursor + 1);
+}
+
+THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked) {
+  const EndState state = load_state(ring);
+  if (parked) pass_park(ring);
+  Arrival arrival;
+  if (state.failed || fail(ring, await_slot(ring, state.cursor, arrival), state.cursor, state.messages) != Status::Ok) return;
+  if (arrival.is_packet) spill_packet(ring, state.cursor, arrival.packet);
+  else if (cell_of(ring, state.cursor)->first != state.cursor) fail(ring, Status::Corrupt, state.cursor, state.messages);
+  check_label(ring, state.cursor, state.messages, expected, header_of(ring, state.cursor, arrival));
+}
+
+THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {
+  const EndState state = load_state(ring);
+  if (state.failed || fail(ring, drain_slot(ring, state.cursor), state.cursor, state.messages) != Status::Ok) return;
+  ring.state->cursor = state.cursor + 1;
+  ring.state->messages = state.messages + 1;
+  notify(ring);
+  if (parked) rearm_consumer(ring, state.cursor + 1);
+}
+
+THREAD_KERNEL warpring_leave(IN RingConfig ring, u64 state) { leave(ring, state); }
+
+// Proves that a GPU's stores and loads reach memory on another: `*to = *from + addend`.
+THREAD_KERNEL warpring_relay(u64* to, const u64* from, u64 addend) { store_release_u64(to, load_acquire_u64(from) + addend); }

@@ -1,0 +1,92 @@
+//! The `warpring` command. Its flags and JSON are stable; this module's Rust items are not.
+#![allow(missing_docs, clippy::missing_safety_doc)]
+
+pub(crate) mod any_end;
+mod bench;
+mod doctor;
+mod inspect;
+mod mps;
+mod observe;
+mod pair;
+pub(crate) mod pattern;
+mod pingpong;
+mod pipe;
+mod round_trip;
+pub(crate) mod toolbox;
+mod values;
+mod verify;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Messages between processes through a ring in GPU or host memory.
+#[derive(Parser)]
+#[command(name = "warpring", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Time round trips to a second process, checking every payload
+    Pingpong(pingpong::Arguments),
+    /// Send a file, or standard input, through a ring
+    Send(pipe::SendArguments),
+    /// Receive what `send` sends, into a file or standard output
+    Recv(pipe::RecvArguments),
+    /// Measure every path over a sweep of sizes
+    Bench(bench::Arguments),
+    /// List the live rings and listeners
+    Ls(Format),
+    /// Show a ring's peers, how full it is, and who waits for whom
+    Inspect(inspect::Arguments),
+    /// Report what this machine offers, and what would make it faster
+    Doctor(Format),
+    /// Move known data over every path this machine has, and compare it bit for bit
+    Verify(verify::Arguments),
+}
+
+#[derive(clap::Args)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    /// Prints `value`, or the lines that `text` makes. A reader that has gone is no error.
+    fn print(&self, value: &serde_json::Value, text: impl FnOnce() -> Vec<String>) -> Outcome {
+        let lines = if self.json { vec![serde_json::to_string_pretty(value)?] } else { text() };
+        match lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}")) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Pingpong(arguments) => pingpong::run(&arguments),
+        Command::Send(arguments) => pipe::send(&arguments),
+        Command::Recv(arguments) => pipe::recv(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Ls(format) => inspect::list(&format),
+        Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Doctor(format) => doctor::run(&format),
+        Command::Verify(arguments) => verify::run(&arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            if !error.is::<mps::AlreadyReported>() {
+                eprintln!("warpring{}: {error}", if pair::is_second() { " (second process)" } else { "" });
+            }
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Two processes that run the same command: the first starts the second with the same arguments.
+
+use std::os::fd::AsFd;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::Outcome;
+use super::mps::AlreadyReported;
+use crate::meet::Name;
+use crate::os::fork;
+use crate::{Channel, Error, Listener, RingSpec};
+
+const SECOND: &str = "WARPRING_SECOND_PROCESS";
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) fn is_second() -> bool {
+    std::env::var_os(SECOND).is_some()
+}
+
+/// This program with the arguments that it was given.
+pub(super) fn same_command() -> Outcome<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    Ok(command)
+}
+
+pub(super) struct Pair {
+    /// `None` in the second process.
+    child: Option<Child>,
+    name: String,
+    channels: u32,
+}
+
+impl Pair {
+    pub fn start() -> Outcome<Self> {
+        if let Ok(name) = std::env::var(SECOND) {
+            return Ok(Self { child: None, name, channels: 0 });
+        }
+        let name = format!("pair-{:x}", fork::process_token());
+        let child = same_command()?.env(SECOND, &name).stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
+        let child = child.map_err(|error| format!("cannot start a second process: {error}"))?;
+        Ok(Self { child: Some(child), name, channels: 0 })
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.child.is_some()
+    }
+
+    /// A fresh channel, on which this side receives through a ring made to `spec`.
+    pub fn channel(&mut self, spec: RingSpec) -> Outcome<Channel> {
+        self.channels += 1;
+        let name = format!("{}-{}", self.name, self.channels);
+        let Some(child) = &mut self.child else {
+            // The first process never kills this one, which may be a busy MPS client, so it must notice.
+            while !Name::resolve(&name)?.path.exists() {
+                if self.first_has_gone() {
+                    return Err(AlreadyReported.into());
+                }
+            }
+            return Ok(Channel::open(&name, spec, TIMEOUT)?);
+        };
+        let (mut listener, started) = (Listener::bind(&name, spec)?, Instant::now());
+        loop {
+            match listener.accept(Duration::from_millis(100)) {
+                Err(Error::TimedOut { .. }) if started.elapsed() < TIMEOUT => {}
+                accepted => return Ok(accepted?),
+            }
+            if let Some(status) = child.try_wait()? {
+                return Err(format!("the second process ended early ({status})").into());
+            }
+        }
+    }
+
+    /// Watches for a millisecond. The first process holds this one's standard input open.
+    fn first_has_gone(&self) -> bool {
+        let stdin = std::io::stdin();
+        poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 1u8) == Ok(1)
+    }
+
+    /// Waits for the second process, which must have succeeded too.
+    pub fn finish(self) -> Outcome {
+        match self.child.map(|mut child| child.wait()).transpose()? {
+            Some(status) if !status.success() => Err(format!("the second process failed ({status})").into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Returns once the other process has come here too.
+pub(super) fn barrier(channel: &mut Channel) -> Outcome {
+    channel.send(&[], TIMEOUT)?;
+    channel.consumer().recv_into(&mut [], TIMEOUT)?;
+    Ok(())
+}

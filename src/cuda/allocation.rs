@@ -1,0 +1,207 @@
+//! GPU memory that other processes can map.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use cudarc::driver::sys;
+
+use super::{Gpu, call, reclaim};
+use crate::error::During;
+use crate::os::fork::PerProcess;
+use crate::os::{Fd, lock, socket};
+use crate::{Error, Result};
+
+pub(crate) type IpcHandle = [u8; 64];
+
+const POSIX_FD: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// A process cannot open its own legacy handle, so its second end shares the first one's allocation.
+static EXPORTED: PerProcess<Mutex<Vec<(IpcHandle, Weak<Allocation>)>>> = PerProcess::new();
+
+/// Its owner drops it only when no queued work can touch it.
+pub(crate) struct Allocation {
+    pub gpu: Gpu,
+    pub address: u64,
+    kind: Kind,
+}
+
+enum Kind {
+    Vmm {
+        bytes: usize,
+    },
+    /// Hangs up once every importer has closed its handle.
+    IpcExport {
+        importers: Option<Fd>,
+    },
+    IpcImport {
+        handle: IpcHandle,
+        lease: Option<Fd>,
+    },
+}
+
+fn vmm_properties(gpu: Gpu, bytes: usize) -> Result<(sys::CUmemAllocationProp, usize)> {
+    // SAFETY: it is plain data, and zero is a value of each of its enums.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = POSIX_FD;
+    properties.location = gpu.location();
+    let (mut granule, minimum) = (1, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    // SAFETY: both pointers outlive the call.
+    unsafe { call!(cuMemGetAllocationGranularity(&mut granule, &properties, minimum)) }?;
+    Ok((properties, bytes.next_multiple_of(granule)))
+}
+
+fn explain_shortage(gpu: Gpu, bytes: usize) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Cuda { code: 2, .. } => {
+            Error::OutOfMemory { bytes: bytes as u64, kind: "GPU", reason: format!("{gpu:?} has less than that free") }
+        }
+        error => error,
+    }
+}
+
+impl Allocation {
+    /// Returns the shareable handle too.
+    pub fn create_vmm(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, Fd)> {
+        reclaim::collect();
+        let _entered = gpu.enter_aside()?;
+        let (properties, bytes) = vmm_properties(gpu, bytes)?;
+        let mut handle = 0;
+        // SAFETY: both pointers outlive the call.
+        unsafe { call!(cuMemCreate(&mut handle, bytes, &properties, 0)) }.map_err(explain_shortage(gpu, bytes))?;
+        let shareable = Fd::open(|| {
+            let mut raw: i32 = -1;
+            // SAFETY: for this handle type the driver stores one new descriptor.
+            unsafe { call!(cuMemExportToShareableHandle((&raw mut raw).cast(), handle, POSIX_FD, 0)) }?;
+            // SAFETY: nothing else owns it.
+            let fd = unsafe { OwnedFd::from_raw_fd(raw) };
+            nix::fcntl::fcntl(&fd, nix::fcntl::F_SETFD(nix::fcntl::FdFlag::FD_CLOEXEC)).during("set close-on-exec")?;
+            Ok::<_, Error>(fd)
+        });
+        Ok((Self::map(gpu, handle, bytes)?, shareable?))
+    }
+
+    pub fn import_vmm(gpu: Gpu, shareable: &Fd, bytes: usize) -> Result<Arc<Self>> {
+        let _entered = gpu.enter_aside()?;
+        let (_, bytes) = vmm_properties(gpu, bytes)?;
+        let mut handle = 0;
+        // SAFETY: for this handle type the pointer argument is the descriptor's number.
+        unsafe { call!(cuMemImportFromShareableHandle(&mut handle, shareable.raw() as usize as *mut _, POSIX_FD)) }?;
+        Self::map(gpu, handle, bytes)
+    }
+
+    /// Takes over `handle`: the mapping alone then keeps the memory alive.
+    fn map(gpu: Gpu, handle: sys::CUmemGenericAllocationHandle, bytes: usize) -> Result<Arc<Self>> {
+        let mut address = 0;
+        // SAFETY: `address` outlives the call.
+        let mapped = unsafe { call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }.and_then(|()| {
+            let allocation = Self { gpu, address, kind: Kind::Vmm { bytes } };
+            // SAFETY: the range was just reserved. The driver refuses a handle that is too small.
+            unsafe { call!(cuMemMap(address, bytes, 0, handle, 0)) }?;
+            allocation.grant(gpu, bytes)?;
+            Ok(Arc::new(allocation))
+        });
+        // SAFETY: nothing uses the handle after this.
+        _ = unsafe { call!(cuMemRelease(handle)) };
+        mapped
+    }
+
+    fn grant(&self, to: Gpu, bytes: usize) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: to.location(), flags };
+        // SAFETY: the range is this allocation's.
+        unsafe { call!(cuMemSetAccess(self.address, bytes, &access, 1)) }
+    }
+
+    /// Returns the handle, and a lease for importers to hold while they have it open.
+    pub fn create_ipc(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, IpcHandle, Fd)> {
+        reclaim::collect();
+        let _entered = gpu.enter_aside()?;
+        // The driver shares whole 2 MiB blocks, and a smaller ring would export its neighbours.
+        let bytes = bytes.next_multiple_of(2 << 20);
+        let (importers, lease) = socket::pair().during("create a socket pair")?;
+        let (mut address, mut handle) = (0, sys::CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: `address` outlives the call.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(explain_shortage(gpu, bytes))?;
+        let allocation = Arc::new(Self { gpu, address, kind: Kind::IpcExport { importers: Some(importers) } });
+        // SAFETY: it is the start of an allocation of this context.
+        unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) }?;
+        let handle = bytemuck::cast(handle.reserved);
+        let mut exported = lock(EXPORTED.get());
+        exported.retain(|(_, allocation)| allocation.strong_count() > 0);
+        exported.push((handle, Arc::downgrade(&allocation)));
+        Ok((allocation, handle, lease))
+    }
+
+    pub fn import_ipc(gpu: Gpu, handle: IpcHandle, lease: &Fd, bytes: usize) -> Result<Arc<Self>> {
+        let own = lock(EXPORTED.get()).iter().find(|(own, _)| *own == handle).and_then(|(_, own)| own.upgrade());
+        if let Some(allocation) = own {
+            return Ok(allocation);
+        }
+        let _entered = gpu.enter_aside()?;
+        let lease = Some(lease.duplicate().during("duplicate a descriptor")?);
+        let raw = sys::CUipcMemHandle { reserved: bytemuck::cast(handle) };
+        let (mut address, mut size) = (0, 0);
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: `address` outlives the call, and the driver checks the handle.
+        unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, raw, flags)) }?;
+        let allocation = Self { gpu, address, kind: Kind::IpcImport { handle, lease } };
+        // SAFETY: the base may be null, and `size` outlives the call.
+        unsafe { call!(cuMemGetAddressRange_v2(std::ptr::null_mut(), &mut size, address)) }?;
+        if size < bytes {
+            return Err(Error::invalid(format!("the peer's GPU memory has {size} bytes, and its ring needs {bytes}")));
+        }
+        Ok(Arc::new(allocation))
+    }
+
+    /// The driver does not promise that legacy IPC memory outlives its exporter.
+    pub fn dies_with_us(&self) -> bool {
+        matches!(self.kind, Kind::IpcExport { .. })
+    }
+
+    /// The same memory, for kernels on another GPU that has peer access to this one.
+    pub fn reach_from(self: &Arc<Self>, other: Gpu) -> Result<Arc<Self>> {
+        let _entered = other.enter_aside()?;
+        match &self.kind {
+            Kind::Vmm { bytes } => self.grant(other, *bytes)?,
+            Kind::IpcImport { handle, lease: Some(lease) } => return Self::import_ipc(other, *handle, lease, 0),
+            _ if other == self.gpu => {}
+            // SAFETY: the context is retained for the life of the process.
+            _ => match unsafe { call!(cuCtxEnablePeerAccess(self.gpu.context(), 0)) } {
+                Err(Error::Cuda { code, .. })
+                    if code == sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32 => {}
+                enabled => enabled?,
+            },
+        }
+        Ok(self.clone())
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let address = self.address;
+        match &mut self.kind {
+            // Neither call waits for the GPU.
+            Kind::Vmm { bytes } => {
+                let _entered = self.gpu.enter_aside();
+                // SAFETY: this value owns the range, and no queued work touches it.
+                _ = unsafe { call!(cuMemUnmap(address, *bytes)) };
+                // SAFETY: as above.
+                _ = unsafe { call!(cuMemAddressFree(address, *bytes)) };
+            }
+            Kind::IpcExport { importers } => {
+                // SAFETY: this value owned it, and every importer is gone by then.
+                reclaim::retire(self.gpu, importers.take(), move || _ = unsafe { call!(cuMemFree_v2(address)) });
+            }
+            Kind::IpcImport { lease, .. } => {
+                let lease = lease.take();
+                reclaim::retire(self.gpu, None, move || {
+                    // SAFETY: this value opened it.
+                    _ = unsafe { call!(cuIpcCloseMemHandle(address)) };
+                    drop(lease);
+                });
+            }
+        }
+    }
+}

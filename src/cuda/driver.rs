@@ -1,0 +1,92 @@
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+
+use crate::os::fork::PerProcess;
+use crate::{Error, Result};
+
+/// Calls a driver function and names it in the error. Needs `unsafe` around it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::outcome(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+pub(crate) use call;
+
+/// Loads and starts the driver. cudarc panics on a missing library or symbol, so this comes first.
+pub(super) fn start() -> Result<()> {
+    static STARTED: PerProcess<OnceLock<Result<()>>> = PerProcess::new();
+    STARTED.get().get_or_init(probe).clone()
+}
+
+/// The newest CUDA release that the driver supports.
+pub(crate) fn driver_version() -> Result<(i32, i32)> {
+    // SAFETY: loading the driver's library runs only its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::no_gpu("the NVIDIA driver (libcuda.so.1) was not found"));
+    }
+    let mut version = 0;
+    // SAFETY: every driver has this function, and it needs no context.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }.map_err(|error| Error::no_gpu(error.to_string()))?;
+    Ok((version / 1000, version % 1000 / 10))
+}
+
+fn probe() -> Result<()> {
+    let (major, minor) = driver_version()?;
+    if (major, minor) < (12, 4) {
+        return Err(Error::no_gpu(format!("the driver supports CUDA {major}.{minor}, and 12.4 is needed")));
+    }
+    // SAFETY: it takes no pointers.
+    unsafe { call!(cuInit(0)) }.map_err(|error| match error {
+        Error::Cuda { code: 3, .. } => Error::no_gpu("CUDA cannot start in the child of a process that used it"),
+        error => Error::no_gpu(error.to_string()),
+    })
+}
+
+/// A `CUstream`. Whoever makes one keeps the stream alive while the handle is in use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct StreamHandle(pub sys::CUstream);
+
+// SAFETY: the driver's stream calls are thread-safe.
+unsafe impl Send for StreamHandle {}
+// SAFETY: as above.
+unsafe impl Sync for StreamHandle {}
+
+impl StreamHandle {
+    pub fn is_capturing(self) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and `status` outlives the call.
+        unsafe { call!(cuStreamIsCapturing(self.0, &mut status)) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// A query would break a capture, so a capturing stream counts as busy.
+    pub fn is_idle(self) -> bool {
+        // SAFETY: the stream is alive.
+        matches!(self.is_capturing(), Ok(false))
+            && unsafe { sys::cuStreamQuery(self.0) } != sys::CUresult::CUDA_ERROR_NOT_READY
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.0)) }
+    }
+}
+
+#[inline]
+pub(crate) fn outcome(call: &'static str, result: sys::CUresult) -> Result<()> {
+    if result == sys::CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(call, result)) }
+}
+
+#[cold]
+fn describe(call: &'static str, result: sys::CUresult) -> Error {
+    let mut text = std::ptr::null();
+    // SAFETY: the driver stores null or a pointer to a static string.
+    let text = unsafe {
+        sys::cuGetErrorString(result, &mut text);
+        text.as_ref().map(|text| CStr::from_ptr(text).to_string_lossy())
+    };
+    let code = result as u32;
+    Error::Cuda { call, code, description: format!("{} (CUDA error {code})", text.unwrap_or("unknown error".into())) }
+}

@@ -1,0 +1,41 @@
+use cudarc::driver::sys;
+
+use super::{Gpu, StreamHandle, call};
+use crate::Result;
+use crate::os::fork::ParentOnly;
+
+/// Orders one stream's later work after another's earlier work.
+pub(crate) struct Event(ParentOnly<Owned>);
+
+struct Owned(Gpu, sys::CUevent);
+
+// SAFETY: the driver's event calls are thread-safe.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Event {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let _entered = gpu.enter_aside()?;
+        let mut event = std::ptr::null_mut();
+        // SAFETY: `event` outlives the call.
+        unsafe { call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        Ok(Self(ParentOnly::new(Owned(gpu, event))))
+    }
+
+    /// The GPU's context must be current.
+    pub fn chain(&self, earlier: StreamHandle, later: StreamHandle) -> Result<()> {
+        // SAFETY: the event and the stream are alive.
+        unsafe { call!(cuEventRecord(self.0.1, earlier.0)) }?;
+        // SAFETY: as above.
+        unsafe { call!(cuStreamWaitEvent(later.0, self.0.1, 0)) }
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let _entered = self.0.enter_aside();
+        // SAFETY: this value owns it. The driver keeps it until pending waits on it are done.
+        _ = unsafe { call!(cuEventDestroy_v2(self.1)) };
+    }
+}

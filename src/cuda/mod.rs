@@ -1,0 +1,23 @@
+//! The CUDA driver, loaded at run time through cudarc's raw bindings.
+//!
+//! While a wait is pending on a GPU, `cuMemFree`, `cuMemHostUnregister` and loading a module block
+//! until it ends, and hold up launches from other threads too. So kernels are loaded once, and those
+//! frees go through [`reclaim`].
+
+mod allocation;
+mod driver;
+mod event;
+mod gpu;
+mod kernels;
+pub(crate) mod reclaim;
+mod scratch;
+pub(crate) mod topology;
+
+pub(crate) use allocation::Allocation;
+#[cfg(feature = "cli")]
+pub(crate) use driver::driver_version;
+pub(crate) use driver::{StreamHandle, call, outcome};
+pub(crate) use event::Event;
+pub use gpu::Gpu;
+pub(crate) use kernels::{Kernel, Kernels, argument};
+pub(crate) use scratch::{Pinned, Scratch};

@@ -1,0 +1,69 @@
+//! What a device end needs besides the ring: private GPU memory, and a view of host memory.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::{Gpu, call, reclaim};
+use crate::Result;
+use crate::os::Mapping;
+
+/// Zeroed GPU memory that no other process sees.
+pub(crate) struct Scratch {
+    gpu: Gpu,
+    pub address: u64,
+}
+
+impl Scratch {
+    /// `bytes` long, starting with `start`.
+    pub fn new(gpu: Gpu, bytes: usize, start: &[u8]) -> Result<Self> {
+        assert!(start.len() <= bytes);
+        let _entered = gpu.enter_aside()?;
+        let mut address = 0;
+        // SAFETY: `address` outlives the call.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
+        let scratch = Self { gpu, address };
+        // SAFETY: that is the allocation's length.
+        unsafe { call!(cuMemsetD8Async(address, 0, bytes, gpu.utility().0)) }?;
+        // SAFETY: `start` fits, and is borrowed until the stream is idle.
+        unsafe { gpu.write(address, start) }?;
+        gpu.utility().synchronize()?;
+        Ok(scratch)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let address = self.address;
+        // SAFETY: this value owned it, and queued work is done by then.
+        reclaim::retire(self.gpu, None, move || _ = unsafe { call!(cuMemFree_v2(address)) });
+    }
+}
+
+/// A host mapping that kernels can reach.
+pub(crate) struct Pinned {
+    gpu: Gpu,
+    mapping: Arc<Mapping>,
+    pub address: u64,
+}
+
+impl Pinned {
+    pub fn new(gpu: Gpu, mapping: Arc<Mapping>) -> Result<Self> {
+        let _entered = gpu.enter_aside()?;
+        let start = mapping.start().cast();
+        // SAFETY: the mapping is kept until it has been unregistered.
+        unsafe { call!(cuMemHostRegister_v2(start, mapping.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }?;
+        let mut pinned = Self { gpu, mapping, address: 0 };
+        // SAFETY: it was just registered.
+        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, start, 0)) }?;
+        Ok(pinned)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let mapping = self.mapping.clone();
+        // SAFETY: this value registered it, and queued work is done by then.
+        reclaim::retire(self.gpu, None, move || _ = unsafe { call!(cuMemHostUnregister(mapping.start().cast())) });
+    }
+}

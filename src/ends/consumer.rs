@@ -1,0 +1,290 @@
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::cpu::CpuEnd;
+use super::device::{DeviceEnd, Handover};
+use super::explain::{Awaited, explain};
+use super::message::Buffer;
+use crate::layout::{Driver, End};
+use crate::meet::{self, Role, Shared};
+use crate::memory::RingMemory;
+use crate::protocol::{Arrival, Memory, Reader, Stop, notify, peer_status, poll_slot};
+use crate::{
+    Error, Gpu, Header, KernelConsumer, Lease, Message, Result, RingInfo, RingSpec, StreamConsumer, StreamOptions,
+};
+
+/// The receiving end of a ring, driven by a CPU thread.
+///
+/// A `timeout` bounds each wait for the producer. A call that times out or meets a mismatch leaves
+/// the message in the ring and may be repeated, except with a message larger than the ring: stopping
+/// inside one ends the consumer. After a failed call the destination's contents are unspecified.
+pub struct Consumer {
+    cpu: CpuEnd,
+    reader: Reader,
+}
+
+impl Consumer {
+    /// Creates a ring under `name` and takes its receiving end. It does not wait for a producer.
+    pub fn create(name: &str, spec: RingSpec) -> Result<Self> {
+        meet::create(name, &spec, End::CONSUMER).map(Self::new)
+    }
+
+    /// Takes a receiving end of the ring that a producer creates under `name`, waiting for it to
+    /// appear. On a broadcast ring it starts at the next message to begin.
+    pub fn open(name: &str, timeout: Duration) -> Result<Self> {
+        let attachment = meet::open(name, Role::Consumer, timeout)?;
+        let (memory, end) = (&*attachment.memory, attachment.end);
+        if memory.info.is_broadcast() {
+            let reader = Reader::join(memory, end, memory.start, timeout)
+                .map_err(|stop| explain(memory, end, stop, timeout, Awaited::Boundary))?;
+            attachment.cursor.store(reader.cursor, Relaxed);
+        }
+        Ok(Self::new(attachment))
+    }
+
+    pub(crate) fn new(attachment: Shared) -> Self {
+        let reader = Reader { end: attachment.end, cursor: attachment.cursor.load(Relaxed) };
+        Self { cpu: CpuEnd::new(attachment), reader }
+    }
+
+    /// The ring's name, geometry and memory.
+    pub fn info(&self) -> &RingInfo {
+        &self.memory().info
+    }
+
+    /// Receives the next message into a new buffer.
+    pub fn recv(&mut self, timeout: Duration) -> Result<Message> {
+        let (arrival, header) = self.arrive(timeout)?;
+        let mut payload = Buffer::try_zeroed(header.len())?;
+        self.copy_out(&arrival, header.len(), &mut [&mut payload], timeout)?;
+        self.announce();
+        Ok(Message { header, payload })
+    }
+
+    /// Receives the next message, which must be exactly as long as `buffer`.
+    #[inline]
+    pub fn recv_into(&mut self, buffer: &mut [u8], timeout: Duration) -> Result<Header> {
+        let arrival = self.wait(timeout)?;
+        match arrival {
+            Arrival::Packet(packet) if packet.payload().len() == buffer.len() => {
+                buffer.copy_from_slice(packet.payload());
+                self.reader.release_packet(self.cpu.owner.memory());
+                self.cpu.messages += 1;
+                self.announce();
+                Ok(Header::bytes(buffer.len()))
+            }
+            _ => self.finish(&arrival, &Header::bytes(buffer.len()), &mut [buffer], timeout),
+        }
+    }
+
+    /// Receives the next message, which must match `expected`, spreading it over `parts` in order.
+    pub fn recv_with(&mut self, expected: &Header, parts: &mut [&mut [u8]], timeout: Duration) -> Result<Header> {
+        expected.check_parts(parts.iter().map(|part| part.len()))?;
+        let arrival = self.wait(timeout)?;
+        self.finish(&arrival, expected, parts, timeout)
+    }
+
+    /// Receives the next message if all of it is there now, and is [`Error::Empty`] otherwise.
+    pub fn try_recv(&mut self) -> Result<Message> {
+        self.require_message()?;
+        self.recv(Duration::ZERO)
+    }
+
+    /// Waits for one message, then takes those that are there already, up to `most` in all, and
+    /// wakes the producer once. `visit` sees each in turn. Returns how many there were.
+    pub fn recv_batch(
+        &mut self,
+        most: usize,
+        timeout: Duration,
+        mut visit: impl FnMut(&Header, &[u8]),
+    ) -> Result<usize> {
+        // Wakes the producer even if `visit` panics.
+        struct Batch<'a>(&'a mut Consumer);
+        impl Drop for Batch<'_> {
+            fn drop(&mut self) {
+                self.0.announce();
+            }
+        }
+        self.cpu.enter()?;
+        let (batch, mut payload) = (Batch(self), Buffer::zeroed(0));
+        for count in 0..most {
+            if count > 0 && !matches!(batch.0.reader.whole_message(batch.0.memory()), Ok(Some(_))) {
+                return Ok(count);
+            }
+            let received = batch.0.arrive(timeout).and_then(|(arrival, header)| {
+                if payload.len() < header.len() {
+                    payload = Buffer::try_zeroed(header.len())?;
+                }
+                batch.0.copy_out(&arrival, header.len(), &mut [&mut payload[..header.len()]], timeout).map(|()| header)
+            });
+            match received {
+                Ok(header) => visit(&header, &payload[..header.len()]),
+                Err(error) if count == 0 => return Err(error),
+                // It will come again on the next call.
+                Err(_) => return Ok(count),
+            }
+        }
+        Ok(most)
+    }
+
+    /// Receives the newest message that has begun to arrive, and says how many older ones it dropped.
+    pub fn recv_newest(&mut self, timeout: Duration) -> Result<(Message, u64)> {
+        let skipped = self.skip_to_newest()?;
+        Ok((self.recv(timeout)?, skipped))
+    }
+
+    /// Drops every waiting message but the newest, and says how many. Any receive may follow.
+    pub fn skip_to_newest(&mut self) -> Result<u64> {
+        self.cpu.enter()?;
+        let mut skipped = 0;
+        // One lap at most, or a fast producer could keep us here for ever.
+        let lap_end = self.reader.cursor + self.memory().geometry().capacity;
+        while self.reader.cursor < lap_end {
+            let superseded = self.reader.superseded(self.memory());
+            let Some(slots) = superseded.map_err(|stop| self.fail(stop, false, Duration::ZERO))? else { break };
+            self.reader.discard(self.cpu.owner.memory(), slots);
+            self.cpu.messages += 1;
+            skipped += 1;
+        }
+        self.share_cursor();
+        Ok(skipped)
+    }
+
+    /// Waits for the next message and describes it without taking it.
+    pub fn peek(&mut self, timeout: Duration) -> Result<Header> {
+        self.arrive(timeout).map(|(_, header)| header)
+    }
+
+    /// Takes the next message without copying it. It must fit one slot.
+    pub fn borrow(&mut self, timeout: Duration) -> Result<Lease> {
+        let (arrival, header) = self.arrive(timeout)?;
+        self.memory().geometry().check_fits_slot(header.len(), "recv")?;
+        let lease = Lease::new(&self.cpu.owner.attachment, self.reader.cursor, &arrival, header);
+        if self.memory().is_faulty() {
+            return Err(self.fail(Stop::Fault, true, timeout));
+        }
+        self.reader.cursor += 1;
+        self.cpu.messages += 1;
+        self.share_cursor();
+        Ok(lease)
+    }
+
+    /// As [`borrow`](Self::borrow) if a message is there now, and [`Error::Empty`] otherwise.
+    pub fn try_borrow(&mut self) -> Result<Lease> {
+        self.require_message()?;
+        self.borrow(Duration::ZERO)
+    }
+
+    /// Hands this end to CUDA streams on `gpu`.
+    pub fn for_streams(self, gpu: &Gpu) -> Result<StreamConsumer> {
+        self.for_streams_with(gpu, StreamOptions::new())
+    }
+
+    /// Hands this end to CUDA streams on `gpu`, with options.
+    pub fn for_streams_with(self, gpu: &Gpu, options: StreamOptions) -> Result<StreamConsumer> {
+        StreamConsumer::new(self.hand_over()?, *gpu, options)
+    }
+
+    /// Hands this end to the caller's own kernels on `gpu`.
+    pub fn for_kernels(self, gpu: &Gpu) -> Result<KernelConsumer> {
+        DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelConsumer::new)
+    }
+
+    pub(crate) fn hand_over(self) -> Result<Handover> {
+        self.cpu.check()?;
+        Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
+    }
+
+    #[inline]
+    fn memory(&self) -> &RingMemory {
+        self.cpu.owner.memory()
+    }
+
+    #[cold]
+    fn fail(&mut self, stop: Stop, mid_message: bool, timeout: Duration) -> Error {
+        self.cpu.fail(stop, mid_message, timeout, Awaited::Message { number: self.cpu.messages })
+    }
+
+    #[inline]
+    fn wait(&mut self, timeout: Duration) -> Result<Arrival> {
+        self.cpu.enter()?;
+        self.reader
+            .wait_for_slot(self.memory(), self.reader.cursor, timeout)
+            .map_err(|stop| self.fail(stop, false, timeout))
+    }
+
+    #[inline]
+    fn header(&mut self, arrival: &Arrival) -> Result<Header> {
+        self.reader.header(self.memory(), arrival).map_err(|stop| self.fail(stop, false, Duration::ZERO))
+    }
+
+    #[inline]
+    fn arrive(&mut self, timeout: Duration) -> Result<(Arrival, Header)> {
+        let arrival = self.wait(timeout)?;
+        Ok((arrival, self.header(&arrival)?))
+    }
+
+    fn finish(
+        &mut self,
+        arrival: &Arrival,
+        expected: &Header,
+        parts: &mut [&mut [u8]],
+        timeout: Duration,
+    ) -> Result<Header> {
+        let header = self.header(arrival)?;
+        if !header.satisfies(expected) {
+            let ring = self.info().name.clone();
+            return Err(Error::Mismatch { ring, expected: Box::new(*expected), found: Box::new(header) });
+        }
+        self.copy_out(arrival, header.len(), parts, timeout)?;
+        self.announce();
+        Ok(header)
+    }
+
+    #[inline]
+    fn copy_out(&mut self, arrival: &Arrival, length: usize, parts: &mut [&mut [u8]], timeout: Duration) -> Result<()> {
+        let first = self.reader.cursor;
+        let received = self.reader.recv(self.cpu.owner.memory(), arrival, length, parts, timeout);
+        received.map_err(|stop| self.fail(stop, self.reader.cursor != first, timeout))?;
+        self.cpu.messages += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn share_cursor(&self) {
+        self.cpu.owner.attachment.cursor.store(self.reader.cursor, Relaxed);
+    }
+
+    #[inline]
+    fn announce(&self) {
+        self.share_cursor();
+        notify(self.memory(), self.reader.end);
+    }
+
+    fn require_message(&mut self) -> Result<()> {
+        self.cpu.enter()?;
+        let status = peer_status(self.memory(), self.reader.end);
+        match self
+            .reader
+            .whole_message(self.memory())
+            .and_then(|whole| if whole.is_some() { Ok(true) } else { status.map(|()| false) })
+        {
+            Ok(true) => Ok(()),
+            Ok(false) => {
+                if let Ok(Some(arrival)) = poll_slot(self.memory(), self.reader.cursor) {
+                    let length = self.header(&arrival)?.len();
+                    self.cpu.check_fits_ring(length, "recv")?;
+                }
+                Err(Error::Empty)
+            }
+            Err(stop) => Err(self.fail(stop, false, Duration::ZERO)),
+        }
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Consumer of {}", self.info())
+    }
+}

@@ -1,0 +1,75 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::device::DeviceEnd;
+use crate::{Result, RingConfig, RingInfo};
+
+/// The sending end of a ring, driven by your own kernels through `warpring.cuh`.
+///
+/// Dropping it makes their waits fail, and its memory stays until they have finished. The consumer
+/// hears of a drop only once the GPU is known to be done with it, which can be as late as the drop of
+/// this process's last kernel end; [`close`](Self::close) tells it at once.
+pub struct KernelProducer(DeviceEnd);
+
+/// The receiving end of a ring, driven by your own kernels through `warpring.cuh`.
+///
+/// Dropping it makes their waits fail, and its memory stays until they have finished.
+pub struct KernelConsumer(DeviceEnd);
+
+macro_rules! kernel_end {
+    ($name:ident) => {
+        impl $name {
+            pub(super) fn new(end: DeviceEnd) -> Self {
+                Self(end)
+            }
+
+            /// The argument for a kernel.
+            pub fn config(&self) -> RingConfig {
+                self.0.current_config()
+            }
+
+            /// The ring's name, geometry and memory.
+            pub fn info(&self) -> &RingInfo {
+                &self.0.owner().memory().info
+            }
+
+            /// How long one wait may last, in configs taken from now on. It starts at 60 s.
+            pub fn set_timeout(&mut self, timeout: Duration) {
+                self.0.set_timeout(timeout);
+            }
+
+            /// The first failure of a kernel so far. It does not wait for the GPU.
+            pub fn check(&self) -> Result<()> {
+                self.0.check()
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{} of {}", stringify!($name), self.info())
+            }
+        }
+    };
+}
+
+kernel_end!(KernelProducer);
+kernel_end!(KernelConsumer);
+
+impl KernelProducer {
+    /// How many consumers will see the next message.
+    pub fn consumers(&self) -> usize {
+        self.0.owner().consumers()
+    }
+
+    /// Waits until at least `count` consumers will see the next message.
+    pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
+        self.0.owner().wait_for_consumers(count, timeout)
+    }
+
+    /// As [`Producer::close`](crate::Producer::close). Call it once the kernels that use this end
+    /// have finished.
+    pub fn close(self, timeout: Duration) -> Result<()> {
+        self.check()?;
+        self.0.owner().close(self.0.read_state()?.cursor, timeout)
+    }
+}

@@ -1,0 +1,94 @@
+use std::fmt;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::explain::{Awaited, explain};
+use super::message::Buffer;
+use crate::meet::Shared;
+use crate::protocol::{Arrival, Memory, notify, release_slot};
+use crate::{Error, Header, Result};
+
+/// A message read in place, aligned to 16 bytes. Dropping it releases its slot.
+///
+/// Leases may be held together, sent to other threads and dropped in any order, and they outlive
+/// their consumer. The producer stalls when it comes round to a held slot. On a GPU ring a lease
+/// holds a host copy. Reading one in a forked child panics.
+pub struct Lease {
+    /// `None` once released.
+    attachment: Option<Shared>,
+    position: u64,
+    header: Header,
+    copy: Buffer,
+}
+
+impl Lease {
+    /// The message at `position` fits one slot.
+    pub(super) fn new(attachment: &Shared, position: u64, arrival: &Arrival, header: Header) -> Self {
+        let memory = &*attachment.memory;
+        let mut copy = Buffer::zeroed(if memory.device.is_some() { header.len() } else { 0 });
+        match (arrival, memory.device.is_some()) {
+            // A ring with packets has one consumer, and the slot is that consumer's until it releases it.
+            (Arrival::Packet(packet), false) => memory.write_payload(position, 0, packet.payload()),
+            (Arrival::Packet(packet), true) => copy.copy_from_slice(packet.payload()),
+            (Arrival::Slot { .. }, true) => memory.read_payload(position, 0, &mut copy),
+            (Arrival::Slot { .. }, false) => {}
+        }
+        memory.page(attachment.end).held.fetch_add(1, Relaxed);
+        Self { attachment: Some(attachment.clone()), position, header, copy }
+    }
+
+    /// Its length, tag, element type and shape.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// Releases the slot, as dropping does, and reports the one way in which what was read can be
+    /// wrong: a stream producer whose `reserve` timed out on this slot has written to it all the same.
+    pub fn release(mut self) -> Result<()> {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let Some(attachment) = self.attachment.take() else { return Ok(()) };
+        if attachment.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let (memory, end) = (&*attachment.memory, attachment.end);
+        memory.page(end).held.fetch_sub(1, Relaxed);
+        let released = release_slot(memory, end, self.position);
+        notify(memory, end);
+        released.map_err(|stop| explain(memory, end, stop, Duration::ZERO, Awaited::Nothing))
+    }
+}
+
+impl Deref for Lease {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let attachment = self.attachment.as_ref().filter(|attachment| !attachment.is_inherited());
+        match attachment.expect("a forked child has no mapping of the ring").memory.host_slot(self.position) {
+            // SAFETY: the length fits the slot, and the producer leaves the slot alone until it is released.
+            Some(slot) => unsafe { std::slice::from_raw_parts(slot, self.header.len()) },
+            None => &self.copy,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Lease {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        _ = self.finish();
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lease on {}", self.header)
+    }
+}

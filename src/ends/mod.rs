@@ -1,0 +1,25 @@
+//! The ends that users hold. Each has one driver, fixed by its type, so that its cursor has one home.
+
+mod consumer;
+mod cpu;
+mod device;
+mod explain;
+mod kernel;
+mod lease;
+mod message;
+mod owner;
+mod producer;
+mod reservation;
+mod stream;
+
+pub use consumer::Consumer;
+#[cfg(feature = "internals")]
+pub(crate) use device::{FORCE_PEER_PATH, Handover, config_for};
+pub use kernel::{KernelConsumer, KernelProducer};
+pub use lease::Lease;
+pub use message::Message;
+#[cfg(feature = "internals")]
+pub(crate) use owner::Owner;
+pub use producer::Producer;
+pub use reservation::Reservation;
+pub use stream::*;

@@ -1,0 +1,224 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::cpu::CpuEnd;
+use super::device::{DeviceEnd, Handover};
+use super::explain::Awaited;
+use crate::layout::{Driver, End};
+use crate::meet::{self, Role, Shared};
+use crate::memory::RingMemory;
+use crate::protocol::{Memory, Stop, Writer, notify};
+use crate::{
+    Error, Gpu, Header, KernelProducer, Reservation, Result, RingInfo, RingSpec, StreamOptions, StreamProducer,
+};
+
+/// The sending end of a ring, driven by a CPU thread.
+///
+/// A `timeout` bounds each wait for the consumer. A call that times out has sent nothing and may be
+/// repeated, except with a message larger than the ring: stopping inside one ends the producer.
+///
+/// Dropping it closes the ring without waiting. Use [`close`](Self::close) if the consumer may not
+/// have come yet.
+pub struct Producer {
+    cpu: CpuEnd,
+    writer: Writer,
+}
+
+impl Producer {
+    /// Creates a ring under `name` and takes its sending end. It does not wait for a consumer.
+    pub fn create(name: &str, spec: RingSpec) -> Result<Self> {
+        meet::create(name, &spec, End::PRODUCER).map(Self::new)
+    }
+
+    /// Takes the sending end of the ring that a consumer creates under `name`, waiting for it to appear.
+    pub fn open(name: &str, timeout: Duration) -> Result<Self> {
+        meet::open(name, Role::Producer, timeout).map(Self::new)
+    }
+
+    pub(crate) fn new(attachment: Shared) -> Self {
+        Self { writer: Writer::new(attachment.memory.start), cpu: CpuEnd::new(attachment) }
+    }
+
+    /// The ring's name, geometry and memory.
+    pub fn info(&self) -> &RingInfo {
+        &self.memory().info
+    }
+
+    /// Sends `payload` as one message, of any length.
+    #[inline]
+    pub fn send(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {
+        self.write(timeout, |writer, memory| writer.send_bytes(memory, payload, timeout))?;
+        notify(self.memory(), End::PRODUCER);
+        Ok(())
+    }
+
+    /// Sends `parts`, back to back, as one message that `header` describes.
+    pub fn send_with(&mut self, header: &Header, parts: &[&[u8]], timeout: Duration) -> Result<()> {
+        header.check_parts(parts.iter().map(|part| part.len()))?;
+        self.write(timeout, |writer, memory| writer.send(memory, header, parts, timeout))?;
+        notify(self.memory(), End::PRODUCER);
+        Ok(())
+    }
+
+    /// Sends `payload` if there is room for all of it now, and is [`Error::Full`] otherwise.
+    pub fn try_send(&mut self, payload: &[u8]) -> Result<()> {
+        self.cpu.check_fits_ring(payload.len(), "send")?;
+        self.require_room(payload.len())?;
+        self.send(payload, Duration::ZERO)
+    }
+
+    /// Sends the first payload as [`send`](Self::send) does, then as many more as fit without
+    /// waiting, and wakes the consumer once. Returns how many were sent.
+    pub fn send_batch(&mut self, payloads: &[impl AsRef<[u8]>], timeout: Duration) -> Result<usize> {
+        let mut sent = 0;
+        for payload in payloads.iter().map(AsRef::as_ref) {
+            if sent > 0 && self.require_room(payload.len()).is_err() {
+                break;
+            }
+            match self.write(timeout, |writer, memory| writer.send_bytes(memory, payload, timeout)) {
+                Ok(()) => sent += 1,
+                Err(error) if sent == 0 => return Err(error),
+                // It will come again on the next call.
+                Err(_) => break,
+            }
+        }
+        if sent > 0 {
+            notify(self.memory(), End::PRODUCER);
+        }
+        Ok(sent)
+    }
+
+    /// Waits for a slot to write in place. `header` may be a plain length, and must fit one slot.
+    pub fn reserve(&mut self, header: impl Into<Header>, timeout: Duration) -> Result<Reservation<'_>> {
+        let header = header.into();
+        self.memory().geometry().check_fits_slot(header.len(), "send")?;
+        self.attempt(timeout, |writer, memory| writer.wait_for_credit(memory, 1, timeout))?;
+        Ok(Reservation::new(self, header))
+    }
+
+    /// As [`reserve`](Self::reserve) if a slot is free now, and [`Error::Full`] otherwise.
+    pub fn try_reserve(&mut self, header: impl Into<Header>) -> Result<Reservation<'_>> {
+        self.require_room(0)?;
+        self.reserve(header, Duration::ZERO)
+    }
+
+    /// Waits until everything sent so far has been received and released.
+    pub fn flush(&mut self, timeout: Duration) -> Result<()> {
+        self.cpu.enter()?;
+        self.cpu.owner.flush(self.writer.cursor, timeout)
+    }
+
+    /// How many consumers will see the next message.
+    pub fn consumers(&self) -> usize {
+        self.cpu.owner.consumers()
+    }
+
+    /// Waits until at least `count` consumers will see the next message.
+    pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
+        self.cpu.owner.wait_for_consumers(count, timeout)
+    }
+
+    /// Closes the ring, so that the consumer gets [`Error::Closed`] after the last message. It waits
+    /// for a consumer that has not come yet, and fails if one has left with messages unread.
+    /// The creator of a legacy IPC ring also waits for it to drain.
+    pub fn close(self, timeout: Duration) -> Result<()> {
+        self.cpu.check()?;
+        self.cpu.owner.close(self.writer.cursor, timeout)
+    }
+
+    /// Ends the ring as a failure: the consumer gets [`Error::PeerDied`] after the last message.
+    /// Dropping a producer during a panic does the same.
+    pub fn abort(self) {
+        self.cpu.owner.give_up();
+    }
+
+    /// Hands this end to CUDA streams on `gpu`.
+    pub fn for_streams(self, gpu: &Gpu) -> Result<StreamProducer> {
+        self.for_streams_with(gpu, StreamOptions::new())
+    }
+
+    /// Hands this end to CUDA streams on `gpu`, with options.
+    pub fn for_streams_with(self, gpu: &Gpu, options: StreamOptions) -> Result<StreamProducer> {
+        StreamProducer::new(self.hand_over()?, *gpu, options)
+    }
+
+    /// Hands this end to the caller's own kernels on `gpu`.
+    pub fn for_kernels(self, gpu: &Gpu) -> Result<KernelProducer> {
+        DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelProducer::new)
+    }
+
+    pub(crate) fn hand_over(self) -> Result<Handover> {
+        self.cpu.check()?;
+        Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
+    }
+
+    #[inline]
+    fn memory(&self) -> &RingMemory {
+        self.cpu.owner.memory()
+    }
+
+    fn require_room(&mut self, length: usize) -> Result<()> {
+        self.cpu.enter()?;
+        self.cpu.owner.check_peer()?;
+        let memory = self.cpu.owner.memory();
+        let slots = memory.geometry().slots_for(length);
+        if slots <= memory.geometry().capacity && self.writer.has_credit(memory, slots) {
+            Ok(())
+        } else {
+            Err(Error::Full)
+        }
+    }
+
+    #[inline]
+    fn attempt(
+        &mut self,
+        timeout: Duration,
+        step: impl FnOnce(&mut Writer, &RingMemory) -> Result<(), Stop>,
+    ) -> Result<()> {
+        self.cpu.enter()?;
+        self.cpu.owner.check_peer()?;
+        let (memory, first) = (self.cpu.owner.memory(), self.writer.cursor);
+        let stop = match step(&mut self.writer, memory) {
+            Ok(()) if !memory.is_faulty() => return Ok(()),
+            Ok(()) => Stop::Fault,
+            Err(stop) => stop,
+        };
+        let awaited = Awaited::Room { number: self.cpu.messages, blocked_at: self.writer.blocked_at() };
+        Err(self.cpu.fail(stop, self.writer.cursor != first, timeout, awaited))
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        timeout: Duration,
+        step: impl FnOnce(&mut Writer, &RingMemory) -> Result<(), Stop>,
+    ) -> Result<()> {
+        self.attempt(timeout, step)?;
+        self.cpu.messages += 1;
+        Ok(())
+    }
+
+    /// The reserved slot, if the CPU can reach it.
+    pub(super) fn reserved_slot(&self) -> Result<Option<*mut u8>> {
+        self.cpu.owner.refuse_forked()?;
+        Ok(self.memory().host_slot(self.writer.cursor))
+    }
+
+    pub(super) fn publish_reserved(&mut self, header: &Header, staged: &[u8]) -> Result<()> {
+        self.write(Duration::ZERO, |writer, memory| {
+            if !staged.is_empty() {
+                memory.write_payload(writer.cursor, 0, staged);
+            }
+            writer.publish_slot(memory, header, writer.cursor);
+            Ok(())
+        })?;
+        notify(self.memory(), End::PRODUCER);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Producer of {}", self.info())
+    }
+}

@@ -1,0 +1,157 @@
+use std::time::Duration;
+
+use super::buffers::header_of;
+use super::buffers::sealed::{self, Phase};
+use super::lane::{Capture, Lane, stream_end};
+use super::{AsStream, StreamOptions, Target};
+use crate::cuda::argument;
+use crate::ends::device::Handover;
+use crate::ends::explain::Awaited;
+use crate::layout::UNKNOWN;
+use crate::protocol::{Reader, Stop};
+use crate::{Error, Gpu, Header, Result};
+
+const IN_PLACE: &str = "a replay would reuse the same slot's address";
+const ON_CPU: &str = "it reads the ring from the CPU";
+
+/// The receiving end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
+///
+/// Calls run in the order they were made, also across streams. The work behind a failed wait still
+/// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
+/// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`.
+pub struct StreamConsumer {
+    lane: Lane,
+}
+
+stream_end!(StreamConsumer);
+
+impl StreamConsumer {
+    pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
+        Ok(Self { lane: Lane::new(handover, gpu, options)? })
+    }
+
+    /// Receives the next message, which must have `buffer`'s length and, if both have one, its
+    /// element type.
+    #[inline]
+    pub fn recv_into(&mut self, stream: &impl AsStream, buffer: &mut impl Target) -> Result<()> {
+        self.recv_with(stream, &header_of(buffer)?, &mut [buffer])
+    }
+
+    /// Receives the next message, which must match `expected`, spreading it over `parts` in order.
+    pub fn recv_with(
+        &mut self,
+        stream: &impl AsStream,
+        expected: &Header,
+        parts: &mut [&mut dyn Target],
+    ) -> Result<()> {
+        expected.check_parts(parts.iter().map(|part| part.bytes()))?;
+        let capture = self.lane.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        let slots = self.info().geometry.slots_for(expected.len());
+        self.lane.enqueue(stream, capture, slots, |queue| {
+            let spans = parts.iter_mut().map(|part| (part.write_on(stream, Phase::Before), part.bytes()));
+            // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
+            // its own only after the use recorded below.
+            let queued = unsafe { queue.transfer(expected, spans) };
+            parts.iter_mut().for_each(|part| _ = part.write_on(stream, Phase::After));
+            queued
+        })
+    }
+
+    /// Waits on the CPU for the message that the next call would receive, and describes it. A timeout
+    /// here is not final. It waits for `stream` only once this end has been captured.
+    pub fn peek(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<Header> {
+        let reader = self.reader(stream)?;
+        let memory = self.lane.end.owner().memory();
+        let header =
+            reader.wait_for_slot(memory, reader.cursor, timeout).and_then(|arrival| reader.header(memory, &arrival));
+        header.map_err(|stop| self.explain(stop, timeout))
+    }
+
+    /// Drops every waiting message but the newest, and says how many. It does not wait for one.
+    pub fn skip_to_newest(&mut self, stream: &impl AsStream) -> Result<u64> {
+        let mut reader = self.reader(stream)?;
+        // One lap at most, or a fast producer could keep us here for ever.
+        let (lap_end, mut skipped) = (reader.cursor + self.info().geometry.capacity, 0);
+        while reader.cursor < lap_end {
+            let memory = self.lane.end.owner().memory();
+            let stale = reader.superseded(memory).and_then(|slots| {
+                let header = |_| reader.header(memory, &reader.wait_for_slot(memory, reader.cursor, Duration::ZERO)?);
+                Ok(slots.zip(slots.map(header).transpose()?))
+            });
+            let Some((slots, header)) = stale.map_err(|stop| self.explain(stop, Duration::ZERO))? else { break };
+            // SAFETY: address 0 drops the message.
+            let discard =
+                |queue: &super::lane::Queue| unsafe { queue.transfer(&header, [(0, header.len())].into_iter()) };
+            self.lane.enqueue(stream, Capture::Refused(ON_CPU), slots, discard)?;
+            reader.cursor += slots;
+            skipped += 1;
+        }
+        Ok(skipped)
+    }
+
+    /// Enqueues a wait for the next message, and gives its slot's address for the caller's kernels on
+    /// `stream` to read. `expected` may be a plain length, and must fit one slot.
+    ///
+    /// It cannot be captured, and once this end has been captured it waits for `stream` first.
+    pub fn borrow<'a>(&'a mut self, stream: &'a impl AsStream, expected: impl Into<Header>) -> Result<StreamLease<'a>> {
+        let expected = expected.into();
+        self.info().geometry.check_fits_slot(expected.len(), "recv_into")?;
+        let position = self.lane.position(stream, IN_PLACE)?;
+        self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
+            queue.park(1)?;
+            // SAFETY: that is the kernel's parameter.
+            unsafe { queue.launch_thread(queue.kernels.borrow, &[argument(expected.label())]) }
+        })?;
+        Ok(StreamLease { address: self.lane.slot_address(position), lane: Some(&mut self.lane), stream })
+    }
+
+    fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {
+        Ok(Reader { cursor: self.lane.position(stream, ON_CPU)?, end: self.lane.end.owner().end() })
+    }
+
+    /// A failure of queued work comes first, since the cursor means nothing after one.
+    fn explain(&self, stop: Stop, timeout: Duration) -> Error {
+        let awaited = Awaited::Message { number: UNKNOWN };
+        self.check().err().unwrap_or_else(|| self.lane.end.owner().explain(stop, timeout, awaited))
+    }
+}
+
+/// A slot that the stream may read. Dropping it enqueues its release.
+pub struct StreamLease<'a> {
+    /// `None` once released.
+    lane: Option<&'a mut Lane>,
+    stream: &'a dyn sealed::Stream,
+    address: u64,
+}
+
+impl StreamLease<'_> {
+    /// The slot's device address, aligned to 256 bytes. It is for work enqueued before the release.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Frees the slot after the work enqueued on the stream so far.
+    pub fn release(mut self) -> Result<()> {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let Some(lane) = self.lane.take() else { return Ok(()) };
+        // SAFETY: the kernel has no parameter of its own.
+        lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| unsafe {
+            queue.launch_thread(queue.kernels.release, &[])
+        })
+    }
+}
+
+impl Drop for StreamLease<'_> {
+    fn drop(&mut self) {
+        _ = self.finish();
+    }
+}
+
+impl std::fmt::Debug for StreamLease<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "StreamLease at {:#x}", self.address)
+    }
+}

@@ -1,0 +1,62 @@
+//! A parked stream runs no code, so the monitor keeps its deadline and lets it go when the ring is over.
+
+use std::os::fd::{AsFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+use crate::Result;
+use crate::error::During;
+use crate::layout::{End, RUNG};
+use crate::meet::{Watch, Watched, Watcher};
+use crate::memory::RingMemory;
+use crate::os::Fd;
+use crate::protocol::peer_status;
+
+/// Well inside the 100 ms in which a death must be reported, and far under 1% of a core.
+const TICK: Duration = Duration::from_millis(20);
+
+pub(super) struct ParkWatch {
+    timer: Watched,
+    memory: Arc<RingMemory>,
+    end: End,
+    /// The `park` word, and since when it has been that.
+    seen: (u64, Instant),
+}
+
+impl ParkWatch {
+    pub fn start(memory: Arc<RingMemory>, end: End) -> Result<Watch<Self>> {
+        let timer = Fd::open(|| -> std::io::Result<_> {
+            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
+            timer.set(Expiration::Interval(TimeSpec::from(TICK)), TimerSetTimeFlags::empty())?;
+            timer.as_fd().try_clone_to_owned()
+        })
+        .during("create a timer")?;
+        Watch::start(|token| Ok(Self { timer: token.watch(timer)?, memory, end, seen: (0, Instant::now()) }))
+    }
+}
+
+impl Watcher for ParkWatch {
+    fn on_event(&mut self, _: RawFd) {
+        _ = nix::unistd::read(&self.timer, &mut [0; 8]);
+        let page = self.memory.page(self.end);
+        let park = page.park.load(Relaxed);
+        if park != self.seen.0 {
+            self.seen = (park, Instant::now());
+        }
+        let timeout_ms = park as u32;
+        let overdue = timeout_ms != 0 && self.seen.1.elapsed() >= Duration::from_millis(timeout_ms.into());
+        if overdue != (page.overdue.load(Relaxed) != 0) {
+            page.overdue.store(overdue.into(), Relaxed);
+        }
+        // Again and again, since each kernel that still finds a message lowers the doorbell after it.
+        let is_over =
+            page.abort.load(Relaxed) | page.state.load(Relaxed) != 0 || peer_status(&*self.memory, self.end).is_err();
+        if overdue || is_over {
+            page.doorbell.store(RUNG, Release);
+        }
+    }
+}

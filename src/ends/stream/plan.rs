@@ -1,0 +1,196 @@
+//! Cuts one message into kernel launches. Pure arithmetic; `cuda/kernels/transfer.cuh` does the rest.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Header;
+use crate::layout::{Geometry, Label};
+
+/// As many as fit a kernel's 4 KiB of arguments, so that gathering needs no allocation.
+const MOST_SPANS: usize = 192;
+/// What one block moves between two looks at the ring. The `stream-graph` benchmark set both.
+const LARGEST_PIECE: usize = 64 << 10;
+const SMALLEST_PIECE: usize = 16 << 10;
+const MOST_THREADS: usize = 512;
+/// Keeps a launch's piece numbers within 32 bits.
+const MOST_PIECES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Transfer {
+    pub begin: u64,
+    pub end: u64,
+    pub first_slot: u64,
+    /// The message's slots if this launch ends it, else zero.
+    pub advance: u64,
+    /// The slot at which the next launch starts.
+    pub resume: u64,
+    pub first_piece: u32,
+    pub pieces: u32,
+    pub pieces_per_slot: u32,
+    pub piece_bytes: u32,
+    pub parked: u32,
+    spare: u32,
+    pub label: Label,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct ManySpans {
+    begin: u64,
+    count: u64,
+    /// Each span's address, and the offset in the message just past it.
+    spans: [[u64; 2]; MOST_SPANS],
+}
+
+const _: () = assert!(size_of::<Transfer>() == 216 && size_of::<ManySpans>() == 3088);
+
+/// A buffer: its address and its length.
+pub(super) type Span = (u64, usize);
+
+pub(super) struct Launch {
+    pub transfer: Transfer,
+    pub blocks: u32,
+    pub threads: u32,
+    /// How many slots it touches.
+    pub slots: u64,
+}
+
+pub(super) struct Plan<'a> {
+    geometry: &'a Geometry,
+    header: &'a Header,
+    parked: bool,
+    blocks: u32,
+    piece_bytes: usize,
+}
+
+impl<'a> Plan<'a> {
+    #[inline]
+    pub fn new(geometry: &'a Geometry, header: &'a Header, parked: bool, blocks: u32) -> Self {
+        // Blocks that share a slot pay for an atomic, so only large slots are shared.
+        let piece_bytes = if geometry.slot_bytes <= LARGEST_PIECE {
+            geometry.slot_bytes
+        } else {
+            (header.len() / blocks as usize).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE)
+        };
+        Self { geometry, header, parked, blocks, piece_bytes }
+    }
+
+    /// The launches that move bytes `begin..end` of the message.
+    #[inline]
+    pub fn launches(&self, mut begin: u64, end: u64) -> impl Iterator<Item = Launch> {
+        // A parked stream must not spin for a second lap, since the peer cannot run meanwhile.
+        let window = if self.parked { self.geometry.capacity } else { MOST_PIECES / self.pieces_per_slot() };
+        let window = window * self.geometry.slot_bytes as u64;
+        let mut is_done = false;
+        std::iter::from_fn(move || {
+            let stop = end.min((begin / window + 1) * window);
+            let launch = (!is_done).then(|| self.launch(begin, stop));
+            (begin, is_done) = (stop, stop == end);
+            launch
+        })
+    }
+
+    #[inline]
+    fn pieces_per_slot(&self) -> u64 {
+        self.geometry.slot_bytes.div_ceil(self.piece_bytes) as u64
+    }
+
+    #[inline]
+    fn launch(&self, begin: u64, end: u64) -> Launch {
+        let (slot_bytes, piece_bytes) = (self.geometry.slot_bytes as u64, self.piece_bytes as u64);
+        let (first_slot, last) = (begin / slot_bytes, end.saturating_sub(1));
+        let slots = last / slot_bytes - first_slot + 1;
+        let first_piece = begin % slot_bytes / piece_bytes;
+        let pieces = (slots - 1) * self.pieces_per_slot() + last % slot_bytes / piece_bytes + 1 - first_piece;
+        let advance = if end == self.header.len() as u64 { first_slot + slots } else { 0 };
+        let transfer = Transfer {
+            begin,
+            end,
+            first_slot,
+            advance,
+            resume: advance.max(end / slot_bytes),
+            first_piece: first_piece as u32,
+            pieces: pieces as u32,
+            pieces_per_slot: self.pieces_per_slot() as u32,
+            piece_bytes: piece_bytes as u32,
+            parked: self.parked.into(),
+            spare: 0,
+            label: *self.header.label(),
+        };
+        // One thread for each 16 bytes, and a warp that is free to check the header.
+        let threads =
+            ((end - begin).min(piece_bytes).div_ceil(16).next_multiple_of(32) + 32).clamp(64, MOST_THREADS as u64);
+        Launch { transfer, blocks: self.blocks.min(transfer.pieces), threads: threads as u32, slots }
+    }
+}
+
+/// Groups buffers into lists that one launch can take, each with the range of the message it covers.
+pub(super) fn span_lists(spans: impl Iterator<Item = Span>) -> impl Iterator<Item = (ManySpans, u64, u64)> {
+    let mut spans = spans.filter(|&(_, len)| len > 0);
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let mut list = ManySpans { begin: at, ..ManySpans::zeroed() };
+        for (entry, (address, len)) in list.spans.iter_mut().zip(&mut spans) {
+            at += len as u64;
+            *entry = [address, at];
+            list.count += 1;
+        }
+        (list.count > 0).then_some((list, list.begin, at))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// `piece_of` in the kernel: the slot and the range of the message.
+    fn piece_of(geometry: &Geometry, transfer: &Transfer, index: u32) -> (u64, u64, u64) {
+        let index = u64::from(index + transfer.first_piece);
+        let (per_slot, piece_bytes) = (u64::from(transfer.pieces_per_slot), u64::from(transfer.piece_bytes));
+        let slot = transfer.first_slot + index / per_slot;
+        let start = slot * geometry.slot_bytes as u64 + index % per_slot * piece_bytes;
+        let end = (start + piece_bytes).min((slot + 1) * geometry.slot_bytes as u64).min(transfer.end);
+        (slot, start.max(transfer.begin), end)
+    }
+
+    proptest! {
+        #[test]
+        fn pieces_cover_a_gathered_message_exactly_once(
+            lengths in prop::collection::vec(prop_oneof![0..40usize, 0..90_000usize], 1..450),
+            slot_bytes in prop_oneof![Just(4096u64), Just(65536), Just(100_000), Just(1 << 20)],
+            parked: bool,
+            blocks in 1..133u32,
+        ) {
+            let geometry = Geometry::new(4, slot_bytes, false).unwrap();
+            let header = Header::bytes(lengths.iter().sum());
+            prop_assume!(!header.is_empty());
+            let plan = Plan::new(&geometry, &header, parked, blocks);
+            let (mut covered, mut advanced) = (0, Vec::new());
+            for (_, begin, end) in span_lists(lengths.iter().map(|&len| (1, len))) {
+                for launch in plan.launches(begin, end) {
+                    prop_assert!(!parked || launch.slots <= geometry.capacity);
+                    for index in 0..launch.transfer.pieces {
+                        let (slot, from, to) = piece_of(&geometry, &launch.transfer, index);
+                        prop_assert!(from == covered && to > from && slot == from / geometry.slot_bytes as u64);
+                        covered = to;
+                    }
+                    advanced.push(launch.transfer.advance);
+                }
+            }
+            prop_assert_eq!(covered, header.len() as u64);
+            prop_assert_eq!(advanced.pop(), Some(geometry.slots_for(header.len())));
+            prop_assert!(advanced.iter().all(|&slots| slots == 0));
+        }
+    }
+
+    #[test]
+    fn an_empty_message_is_one_launch_that_takes_one_slot() {
+        let (geometry, header) = (Geometry::new(4, 64, false).unwrap(), Header::bytes(0));
+        let plan = Plan::new(&geometry, &header, true, 8);
+        let launches: Vec<_> =
+            plan.launches(0, 0).map(|launch| (launch.transfer.pieces, launch.transfer.advance)).collect();
+        assert_eq!(launches, [(1, 1)]);
+    }
+}

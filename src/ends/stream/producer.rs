@@ -1,0 +1,136 @@
+use std::time::Duration;
+
+use super::buffers::header_of;
+use super::buffers::sealed::{self, Phase};
+use super::lane::{Capture, Lane, stream_end};
+use super::{AsStream, Source, StreamOptions};
+use crate::cuda::argument;
+use crate::ends::device::Handover;
+use crate::{Gpu, Header, Result};
+
+const IN_PLACE: &str = "a replay would reuse the same slot's address";
+
+/// The sending end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
+///
+/// Calls run in the order they were made, also across streams. The work behind a failed wait still
+/// runs, so a failure is final for this end and surfaces at the next call or at
+/// [`synchronize`](Self::synchronize). Dropping the end lets sends that have room finish and fails the
+/// rest; [`close`](Self::close) waits for all of them.
+pub struct StreamProducer {
+    lane: Lane,
+}
+
+stream_end!(StreamProducer);
+
+impl StreamProducer {
+    pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
+        Ok(Self { lane: Lane::new(handover, gpu, options)? })
+    }
+
+    /// Sends `buffer` as one message, with its element type if it has one.
+    #[inline]
+    pub fn send(&mut self, stream: &impl AsStream, buffer: &impl Source) -> Result<()> {
+        self.send_with(stream, &header_of(buffer)?, &[buffer])
+    }
+
+    /// Sends `parts`, back to back, as one message that `header` describes.
+    pub fn send_with(&mut self, stream: &impl AsStream, header: &Header, parts: &[&dyn Source]) -> Result<()> {
+        header.check_parts(parts.iter().map(|part| part.bytes()))?;
+        let capture = self.lane.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        self.check_both()?;
+        let slots = self.info().geometry.slots_for(header.len());
+        self.lane.enqueue(stream, capture, slots, |queue| {
+            let spans = parts.iter().map(|part| (part.read_on(stream, Phase::Before), part.bytes()));
+            // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
+            // its own only after the use recorded below.
+            let queued = unsafe { queue.transfer(header, spans) };
+            parts.iter().for_each(|part| _ = part.read_on(stream, Phase::After));
+            queued
+        })
+    }
+
+    /// Enqueues a wait for a free slot, and gives its address for the caller's kernels on `stream` to
+    /// write. `header` may be a plain length, and must fit one slot.
+    ///
+    /// It cannot be captured, and once this end has been captured it waits for `stream` first.
+    pub fn reserve<'a>(
+        &'a mut self,
+        stream: &'a impl AsStream,
+        header: impl Into<Header>,
+    ) -> Result<StreamReservation<'a>> {
+        let header = header.into();
+        self.info().geometry.check_fits_slot(header.len(), "send")?;
+        self.check_both()?;
+        let position = self.lane.position(stream, IN_PLACE)?;
+        self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
+            queue.park(1)?;
+            // SAFETY: that is the kernel's parameter.
+            unsafe { queue.launch_thread(queue.kernels.reserve, &[argument(&position)]) }
+        })?;
+        Ok(StreamReservation { address: self.lane.slot_address(position), lane: &mut self.lane, stream, header })
+    }
+
+    /// How many consumers will see the next message.
+    pub fn consumers(&self) -> usize {
+        self.lane.end.owner().consumers()
+    }
+
+    /// Waits on the CPU until at least `count` consumers will see the next message.
+    pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
+        self.lane.end.owner().wait_for_consumers(count, timeout)
+    }
+
+    /// Synchronises, then waits on the CPU until everything sent has been received and released.
+    pub fn flush(&mut self, timeout: Duration) -> Result<()> {
+        self.synchronize()?;
+        self.lane.end.owner().flush(self.lane.end.read_state()?.cursor, timeout)
+    }
+
+    /// Synchronises, then does as [`Producer::close`](crate::Producer::close).
+    pub fn close(mut self, timeout: Duration) -> Result<()> {
+        self.synchronize()?;
+        self.lane.end.owner().close(self.lane.end.read_state()?.cursor, timeout)
+    }
+
+    /// Ends the ring as a failure: the consumer gets [`Error::PeerDied`](crate::Error::PeerDied)
+    /// after the messages that are whole by then.
+    pub fn abort(self) {
+        self.lane.end.owner().give_up();
+    }
+
+    #[inline]
+    fn check_both(&self) -> Result<()> {
+        self.check()?;
+        self.lane.end.owner().check_peer()
+    }
+}
+
+/// A slot that the stream may write. Dropped without [`publish`](Self::publish), it sends nothing.
+#[must_use = "nothing is sent until `publish`"]
+pub struct StreamReservation<'a> {
+    lane: &'a mut Lane,
+    stream: &'a dyn sealed::Stream,
+    header: Header,
+    address: u64,
+}
+
+impl StreamReservation<'_> {
+    /// The slot's device address, aligned to 256 bytes. It is for work enqueued before `publish`.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Sends the slot as one message, after the work enqueued on the stream so far.
+    pub fn publish(self) -> Result<()> {
+        self.lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| {
+            // SAFETY: that is the kernel's parameter.
+            unsafe { queue.launch_thread(queue.kernels.publish, &[argument(self.header.label())]) }
+        })
+    }
+}
+
+impl std::fmt::Debug for StreamReservation<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "StreamReservation for {}", self.header)
+    }
+}

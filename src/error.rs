@@ -1,0 +1,124 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Header;
+
+/// The result of any call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. `docs/failures.md` says what to do about each.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages explain the fields")]
+pub enum Error {
+    /// The peer closed its end. A consumer has by then received everything that was published.
+    #[error("ring `{ring}` was closed by {peer}")]
+    #[non_exhaustive]
+    Closed { ring: String, peer: String },
+
+    /// The peer exited without closing, or gave up. What it had published in full arrived first.
+    #[error("ring `{ring}`: {peer} {how}")]
+    #[non_exhaustive]
+    PeerDied { ring: String, peer: String, how: &'static str },
+
+    /// A wait outlasted its timeout. The peer, if there is one, is alive.
+    #[error("ring `{ring}`: timed out after {timeout:?} {detail}")]
+    #[non_exhaustive]
+    TimedOut { ring: String, timeout: Duration, detail: String },
+
+    /// A `try_` call found no room for the message.
+    #[error("the ring is full")]
+    Full,
+
+    /// A `try_` call found no whole message.
+    #[error("the ring is empty")]
+    Empty,
+
+    /// The next message is not the one the receiver asked for.
+    #[error("ring `{ring}`: expected {expected}, but the message is {found}")]
+    #[non_exhaustive]
+    Mismatch { ring: String, expected: Box<Header>, found: Box<Header> },
+
+    /// A live process holds this name.
+    #[error("the name `{name}` is in use by a live process")]
+    #[non_exhaustive]
+    NameInUse { name: String },
+
+    /// The ring's creator turned this process away.
+    #[error("`{ring}` refused the connection: {reason}")]
+    #[non_exhaustive]
+    Refused { ring: String, reason: &'static str },
+
+    /// The two sides were built with different layouts.
+    #[error("ring `{ring}` has layout v{found}; this build reads v{expected}")]
+    #[non_exhaustive]
+    LayoutVersion { ring: String, found: u32, expected: u32 },
+
+    /// The peer sent or stored something that the protocol never does.
+    #[error("ring `{ring}`: the peer broke the protocol: {what}")]
+    #[non_exhaustive]
+    Corrupt { ring: String, what: String },
+
+    /// An argument that cannot work.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Invalid { reason: String },
+
+    /// A request past one of the limits in `docs/reference.md`.
+    #[error("{what} is {found}, above the limit of {limit}")]
+    #[non_exhaustive]
+    Limit { what: &'static str, found: u64, limit: u64 },
+
+    /// There is no memory for the ring or the message.
+    #[error("{bytes} bytes of {kind} memory are needed, but {reason}")]
+    #[non_exhaustive]
+    OutOfMemory { bytes: u64, kind: &'static str, reason: String },
+
+    /// The end belongs to the process that this one was forked from.
+    #[error("this end was opened before a fork; open a new one in the child")]
+    Forked,
+
+    /// The driver, the GPU or the link between two GPUs is missing.
+    #[error("no usable GPU: {reason}")]
+    #[non_exhaustive]
+    NoGpu { reason: String },
+
+    /// The CUDA driver reported an error.
+    #[error("{call} failed: {description}")]
+    #[non_exhaustive]
+    Cuda { call: &'static str, code: u32, description: String },
+
+    /// The operating system reported an error.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Os { action: String, cause: Arc<std::io::Error> },
+}
+
+impl Error {
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::Invalid { reason: reason.into() }
+    }
+
+    pub(crate) fn corrupt(ring: &str, what: impl ToString) -> Self {
+        Self::Corrupt { ring: ring.into(), what: what.to_string() }
+    }
+
+    pub(crate) fn no_gpu(reason: impl Into<String>) -> Self {
+        Self::NoGpu { reason: reason.into() }
+    }
+
+    pub(crate) fn os(action: impl ToString, cause: impl Into<std::io::Error>) -> Self {
+        Self::Os { action: action.to_string(), cause: Arc::new(cause.into()) }
+    }
+}
+
+/// Says what was being done when a system call failed.
+pub(crate) trait During<T> {
+    fn during(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::os(action, cause))
+    }
+}

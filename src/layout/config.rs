@@ -1,0 +1,64 @@
+//! What a kernel is given.
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+
+/// One end of a ring as a kernel sees it: pass it by value to a `warpring::RingConfig` parameter.
+///
+/// The pointers are device addresses in this process, valid while the end that gave them lives.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct RingConfig {
+    pub(crate) layout_version: u32,
+    pub(crate) capacity: u32,
+    pub(crate) slot_bytes: u64,
+    pub(crate) slot_stride: u64,
+    pub(crate) sequence: u64,
+    pub(crate) gating: u64,
+    pub(crate) data: u64,
+    pub(crate) state: u64,
+    pub(crate) page: u64,
+    pub(crate) timeout_ns: u64,
+    pub(crate) end: u32,
+    pub(crate) flags: u32,
+}
+
+pub(crate) const BROADCAST: u32 = 1;
+/// The peer has promised never to park, so its doorbell needs no ringing.
+pub(crate) const PEER_QUIET: u32 = 2;
+
+/// Private to one device end. A counter for each slot follows it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct EndState {
+    pub cursor: u64,
+    pub credit: u64,
+    pub messages: u64,
+    /// Only kernels touch the rest.
+    pub rest: [u64; 13],
+}
+
+/// Why a kernel's wait failed: `warpring::Status` in the CUDA header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Status {
+    Closed = 1,
+    PeerDied,
+    TimedOut,
+    Aborted,
+    Mismatch,
+    Corrupt,
+}
+
+impl Status {
+    pub fn from_code(code: u64) -> Self {
+        [Self::Closed, Self::PeerDied, Self::TimedOut, Self::Aborted, Self::Mismatch]
+            .into_iter()
+            .find(|status| *status as u64 == code)
+            .unwrap_or(Self::Corrupt)
+    }
+}
+
+const _: () = assert!(size_of::<RingConfig>() == 80 && size_of::<EndState>() == 128);
+const _: () = assert!(offset_of!(RingConfig, sequence) == 24 && offset_of!(RingConfig, state) == 48);
+const _: () = assert!(offset_of!(RingConfig, timeout_ns) == 64);

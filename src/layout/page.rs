@@ -1,0 +1,172 @@
+//! The host page: what a CPU must reach without CUDA. Each field says who writes it.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Label;
+
+/// A ring as its creator describes it, in the handshake and at the start of the page. Unchecked.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Description {
+    pub version: u64,
+    pub capacity: u64,
+    pub slot_bytes: u64,
+    pub broadcast: u64,
+    /// The first position: zero, except in tests of counter wrap.
+    pub start: u64,
+    /// One of the `IN_` constants.
+    pub place: u64,
+    pub gpu: [u8; 16],
+    pub ipc_handle: [u8; 64],
+}
+
+pub(crate) const IN_HOST: u64 = 0;
+pub(crate) const IN_VMM: u64 = 1;
+pub(crate) const IN_IPC: u64 = 2;
+
+#[repr(C)]
+pub(crate) struct PageHead {
+    /// The creator's, before anyone else maps the page.
+    pub description: [AtomicU64; 16],
+    /// A bit for each seat of a broadcast ring that gates the producer. The producer's monitor's.
+    pub seats: AtomicU64,
+    spare: [AtomicU64; 15],
+}
+
+/// `asleep`: the end waits on that word's futex.
+pub(crate) const ON_FUTEX: u64 = 1;
+/// `asleep`: a listener waits for the end on its event descriptor.
+pub(crate) const ON_LISTENER: u64 = 2;
+pub(crate) const STATE_CLOSED: u64 = 1;
+pub(crate) const STATE_GAVE_UP: u64 = 2;
+/// A parked stream goes on when its doorbell is at least the number of slots it needs.
+pub(crate) const RUNG: u64 = 1 << 32;
+pub(crate) const UNKNOWN: u64 = u64::MAX;
+
+#[repr(C)]
+pub(crate) struct EndPage {
+    /// A hint with two writers: the end sets it, and whoever has news clears it.
+    pub asleep: AtomicU32,
+    spare0: AtomicU32,
+    /// A hint with two writers: the end lowers it, and whoever has news rings it.
+    pub doorbell: AtomicU64,
+    spare1: [AtomicU64; 14],
+
+    /// Zero while open. The end's.
+    pub state: AtomicU64,
+    /// The peer's socket hung up. The end's monitor's.
+    pub peer_gone: AtomicU64,
+    /// The end was dropped, so its kernels must stop waiting. The end's.
+    pub abort: AtomicU64,
+    /// The current park has outlasted its timeout. The end's monitor's.
+    pub overdue: AtomicU64,
+    /// The end will never park. The end's, as is everything below.
+    pub quiet: AtomicU64,
+    /// The end has its first position, and will see every message from now on.
+    pub joined: AtomicU64,
+    pub pid: AtomicU64,
+    /// Stored after `identity`.
+    driver: AtomicU64,
+    identity: [AtomicU64; 4],
+    /// Whether a stream end parks at present.
+    pub parks: AtomicU64,
+    spare2: [AtomicU64; 3],
+
+    /// One past the position of a long wait. Kernels never clear it, so check that position.
+    pub waiting: AtomicU64,
+    /// High half: parks passed. Low half: the timeout, in ms, of the park that the stream is at.
+    pub park: AtomicU64,
+    /// Slots that the consumer has borrowed and not released.
+    pub held: AtomicU64,
+    spare3: [AtomicU64; 13],
+
+    /// A `Failure`, whose first word is stored last.
+    pub failure: [AtomicU64; size_of::<Failure>() / 8],
+    spare4: [AtomicU64; 6],
+}
+
+/// The first failed wait of a device end.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Failure {
+    pub status: u64,
+    pub position: u64,
+    pub message: u64,
+    pub timeout_ns: u64,
+    pub expected: Label,
+    pub found: Label,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Driver {
+    Cpu = 1,
+    Stream,
+    Kernel,
+}
+
+/// Where an end runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Identity {
+    /// Random, because process ids repeat across containers.
+    pub process: u64,
+    pub mps: u64,
+    /// All zeros for an end that uses no GPU.
+    pub gpu: [u8; 16],
+}
+
+impl EndPage {
+    pub fn declare(&self, driver: Driver, identity: &Identity) {
+        write_words(&self.identity, identity);
+        self.driver.store(driver as u64, Release);
+    }
+
+    /// `None` until the end is first used.
+    pub fn driver(&self) -> Option<Driver> {
+        let code = self.driver.load(Acquire);
+        [Driver::Cpu, Driver::Stream, Driver::Kernel].into_iter().find(|driver| *driver as u64 == code)
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.driver().map(|_| read_words(&self.identity))
+    }
+
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        (self.failure[0].load(Acquire) != 0).then(|| read_words(&self.failure))
+    }
+
+    /// Readies a seat's page for its next consumer.
+    pub fn reset(&self) {
+        self.asleep.store(0, Relaxed);
+        let status = [&self.state, &self.peer_gone, &self.abort, &self.overdue, &self.quiet, &self.joined, &self.pid];
+        let progress = [&self.doorbell, &self.driver, &self.parks, &self.waiting, &self.park, &self.held];
+        for word in status.into_iter().chain(progress).chain(&self.failure) {
+            word.store(0, Relaxed);
+        }
+    }
+}
+
+pub(crate) fn read_words<T: Pod>(words: &[AtomicU64]) -> T {
+    let mut value = T::zeroed();
+    for (to, from) in bytemuck::cast_slice_mut(std::slice::from_mut(&mut value)).iter_mut().zip(words) {
+        *to = from.load(Relaxed);
+    }
+    value
+}
+
+pub(crate) fn write_words<T: Pod>(words: &[AtomicU64], value: &T) {
+    for (to, from) in words.iter().zip(bytemuck::cast_slice(std::slice::from_ref(value))) {
+        to.store(*from, Relaxed);
+    }
+}
+
+const _: () = assert!(size_of::<Description>() == 128 && offset_of!(PageHead, seats) == 128);
+const _: () = assert!(size_of::<PageHead>() == 256 && size_of::<EndPage>() == 768);
+const _: () = assert!(offset_of!(EndPage, doorbell) == 8 && offset_of!(EndPage, state) == 128);
+const _: () = assert!(offset_of!(EndPage, quiet) == 160 && offset_of!(EndPage, waiting) == 256);
+const _: () = assert!(offset_of!(EndPage, failure) == 384);

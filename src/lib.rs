@@ -1,0 +1,86 @@
+//! Messages between processes through a ring in GPU or host memory.
+//!
+//! One process creates a ring under a name and another opens it. Each end is then driven by a CPU
+//! thread ([`Producer`], [`Consumer`]), by CUDA streams ([`StreamProducer`], [`StreamConsumer`]) or by
+//! your own kernels ([`KernelProducer`], [`KernelConsumer`]), in any pairing.
+//!
+//! ```
+//! use std::time::Duration;
+//! use warpring::{Consumer, Producer, RingSpec};
+//!
+//! let timeout = Duration::from_secs(5);
+//! let mut tx = Producer::create("greetings", RingSpec::new())?;
+//! tx.send(b"hello", timeout)?;
+//!
+//! // Usually in another process.
+//! let mut rx = Consumer::open("greetings", timeout)?;
+//! assert_eq!(&*rx.recv(timeout)?, b"hello");
+//! # Ok::<(), warpring::Error>(())
+//! ```
+//!
+//! # Guarantees
+//!
+//! - A published message arrives once, whole and in order at every attached consumer, or that
+//!   consumer gets an error.
+//! - Every wait has a deadline, on the GPU too. When a peer goes, what it published drains first;
+//!   then comes [`Error::Closed`] or [`Error::PeerDied`].
+//! - No memory outlives the processes, and a name left by a killed one never blocks a restart.
+//! - Peers are trusted to follow the protocol, but nothing they write makes an access leave the ring.
+//! - A forked child can neither use an end nor disturb it.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cudarc-019` | yes | Stream calls on the streams and buffers of cudarc 0.19 |
+//! | `cli` | yes | The `warpring` command |
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("warpring needs 64-bit little-endian Linux");
+
+mod channel;
+mod cuda;
+mod dtype;
+mod ends;
+mod error;
+mod header;
+mod layout;
+mod limits;
+mod listener;
+mod meet;
+mod memory;
+mod os;
+mod protocol;
+mod spec;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+
+pub use channel::Channel;
+pub use cuda::Gpu;
+pub use dtype::DType;
+#[cfg(feature = "cudarc-019")]
+pub use ends::Element;
+pub use ends::{AsStream, RawBuffer, RawStream, Source, Target};
+pub use ends::{Consumer, Lease, Message, Producer, Reservation};
+pub use ends::{KernelConsumer, KernelProducer};
+pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
+pub use error::{Error, Result};
+pub use header::Header;
+pub use layout::RingConfig;
+pub use listener::{Event, Listener};
+pub use spec::{Handles, RingInfo, RingSpec};
+
+/// The text of `warpring.cuh` as one file that includes nothing else, for NVRTC and build scripts.
+pub const CUDA_HEADER: &str = concat!(
+    include_str!("../cuda/warpring/atomics.cuh"),
+    include_str!("../cuda/warpring/layout.cuh"),
+    include_str!("../cuda/warpring/group.cuh"),
+    include_str!("../cuda/warpring/wait.cuh"),
+    include_str!("../cuda/warpring/slot.cuh"),
+    include_str!("../cuda/warpring/message.cuh"),
+);

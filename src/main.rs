@@ -1,0 +1,5 @@
+//! The `warpring` command.
+
+fn main() -> std::process::ExitCode {
+    warpring::cli::main()
+}

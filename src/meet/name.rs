@@ -1,0 +1,141 @@
+//! From a name to a socket's path, and the lock that says whose it is.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::libc;
+use nix::sys::stat::{Mode, fstat};
+use nix::unistd::geteuid;
+
+use crate::error::During;
+use crate::os::{Fd, socket};
+use crate::{Error, Result, limits};
+
+const LOCK_SUFFIX: &str = ".warpring-lock";
+
+/// A process that was killed, or whose peer has just left, holds its name for a moment longer.
+pub(super) const LINGER: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone)]
+pub(crate) struct Name {
+    pub text: String,
+    pub path: PathBuf,
+}
+
+impl Name {
+    pub fn resolve(text: &str) -> Result<Self> {
+        let file = text.rsplit('/').next().unwrap_or(text);
+        limits::NAME_BYTES.check(file.len() as u64)?;
+        let flaw = match file {
+            _ if text.contains('\0') => Some("it contains a NUL byte"),
+            _ if text.is_empty() => Some("it is empty"),
+            "" | "." | ".." => Some("it names a directory"),
+            _ if file.ends_with(LOCK_SUFFIX) => Some("that ending is kept for lock files"),
+            _ => None,
+        };
+        if let Some(flaw) = flaw {
+            return Err(Error::invalid(format!("{text:?} cannot be a ring's name: {flaw}")));
+        }
+        let path = if text.contains('/') { PathBuf::from(text) } else { Self::directory()?.join(text) };
+        // The process may change its working directory while it holds the name.
+        Ok(Self { text: text.into(), path: std::path::absolute(&path).during(format_args!("resolve {path:?}"))? })
+    }
+
+    /// Where names without a `/` live.
+    pub fn directory() -> Result<PathBuf> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let chosen = variable("WARPRING_DIR");
+        let directory = chosen
+            .clone()
+            .or_else(|| Some(variable("XDG_RUNTIME_DIR")?.join("warpring")))
+            .unwrap_or_else(|| std::env::temp_dir().join(format!("warpring-{}", geteuid())));
+        let action = format!("use {directory:?} for ring names (WARPRING_DIR chooses another directory)");
+        DirBuilder::new().recursive(true).mode(0o700).create(&directory).during(&action)?;
+        let found = fs::symlink_metadata(&directory).during(&action)?;
+        if chosen.is_none() && (found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0) {
+            return Err(Error::os(action, std::io::Error::other("another user owns it or can write to it")));
+        }
+        Ok(directory)
+    }
+
+    pub fn lock_path(&self) -> PathBuf {
+        let file = self.path.file_name().unwrap_or_default().to_string_lossy();
+        self.path.with_file_name(format!(".{file}{LOCK_SUFFIX}"))
+    }
+}
+
+/// A name that this process holds. The lock dies with the process, so a stale name never blocks.
+pub(crate) struct Claim {
+    name: Name,
+    lock: Fd,
+}
+
+impl Claim {
+    pub fn take(name: Name) -> Result<Self> {
+        let started = Instant::now();
+        let lock = loop {
+            match try_lock(&name.lock_path()).during(format_args!("lock the name {:?}", name.path))? {
+                Some(lock) => break lock,
+                None if started.elapsed() > LINGER => return Err(Error::NameInUse { name: name.text }),
+                None => std::thread::sleep(Duration::from_millis(2)),
+            }
+        };
+        let claim = Self { name, lock };
+        claim.remove_socket()?;
+        Ok(claim)
+    }
+
+    pub fn listen(&self, any_user: bool) -> Result<Fd> {
+        let action = format!("listen at {:?}", self.name.path);
+        let socket = socket::listen(&self.name.path).during(&action)?;
+        fs::set_permissions(&self.name.path, Permissions::from_mode(if any_user { 0o666 } else { 0o600 }))
+            .during(action)?;
+        Ok(socket)
+    }
+
+    /// Says which descriptor holds the host page, so that `inspect` can read a stopped process's ring.
+    pub fn record_page(&self, file: &Fd) {
+        _ = nix::unistd::ftruncate(&self.lock, 0);
+        _ = nix::unistd::write(&self.lock, file.raw().to_string().as_bytes());
+    }
+
+    /// Never anything but a socket that nobody serves: a path may point at the user's own file.
+    fn remove_socket(&self) -> Result<()> {
+        let path = &self.name.path;
+        match fs::symlink_metadata(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Ok(found) if !found.file_type().is_socket() => {
+                Err(Error::invalid(format!("{path:?} cannot be a ring's name: a file that is not a socket is there")))
+            }
+            _ if matches!(socket::connect(path), Ok(_) | Err(Errno::EPROTOTYPE)) => {
+                Err(Error::NameInUse { name: self.name.text.clone() })
+            }
+            _ => fs::remove_file(path).during(format_args!("remove the stale socket {path:?}")),
+        }
+    }
+}
+
+fn try_lock(path: &Path) -> std::io::Result<Option<Fd>> {
+    let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let lock = Fd::open(|| nix::fcntl::open(path, flags, Mode::from_bits_truncate(0o600)))?;
+    // SAFETY: it takes no pointers.
+    match Errno::result(unsafe { libc::flock(lock.raw(), libc::LOCK_EX | libc::LOCK_NB) }) {
+        Err(Errno::EWOULDBLOCK) => return Ok(None),
+        locked => locked?,
+    };
+    // The last holder may have unlinked the file between our open and our lock.
+    let ours = fstat(&lock)?;
+    Ok(fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (ours.st_dev, ours.st_ino)).then_some(lock))
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        _ = self.remove_socket();
+        _ = fs::remove_file(self.name.lock_path());
+    }
+}

@@ -1,0 +1,71 @@
+//! A ring mapped into this process: the host page, and a body in host or GPU memory.
+//!
+//! Every offset comes from a checked `Geometry` and is masked by it, so no access leaves the mapping
+//! whatever a peer stores there.
+
+mod access;
+mod device_body;
+mod setup;
+
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use access::back_off;
+pub(crate) use device_body::DeviceBody;
+pub(crate) use setup::Offer;
+
+use crate::RingInfo;
+use crate::cuda::Allocation;
+use crate::layout::{End, EndPage, PageHead};
+use crate::os::{Fd, Mapping};
+
+pub(crate) struct RingMemory {
+    pub info: RingInfo,
+    pub start: u64,
+    /// The host page, and then a host ring's body.
+    pub mapping: Arc<Mapping>,
+    /// The start of `mapping`, one indirection closer.
+    base: *mut u8,
+    pub device: Option<DeviceBody>,
+    /// Wakes the listener that waits on this ring's consumer.
+    pub summons: OnceLock<Fd>,
+}
+
+// SAFETY: `base` points into `mapping`, whose contents the protocol guards.
+unsafe impl Send for RingMemory {}
+// SAFETY: as above.
+unsafe impl Sync for RingMemory {}
+
+impl RingMemory {
+    #[inline]
+    pub fn head(&self) -> &PageHead {
+        // SAFETY: the mapping starts with the page, which holds only atomics.
+        unsafe { &*self.base.cast() }
+    }
+
+    /// Also valid for an end that this ring does not have: the page has room for all 65.
+    #[inline]
+    pub fn page(&self, end: End) -> &EndPage {
+        // SAFETY: `Geometry` asserts that 65 ends fit the page, and they hold only atomics.
+        unsafe { &*self.base.add(Self::page_offset(end)).cast() }
+    }
+
+    #[inline]
+    pub fn page_offset(end: End) -> usize {
+        size_of::<PageHead>() + end.0.min(64) as usize * size_of::<EndPage>()
+    }
+
+    pub fn allocation(&self) -> Option<&Arc<Allocation>> {
+        self.device.as_ref()?.allocation.as_ref()
+    }
+
+    /// The slot's bytes, if the CPU can reach them.
+    #[inline]
+    pub fn host_slot(&self, position: u64) -> Option<*mut u8> {
+        self.device.is_none().then(|| self.host_address(self.info.geometry.slot_offset(position)))
+    }
+
+    #[inline]
+    pub fn host_address(&self, offset: usize) -> *mut u8 {
+        self.base.wrapping_add(crate::layout::Geometry::PAGE_BYTES + offset)
+    }
+}

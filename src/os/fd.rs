@@ -1,0 +1,63 @@
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::fork;
+
+/// A descriptor that is closed in a forked child.
+#[derive(Debug)]
+pub(crate) struct Fd {
+    raw: RawFd,
+    generation: u64,
+}
+
+impl Fd {
+    /// No fork happens while `open` runs, so it must not block.
+    pub fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        let ((), mut opened) = Self::open_many(|| Ok(((), vec![open()?])))?;
+        Ok(opened.remove(0))
+    }
+
+    pub fn open_many<T, E>(open: impl FnOnce() -> Result<(T, Vec<OwnedFd>), E>) -> Result<(T, Vec<Self>), E> {
+        let mut descriptors = fork::hold();
+        let (value, opened) = open()?;
+        descriptors.extend(opened.iter().map(AsRawFd::as_raw_fd));
+        Ok((
+            value,
+            opened.into_iter().map(|fd| Self { raw: fd.into_raw_fd(), generation: fork::generation() }).collect(),
+        ))
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.raw
+    }
+
+    pub fn duplicate(&self) -> std::io::Result<Self> {
+        Self::open(|| self.as_fd().try_clone_to_owned())
+    }
+
+    /// Whether there is something to read, or a hang-up. A signal ends the wait early.
+    pub fn wait_readable(&self, limit: Duration) -> bool {
+        let mut watched = [PollFd::new(self.as_fd(), PollFlags::POLLIN)];
+        ppoll(&mut watched, Some(limit.min(Duration::from_secs(3600)).into()), None) == Ok(1)
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open until `drop`. Every public call refuses a forked child before it gets here.
+        unsafe { BorrowedFd::borrow_raw(self.raw) }
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if self.generation == fork::generation() {
+            let mut descriptors = fork::hold();
+            descriptors.remove(&self.raw);
+            // SAFETY: this value owns the descriptor.
+            unsafe { nix::libc::close(self.raw) };
+        }
+    }
+}

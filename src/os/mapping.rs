@@ -1,0 +1,64 @@
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::fstat;
+
+use super::fork::{self, ParentOnly};
+use super::{Fd, headroom};
+use crate::error::During;
+use crate::{Error, Result};
+
+/// A shared mapping of a sealed memfd. A named segment would survive SIGKILL and block the restart.
+pub(crate) struct Mapping(ParentOnly<MmapRaw>);
+
+impl Mapping {
+    /// A zeroed file whose pages all exist, so that touching it later cannot raise SIGBUS.
+    pub fn create_file(bytes: usize) -> Result<Fd> {
+        let short = |reason| Error::OutOfMemory { bytes: bytes as u64, kind: "host", reason };
+        if let Some((free, whose)) = headroom().filter(|&(free, _)| free < bytes as u64) {
+            return Err(short(format!("{whose} leaves {free}")));
+        }
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = Fd::open(|| memfd_create(c"warpring", flags)).during("create a memfd")?;
+        // In steps, because a signal undoes the step that it interrupts.
+        const STEP: usize = 2 << 20;
+        for at in (0..bytes).step_by(STEP) {
+            while let Err(errno) = fallocate(&file, FallocateFlags::empty(), at as i64, STEP.min(bytes - at) as i64) {
+                if errno != Errno::EINTR {
+                    return Err(short(format!("the kernel refused them: {}", errno.desc())));
+                }
+            }
+        }
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).during("seal a memfd")?;
+        Ok(file)
+    }
+
+    /// Whether a peer's file has `bytes` and can never lose them.
+    pub fn is_sound(file: &Fd, bytes: usize) -> bool {
+        fcntl(file, FcntlArg::F_GET_SEALS).is_ok_and(|seals| seals & SealFlag::F_SEAL_SHRINK.bits() != 0)
+            && fstat(file).is_ok_and(|status| status.st_size as u64 >= bytes as u64)
+    }
+
+    pub fn new(file: &Fd, bytes: usize) -> Result<Self> {
+        let map = {
+            let _no_fork = fork::hold();
+            let map = MmapOptions::new().len(bytes).map_raw(file.raw()).during(format_args!("map {bytes} bytes"))?;
+            map.advise(Advice::DontFork).during("keep a mapping from forked children")?;
+            map
+        };
+        // Keeps page faults off the data path. Kernels before 5.14 lack it, and fault on first use.
+        _ = map.advise(Advice::PopulateWrite);
+        Ok(Self(ParentOnly::new(map)))
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+}

@@ -1,0 +1,16 @@
+//! The protocol, written once over [`Memory`]. A mapped ring implements that trait and so does the
+//! loom model, so loom checks the code that ships. `cuda/warpring/slot.cuh` has the same steps under
+//! the same names, and `docs/protocol.md` gives the argument for each edge.
+
+mod memory;
+#[cfg(test)]
+mod model;
+mod packet;
+mod reader;
+mod wait;
+mod writer;
+
+pub(crate) use memory::{Edge, Memory, Word};
+pub(crate) use reader::{Arrival, Reader, poll_slot, release_slot};
+pub(crate) use wait::{Stop, leave, notify, peer_status, peers, report_hang_up, rouse, wait_until};
+pub(crate) use writer::{Writer, is_released, set_seats};
