@@ -1,11 +1,18 @@
 //! Hooks for this repository's tests and fuzz target. They may change in any release.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
 use crate::ends::{FORCE_PEER_PATH, Handover, Owner, config_for};
-use crate::layout::{Driver, EndState, Identity};
+use crate::layout::{Driver, End, EndState, Geometry, Identity};
+use crate::meet::{HangUp, Note};
+use crate::memory::RingMemory;
+use crate::os::{Mapping, socket};
 use crate::{Consumer, Producer, RingConfig, RingSpec};
 
 pub use crate::cli::any_end::{AnyConsumer, AnyProducer, Drive};
@@ -50,9 +57,69 @@ impl HostCodeEnd {
         let config = config_for(memory, owner.end(), page, body, state.as_mut_ptr() as u64);
         Self { config, _state: state, _owner: owner }
     }
+}
 
-    /// The whole mapping, for tests that play a broken peer: the host page, then the body at 64 KiB.
-    pub fn mapping(&self) -> (*mut u8, usize) {
-        (self._owner.memory().mapping.start(), self._owner.memory().mapping.len())
+/// Both ends of a nameless host ring, and a way to write its memory as a broken peer might.
+pub struct Tamperable {
+    pub producer: Producer,
+    pub consumer: Consumer,
+    memory: Arc<RingMemory>,
+}
+
+impl Tamperable {
+    pub fn new(spec: RingSpec) -> Self {
+        let memory = Arc::new(RingMemory::create("tampered", &spec).expect("a small ring").0);
+        let (one, other) = socket::pair().expect("a socket pair");
+        let attach = |end, socket| HangUp::attach(memory.clone(), end, socket).expect("a monitor");
+        Self {
+            producer: Producer::new(attach(End::PRODUCER, one)),
+            consumer: Consumer::new(attach(End::CONSUMER, other)),
+            memory,
+        }
+    }
+
+    /// Word 0 of a slot's cell is the stamp; then come 3 packet words, `first`, length, form, tag and shape.
+    pub fn store_in_cell(&self, slot: u64, word: usize, value: u64) {
+        self.store(Geometry::PAGE_BYTES + self.memory.info.geometry.cell_offset(slot) + word % 32 * 8, value);
+    }
+
+    fn store(&self, offset: usize, value: u64) {
+        let offset = offset % self.memory.mapping.len() / 8 * 8;
+        // SAFETY: an aligned word inside the mapping.
+        unsafe { AtomicU64::from_ptr(self.memory.mapping.start().add(offset).cast()) }.store(value, Relaxed);
+    }
+}
+
+/// Takes `input` as a handshake message, and maps whatever ring it offers. It must never panic.
+pub fn fuzz_handshake(input: &[u8]) {
+    let file = || Mapping::create_file(Geometry::PAGE_BYTES + (16 << 10)).expect("a small file");
+    let files = (0..input.last().map_or(0, |byte| byte % 5)).map(|_| file()).collect();
+    if let Ok(Note::Offer(offer) | Note::Connect(offer) | Note::Accept(offer, ..)) = Note::decode(input, files, "fuzz")
+        && offer.description.place == crate::layout::IN_HOST
+        && let Ok(memory) = RingMemory::import("fuzz", &offer)
+    {
+        assert!(Geometry::PAGE_BYTES + memory.info.geometry.body_bytes() <= memory.mapping.len());
+    }
+}
+
+/// Takes `input` as calls on both ends of a ring, mixed with stores anywhere in it. It must never panic.
+pub fn fuzz_ring(input: &[u8]) {
+    const NOW: Duration = Duration::ZERO;
+    let mut ring = Tamperable::new(RingSpec::new().slots(4).slot_bytes(32));
+    for &[action, place, ref value @ ..] in input.as_chunks::<10>().0 {
+        let (small, any) = (u64::from(place), u64::from_le_bytes(*value));
+        // A claimed length costs address space, which is not what this looks for.
+        let is_modest = ring.consumer.peek(NOW).is_ok_and(|header| header.len() < 1 << 20);
+        match action % 10 {
+            0 => ring.store_in_cell(small, usize::from(place / 4 % 12), any),
+            1 => ring.store_in_cell(small, usize::from(place / 4 % 12), any % 300),
+            2 => ring.store(Geometry::PAGE_BYTES + 1024 + usize::from(place % 4) * 8, any),
+            3 => ring.store(RingMemory::page_offset(End(u32::from(action >> 7))) + usize::from(place % 48) * 8, any),
+            4 | 5 => _ = ring.producer.send(&vec![place; usize::from(place % 150)], NOW),
+            6 if is_modest => _ = ring.consumer.recv_newest(NOW).map(|(message, _)| message.header().to_string()),
+            7 => _ = ring.consumer.try_borrow().map(|lease| assert!(lease.to_vec().len() <= 32)),
+            8 => _ = ring.consumer.recv_into(&mut vec![0; usize::from(place % 150)], Duration::from_nanos(1)),
+            _ => _ = ring.producer.flush(NOW).map_err(|error| error.to_string()),
+        }
     }
 }

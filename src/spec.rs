@@ -4,8 +4,9 @@ use crate::Result;
 use crate::cuda::topology::uuid_text;
 use crate::layout::Geometry;
 
-/// The `bandwidth` benchmark set it: one block moves a slot of this size without help.
-const DEFAULT_SLOT_BYTES: usize = 64 << 10;
+const DEFAULT_HOST_SLOT_BYTES: usize = 64 << 10;
+/// The `stream-graph` benchmark set it: a block moves this much in little more than one memory latency.
+const DEFAULT_GPU_SLOT_BYTES: usize = 16 << 10;
 const DEFAULT_HOST_BYTES: usize = 4 << 20;
 /// Each refill of a time-sliced ring costs two context switches, and a larger ring falls out of L2.
 const DEFAULT_GPU_BYTES: usize = 32 << 20;
@@ -20,7 +21,7 @@ pub enum Handles {
     Ipc,
 }
 
-/// What ring to create. The default is 64 slots of 64 KiB in host memory, or 512 of them on a GPU.
+/// What ring to create. The default is 64 slots of 64 KiB in host memory, or 2,048 of 16 KiB on a GPU.
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
 pub struct RingSpec {
@@ -71,9 +72,13 @@ impl RingSpec {
     }
 
     pub(crate) fn geometry(&self) -> Result<Geometry> {
-        let slot_bytes = self.slot_bytes.unwrap_or(DEFAULT_SLOT_BYTES);
-        let total = if self.gpu.is_some() { DEFAULT_GPU_BYTES } else { DEFAULT_HOST_BYTES };
-        let slots = self.slots.unwrap_or((total / slot_bytes.max(1)).clamp(2, 1024).next_power_of_two());
+        let (slot_bytes, total) = if self.gpu.is_some() {
+            (DEFAULT_GPU_SLOT_BYTES, DEFAULT_GPU_BYTES)
+        } else {
+            (DEFAULT_HOST_SLOT_BYTES, DEFAULT_HOST_BYTES)
+        };
+        let slot_bytes = self.slot_bytes.unwrap_or(slot_bytes);
+        let slots = self.slots.unwrap_or((total / slot_bytes.max(1)).clamp(2, 2048).next_power_of_two());
         Geometry::new(slots as u64, slot_bytes as u64, self.broadcast)
     }
 }

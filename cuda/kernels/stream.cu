@@ -1,5 +1,6 @@
 // The kernels behind a stream end. `scripts/ptx` turns them into cuda/ptx/stream.ptx.
-#include "transfer.cuh"
+#include "recv.cuh"
+#include "send.cuh"
 
 using namespace warpring;
 using namespace warpring::detail;
@@ -9,29 +10,34 @@ using namespace warpring::detail;
 #define THREAD_KERNEL extern "C" __global__ void __launch_bounds__(1)
 #define IN const __grid_constant__
 
-GRID_KERNEL warpring_send(IN RingConfig ring, IN Transfer transfer, IN OneSpan span) { send_range(ring, transfer, span); }
-GRID_KERNEL warpring_gather(IN RingConfig ring, IN Transfer transfer, IN ManySpans spans) { send_range(ring, transfer, spans); }
-GRID_KERNEL warpring_recv(IN RingConfig ring, IN Transfer transfer, IN OneSpan span) { recv_range(ring, transfer, span); }
-GRID_KERNEL warpring_scatter(IN RingConfig ring, IN Transfer transfer, IN ManySpans spans) { recv_range(ring, transfer, spans); }
+GRID_KERNEL warpring_send_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
+GRID_KERNEL warpring_send(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
+GRID_KERNEL warpring_gather(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
+GRID_KERNEL warpring_recv_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
+GRID_KERNEL warpring_recv(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
+GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
 
 THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked) {
+  follow_last_kernel();
   struct SmallProducer : Producer<Thread> {
     using Producer::Producer, Producer::send_small;
   };
   // Read before the state, so that the two loads overlap.
   const Packet packet = pack(from, length);
-  SmallProducer producer(ring);
   if (parked) pass_park(ring);
-  if (producer.send_small(packet, Header::bytes(length)) == Status::Ok && parked) rearm_producer(ring, load_cursor(ring));
+  const Status status = SmallProducer(ring).send_small(packet, Header::bytes(length));
+  if (status == Status::Ok && parked) rearm_producer(ring, load_cursor(ring));
 }
 
 THREAD_KERNEL warpring_recv_small(IN RingConfig ring, u8* to, u32 length, u32 parked) {
-  Consumer<Thread> consumer(ring);
+  follow_last_kernel();
   if (parked) pass_park(ring);
-  if (consumer.recv(to, min(length, PACKET_BYTES)) == Status::Ok && parked) rearm_consumer(ring, load_cursor(ring));
+  const Status status = Consumer<Thread>(ring).recv(to, min(length, PACKET_BYTES));
+  if (status == Status::Ok && parked) rearm_consumer(ring, load_cursor(ring));
 }
 
 THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
+  follow_last_kernel();
   const EndState state = load_state(ring);
   if (parked) pass_park(ring);
   if (!state.failed && fail(ring, await_credit(ring, position), position, state.messages) == Status::Ok) return;
@@ -41,6 +47,7 @@ THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
 }
 
 THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
+  follow_last_kernel();
   const EndState state = load_state(ring);
   if (state.failed) return;
   copy_label(cell_of(ring, state.cursor)->label, label.header, label.shape);
@@ -52,6 +59,7 @@ THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
 }
 
 THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked) {
+  follow_last_kernel();
   const EndState state = load_state(ring);
   if (parked) pass_park(ring);
   Arrival arrival;
@@ -62,6 +70,7 @@ THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked)
 }
 
 THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {
+  follow_last_kernel();
   const EndState state = load_state(ring);
   if (state.failed || fail(ring, drain_slot(ring, state.cursor), state.cursor, state.messages) != Status::Ok) return;
   ring.state->cursor = state.cursor + 1;

@@ -14,6 +14,8 @@
 #define WARPRING_NO_UNROLL
 #endif
 
+#define WARPRING_LIKELY(condition) __builtin_expect(!!(condition), 1)
+
 namespace warpring {
 
 using u8 = unsigned char;
@@ -81,7 +83,7 @@ WARPRING_FN void fence() {
 }
 
 // For an end's private state only: shared words take no read-modify-write.
-WARPRING_FN bool set_if_zero(u64* word, u64 value) { return atomicCAS(word, 0ull, value) == 0; }
+WARPRING_FN bool replace(u64* word, u64 old, u64 value) { return atomicCAS(word, old, value) == old; }
 
 WARPRING_FN u64 clock_ns() {
   u64 now;
@@ -128,9 +130,8 @@ inline void fence() {
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
-inline bool set_if_zero(u64* word, u64 value) {
-  u64 zero = 0;
-  return __atomic_compare_exchange_n(word, &zero, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+inline bool replace(u64* word, u64 old, u64 value) {
+  return __atomic_compare_exchange_n(word, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 inline u64 clock_ns() {

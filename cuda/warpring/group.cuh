@@ -6,6 +6,7 @@
 namespace warpring {
 
 struct Thread {
+  static constexpr bool is_alone = true;
   static WARPRING_FN u32 rank() { return 0; }
   static WARPRING_FN u32 size() { return 1; }
   static WARPRING_FN void sync() {}
@@ -16,6 +17,7 @@ struct Thread {
 #ifdef __CUDACC__
 
 struct Block {
+  static constexpr bool is_alone = false;
   static WARPRING_FN u32 rank() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
   static WARPRING_FN u32 size() { return blockDim.x * blockDim.y * blockDim.z; }
   static WARPRING_FN void sync() { __syncthreads(); }
@@ -31,6 +33,7 @@ struct Block {
 
 // All 32 lanes of one warp.
 struct Warp {
+  static constexpr bool is_alone = false;
   static WARPRING_FN u32 rank() { return Block::rank() % 32; }
   static WARPRING_FN u32 size() { return 32; }
   static WARPRING_FN void sync() { __syncwarp(); }

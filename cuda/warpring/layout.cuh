@@ -84,10 +84,12 @@ struct EndPage {
   u64 spare2[6];
 };
 
+constexpr u32 SEAT_COPIES = 64;
+
 struct Page {
   u64 description[16];
-  u64 seats, spare[15];
-  EndPage ends[65];  // the producer, then one for each seat; only those in use are mapped
+  u64 seats[SEAT_COPIES][16];  // the same word in many lines, since reads of one line queue up
+  EndPage ends[65];  // the producer, then one for each seat
 };
 
 // Private to one end, in its own GPU's memory.
@@ -99,7 +101,8 @@ struct alignas(16) EndState {
   u64 peer_quiet;
   u64 arrivals;
   u64 passes;
-  u64 spare[9];
+  u64 checked;  // when the host page was last read
+  u64 spare[8];
 };
 
 constexpr u32 BROADCAST = 1, PEER_QUIET = 2;
@@ -136,6 +139,7 @@ namespace detail {
 WARPRING_FN u32 slot_of(const RingConfig& ring, u64 position) { return u32(position) & (ring.capacity - 1); }
 WARPRING_FN Cell* cell_of(const RingConfig& ring, u64 position) { return (Cell*)ring.sequence + slot_of(ring, position); }
 WARPRING_FN EndPage* own_page(const RingConfig& ring) { return ring.page->ends + ring.end; }
+WARPRING_FN u64* seats_word(const RingConfig& ring, u64 any) { return ring.page->seats[any % SEAT_COPIES]; }
 
 // Rows are padded so that two consumers never share a cache line.
 WARPRING_FN u64* gating_of(const RingConfig& ring, u32 seat, u64 position) {
@@ -165,7 +169,7 @@ WARPRING_AT(detail::EndPage, quiet, 160);
 WARPRING_AT(detail::EndPage, waiting, 256);
 WARPRING_AT(detail::EndPage, failure, 384);
 WARPRING_AT(detail::Page, seats, 128);
-WARPRING_AT(detail::Page, ends, 256);
+WARPRING_AT(detail::Page, ends, 8320);
 #undef WARPRING_AT
 #endif
 

@@ -1,5 +1,5 @@
 // Whole messages of any length, for one thread, warp or block. A handle keeps the end's cursor in
-// registers and writes it back after each message, so an end has one live handle at a time.
+// registers and writes it back when it goes out of scope, so an end has one live handle at a time.
 #ifndef WARPRING_MESSAGE_CUH
 #define WARPRING_MESSAGE_CUH
 
@@ -18,6 +18,15 @@ class Handle {
     status = Status(Group::share(u64(standing(ring))));
   }
 
+  WARPRING_FN ~Handle() {
+    if (Group::rank() != 0 || status == Status::LayoutMismatch) return;
+    ring.state->cursor = cursor;
+    ring.state->credit = credit;
+    ring.state->messages = messages;
+  }
+
+  Handle(const Handle&) = delete;
+
   template <class Step>
   WARPRING_FN bool run(Step step) {
     status = lead<Group>([&] { return fail(ring, step(), cursor, messages); });
@@ -28,13 +37,11 @@ class Handle {
     if (notify(ring)) ring.flags |= PEER_QUIET;
   }
 
+  // Nothing stands between this end and a bare packet: no failure, no doorbell and no broadcast.
+  WARPRING_FN bool is_clear() const { return Group::is_alone & (status == Status::Ok) & (ring.flags == PEER_QUIET); }
+
   WARPRING_FN Status finish_message() {
     messages++;
-    if (Group::rank() == 0) {
-      ring.state->cursor = cursor;
-      ring.state->credit = credit;
-      ring.state->messages = messages;
-    }
     return Status::Ok;
   }
 
@@ -53,17 +60,19 @@ class Producer : detail::Handle<Group> {
   using Base::credit, Base::cursor, Base::ring, Base::status;
 
  public:
-  WARPRING_FN explicit Producer(const RingConfig& config) : Base(config) {}
+  WARPRING_FN explicit Producer(const RingConfig& config) : Base(config) { aim(); }
 
-  WARPRING_FN Status send(const void* from, u64 length) { return send(from, Header::bytes(length)); }
+  template <class T>
+  WARPRING_FN Status send(const T* from, u64 length) { return send(from, Header::bytes(length)); }
 
   // Sends `header.length` bytes. `from` may be reused on return.
-  WARPRING_FN Status send(const void* from, Header header) {
-    if (status != Status::Ok) return status;
+  template <class T>
+  WARPRING_FN Status send(const T* from, Header header) {
     header.form &= ~0xff00ull;  // a forwarded header arrives here without its shape
     Group::sync();
-    if (header.length > PACKET_BYTES) return send_slots((const u8*)from, header);
-    return send_small(detail::pack((const u8*)from, u32(header.length)), header);
+    if (header.length <= PACKET_BYTES) return send_small(detail::pack(from, u32(header.length)), header);
+    send_slots((const u8*)from, header);
+    return aim();
   }
 
   // The consumer gets Closed after the last message.
@@ -73,9 +82,16 @@ class Producer : detail::Handle<Group> {
       ring.state->failed = u64(Status::Closed);
     }
     if (status == Status::Ok) status = Status::Closed;
+    aim();
   }
 
  protected:
+  // Decides now whether the next packet can go with one store, so that its send need not.
+  WARPRING_FN Status aim() {
+    next_cell = this->is_clear() & (cursor < credit) & !detail::is_scrub_lap(ring, cursor) ? detail::cell_of(ring, cursor) : nullptr;
+    return status;
+  }
+
   WARPRING_FN Status take_credit() { return cursor < credit ? Status::Ok : detail::await_credit(ring, cursor); }
 
   // Runs while the peer reacts, so that the next send need not look at the gate.
@@ -85,10 +101,16 @@ class Producer : detail::Handle<Group> {
   }
 
   WARPRING_FN Status send_small(const detail::Packet& packet, Header header) {
+    if (WARPRING_LIKELY(Group::is_alone && next_cell && header.form == 0)) {
+      detail::stamp_packet(next_cell, cursor++, packet);
+      if (credit == cursor) credit += detail::is_released(ring, 0, cursor);
+      this->finish_message();
+      return aim();
+    }
     const bool sent = status == Status::Ok && this->run([&] {
       if (const Status waited = take_credit(); waited != Status::Ok) return waited;
       if (header.form == 0 && detail::may_pack(ring, cursor)) {
-        detail::stamp_packet(ring, cursor, packet);
+        detail::stamp_packet(detail::cell_of(ring, cursor), cursor, packet);
       } else {
         detail::spill_packet(ring, cursor, packet);
         detail::stamp_slot(ring, cursor, cursor, header);
@@ -96,11 +118,12 @@ class Producer : detail::Handle<Group> {
       after_stamp();
       return Status::Ok;
     });
-    cursor++;
-    return sent ? this->finish_message() : status;
+    if (sent) cursor++, this->finish_message();
+    return aim();
   }
 
   WARPRING_FN Status send_slots(const u8* from, Header header) {
+    if (status != Status::Ok) return status;
     for (u64 first = cursor, done = 0; done < header.length; done += ring.slot_bytes, cursor++) {
       if (!this->run([&] { return take_credit(); })) return status;
       copy_into_slot<Group>(make_slot_view(ring, cursor), from + done, this->part(header.length, done));
@@ -110,6 +133,8 @@ class Producer : detail::Handle<Group> {
     }
     return this->finish_message();
   }
+
+  detail::Cell* next_cell;
 };
 
 template <class Group = Thread>
@@ -121,16 +146,25 @@ class Consumer : detail::Handle<Group> {
   WARPRING_FN explicit Consumer(const RingConfig& config) : Base(config) {}
 
   // Receives a message of exactly `length` bytes.
-  WARPRING_FN Status recv(void* to, u64 length) {
+  template <class T>
+  WARPRING_FN Status recv(T* to, u64 length) {
+    detail::Packet packet;
+    if (WARPRING_LIKELY(this->is_clear() && length <= 8 && detail::catch_packet(ring, cursor, u32(length), packet))) {
+      detail::drain_packet(ring, cursor++);
+      detail::unpack(packet, to);
+      return this->finish_message();
+    }
     Header header;
-    return receive((u8*)to, length, length, header);
+    return receive(to, length, length, header);
   }
 
   // Receives a message of up to `room` bytes, and describes it in `header`.
-  WARPRING_FN Status recv(void* to, u64 room, Header& header) { return receive((u8*)to, 0, room, header); }
+  template <class T>
+  WARPRING_FN Status recv(T* to, u64 room, Header& header) { return receive(to, 0, room, header); }
 
  private:
-  WARPRING_FN Status receive(u8* to, u64 least, u64 room, Header& header) {
+  template <class T>
+  WARPRING_FN Status receive(T* to, u64 least, u64 room, Header& header) {
     header = Header::bytes(0);
     if (status != Status::Ok) return status;
     Group::sync();
@@ -138,7 +172,7 @@ class Consumer : detail::Handle<Group> {
     header = {Group::share(header.length), Group::share(header.form), Group::share(header.tag)};
     // With a constant `room` of a packet or less, this branch goes and `to` can live in registers.
     if (room > PACKET_BYTES && header.length > PACKET_BYTES) {
-      if (!recv_slots(to, header.length)) return status;
+      if (!recv_slots((u8*)to, header.length)) return status;
     } else {
       cursor++;
     }
@@ -146,7 +180,8 @@ class Consumer : detail::Handle<Group> {
   }
 
   // Waits for the first slot, checks its header, and finishes a message of a packet or less.
-  WARPRING_FN Status start(u8* to, u64 least, u64 room, Header& header) {
+  template <class T>
+  WARPRING_FN Status start(T* to, u64 least, u64 room, Header& header) {
     detail::Arrival arrival;
     if (const Status waited = detail::await_slot(ring, cursor, arrival); waited != Status::Ok) return waited;
     header = detail::header_of(ring, cursor, arrival);

@@ -11,22 +11,50 @@ struct Packet {
   u32 length;
 };
 
-// The byte loops unroll, so that a packet stays in registers.
-WARPRING_FN Packet pack(const u8* from, u32 length) {
+template <class T>
+constexpr bool IS_WORD = sizeof(T) == 8;
+template <>
+inline constexpr bool IS_WORD<void> = false;
+
+template <class To, class From>
+WARPRING_FN To bits_as(From from) {
+  union Both {
+    From from;
+    To to;
+  };
+  return Both{from}.to;
+}
+
+// A packet stays in registers: these loops unroll, and one 8-byte value is one move.
+template <class T>
+WARPRING_FN Packet pack(const T* from, u32 length) {
   Packet packet = {{}, length};
+  if constexpr (IS_WORD<T>) {
+    if (length == 8) {
+      const u64 word = bits_as<u64>(*from);
+      return {{u32(word), u32(word >> 32), 0, 0}, length};
+    }
+  }
   WARPRING_UNROLL
   for (u32 at = 0; at < PACKET_BYTES; at++)
-    if (at < length) packet.data[at / 4] |= u32(from[at]) << at % 4 * 8;
+    if (at < length) packet.data[at / 4] |= u32(((const u8*)from)[at]) << at % 4 * 8;
   return packet;
 }
 
-WARPRING_FN void unpack(const Packet& packet, u8* to) {
+template <class T>
+WARPRING_FN void unpack(const Packet& packet, T* to) {
+  if constexpr (IS_WORD<T>) {
+    if (packet.length == 8) return (void)(*to = bits_as<T>(u64(packet.data[1]) << 32 | packet.data[0]));
+  }
   WARPRING_UNROLL
   for (u32 at = 0; at < PACKET_BYTES; at++)
-    if (at < packet.length) to[at] = u8(packet.data[at / 4] >> at % 4 * 8);
+    if (at < packet.length) ((u8*)to)[at] = u8(packet.data[at / 4] >> at % 4 * 8);
 }
 
 WARPRING_FN u64 packet_word(u64 position, u32 data) { return (position + 1) << 32 | data; }
+
+// The high half of a packet's sequence word.
+WARPRING_FN u32 packet_mark(u64 position, u32 length) { return u32(IS_PACKET >> 32) | length << 24 | (u32(position + 1) & SHORT_STAMP_MASK); }
 
 // The last lap of each period rewrites every packet word, so none lives to see its stamp come round.
 WARPRING_FN bool is_scrub_lap(const RingConfig& ring, u64 position) { return (position + ring.capacity) % SCRUB_PERIOD < ring.capacity; }
@@ -45,7 +73,7 @@ WARPRING_FN bool has_credit(const RingConfig& ring, u64 position) {
   // SEATED: either we see a new seat, or its consumer sees that stamp and starts after it.
   fence<SEATED>();
   // UNSEATED: a consumer whose seat is gone has stopped reading.
-  for (u64 seats = load_acquire_u64<UNSEATED>(&ring.page->seats); seats; seats &= seats - 1)
+  for (u64 seats = load_acquire_u64<UNSEATED>(seats_word(ring, position)); seats; seats &= seats - 1)
     if (!is_released(ring, lowest_bit(seats), position)) return false;
   return true;
 }
@@ -54,23 +82,29 @@ WARPRING_FN Status await_credit(const RingConfig& ring, u64 position) {
   return wait_until(ring, position, [&] { return has_credit(ring, position); });
 }
 
-WARPRING_FN void stamp_slot(const RingConfig& ring, u64 position, u64 first, Header header) {
+WARPRING_FN void label_slot(const RingConfig& ring, u64 position, u64 first, Header header) {
   Cell* cell = cell_of(ring, position);
   cell->first = first;
   cell->label.header = header;
   if (is_scrub_lap(ring, position))
     for (u64& word : cell->packet) store_relaxed(&word, packet_word(position, 0));
-  const bool continues = (position - first + 1) * ring.slot_bytes < header.length;
+}
+
+WARPRING_FN u64 stamp_of(const RingConfig& ring, u64 position, u64 first, Header header) {
+  return (position + 1) | ((position - first + 1) * ring.slot_bytes < header.length ? CONTINUES : 0);
+}
+
+WARPRING_FN void stamp_slot(const RingConfig& ring, u64 position, u64 first, Header header) {
+  label_slot(ring, position, first, header);
   // FILLED: the payload is written before the stamp moves.
-  store_release_u64<FILLED>(&cell->sequence, (position + 1) | (continues ? CONTINUES : 0));
+  store_release_u64<FILLED>(&cell_of(ring, position)->sequence, stamp_of(ring, position, first, header));
 }
 
 // No ordering: each word proves its own age.
-WARPRING_FN void stamp_packet(const RingConfig& ring, u64 position, const Packet& packet) {
-  Cell* cell = cell_of(ring, position);
+WARPRING_FN void stamp_packet(Cell* cell, u64 position, const Packet& packet) {
   if (packet.length > 8)
     store_pair_relaxed(cell->packet + 1, packet_word(position, packet.data[2]), packet_word(position, packet.data[3]));
-  const u64 head = IS_PACKET | u64(packet.length) << 56 | ((position + 1) & SHORT_STAMP_MASK) << 32 | packet.data[0];
+  const u64 head = u64(packet_mark(position, packet.length)) << 32 | packet.data[0];
   store_pair_relaxed(&cell->sequence, head, packet_word(position, packet.data[1]));
 }
 
@@ -94,6 +128,20 @@ WARPRING_FN bool poll_slot(const RingConfig& ring, u64 position, Arrival& arriva
   arrival.packet.data[2] = u32(tail.first);
   arrival.packet.data[3] = u32(tail.second);
   return u32(tail.first >> 32) == stamp && u32(tail.second >> 32) == stamp;
+}
+
+// A short wait for a packet of exactly `length` bytes, at most 8. A lone thread pays some 5 cycles an
+// instruction and 30 a branch, so this loop does nothing else; `await_slot` deals with all the rest.
+WARPRING_FN bool catch_packet(const RingConfig& ring, u64 position, u32 length, Packet& packet) {
+  const u64* words = &cell_of(ring, position)->sequence;
+  const u32 stamp = u32(position + 1), mark = packet_mark(position, length);
+  u32 polls = POLLS_PER_CLOCK;
+  Pair head;
+  WARPRING_NO_UNROLL
+  do head = load_pair_acquire(words);
+  while ((u32(head.first >> 32) != mark) & (u32(head.first) != stamp) & (--polls != 0));
+  packet = {{u32(head.first), u32(head.second), 0, 0}, length};
+  return (u32(head.first >> 32) == mark) & (u32(head.second >> 32) == stamp);
 }
 
 WARPRING_FN Status await_slot(const RingConfig& ring, u64 position, Arrival& arrival) {

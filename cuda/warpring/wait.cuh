@@ -14,7 +14,7 @@ struct Spin {
 namespace detail {
 
 // A look at the host page takes several PCIe round trips, so short waits never pay for one.
-constexpr long long CHECK_EVERY_NS = 500000;
+constexpr u32 CHECK_EVERY_NS = 500000;
 constexpr u32 POLLS_PER_CLOCK = 64;
 
 // The peer of a plain ring's end, or of any consumer.
@@ -30,8 +30,13 @@ WARPRING_FN Status peer_status(const RingConfig& ring) {
   return gone || state ? Status::PeerDied : Status::Ok;
 }
 
-WARPRING_FN Status reason_to_stop(const RingConfig& ring) {
-  if (const u64 failed = load_relaxed(&ring.state->failed)) return Status(failed);
+// Reads of one host line queue up, so of all the groups that wait on an end, one looks at a time.
+// The others hear of its failure.
+WARPRING_FN Status reason_to_stop(const RingConfig& ring, u64 position, u64 now) {
+  if (const u64 failed = load_acquire_u64(&ring.state->failed)) return Status(failed);
+  const u64 last = load_relaxed(&ring.state->checked);
+  if (now - last < CHECK_EVERY_NS || !replace(&ring.state->checked, last, now)) return Status::Ok;
+  store_relaxed(&own_page(ring)->waiting, position + 1);
   if (const Status status = peer_status(ring); status != Status::Ok) return status;
   const Pair alarms = load_pair_acquire(&own_page(ring)->abort);
   return alarms.first ? Status::Aborted : alarms.second ? Status::TimedOut : Status::Ok;
@@ -46,12 +51,12 @@ WARPRING_FN Status busy_spin_with_hint(const RingConfig& ring, Spin& spin, u64 p
   if (++spin.polls % detail::POLLS_PER_CLOCK != 0) return Status::Ok;
   const u64 now = detail::clock_ns();
   if (spin.started == 0) spin.started = spin.checked = now;
-  if ((long long)(now - spin.checked) < detail::CHECK_EVERY_NS) return Status::Ok;
-  if (!spin.late) detail::store_relaxed(&detail::own_page(ring)->waiting, position + 1);
+  if (now - spin.checked < detail::CHECK_EVERY_NS) return Status::Ok;
   spin.late = true;
   spin.checked = now;
-  if (const Status status = detail::reason_to_stop(ring); status != Status::Ok) return status;
-  return now - spin.started > ring.timeout_ns ? Status::TimedOut : Status::Ok;
+  if (const Status status = detail::reason_to_stop(ring, position, now); status != Status::Ok) return status;
+  // The clock can be set back.
+  return now > spin.started && now - spin.started > ring.timeout_ns ? Status::TimedOut : Status::Ok;
 }
 
 namespace detail {
@@ -67,18 +72,21 @@ WARPRING_FN Status wait_until(const RingConfig& ring, u64 position, Ready ready)
   return Status::Ok;
 }
 
-// Lets a parked peer go on. Returns true once the peer has promised never to park.
-WARPRING_FN bool notify(const RingConfig& ring) {
+// Lets a parked peer go on. Returns true if the peer is known never to park.
+WARPRING_FN bool ring_doorbell(const RingConfig& ring) {
   if ((ring.flags & PEER_QUIET) || load_relaxed(&ring.state->peer_quiet)) return true;
-  // WAKE: either the peer's recheck sees our news, or our ring comes after it cleared its doorbell.
+  // WAKE: either the peer's recheck sees our news, or our ring comes after it lowered its doorbell.
   fence<WAKE>();
-  if (has_many_peers(ring)) {
-    for (u64 seats = load_relaxed(&ring.page->seats); seats; seats &= seats - 1)
-      store_relaxed(&ring.page->ends[1 + lowest_bit(seats)].doorbell, RUNG);
-    return false;
-  }
-  store_relaxed(&peer_page(ring)->doorbell, RUNG);
-  if (!load_relaxed(&peer_page(ring)->quiet)) return false;
+  if (!has_many_peers(ring)) return store_relaxed(&peer_page(ring)->doorbell, RUNG), false;
+  for (u64 seats = load_relaxed(seats_word(ring, clock_ns() >> 5)); seats; seats &= seats - 1)
+    store_relaxed(&ring.page->ends[1 + lowest_bit(seats)].doorbell, RUNG);
+  return false;
+}
+
+// The same, and finds out whether the peer has promised by now never to park.
+WARPRING_FN bool notify(const RingConfig& ring) {
+  if (ring_doorbell(ring)) return true;
+  if (has_many_peers(ring) || !load_relaxed(&peer_page(ring)->quiet)) return false;
   store_relaxed(&ring.state->peer_quiet, 1);
   return true;
 }
@@ -93,7 +101,7 @@ WARPRING_FN void leave(const RingConfig& ring, u64 state) {
 // Makes `status` final for this end. The first failure is kept, and `describe` adds to its record.
 template <class Describe>
 WARPRING_FN Status fail(const RingConfig& ring, Status status, u64 position, u64 message, Describe describe) {
-  if (!set_if_zero(&ring.state->failed, u64(status))) return status;
+  if (!replace(&ring.state->failed, 0, u64(status))) return status;
   Failure* failure = &own_page(ring)->failure;
   failure->position = position;
   failure->message = message;

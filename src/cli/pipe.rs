@@ -3,11 +3,14 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::unistd::linkat;
 
 use super::Outcome;
 use super::values::{self, Memory};
@@ -157,12 +160,12 @@ pub(super) fn recv(arguments: &RecvArguments) -> Outcome {
     output.finish()
 }
 
-/// A regular file is written beside its place and moved there at the end, so a cut stream neither
-/// passes for a whole one nor destroys what was there.
+/// A regular file is written with no name and gets one at the end, so a cut stream neither passes for
+/// a whole one, nor destroys what was there, nor leaves anything behind.
 struct Output {
     file: File,
     name: String,
-    /// The temporary file and its destination.
+    /// The name that it has on its way, and its destination.
     pending: Option<(PathBuf, PathBuf)>,
 }
 
@@ -178,7 +181,10 @@ impl Output {
         let name = format!("{path:?}");
         let unwritable = |error: io::Error| format!("cannot write {name}: {error}");
         let existing = std::fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|about| !about.is_file()) || path.starts_with("/dev") {
+        if existing.as_ref().is_some_and(|about| !about.is_file())
+            || path.starts_with("/dev/stdout")
+            || path.starts_with("/dev/fd")
+        {
             return Ok(Self {
                 file: File::options().append(true).open(path).map_err(unwritable)?,
                 name,
@@ -186,8 +192,11 @@ impl Output {
             });
         }
         let destination = std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        let temporary = destination.with_file_name(format!(".warpring-{}.partial", std::process::id()));
-        let file = File::create(&temporary).map_err(unwritable)?;
+        let temporary = destination.with_file_name(format!(".warpring-{:x}.partial", crate::os::fork::process_token()));
+        let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        // Some file systems have no nameless files.
+        let nameless = File::options().write(true).custom_flags(OFlag::O_TMPFILE.bits()).open(folder);
+        let file = nameless.or_else(|_| File::create(&temporary)).map_err(unwritable)?;
         existing.map(|about| file.set_permissions(about.permissions())).transpose().map_err(unwritable)?;
         Ok(Self { file, name, pending: Some((temporary, destination)) })
     }
@@ -198,6 +207,11 @@ impl Output {
 
     fn finish(mut self) -> Outcome {
         let Some((temporary, destination)) = self.pending.take() else { return Ok(()) };
+        if self.file.metadata()?.nlink() == 0 {
+            let nameless = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+            linkat(AT_FDCWD, &nameless, AT_FDCWD, &temporary, AtFlags::AT_SYMLINK_FOLLOW)
+                .map_err(|errno| format!("cannot write {}: {errno}", self.name))?;
+        }
         Ok(std::fs::rename(&temporary, destination)
             .map_err(|error| format!("cannot move {temporary:?} to {}: {error}", self.name))?)
     }

@@ -122,7 +122,7 @@ impl Gpu {
     }
 
     pub(crate) fn kernels(&self) -> Result<&'static Kernels> {
-        let load = || self.enter_aside().and_then(|_entered| Kernels::load());
+        let load = || self.enter_aside().and_then(|_entered| Kernels::load(*self));
         self.0.kernels.get_or_init(load).as_ref().map_err(Error::clone)
     }
 

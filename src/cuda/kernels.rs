@@ -5,10 +5,22 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::{StreamHandle, call};
+use super::{Gpu, StreamHandle, call};
 use crate::Result;
 
 const PTX: &str = concat!(include_str!("../../cuda/ptx/stream.ptx"), "\0");
+
+/// `blocks` blocks of `teams` rows of `threads` threads.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub teams: u32,
+    pub threads: u32,
+}
+
+impl Grid {
+    pub const ONE_THREAD: Self = Self { blocks: 1, teams: 1, threads: 1 };
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel(sys::CUfunction);
@@ -19,6 +31,10 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 pub(crate) struct Kernels {
+    /// Whether a launch may overlap the end of the kernel before it.
+    pub can_overlap: bool,
+    pub send_lean: Kernel,
+    pub recv_lean: Kernel,
     pub send: Kernel,
     pub gather: Kernel,
     pub recv: Kernel,
@@ -35,10 +51,17 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     /// Loads every kernel into the current context now: a lazy load would stall behind a pending wait.
-    pub(super) fn load() -> Result<Self> {
+    pub(super) fn load(gpu: Gpu) -> Result<Self> {
+        let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
+        // See `follow_last_kernel` in cuda/kernels/transfer.cuh.
+        let ptx = if can_overlap {
+            PTX.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
+        } else {
+            PTX.into()
+        };
         let mut module = null_mut();
         // SAFETY: the text ends in a NUL.
-        unsafe { call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        unsafe { call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
         let get = |name: &CStr| -> Result<Kernel> {
             let mut function = null_mut();
             // SAFETY: the module was just loaded.
@@ -48,6 +71,9 @@ impl Kernels {
             Ok(Kernel(function))
         };
         Ok(Self {
+            can_overlap,
+            send_lean: get(c"warpring_send_lean")?,
+            recv_lean: get(c"warpring_recv_lean")?,
             send: get(c"warpring_send")?,
             gather: get(c"warpring_gather")?,
             recv: get(c"warpring_recv")?,
@@ -74,15 +100,48 @@ impl Kernel {
     /// Its context must be current, `arguments` must match its parameters, and every address in them
     /// must stay valid until it has run.
     #[inline]
-    pub unsafe fn launch(
-        self,
-        stream: StreamHandle,
-        blocks: u32,
-        threads: u32,
-        arguments: &[*mut c_void],
-    ) -> Result<()> {
+    pub unsafe fn launch(self, stream: StreamHandle, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
         let arguments = arguments.as_ptr().cast_mut();
         // SAFETY: the caller's promise. The driver only reads the arguments.
-        unsafe { call!(cuLaunchKernel(self.0, blocks, 1, 1, threads, 1, 1, 0, stream.0, arguments, null_mut())) }
+        unsafe {
+            call!(cuLaunchKernel(
+                self.0,
+                grid.blocks,
+                1,
+                1,
+                grid.threads,
+                grid.teams,
+                1,
+                0,
+                stream.0,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+
+    /// As `launch`, but the kernel may start before the one ahead of it on the stream has ended.
+    ///
+    /// # Safety
+    /// As for `launch`. The GPU must allow it, and the kernel must begin with `follow_last_kernel`.
+    #[inline]
+    pub unsafe fn launch_early(self, stream: StreamHandle, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        // A `CUlaunchAttribute` that sets programmatic stream serialization (6) to 1.
+        let mut attribute: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
+        const { assert!(size_of::<sys::CUlaunchAttribute>() == 72) };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: grid.teams,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.0,
+            attrs: attribute.as_mut_ptr().cast(),
+            numAttrs: 1,
+        };
+        // SAFETY: the caller's promise. The driver only reads the arguments.
+        unsafe { call!(cuLaunchKernelEx(&config, self.0, arguments.as_ptr().cast_mut(), null_mut())) }
     }
 }

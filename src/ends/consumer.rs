@@ -65,24 +65,28 @@ impl Consumer {
     /// Receives the next message, which must be exactly as long as `buffer`.
     #[inline]
     pub fn recv_into(&mut self, buffer: &mut [u8], timeout: Duration) -> Result<Header> {
-        let arrival = self.wait(timeout)?;
-        match arrival {
-            Arrival::Packet(packet) if packet.payload().len() == buffer.len() => {
-                buffer.copy_from_slice(packet.payload());
-                self.reader.release_packet(self.cpu.owner.memory());
-                self.cpu.messages += 1;
-                self.announce();
-                Ok(Header::bytes(buffer.len()))
-            }
-            _ => self.finish(&arrival, &Header::bytes(buffer.len()), &mut [buffer], timeout),
+        self.cpu.enter()?;
+        let memory = self.cpu.owner.memory();
+        // On a GPU ring an access can fail, which only the longer way checks.
+        if timeout.is_zero() || memory.device.is_some() || !self.reader.recv_packet(memory, buffer) {
+            return self.recv_with(&Header::bytes(buffer.len()), &mut [buffer], timeout);
         }
+        self.cpu.messages += 1;
+        self.announce();
+        Ok(Header::bytes(buffer.len()))
     }
 
     /// Receives the next message, which must match `expected`, spreading it over `parts` in order.
     pub fn recv_with(&mut self, expected: &Header, parts: &mut [&mut [u8]], timeout: Duration) -> Result<Header> {
         expected.check_parts(parts.iter().map(|part| part.len()))?;
-        let arrival = self.wait(timeout)?;
-        self.finish(&arrival, expected, parts, timeout)
+        let (arrival, header) = self.arrive(timeout)?;
+        if !header.satisfies(expected) {
+            let ring = self.info().name.clone();
+            return Err(Error::Mismatch { ring, expected: Box::new(*expected), found: Box::new(header) });
+        }
+        self.copy_out(&arrival, header.len(), parts, timeout)?;
+        self.announce();
+        Ok(header)
     }
 
     /// Receives the next message if all of it is there now, and is [`Error::Empty`] otherwise.
@@ -223,23 +227,6 @@ impl Consumer {
     fn arrive(&mut self, timeout: Duration) -> Result<(Arrival, Header)> {
         let arrival = self.wait(timeout)?;
         Ok((arrival, self.header(&arrival)?))
-    }
-
-    fn finish(
-        &mut self,
-        arrival: &Arrival,
-        expected: &Header,
-        parts: &mut [&mut [u8]],
-        timeout: Duration,
-    ) -> Result<Header> {
-        let header = self.header(arrival)?;
-        if !header.satisfies(expected) {
-            let ring = self.info().name.clone();
-            return Err(Error::Mismatch { ring, expected: Box::new(*expected), found: Box::new(header) });
-        }
-        self.copy_out(arrival, header.len(), parts, timeout)?;
-        self.announce();
-        Ok(header)
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use super::explain::Awaited;
 use super::owner::Owner;
 use crate::cuda::reclaim::{self, Activity};
 use crate::cuda::topology::{self, Route};
-use crate::cuda::{Allocation, Pinned, Scratch, argument};
+use crate::cuda::{Allocation, Grid, Pinned, Scratch, argument};
 use crate::layout::{self, Driver, End, EndState, Failure, Geometry, LAYOUT_VERSION, Status};
 use crate::memory::RingMemory;
 use crate::os::{fork, lock};
@@ -188,7 +188,11 @@ fn reach(memory: &RingMemory, end: End, allocation: &Arc<Allocation>, gpu: Gpu) 
         let _entered = runner.enter_aside()?;
         // SAFETY: each address is a word that `runner` has mapped, and the kernel is done before they go.
         unsafe {
-            runner.kernels()?.relay.launch(runner.utility(), 1, 1, &[argument(&to), argument(&from), argument(&1u64)])
+            runner.kernels()?.relay.launch(
+                runner.utility(),
+                Grid::ONE_THREAD,
+                &[argument(&to), argument(&from), argument(&1u64)],
+            )
         }?;
         runner.utility().synchronize()?;
     }
@@ -239,7 +243,11 @@ impl Drop for DeviceEnd {
             {
                 // SAFETY: the resources are kept until it has run.
                 _ = unsafe {
-                    kernels.leave.launch(stream, 1, 1, &[argument(&self.config), argument(&layout::STATE_CLOSED)])
+                    kernels.leave.launch(
+                        stream,
+                        Grid::ONE_THREAD,
+                        &[argument(&self.config), argument(&layout::STATE_CLOSED)],
+                    )
                 };
             }
             reclaim::retire(self.gpu, None, move || drop((owner, resources)));

@@ -47,7 +47,6 @@ impl Owner {
         self.page().declare(driver, identity);
         if driver != Driver::Cpu {
             // A sleeping peer must stop counting on a futex wake-up.
-            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             peers(self.memory(), self.end()).for_each(|peer| rouse(self.memory(), peer));
         }
     }

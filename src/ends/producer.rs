@@ -7,7 +7,7 @@ use super::explain::Awaited;
 use crate::layout::{Driver, End};
 use crate::meet::{self, Role, Shared};
 use crate::memory::RingMemory;
-use crate::protocol::{Memory, Stop, Writer, notify};
+use crate::protocol::{Memory, Stop, Writer, notify, peer_status};
 use crate::{
     Error, Gpu, Header, KernelProducer, Reservation, Result, RingInfo, RingSpec, StreamOptions, StreamProducer,
 };
@@ -47,7 +47,17 @@ impl Producer {
     /// Sends `payload` as one message, of any length.
     #[inline]
     pub fn send(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {
-        self.write(timeout, |writer, memory| writer.send_bytes(memory, payload, timeout))?;
+        self.cpu.enter()?;
+        let memory = self.cpu.owner.memory();
+        // On a GPU ring an access can fail, which only the longer way checks.
+        if memory.device.is_none()
+            && peer_status(memory, End::PRODUCER).is_ok()
+            && self.writer.send_packet(memory, payload)
+        {
+            self.cpu.messages += 1;
+        } else {
+            self.write_bytes(payload, timeout)?;
+        }
         notify(self.memory(), End::PRODUCER);
         Ok(())
     }
@@ -75,7 +85,7 @@ impl Producer {
             if sent > 0 && self.require_room(payload.len()).is_err() {
                 break;
             }
-            match self.write(timeout, |writer, memory| writer.send_bytes(memory, payload, timeout)) {
+            match self.write_bytes(payload, timeout) {
                 Ok(()) => sent += 1,
                 Err(error) if sent == 0 => return Err(error),
                 // It will come again on the next call.
@@ -196,6 +206,11 @@ impl Producer {
         self.attempt(timeout, step)?;
         self.cpu.messages += 1;
         Ok(())
+    }
+
+    #[inline(never)]
+    fn write_bytes(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {
+        self.write(timeout, |writer, memory| writer.send_bytes(memory, payload, timeout))
     }
 
     /// The reserved slot, if the CPU can reach it.

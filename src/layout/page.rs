@@ -33,8 +33,8 @@ pub(crate) struct PageHead {
     /// The creator's, before anyone else maps the page.
     pub description: [AtomicU64; 16],
     /// A bit for each seat of a broadcast ring that gates the producer. The producer's monitor's.
-    pub seats: AtomicU64,
-    spare: [AtomicU64; 15],
+    /// It starts each of 64 cache lines, since a GPU's reads of one host line queue up.
+    pub seats: [[AtomicU64; 16]; 64],
 }
 
 /// `asleep`: the end waits on that word's futex.
@@ -166,7 +166,7 @@ pub(crate) fn write_words<T: Pod>(words: &[AtomicU64], value: &T) {
 }
 
 const _: () = assert!(size_of::<Description>() == 128 && offset_of!(PageHead, seats) == 128);
-const _: () = assert!(size_of::<PageHead>() == 256 && size_of::<EndPage>() == 768);
+const _: () = assert!(size_of::<PageHead>() == 8320 && size_of::<EndPage>() == 768);
 const _: () = assert!(offset_of!(EndPage, doorbell) == 8 && offset_of!(EndPage, state) == 128);
 const _: () = assert!(offset_of!(EndPage, quiet) == 160 && offset_of!(EndPage, waiting) == 256);
 const _: () = assert!(offset_of!(EndPage, failure) == 384);

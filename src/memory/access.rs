@@ -46,7 +46,7 @@ impl RingMemory {
             Word::Sequence(position) => geometry.cell_offset(position),
             Word::Packet(position, index) => geometry.cell_offset(position) + offset_of!(Cell, packet) + index % 3 * 8,
             Word::Gating(seat, position) => geometry.gating_offset(seat, position),
-            Word::Seats => return Place::Host(&self.head().seats),
+            Word::Seats => return Place::Host(&self.head().seats[0][0]),
             Word::Doorbell(end) => return Place::Host(&self.page(end).doorbell),
             Word::Quiet(end) => return Place::Host(&self.page(end).quiet),
             Word::State(end) => return Place::Host(&self.page(end).state),
@@ -118,6 +118,9 @@ impl Memory for RingMemory {
     fn store(&self, word: Word, value: u64, order: Ordering) {
         if let Word::Asleep(end) = word {
             return self.page(end).asleep.store(value as u32, order);
+        }
+        if let Word::Seats = word {
+            return self.head().seats.iter().for_each(|line| line[0].store(value, order));
         }
         match self.place(word) {
             Place::Host(word) => word.store(value, order),

@@ -28,7 +28,7 @@ pub(crate) enum Edge {
     WakeWaker,
     WakeSleeper,
     SeatedProducer,
-    SeatedJoiner,
+    SeatedMonitor,
     Unseated,
 }
 

@@ -4,20 +4,31 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Memory, Stop, Word};
-use crate::layout::{IS_PACKET, PACKET_BYTES, SHORT_STAMP_MASK};
+use crate::layout::{IS_PACKET, PACKET_BYTES, SHORT_STAMP_MASK, STAMP_MASK};
+
+const LOW_HALF: u64 = 0xffff_ffff;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Packet {
-    data: [u32; PACKET_BYTES / 4],
+    data: [u64; PACKET_BYTES / 8],
     length: usize,
 }
 
 impl Packet {
     #[inline]
     pub fn new(payload: &[u8]) -> Self {
+        // One word stays in a register, where any other length costs a call to `memcpy`.
+        if let Ok(word) = payload.try_into() {
+            return Self { data: [u64::from_le_bytes(word), 0], length: 8 };
+        }
         let mut packet = Self { data: [0; _], length: payload.len() };
         bytemuck::bytes_of_mut(&mut packet.data)[..payload.len()].copy_from_slice(payload);
         packet
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
     }
 
     #[inline]
@@ -25,10 +36,13 @@ impl Packet {
         &bytemuck::bytes_of(&self.data)[..self.length]
     }
 
-    /// Words after the sequence word.
+    /// `buffer` has the packet's length.
     #[inline]
-    fn extra_words(&self) -> usize {
-        if self.length > 8 { 3 } else { 1 }
+    pub fn copy_to(self, buffer: &mut [u8]) {
+        match <&mut [u8; 8]>::try_from(&mut *buffer) {
+            Ok(word) => *word = self.data[0].to_le_bytes(),
+            Err(_) => buffer.copy_from_slice({ self }.payload()),
+        }
     }
 }
 
@@ -57,32 +71,61 @@ pub(super) fn may_pack(memory: &impl Memory, position: u64) -> bool {
     !memory.geometry().broadcast && !is_scrub_lap(memory, position)
 }
 
+/// The high half of a packet's sequence word.
 #[inline]
+fn mark(position: u64, length: usize) -> u64 {
+    IS_PACKET >> 32 | (length as u64) << 24 | (position + 1) & SHORT_STAMP_MASK
+}
+
+#[inline(always)]
 pub(super) fn stamp_packet<M: Memory>(memory: &M, position: u64, packet: &Packet) {
-    for index in 0..packet.extra_words() {
-        let word = stamp::<M>(position) << 32 | u64::from(packet.data[index + 1]);
-        memory.store(Word::Packet(position, index), word, Relaxed);
+    let put =
+        |index, data: u64| memory.store(Word::Packet(position, index), stamp::<M>(position) << 32 | data, Relaxed);
+    let [low, high] = packet.data;
+    if packet.length > 8 {
+        put(1, high & LOW_HALF);
+        put(2, high >> 32);
     }
-    let head = IS_PACKET | (packet.length as u64) << 56 | ((position + 1) & SHORT_STAMP_MASK) << 32;
-    memory.store(Word::Sequence(position), head | u64::from(packet.data[0]), Relaxed);
+    put(0, low >> 32);
+    memory.store(Word::Sequence(position), mark(position, packet.length) << 32 | low & LOW_HALF, Relaxed);
+}
+
+/// A short wait for a packet of exactly `length` bytes that does nothing else, so that it all stays
+/// in registers. `poll_slot` deals with the rest.
+#[inline(always)]
+pub(super) fn catch_packet(memory: &impl Memory, position: u64, length: usize) -> Option<Packet> {
+    for _ in 0..memory.spins() {
+        let head = memory.load(Word::Sequence(position), Relaxed);
+        if head >> 32 == mark(position, length) {
+            return read_packet(memory, position, head, length);
+        }
+        if head & STAMP_MASK == position + 1 {
+            break;
+        }
+        std::hint::spin_loop();
+    }
+    None
 }
 
 /// `head` is the slot's sequence word, and has `IS_PACKET` set.
 #[inline]
-pub(super) fn poll_packet<M: Memory>(memory: &M, position: u64, head: u64) -> Result<Option<Packet>, Stop> {
+pub(super) fn poll_packet(memory: &impl Memory, position: u64, head: u64) -> Result<Option<Packet>, Stop> {
     if ((head >> 32) ^ (position + 1)) & SHORT_STAMP_MASK != 0 {
         return Ok(None);
     }
-    let mut packet = Packet { data: [head as u32, 0, 0, 0], length: (head >> 56) as usize & 0x7f };
-    if packet.length > PACKET_BYTES {
+    let length = (head >> 56) as usize & 0x7f;
+    if length > PACKET_BYTES {
         return Err(Stop::Corrupt("a packet longer than packets can be"));
     }
-    for index in 0..packet.extra_words() {
+    Ok(read_packet(memory, position, head, length))
+}
+
+#[inline(always)]
+fn read_packet<M: Memory>(memory: &M, position: u64, head: u64, length: usize) -> Option<Packet> {
+    let get = |index| {
         let word = memory.load(Word::Packet(position, index), Relaxed);
-        if word >> 32 != stamp::<M>(position) {
-            return Ok(None);
-        }
-        packet.data[index + 1] = word as u32;
-    }
-    Ok(Some(packet))
+        (word >> 32 == stamp::<M>(position)).then_some(word & LOW_HALF)
+    };
+    let data = [head & LOW_HALF | get(0)? << 32, if length > 8 { get(1)? | get(2)? << 32 } else { 0 }];
+    Some(Packet { data, length })
 }

@@ -1,12 +1,12 @@
 //! A consumer's steps.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::packet::{self, Packet};
 use super::{Edge, Memory, Stop, Word, notify, wait_until};
 use crate::Header;
-use crate::layout::{CONTINUES, End, IS_PACKET, SPOILED, STAMP_MASK};
+use crate::layout::{CONTINUES, End, IS_PACKET, PACKET_BYTES, SPOILED, STAMP_MASK};
 
 /// A published slot.
 #[derive(Debug, Clone, Copy)]
@@ -22,7 +22,7 @@ impl Arrival {
 }
 
 /// `position` must be one that its consumer has not released.
-#[inline]
+#[inline(always)]
 pub(crate) fn poll_slot(memory: &impl Memory, position: u64) -> Result<Option<Arrival>, Stop> {
     // FILLED: once the stamp is ours, so is the payload.
     let word = memory.load(Word::Sequence(position), memory.order(Edge::Filled, Acquire));
@@ -67,8 +67,7 @@ impl Reader {
 
     /// Starts at the next message of a broadcast ring whose monitor has just seated `end`.
     pub fn join(memory: &impl Memory, end: End, start: u64, timeout: Duration) -> Result<Self, Stop> {
-        // SEATED: either the producer sees our seat, or we see the stamps it took credit behind.
-        memory.fence(memory.order(Edge::SeatedJoiner, SeqCst));
+        // SEATED: these loads follow the monitor's fence, through its answer on the socket.
         let stamps = (0..memory.geometry().capacity).map(|slot| memory.load(Word::Sequence(slot), Relaxed));
         let highest = stamps.fold(start, |best, word| if word & STAMP_MASK > best & STAMP_MASK { word } else { best });
         let mut reader = Self::starting_at(memory, end, highest & STAMP_MASK);
@@ -89,7 +88,7 @@ impl Reader {
     #[inline]
     pub fn header(&self, memory: &impl Memory, arrival: &Arrival) -> Result<Header, Stop> {
         match arrival {
-            Arrival::Packet(packet) => Ok(Header::bytes(packet.payload().len())),
+            Arrival::Packet(packet) => Ok(Header::bytes(packet.len())),
             Arrival::Slot { .. } => match memory.read_header(self.cursor) {
                 _ if memory.is_faulty() => Err(Stop::Fault),
                 found if found.first != self.cursor => Err(Stop::Corrupt("a slot that starts no message")),
@@ -98,9 +97,21 @@ impl Reader {
         }
     }
 
+    /// Receives a packet as long as `buffer` if one comes soon. The caller notifies afterwards.
+    #[inline(always)]
+    pub fn recv_packet(&mut self, memory: &impl Memory, buffer: &mut [u8]) -> bool {
+        if buffer.len() > PACKET_BYTES {
+            return false;
+        }
+        let Some(packet) = packet::catch_packet(memory, self.cursor, buffer.len()) else { return false };
+        packet.copy_to(buffer);
+        self.release_packet(memory);
+        true
+    }
+
     /// No ordering: the packet's words were all seen, and nothing else was read.
     #[inline]
-    pub fn release_packet(&mut self, memory: &impl Memory) {
+    fn release_packet(&mut self, memory: &impl Memory) {
         memory.store(Word::Gating(self.end.seat(), self.cursor), self.cursor + 1, Relaxed);
         self.cursor += 1;
     }

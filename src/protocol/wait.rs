@@ -119,6 +119,10 @@ pub(crate) fn notify(memory: &impl Memory, end: End) {
 /// It touches only the host page, so the monitor may call it.
 pub(crate) fn rouse(memory: &impl Memory, end: End) {
     memory.fence(memory.order(Edge::WakeWaker, SeqCst));
+    wake_anyway(memory, end);
+}
+
+pub(super) fn wake_anyway(memory: &impl Memory, end: End) {
     memory.store(Word::Asleep(end), 0, Relaxed);
     memory.store(Word::Doorbell(end), RUNG, Relaxed);
     memory.wake(end, u64::MAX);

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Duration;
 
 use super::packet::{self, Packet};
-use super::{Edge, Memory, Stop, Word, notify, rouse, wait_until};
+use super::wait::wake_anyway;
+use super::{Edge, Memory, Stop, Word, notify, wait_until};
 use crate::Header;
 use crate::layout::{CONTINUES, End, PACKET_BYTES};
 
@@ -26,7 +27,10 @@ pub(crate) fn is_released(memory: &impl Memory, seat: u32, position: u64) -> boo
 pub(crate) fn set_seats(memory: &impl Memory, seats: u64) {
     // UNSEATED: a consumer's reads come before its hang-up, and that before this.
     memory.store(Word::Seats, seats, memory.order(Edge::Unseated, Release));
-    rouse(memory, End::PRODUCER);
+    // SEATED: either the producer sees a new seat, or its consumer sees the stamps that the producer
+    // took credit behind. It is the WAKE fence too.
+    memory.fence(memory.order(Edge::SeatedMonitor, SeqCst));
+    wake_anyway(memory, End::PRODUCER);
 }
 
 impl Writer {
@@ -89,13 +93,25 @@ impl Writer {
     /// Sends plain bytes. The caller notifies afterwards.
     #[inline]
     pub fn send_bytes(&mut self, memory: &impl Memory, payload: &[u8], timeout: Duration) -> Result<(), Stop> {
-        if payload.len() > PACKET_BYTES || !packet::may_pack(memory, self.cursor) {
-            return self.send(memory, &Header::bytes(payload.len()), &[payload], timeout);
+        if payload.len() <= PACKET_BYTES {
+            self.wait_for_credit(memory, 1, timeout)?;
         }
-        self.wait_for_credit(memory, 1, timeout)?;
-        packet::stamp_packet(memory, self.cursor, &Packet::new(payload));
-        self.cursor += 1;
-        Ok(())
+        if self.send_packet(memory, payload) {
+            Ok(())
+        } else {
+            self.send(memory, &Header::bytes(payload.len()), &[payload], timeout)
+        }
+    }
+
+    /// Sends `payload` as a packet if it can go as one with the credit in hand.
+    #[inline(always)]
+    pub fn send_packet(&mut self, memory: &impl Memory, payload: &[u8]) -> bool {
+        let goes = payload.len() <= PACKET_BYTES && self.cursor < self.credit && packet::may_pack(memory, self.cursor);
+        if goes {
+            packet::stamp_packet(memory, self.cursor, &Packet::new(payload));
+            self.cursor += 1;
+        }
+        goes
     }
 
     /// Sends `parts`, which add up to the header's length. The caller notifies afterwards.

@@ -177,7 +177,8 @@ impl Bench {
         let take_turns = case == Case::Kernel && tools.is_some_and(|tools| !tools.gpu.is_under_mps());
         let rounds =
             Rounds { bytes, count: if take_turns { 50 } else { ((256 * MIB / bytes) as u64).clamp(500, 100_000) } };
-        let spec = if case == Case::Kernel { RingSpec::new().gpu(0).slots(64) } else { RingSpec::new() };
+        let spec =
+            if case == Case::Kernel { RingSpec::new().gpu(0).slots(64).slot_bytes(64 * KIB) } else { RingSpec::new() };
         let channel = self.pair.channel(spec)?;
         let us = match (case, tools, self.pair.is_first()) {
             (Case::Kernel, Some(tools), true) => rounds.ping_from_kernel(channel, tools)?.mean_us(),

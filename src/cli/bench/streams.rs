@@ -23,7 +23,7 @@ impl Bench {
         let (sent, echo) = (tools.alloc(bytes)?, tools.alloc(bytes)?);
         let (mut tx, mut rx) = self.stream_ends(
             tools,
-            RingSpec::new().gpu(0).slots(knob("K_SLOTS", 512)).slot_bytes(knob("K_BYTES", 65536)),
+            RingSpec::new().gpu(0).slots(knob("K_SLOTS", 2048)).slot_bytes(knob("K_BYTES", 16384)),
         )?;
         // SAFETY: the toolbox and the buffers outlive the ends, and the graph runs on that stream.
         let (stream, out, mut back) = unsafe { (tools.raw_stream(), tools.raw(&sent, bytes), tools.raw(&echo, bytes)) };

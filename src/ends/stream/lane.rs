@@ -10,16 +10,19 @@ use cudarc::driver::sys;
 
 use super::buffers::sealed::Stream;
 use super::park::ParkWatch;
-use super::plan::{Plan, Span, span_lists};
+use super::plan::{Launch, Plan, Span, span_lists};
 use super::{StreamOptions, Wait};
 use crate::cuda::topology::{Sharing, sharing};
-use crate::cuda::{Event, Kernel, Kernels, StreamHandle, argument, call};
+use crate::cuda::{Event, Grid, Kernel, Kernels, StreamHandle, argument, call};
 use crate::ends::device::{DeviceEnd, Handover};
 use crate::layout::{Driver, End, EndPage, PACKET_BYTES};
 use crate::memory::RingMemory;
 use crate::os::lock;
 use crate::protocol::peers;
 use crate::{Error, Gpu, Header, Result, RingConfig};
+
+/// The `host-to-gpu` benchmark set it: this many fill PCIe, and more only lengthen its queue.
+const HOST_RING_BLOCKS: u32 = 16;
 
 struct Used {
     handle: StreamHandle,
@@ -31,6 +34,8 @@ pub(super) struct Lane {
     pub end: DeviceEnd,
     pub kernels: &'static Kernels,
     blocks: u32,
+    /// The largest grid that may overlap its neighbours on a stream.
+    overlap_blocks: u32,
     choice: Sharing,
     /// The choice will not change.
     is_settled: bool,
@@ -52,6 +57,7 @@ pub(super) struct Queue<'a> {
     stream: StreamHandle,
     config: RingConfig,
     blocks: u32,
+    overlap_blocks: u32,
     parked: u32,
 }
 
@@ -68,16 +74,21 @@ impl Lane {
         let was_used = owner.page().quiet.load(Relaxed) != 0;
         let prepare = || {
             let most = gpu.multiprocessors()?;
-            let blocks = options.blocks.unwrap_or(most.div_ceil(2));
+            let blocks = options.blocks.unwrap_or(most.div_ceil(2).min(if owner.memory().device.is_some() {
+                most
+            } else {
+                HOST_RING_BLOCKS
+            }));
             if !(1..=most).contains(&blocks) {
                 return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
             }
             if was_used && options.wait == Some(Wait::Park) {
                 return Err(Error::invalid("an end that has been used on the CPU cannot park"));
             }
-            Ok((blocks, gpu.kernels()?, Event::new(gpu)?))
+            let kernels = gpu.kernels()?;
+            Ok((blocks, if kernels.can_overlap { most.div_ceil(2) } else { 0 }, kernels, Event::new(gpu)?))
         };
-        let (blocks, kernels, event) = prepare().inspect_err(|_| owner.give_up())?;
+        let (blocks, overlap_blocks, kernels, event) = prepare().inspect_err(|_| owner.give_up())?;
         let mut end = DeviceEnd::new(handover, gpu, Driver::Stream)?;
         end.set_timeout(options.timeout);
         let choice = match options.wait {
@@ -90,6 +101,7 @@ impl Lane {
             end,
             kernels,
             blocks,
+            overlap_blocks,
             choice,
             is_settled,
             has_parked,
@@ -216,7 +228,15 @@ impl Lane {
         }
         let (owner, config) = (self.end.owner(), self.end.current_config());
         let (kernels, memory, blocks) = (self.kernels, owner.memory(), self.blocks);
-        work(&Queue { kernels, memory, stream: handle, config, blocks, parked: parked.into() })?;
+        work(&Queue {
+            kernels,
+            memory,
+            stream: handle,
+            config,
+            blocks,
+            overlap_blocks: self.overlap_blocks,
+            parked: parked.into(),
+        })?;
         if !is_capturing {
             self.cursor += slots;
             owner.attachment.cursor.store(self.cursor, Relaxed);
@@ -298,11 +318,8 @@ impl Queue<'_> {
         }
         let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
         let (park, doorbell) = (offset_of!(EndPage, park), offset_of!(EndPage, doorbell));
-        let unordered = sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER as u32;
         // SAFETY: the page stays pinned until queued work is done. The low half comes first.
-        unsafe {
-            call!(cuStreamWriteValue32_v2(self.stream.0, page_address(&self.config, park), timeout_ms, unordered))
-        }?;
+        unsafe { call!(cuStreamWriteValue32_v2(self.stream.0, page_address(&self.config, park), timeout_ms, 0)) }?;
         let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: as above.
         unsafe { call!(cuStreamWaitValue64_v2(self.stream.0, page_address(&self.config, doorbell), slots, at_least)) }
@@ -318,7 +335,26 @@ impl Queue<'_> {
         arguments[1..=middle.len()].copy_from_slice(middle);
         arguments[middle.len() + 1] = argument(&self.parked);
         // SAFETY: the caller's promise, and the end keeps what the config points to.
-        unsafe { kernel.launch(self.stream, 1, 1, &arguments) }
+        unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
+    }
+
+    /// Two grids that overlap must together leave as much room as one of the largest.
+    #[inline]
+    fn overlaps(&self, blocks: u32) -> bool {
+        self.parked == 0 && blocks <= self.overlap_blocks
+    }
+
+    /// # Safety
+    /// As for `Kernel::launch`.
+    #[inline]
+    unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        if self.overlaps(grid.blocks) {
+            // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
+            unsafe { kernel.launch_early(self.stream, grid, arguments) }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { kernel.launch(self.stream, grid, arguments) }
+        }
     }
 
     /// Sends or receives one message. On a consumer, a single span at address 0 drops it.
@@ -328,25 +364,29 @@ impl Queue<'_> {
     #[inline]
     pub unsafe fn transfer(&self, header: &Header, mut spans: impl ExactSizeIterator<Item = Span>) -> Result<()> {
         let kernels = self.kernels;
-        let (small, one, many) = match End(self.config.end) {
-            End::PRODUCER => (kernels.send_small, kernels.send, kernels.gather),
-            _ => (kernels.recv_small, kernels.recv, kernels.scatter),
+        let (small, lean, one, many) = match End(self.config.end) {
+            End::PRODUCER => (kernels.send_small, kernels.send_lean, kernels.send, kernels.gather),
+            _ => (kernels.recv_small, kernels.recv_lean, kernels.recv, kernels.scatter),
         };
-        let plan = Plan::new(&self.memory.info.geometry, header, self.parked != 0, self.blocks);
-        let run = |kernel: Kernel, spans: *mut c_void, begin: u64, end: u64| {
-            plan.launches(begin, end).try_for_each(|launch| {
-                self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
-                let arguments = [argument(&self.config), argument(&launch.transfer), spans];
-                // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
-                unsafe { kernel.launch(self.stream, launch.blocks, launch.threads, &arguments) }
-            })
+        let geometry = &self.memory.info.geometry;
+        let plan = Plan::new(geometry, header, self.parked != 0, self.blocks);
+        let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
+            self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
+            launch.transfer.overlaps = self.overlaps(launch.grid.blocks).into();
+            let arguments = [argument(&self.config), spans, argument(&launch.transfer)];
+            // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
+            unsafe { self.launch(kernel, launch.grid, &arguments) }
         };
         if spans.len() > 1 && !header.is_empty() {
-            return span_lists(spans).try_for_each(|(list, begin, end)| run(many, argument(&list), begin, end));
+            return span_lists(spans).try_for_each(|(list, begin, end)| {
+                plan.launches(begin, end).try_for_each(|launch| run(many, argument(&list), launch))
+            });
         }
         let (address, _) = spans.next().unwrap_or_default();
         if header.len() > PACKET_BYTES || header.label().form != 0 || address == 0 {
-            return run(one, argument(&address), 0, header.len() as u64);
+            return plan.launches(0, header.len() as u64).try_for_each(|launch| {
+                run(if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
+            });
         }
         self.park(1)?;
         // SAFETY: those are the kernel's parameters, and the caller vouches for the span.

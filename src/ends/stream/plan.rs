@@ -3,14 +3,20 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::Header;
+use crate::cuda::Grid;
 use crate::layout::{Geometry, Label};
 
 /// As many as fit a kernel's 4 KiB of arguments, so that gathering needs no allocation.
 const MOST_SPANS: usize = 192;
-/// What one block moves between two looks at the ring. The `stream-graph` benchmark set both.
+/// What one block moves between two fences. The `stream-graph` benchmark set these three.
 const LARGEST_PIECE: usize = 64 << 10;
-const SMALLEST_PIECE: usize = 16 << 10;
+const SMALLEST_PIECE: usize = 4 << 10;
+/// Teams that share a slot pay for an atomic, which is worth it only above this.
+const UNSHARED_BYTES: usize = 16 << 10;
+const MOST_TEAMS: usize = 4;
 const MOST_THREADS: usize = 512;
+/// `DEPTH` in the kernel.
+const DEPTH: u64 = 4;
 /// Keeps a launch's piece numbers within 32 bits.
 const MOST_PIECES: u64 = 1 << 30;
 
@@ -29,7 +35,8 @@ pub(super) struct Transfer {
     pub pieces_per_slot: u32,
     pub piece_bytes: u32,
     pub parked: u32,
-    spare: u32,
+    /// The next kernel on the stream may be launched while this one runs.
+    pub overlaps: u32,
     pub label: Label,
 }
 
@@ -49,10 +56,25 @@ pub(super) type Span = (u64, usize);
 
 pub(super) struct Launch {
     pub transfer: Transfer,
-    pub blocks: u32,
-    pub threads: u32,
+    pub grid: Grid,
     /// How many slots it touches.
     pub slots: u64,
+}
+
+impl Launch {
+    /// Whether it meets the terms of `LeanSpan` in the kernel, for a buffer at `address`.
+    #[inline]
+    pub fn is_lean(&self, geometry: &Geometry, address: u64) -> bool {
+        let Transfer { begin, end, advance, pieces, pieces_per_slot, piece_bytes, parked, .. } = self.transfer;
+        (begin, parked) == (0, 0)
+            && pieces <= self.grid.blocks * self.grid.teams
+            && advance != 0
+            && address != 0
+            && (address | end).is_multiple_of(16)
+            && end.min(piece_bytes.into()) <= u64::from(self.grid.threads) * 16 * DEPTH
+            && pieces_per_slot.is_power_of_two()
+            && (pieces_per_slot * piece_bytes) as usize == geometry.slot_bytes
+    }
 }
 
 pub(super) struct Plan<'a> {
@@ -66,12 +88,11 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     #[inline]
     pub fn new(geometry: &'a Geometry, header: &'a Header, parked: bool, blocks: u32) -> Self {
-        // Blocks that share a slot pay for an atomic, so only large slots are shared.
-        let piece_bytes = if geometry.slot_bytes <= LARGEST_PIECE {
-            geometry.slot_bytes
-        } else {
-            (header.len() / blocks as usize).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE)
+        let share = match header.len().min(geometry.slot_bytes) {
+            ..=UNSHARED_BYTES => UNSHARED_BYTES,
+            _ => (header.len() / blocks as usize).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE),
         };
+        let piece_bytes = share.min(geometry.slot_bytes);
         Self { geometry, header, parked, blocks, piece_bytes }
     }
 
@@ -114,13 +135,18 @@ impl<'a> Plan<'a> {
             pieces_per_slot: self.pieces_per_slot() as u32,
             piece_bytes: piece_bytes as u32,
             parked: self.parked.into(),
-            spare: 0,
+            overlaps: 0,
             label: *self.header.label(),
         };
+        let blocks = self.blocks.min(transfer.pieces);
+        let teams = (transfer.pieces.div_ceil(blocks) as usize)
+            .min(LARGEST_PIECE / self.piece_bytes)
+            .min(MOST_TEAMS)
+            .next_power_of_two();
         // One thread for each 16 bytes, and a warp that is free to check the header.
-        let threads =
-            ((end - begin).min(piece_bytes).div_ceil(16).next_multiple_of(32) + 32).clamp(64, MOST_THREADS as u64);
-        Launch { transfer, blocks: self.blocks.min(transfer.pieces), threads: threads as u32, slots }
+        let threads = ((end - begin).min(piece_bytes).div_ceil(16).next_multiple_of(32) + 32)
+            .clamp(64, (MOST_THREADS / teams) as u64);
+        Launch { transfer, grid: Grid { blocks, teams: teams as u32, threads: threads as u32 }, slots }
     }
 }
 

@@ -1,0 +1,215 @@
+//! The `warpring` command, on host memory.
+
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use serde_json::{Value, json};
+use warpring::{Consumer, Listener, Producer};
+
+use crate::common::*;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_warpring");
+
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command
+        .args(arguments)
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command
+}
+
+fn start(arguments: &[&str]) -> Child {
+    command(arguments).spawn().unwrap()
+}
+
+fn succeeds(child: Child) -> Vec<u8> {
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+fn fails_saying(child: Child, text: &str) {
+    let output = child.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(matches!(output.status.code(), Some(1 | 2)) && said.contains(text), "{}: {said}", output.status);
+}
+
+pub fn json(arguments: &[&str]) -> Value {
+    serde_json::from_slice(&succeeds(start(&[arguments, &["--json"]].concat()))).unwrap()
+}
+
+fn wait_for_name(name: &str) {
+    eventually("the ring appears", || std::path::Path::new(name).exists());
+}
+
+#[test]
+fn pingpong_reports_its_stable_keys_and_says_which_memory_it_chose() {
+    for (size, bytes) in [("0", 0), ("8", 8), ("4k", 4096), ("5MiB", 5 << 20)] {
+        let report = json(&["pingpong", "--size", size, "--rounds", "3"]);
+        assert_eq!(
+            report.as_object().unwrap().keys().collect::<Vec<_>>(),
+            ["memory", "size", "rounds", "p50_us", "p99_us", "p999_us"]
+        );
+        assert_eq!((&report["memory"], &report["size"], &report["rounds"]), (&json!("host"), &json!(bytes), &json!(3)));
+        assert!(0.0 < report["p50_us"].as_f64().unwrap() && report["p50_us"].as_f64() <= report["p999_us"].as_f64());
+    }
+    let said = start(&["pingpong", "--rounds", "3"]).wait_with_output().unwrap().stderr;
+    assert!(String::from_utf8(said).unwrap().contains("Using host memory and two CPU threads (no usable GPU"));
+}
+
+#[test]
+fn bad_flags_and_missing_things_name_their_cause() {
+    let scene = Scene::new();
+    let ring = scene.name("r");
+    let cases: [(&[&str], &str); 13] = [
+        (&["pingpong", "--memory", "gpu"], "no usable GPU"),
+        (&["pingpong", "--memory", "host", "--mps"], "are for GPU memory"),
+        (&["pingpong", "--size", "lots"], "not a size"),
+        (&["pingpong", "--rounds", "0"], "--rounds"),
+        (&["pingpong", "--devices", "0"], "two GPU numbers"),
+        (&["bench", "--case", "stream"], "no usable GPU"),
+        (&["send", &ring, "no-such-file"], "cannot read \"no-such-file\""),
+        (&["send", &ring, "."], "is a directory"),
+        (&["send", &ring, "--memory", "gpu"], "no usable GPU"),
+        (&["send", &ring, "--timeout", "0.05"], "waiting for a consumer"),
+        (&["recv", &ring, "--timeout", "soon"], "number of seconds"),
+        (&["recv", &ring, "-o", "/no/such/folder/file"], "cannot write"),
+        (&["inspect", &ring], "no live ring"),
+    ];
+    cases.into_iter().for_each(|(arguments, text)| fails_saying(start(arguments), text));
+}
+
+#[test]
+fn bytes_are_piped_whichever_side_starts_first() {
+    let scene = Scene::new();
+    let (ring, input, output) = (scene.name("r"), scene.name("in"), scene.name("out"));
+    for length in [0, 1, 20_000_003] {
+        std::fs::write(&input, filled(length, 1)).unwrap();
+        let sender = start(&["send", &ring, &input]);
+        wait_for_name(&ring);
+        assert_eq!(succeeds(start(&["recv", &ring])), filled(length, 1));
+        succeeds(sender);
+
+        let receiver = start(&["recv", &ring, "-o", &output]);
+        wait_for_name(&ring);
+        let mut sender = start(&["send", &ring]);
+        sender.stdin.take().unwrap().write_all(&filled(length, 2)).unwrap();
+        _ = [sender, receiver].map(succeeds);
+        assert_eq!(std::fs::read(&output).unwrap(), filled(length, 2));
+    }
+}
+
+#[test]
+fn a_cut_stream_fails_on_the_other_side_and_spares_the_old_file() {
+    let scene = Scene::new();
+    let (ring, output) = (scene.name("r"), scene.name("out"));
+    std::fs::write(&output, "old").unwrap();
+    let (receiver, mut sender) = (start(&["recv", &ring, "-o", &output]), start(&["send", &ring]));
+    sender.stdin.as_mut().unwrap().write_all(&filled(20 << 20, 1)).unwrap();
+    sender.kill().unwrap();
+    fails_saying(receiver, "died");
+    assert_eq!(sender.wait().unwrap().signal(), Some(9));
+    assert_eq!(std::fs::read(&output).unwrap(), b"old");
+
+    let (receiver, mut sender) = (start(&["recv", &ring, "-o", "/dev/full"]), start(&["send", &ring]));
+    sender.stdin.take().unwrap().write_all(b"lost").unwrap();
+    fails_saying(receiver, "No space left");
+    fails_saying(sender, "consumer");
+}
+
+#[test]
+fn ctrl_c_ends_an_empty_receive_and_a_full_send_and_leaves_nothing() {
+    let scene = Scene::new();
+    let (ring, output) = (scene.name("r"), scene.name("out"));
+    for arguments in [&["recv", &ring, "-o", &output][..], &["send", &ring, "/dev/zero"]] {
+        let mut waiter = start(arguments);
+        wait_for_name(&ring);
+        eventually("it waits", || json(&["inspect", &ring])["peers"][0]["waiting"] == true);
+        kill(nix::unistd::Pid::from_raw(waiter.id() as i32), Signal::SIGINT).unwrap();
+        assert_eq!(waiter.wait().unwrap().signal(), Some(Signal::SIGINT as i32));
+        drop(Producer::create(&ring, small()).unwrap());
+        assert_eq!(std::fs::read_dir(scene.folder()).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn ls_lists_live_names_only() {
+    let scene = Scene::new();
+    let victim = scene.role(|_| (Producer::create(&scene.name("dead"), small()).unwrap(), say("ready"), pause()).2);
+    let mut victim = victim.start("");
+    victim.hear();
+    victim.kill();
+    let _live = (Consumer::create(&scene.name("a"), small()), Producer::create(&scene.name("b"), small().broadcast()));
+    let _listener = Listener::bind(&scene.name("c"), small());
+    let listed = succeeds(command(&["ls", "--json"]).env("WARPRING_DIR", scene.folder()).spawn().unwrap());
+    let listed: Vec<Value> = serde_json::from_slice(&listed).unwrap();
+    let rows: Vec<_> = listed.iter().map(|row| json!([row["name"], row["kind"], row["slots"]])).collect();
+    assert_eq!(rows, [json!(["a", "ring", 4]), json!(["b", "broadcast", 4]), json!(["c", "listener", null])]);
+}
+
+#[test]
+fn inspect_says_who_waits_for_whom_even_if_the_creator_is_stopped() {
+    let scene = Scene::new();
+    let ring = scene.name("r");
+    let consumer = scene.role(|_| {
+        let mut rx = Consumer::create(&ring, small()).unwrap();
+        pause();
+        [8, 300, 8, 8].into_iter().for_each(|length| assert_eq!(*rx.recv(LONG).unwrap(), filled(length, 1)));
+    });
+    let (consumer, mut tx) = (consumer.start(""), Producer::open(&ring, LONG).unwrap());
+    let producer = std::thread::spawn(move || [8, 300, 8, 8].map(|length| tx.send(&filled(length, 1), LONG).unwrap()));
+    eventually("the producer waits", || json(&["inspect", &ring])["peers"][0]["waiting"] == true);
+    for responsive in [true, false] {
+        (!responsive).then(|| consumer.stop());
+        let report = json(&["inspect", &ring]);
+        assert_eq!((&report["responsive"], &report["filled_slots"]), (&json!(responsive), &json!(4)));
+        assert_eq!(report["peers"][0]["waiting_for"], json!([consumer.pid()]));
+        assert_eq!(
+            (&report["peers"][1]["pid"], &report["peers"][1]["waiting"]),
+            (&json!(consumer.pid()), &json!(false))
+        );
+    }
+    let text = String::from_utf8(succeeds(start(&["inspect", &ring]))).unwrap();
+    assert!(
+        text.contains("does not answer") && text.contains(&format!("WAITING for pid {}", consumer.pid())),
+        "{text}"
+    );
+    consumer.signal(Signal::SIGCONT);
+    consumer.finish();
+    producer.join().unwrap();
+}
+
+#[test]
+fn a_host_only_verify_cannot_pass_for_a_gpu_one() {
+    fails_saying(start(&["verify"]), "--allow-host-only");
+    let report = json(&["verify", "--allow-host-only"]);
+    assert_eq!(
+        (&report["ok"], &report["gpus"], &report["paths"][0]["memory"]),
+        (&json!(true), &json!(0), &json!("host"))
+    );
+}
+
+#[test]
+fn doctor_explains_a_machine_with_no_gpu() {
+    let report = json(&["doctor"]);
+    assert!(report["driver"]["problem"].as_str().unwrap().contains("no usable GPU"));
+    assert_eq!(
+        (&report["path"], &report["limits"]["consumers"]),
+        (&json!("host rings between CPU threads"), &json!(64))
+    );
+}
+
+#[test]
+fn bench_gives_rows_and_a_chart() {
+    let scene = Scene::new();
+    let rows = json(&["bench", "--svg", &scene.name("chart.svg")]);
+    let sizes: Vec<_> =
+        rows.as_array().unwrap().iter().map(|row| json!([row["case"], row["bytes"], row["us"].is_f64()])).collect();
+    assert_eq!(sizes, [8, 4096, 65536, 1 << 20].map(|bytes| json!(["host", bytes, true])));
+    assert!(std::fs::read_to_string(scene.name("chart.svg")).unwrap().contains("<polyline"));
+}

@@ -1,0 +1,13 @@
+//! Everything that needs only Linux.
+
+mod broadcast;
+mod broken_peer;
+mod channels;
+mod cli;
+#[path = "../common/mod.rs"]
+mod common;
+mod faults;
+mod messages;
+mod names;
+mod ptx;
+mod queue_model;

@@ -1,0 +1,66 @@
+//! loom knows no GPU scopes, so each edge's ordering and scope is checked in the PTX that ships.
+
+use std::collections::BTreeSet;
+
+const PTX: [&str; 2] = [include_str!("../../cuda/ptx/stream.ptx"), include_str!("../../cuda/ptx/tools.ptx")];
+/// `detail::Edge` in cuda/warpring/atomics.cuh.
+const EDGES: [&str; 8] = ["", "FILLED", "DRAINED", "CLOSED", "GONE", "WAKE", "SEATED", "UNSEATED"];
+
+const WAITS: [&str; 4] = ["GONE ld.acquire.sys", "CLOSED ld.acquire.sys", "CLOSED st.release.sys", "WAKE fence.sc.sys"];
+const TAKES_CREDIT: [&str; 3] = ["DRAINED ld.acquire.sys", "SEATED fence.sc.sys", "UNSEATED ld.acquire.sys"];
+const PUBLISHES: [&str; 2] = ["FILLED st.release.sys", "WAKE fence.sc.sys"];
+const READS: [&str; 1] = ["FILLED ld.acquire.sys"];
+const RELEASES: [&str; 2] = ["DRAINED st.release.sys", "WAKE fence.sc.sys"];
+
+fn kernels(ptx: &str) -> impl Iterator<Item = (&str, &str)> {
+    ptx.split(".entry ").skip(1).map(|kernel| kernel.split_once('(').unwrap())
+}
+
+/// Such as `FILLED st.release.sys`, for each instruction that is marked as an edge.
+fn edges_in(body: &str) -> BTreeSet<String> {
+    let marked = body.lines().filter_map(|line| line.split_once("// edge ")).filter(|(_, edge)| *edge != "0");
+    let describe = |(instruction, edge): (&str, &str)| {
+        let operation: Vec<_> = instruction.trim().split(['.', ';']).take(3).collect();
+        format!("{} {}", EDGES[edge.parse::<usize>().unwrap()], operation.join("."))
+    };
+    marked.map(describe).collect()
+}
+
+#[test]
+fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
+    let sends = [&WAITS[..], &TAKES_CREDIT, &PUBLISHES].concat();
+    let receives = [&WAITS[..], &READS, &RELEASES].concat();
+    let mut checked = 0;
+    for (name, body) in PTX.into_iter().flat_map(kernels) {
+        let expected = match name.trim_start_matches("warpring_") {
+            "send" | "send_lean" | "send_small" | "send_one" | "gather" => sends.clone(),
+            "recv" | "recv_lean" | "recv_small" | "recv_one" | "scatter" => receives.clone(),
+            "ping_word" | "echo_word" | "ping_bytes" | "echo_bytes" => [&sends[..], &receives].concat(),
+            "reserve" => [&WAITS[..], &TAKES_CREDIT].concat(),
+            "publish" => [&PUBLISHES[..], &TAKES_CREDIT].concat(),
+            "borrow" => [&WAITS[..], &READS].concat(),
+            "release" => [&RELEASES[..], &READS, &WAITS[2..]].concat(),
+            "leave" => WAITS[2..].to_vec(),
+            "relay" | "fill" | "check" => Vec::new(),
+            _ => panic!("say which edges `{name}` has"),
+        };
+        assert_eq!(edges_in(body), expected.into_iter().map(String::from).collect(), "in {name}");
+        checked += 1;
+    }
+    assert_eq!(checked, 22);
+}
+
+#[test]
+fn nothing_traps_or_reads_through_the_non_coherent_cache() {
+    for instruction in ["trap;", "ld.global.nc"] {
+        assert!(PTX.iter().all(|ptx| !ptx.contains(instruction)), "{instruction}");
+    }
+}
+
+#[test]
+fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
+    for (name, body) in kernels(PTX[0]).filter(|(name, _)| !["warpring_leave", "warpring_relay"].contains(name)) {
+        let (before, _) = body.split_once("griddepcontrol.wait").unwrap_or_else(|| panic!("{name} never waits"));
+        assert!(!before.lines().any(|line| line.contains(".global") && !line.contains("cvta")), "{name}");
+    }
+}
