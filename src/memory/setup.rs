@@ -1,5 +1,6 @@
 //! Making a ring's memory, and mapping a peer's.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
@@ -8,7 +9,7 @@ use super::{DeviceBody, RingMemory};
 use crate::cuda::{Allocation, call, topology};
 use crate::layout::{Description, End, Geometry, IN_HOST, IN_IPC, IN_VMM, LAYOUT_VERSION, STAMP_MASK, write_words};
 use crate::os::{Fd, Mapping};
-use crate::protocol::Reader;
+use crate::protocol::{Memory, Reader, Word};
 use crate::{Error, Gpu, Handles, Result, RingInfo, RingSpec};
 
 /// All that another process needs to map a ring.
@@ -59,6 +60,9 @@ impl RingMemory {
         let memory = Self::assemble(describe(name, &description)?, &offer, allocation.map(DeviceBody::new))?;
         write_words(&memory.head().description, &description);
         if spec.start != 0 {
+            // As if the lap before had been sent and received.
+            let last_lap = spec.start.saturating_sub(geometry.capacity)..spec.start;
+            last_lap.for_each(|position| memory.store(Word::Sequence(position), position + 1, Relaxed));
             Reader::starting_at(&memory, End::CONSUMER, spec.start);
         }
         Ok((memory, offer))

@@ -36,17 +36,22 @@ fn calls_neither_allocate_nor_wait_even_a_first_send_beside_a_pending_wait() {
     let (sent, mut received) = (upload(&tools, 700, 1), other.alloc_zeros::<u8>(700).unwrap());
     for wait in [Wait::Spin, Wait::Park] {
         let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), wait);
-        let before = ALLOCATIONS.get();
-        // Nothing has been sent, so a call that waited would time out.
-        for length in [8, 700].repeat(10) {
-            rx.recv_into(&other, &mut received.slice_mut(..length)).unwrap();
-            rx.borrow(&other, 100).unwrap().release().unwrap();
+        let mut allocations = Vec::with_capacity(2);
+        // The first time round, cudarc looks up each driver function.
+        for _ in 0..2 {
+            let before = ALLOCATIONS.get();
+            // Nothing has been sent, so a call that waited would time out.
+            for length in [8, 700].into_iter().cycle().take(20) {
+                rx.recv_into(&other, &mut received.slice_mut(..length)).unwrap();
+                rx.borrow(&other, 100).unwrap().release().unwrap();
+            }
+            for length in [8, 700].into_iter().cycle().take(20) {
+                tx.send_with(&tools.stream, &length.into(), &[&sent.slice(..3), &sent.slice(3..length)]).unwrap();
+                tx.reserve(&tools.stream, 100).unwrap().publish().unwrap();
+            }
+            allocations.push(ALLOCATIONS.get() - before);
         }
-        for length in [8, 700].repeat(10) {
-            tx.send_with(&tools.stream, &length.into(), &[&sent.slice(..3), &sent.slice(3..length)]).unwrap();
-            tx.reserve(&tools.stream, 100).unwrap().publish().unwrap();
-        }
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(allocations[1], 0);
         rx.synchronize().unwrap();
         assert!(is_filled(&download(&tools, &received), 1));
     }
