@@ -15,6 +15,7 @@
 #include "warpring/layout.cuh"
 #include "warpring/group.cuh"
 #include "warpring/wait.cuh"
+#include "warpring/packet.cuh"
 #include "warpring/slot.cuh"
 #include "warpring/message.cuh"
 #endif

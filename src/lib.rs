@@ -81,6 +81,7 @@ pub const CUDA_HEADER: &str = concat!(
     include_str!("../cuda/warpring/layout.cuh"),
     include_str!("../cuda/warpring/group.cuh"),
     include_str!("../cuda/warpring/wait.cuh"),
+    include_str!("../cuda/warpring/packet.cuh"),
     include_str!("../cuda/warpring/slot.cuh"),
     include_str!("../cuda/warpring/message.cuh"),
 );

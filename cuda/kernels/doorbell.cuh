@@ -27,8 +27,10 @@ WARPRING_FN void rearm_producer(const RingConfig& ring, u64 cursor) {
   u32 free = 0, taken = ring.capacity;
   while (free < taken) {
     const u32 middle = (free + taken) / 2;
-    if (has_credit(ring, cursor + middle)) free = middle + 1;
-    else taken = middle;
+    if (has_credit(ring, cursor + middle))
+      free = middle + 1;
+    else
+      taken = middle;
   }
   rearm(ring, free, [&] { return free < ring.capacity && has_credit(ring, cursor + free); });
 }

@@ -47,13 +47,17 @@ WARPRING_FN void await_verdict(const RingConfig& ring) {
 
 // Only the team with the message's first piece judges the header. Another team that lands in a
 // later message waits for that verdict, so that the error describes the right message.
-WARPRING_FN bool belongs(const RingConfig& ring, const Transfer& transfer, const EndState& state, const Piece& piece, int packet_length) {
+WARPRING_FN bool belongs(const RingConfig& ring, const Transfer& transfer, const EndState& state, const Piece& piece,
+                         int packet_length) {
   const u64 position = state.cursor + piece.slot;
   const Cell* cell = cell_of(ring, position);
   const u64 first = packet_length < 0 ? cell->first : position;
-  const Header wanted = transfer.label.header, found = packet_length < 0 ? cell->label.header : Header::bytes(packet_length);
-  if (WARPRING_LIKELY((first == state.cursor) & (found.length == wanted.length) & (wanted.form == 0 || piece.at != 0))) return true;
-  if (piece.at == 0 && first == position) return check_label(ring, position, state.messages, transfer.label, found) == Status::Ok;
+  const Header wanted = transfer.label.header,
+               found = packet_length < 0 ? cell->label.header : Header::bytes(packet_length);
+  if (WARPRING_LIKELY((first == state.cursor) & (found.length == wanted.length) & (wanted.form == 0 || piece.at != 0)))
+    return true;
+  if (piece.at == 0 && first == position)
+    return check_label(ring, position, state.messages, transfer.label, found) == Status::Ok;
   if (piece.at != 0) await_verdict(ring);
   fail(ring, Status::Corrupt, position, state.messages);
   return false;
@@ -75,21 +79,24 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
     u8* slot = make_slot_view(ring, position).data + piece.offset;
     // Reads of one host line queue up, so a team looks at a slot's cell only when it must.
     const bool arrived = position == held || team_waits(ring, state, position, [&] {
-      packet_length = -1;
-      if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK))) return Status::Ok;
-      if (owes_ring) ring_doorbell(ring), owes_ring = false;
-      Arrival arrival;
-      const Status status = await_slot(ring, position, arrival);
-      if (status == Status::Ok && arrival.is_packet) spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
-      // A producer that closed after a shorter message: the mismatch is the better error.
-      if (status == Status::Closed && piece.slot != 0) await_verdict(ring);
-      return status;
-    });
+                           packet_length = -1;
+                           if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK)))
+                             return Status::Ok;
+                           if (owes_ring) ring_doorbell(ring), owes_ring = false;
+                           Arrival arrival;
+                           const Status status = await_slot(ring, position, arrival);
+                           if (status == Status::Ok && arrival.is_packet)
+                             spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
+                           // A producer that closed after a shorter message: the mismatch is the better error.
+                           if (status == Status::Closed && piece.slot != 0) await_verdict(ring);
+                           return status;
+                         });
     if (!arrived) return;
     held = position;
     // The header is checked while the payload is in flight.
     const Batch<OutOfRing> start(slot, spans.aligned_bytes(piece));
-    const bool ok = Team::rank() != Team::size() - 1 || piece.offset != 0 || belongs(ring, transfer, state, piece, packet_length);
+    const bool ok =
+        Team::rank() != Team::size() - 1 || piece.offset != 0 || belongs(ring, transfer, state, piece, packet_length);
     const u32 stored = start.store(spans.start_of(piece));
     spans.template move<OutOfRing>(slot + stored, piece.at + stored, piece.bytes - stored);
     if (!Team::all(ok)) return;

@@ -10,12 +10,24 @@ using namespace warpring::detail;
 #define THREAD_KERNEL extern "C" __global__ void __launch_bounds__(1)
 #define IN const __grid_constant__
 
-GRID_KERNEL warpring_send_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
-GRID_KERNEL warpring_send(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
-GRID_KERNEL warpring_gather(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) { send_range(ring, transfer, spans); }
-GRID_KERNEL warpring_recv_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
-GRID_KERNEL warpring_recv(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
-GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) { recv_range(ring, transfer, spans); }
+GRID_KERNEL warpring_send_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) {
+  send_range(ring, transfer, spans);
+}
+GRID_KERNEL warpring_send(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) {
+  send_range(ring, transfer, spans);
+}
+GRID_KERNEL warpring_gather(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) {
+  send_range(ring, transfer, spans);
+}
+GRID_KERNEL warpring_recv_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) {
+  recv_range(ring, transfer, spans);
+}
+GRID_KERNEL warpring_recv(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) {
+  recv_range(ring, transfer, spans);
+}
+GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) {
+  recv_range(ring, transfer, spans);
+}
 
 THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked) {
   follow_last_kernel();
@@ -63,9 +75,12 @@ THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked)
   const EndState state = load_state(ring);
   if (parked) pass_park(ring);
   Arrival arrival;
-  if (state.failed || fail(ring, await_slot(ring, state.cursor, arrival), state.cursor, state.messages) != Status::Ok) return;
-  if (arrival.is_packet) spill_packet(ring, state.cursor, arrival.packet);
-  else if (cell_of(ring, state.cursor)->first != state.cursor) fail(ring, Status::Corrupt, state.cursor, state.messages);
+  if (state.failed || fail(ring, await_slot(ring, state.cursor, arrival), state.cursor, state.messages) != Status::Ok)
+    return;
+  if (arrival.is_packet)
+    spill_packet(ring, state.cursor, arrival.packet);
+  else if (cell_of(ring, state.cursor)->first != state.cursor)
+    fail(ring, Status::Corrupt, state.cursor, state.messages);
   check_label(ring, state.cursor, state.messages, expected, header_of(ring, state.cursor, arrival));
 }
 
@@ -82,4 +97,6 @@ THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {
 THREAD_KERNEL warpring_leave(IN RingConfig ring, u64 state) { leave(ring, state); }
 
 // Proves that a GPU's stores and loads reach memory on another: `*to = *from + addend`.
-THREAD_KERNEL warpring_relay(u64* to, const u64* from, u64 addend) { store_release_u64(to, load_acquire_u64(from) + addend); }
+THREAD_KERNEL warpring_relay(u64* to, const u64* from, u64 addend) {
+  store_release_u64(to, load_acquire_u64(from) + addend);
+}

@@ -27,17 +27,25 @@ struct Team {
 // The user's side is touched once, and the ring's side should stay in L2.
 struct IntoRing {
   template <class Unit>
-  static WARPRING_FN Unit load(const Unit* from) { return __ldcs(from); }
+  static WARPRING_FN Unit load(const Unit* from) {
+    return __ldcs(from);
+  }
   template <class Unit>
-  static WARPRING_FN void store(Unit* to, Unit value) { __stcg(to, value); }
+  static WARPRING_FN void store(Unit* to, Unit value) {
+    __stcg(to, value);
+  }
   static WARPRING_FN void copy(u8* slot, u8* user, u32 bytes) { copy_bytes<Team, IntoRing>(slot, user, bytes); }
 };
 
 struct OutOfRing {
   template <class Unit>
-  static WARPRING_FN Unit load(const Unit* from) { return __ldcg(from); }
+  static WARPRING_FN Unit load(const Unit* from) {
+    return __ldcg(from);
+  }
   template <class Unit>
-  static WARPRING_FN void store(Unit* to, Unit value) { __stcs(to, value); }
+  static WARPRING_FN void store(Unit* to, Unit value) {
+    __stcs(to, value);
+  }
   static WARPRING_FN void copy(u8* slot, u8* user, u32 bytes) { copy_bytes<Team, OutOfRing>(user, slot, bytes); }
 };
 

@@ -43,7 +43,8 @@ struct Stopwatch {
 };
 
 // 8 bytes each way. The rounds' times add up to the whole run's.
-extern "C" __global__ void __launch_bounds__(1) ping_word(RingConfig out, RingConfig in, u64 rounds, u64* took, u64* wrong) {
+extern "C" __global__ void __launch_bounds__(1)
+    ping_word(RingConfig out, RingConfig in, u64 rounds, u64* took, u64* wrong) {
   Producer<Thread> tx(out);
   Consumer<Thread> rx(in);
   const Stopwatch stopwatch;
@@ -66,7 +67,8 @@ extern "C" __global__ void __launch_bounds__(1) echo_word(RingConfig out, RingCo
   Producer<Thread> tx(out);
   Consumer<Thread> rx(in);
   u64 word;
-  for (u64 round = 0; round < rounds && rx.recv(&word, 8) == Status::Ok && tx.send(&word, 8) == Status::Ok; round++) {}
+  for (u64 round = 0; round < rounds && rx.recv(&word, 8) == Status::Ok && tx.send(&word, 8) == Status::Ok; round++) {
+  }
 }
 
 // Any length. Filling and checking are not timed.
@@ -86,22 +88,31 @@ extern "C" __global__ void __launch_bounds__(512)
   if (threadIdx.x == 0) stopwatch.convert(took, rounds);
 }
 
-extern "C" __global__ void __launch_bounds__(512) echo_bytes(RingConfig out, RingConfig in, u64 rounds, u8* data, u64 bytes) {
+extern "C" __global__ void __launch_bounds__(512)
+    echo_bytes(RingConfig out, RingConfig in, u64 rounds, u8* data, u64 bytes) {
   Producer<Block> tx(out);
   Consumer<Block> rx(in);
-  for (u64 round = 0; round < rounds && rx.recv(data, bytes) == Status::Ok && tx.send(data, bytes) == Status::Ok; round++) {}
+  for (u64 round = 0; round < rounds && rx.recv(data, bytes) == Status::Ok && tx.send(data, bytes) == Status::Ok;
+       round++) {
+  }
 }
 
 // One message, by as many threads as were launched: a thread, a warp or a block.
 extern "C" __global__ void __launch_bounds__(512) send_one(RingConfig out, const u8* data, u64 bytes, u64 tag) {
   const Header header = tag ? Header::bytes(bytes).with_tag(tag) : Header::bytes(bytes);
-  if (blockDim.x == 1) Producer<Thread>(out).send(data, header);
-  else if (blockDim.x == 32) Producer<Warp>(out).send(data, header);
-  else Producer<Block>(out).send(data, header);
+  if (blockDim.x == 1)
+    Producer<Thread>(out).send(data, header);
+  else if (blockDim.x == 32)
+    Producer<Warp>(out).send(data, header);
+  else
+    Producer<Block>(out).send(data, header);
 }
 
 extern "C" __global__ void __launch_bounds__(512) recv_one(RingConfig in, u8* data, u64 bytes) {
-  if (blockDim.x == 1) Consumer<Thread>(in).recv(data, bytes);
-  else if (blockDim.x == 32) Consumer<Warp>(in).recv(data, bytes);
-  else Consumer<Block>(in).recv(data, bytes);
+  if (blockDim.x == 1)
+    Consumer<Thread>(in).recv(data, bytes);
+  else if (blockDim.x == 32)
+    Consumer<Warp>(in).recv(data, bytes);
+  else
+    Consumer<Block>(in).recv(data, bytes);
 }

@@ -38,7 +38,9 @@ struct OneSpan {
 
   WARPRING_FN u8* start_of(const Piece& piece) const { return address + piece.at; }
   // How much of the piece may go as whole vectors.
-  WARPRING_FN u32 aligned_bytes(const Piece& piece) const { return address && ((u64)start_of(piece) | piece.offset) % 16 == 0 ? piece.bytes : 0; }
+  WARPRING_FN u32 aligned_bytes(const Piece& piece) const {
+    return address && ((u64)start_of(piece) | piece.offset) % 16 == 0 ? piece.bytes : 0;
+  }
 
   template <class Direction>
   WARPRING_FN void move(u8* slot, u64 at, u32 bytes) const {
@@ -72,8 +74,10 @@ struct ManySpans {
     u32 index = 0;
     for (u32 past = count - 1; index < past;) {
       const u32 middle = (index + past) / 2;
-      if (spans[middle].end <= at) index = middle + 1;
-      else past = middle;
+      if (spans[middle].end <= at)
+        index = middle + 1;
+      else
+        past = middle;
     }
     for (; bytes; index++) {
       const u64 start = index ? spans[index - 1].end : begin;
@@ -92,7 +96,8 @@ WARPRING_FN Piece piece_of(const RingConfig& ring, const Transfer& transfer, u32
     // Here a slot holds a power of two of whole pieces, and the message is under 4 GiB.
     const u32 length = transfer.label.header.length, at = index * transfer.piece_bytes;
     const u32 slot = index >> (31 - __clz(transfer.pieces_per_slot)), slot_start = slot * u32(ring.slot_bytes);
-    return {slot, at, at - slot_start, min(transfer.piece_bytes, length - at), min(u32(ring.slot_bytes), length - slot_start)};
+    return {slot, at, at - slot_start, min(transfer.piece_bytes, length - at),
+            min(u32(ring.slot_bytes), length - slot_start)};
   } else {
     index += transfer.first_piece;
     const u32 slots = transfer.pieces_per_slot == 1 ? index : index / transfer.pieces_per_slot;
@@ -108,7 +113,10 @@ WARPRING_FN Piece piece_of(const RingConfig& ring, const Transfer& transfer, u32
 WARPRING_FN bool completes_slot(const RingConfig& ring, u64 position, const Piece& piece) {
   if (piece.bytes == piece.slot_fill) return true;
   u64 *moved = (u64*)(ring.state + 1) + slot_of(ring, position), before;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(__cvta_generic_to_global(moved)), "l"(u64(piece.bytes)) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(__cvta_generic_to_global(moved)), "l"(u64(piece.bytes))
+               : "memory");
   if (before + piece.bytes != piece.slot_fill) return false;
   store_relaxed(moved, 0);
   return true;
@@ -132,7 +140,8 @@ WARPRING_FN bool team_waits(const RingConfig& ring, const EndState& state, u64 p
 WARPRING_FN bool advance(const RingConfig& ring, const Transfer& transfer, const EndState& before) {
   if (!Team::is_bookkeeper()) return false;
   const u32 others = min(Team::count(), transfer.pieces) - 1;
-  if (others && !Warp::share(Team::rank() == 32 && atomicInc((u32*)&ring.state->arrivals, others) == others)) return false;
+  if (others && !Warp::share(Team::rank() == 32 && atomicInc((u32*)&ring.state->arrivals, others) == others))
+    return false;
   if (Team::rank() == 32) {
     ring.state->cursor = before.cursor + transfer.advance;
     ring.state->messages = before.messages + (transfer.advance != 0);
@@ -142,12 +151,16 @@ WARPRING_FN bool advance(const RingConfig& ring, const Transfer& transfer, const
 
 // One team finds out whether the peer has gone quiet; that read would queue up if all made it.
 WARPRING_FN void ring_last(const RingConfig& ring) {
-  if (Team::index() == 0) notify(ring);
-  else ring_doorbell(ring);
+  if (Team::index() == 0)
+    notify(ring);
+  else
+    ring_doorbell(ring);
 }
 
 // The one thread of a launch that minds the doorbell.
 template <class Spans>
-WARPRING_FN bool is_doorman(const Transfer& transfer) { return !Spans::is_lean && transfer.parked && Team::index() == 0 && Team::rank() == 32; }
+WARPRING_FN bool is_doorman(const Transfer& transfer) {
+  return !Spans::is_lean && transfer.parked && Team::index() == 0 && Team::rank() == 32;
+}
 
 }  // namespace warpring::detail

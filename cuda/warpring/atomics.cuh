@@ -40,13 +40,17 @@ struct Pair {
 
 template <int edge = detail::UNNAMED>
 WARPRING_FN void store_release_u64(u64* word, u64 value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1; // edge %2" ::WARPRING_GLOBAL(word), "l"(value), "n"(edge) : "memory");
+  asm volatile("st.release.sys.global.u64 [%0], %1; // edge %2" ::WARPRING_GLOBAL(word), "l"(value), "n"(edge)
+               : "memory");
 }
 
 template <int edge = detail::UNNAMED>
 WARPRING_FN u64 load_acquire_u64(const u64* word) {
   u64 value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1]; // edge %2" : "=l"(value) : WARPRING_GLOBAL(word), "n"(edge) : "memory");
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1]; // edge %2"
+               : "=l"(value)
+               : WARPRING_GLOBAL(word), "n"(edge)
+               : "memory");
   return value;
 }
 
@@ -64,7 +68,17 @@ WARPRING_FN u64 load_relaxed(const u64* word) {
 
 // One request for two words. Each word is atomic; the pair is not.
 WARPRING_FN void store_pair_relaxed(u64* words, u64 first, u64 second) {
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::WARPRING_GLOBAL(words), "l"(first), "l"(second) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::WARPRING_GLOBAL(words), "l"(first), "l"(second)
+               : "memory");
+}
+
+WARPRING_FN Pair load_pair_relaxed(const u64* words) {
+  Pair pair;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.first), "=l"(pair.second)
+               : WARPRING_GLOBAL(words)
+               : "memory");
+  return pair;
 }
 
 template <int edge = UNNAMED>
@@ -119,6 +133,8 @@ inline void store_pair_relaxed(u64* words, u64 first, u64 second) {
   store_relaxed(words, first);
   store_relaxed(words + 1, second);
 }
+
+inline Pair load_pair_relaxed(const u64* words) { return {load_relaxed(words), load_relaxed(words + 1)}; }
 
 template <int edge = UNNAMED>
 inline Pair load_pair_acquire(const u64* words) {

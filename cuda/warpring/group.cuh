@@ -51,9 +51,13 @@ namespace detail {
 
 struct PlainAccess {
   template <class Unit>
-  static WARPRING_FN Unit load(const Unit* from) { return *from; }
+  static WARPRING_FN Unit load(const Unit* from) {
+    return *from;
+  }
   template <class Unit>
-  static WARPRING_FN void store(Unit* to, Unit value) { *to = value; }
+  static WARPRING_FN void store(Unit* to, Unit value) {
+    *to = value;
+  }
 };
 
 // Loads in flight for each thread. The `bandwidth` benchmark set it.
@@ -87,10 +91,14 @@ WARPRING_FN void copy_units(u8* to, const u8* from, u32 bytes) {
 template <class Group, class Access = PlainAccess>
 WARPRING_FN void copy_bytes(u8* to, const u8* from, u32 bytes) {
   const u32 skew = u32((u64)to ^ (u64)from);
-  if (skew % 16 == 0) copy_units<uint4, Group, Access>(to, from, bytes);
-  else if (skew % 4 == 0) copy_units<u32, Group, Access>(to, from, bytes);
-  else if (skew % 2 == 0) copy_units<unsigned short, Group, Access>(to, from, bytes);
-  else copy_units<u8, Group, Access>(to, from, bytes);
+  if (skew % 16 == 0)
+    copy_units<uint4, Group, Access>(to, from, bytes);
+  else if (skew % 4 == 0)
+    copy_units<u32, Group, Access>(to, from, bytes);
+  else if (skew % 2 == 0)
+    copy_units<unsigned short, Group, Access>(to, from, bytes);
+  else
+    copy_units<u8, Group, Access>(to, from, bytes);
 }
 
 #else

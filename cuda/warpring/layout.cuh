@@ -89,7 +89,7 @@ constexpr u32 SEAT_COPIES = 64;
 struct Page {
   u64 description[16];
   u64 seats[SEAT_COPIES][16];  // the same word in many lines, since reads of one line queue up
-  EndPage ends[65];  // the producer, then one for each seat
+  EndPage ends[65];            // the producer, then one for each seat
 };
 
 // Private to one end, in its own GPU's memory.
@@ -137,7 +137,9 @@ struct SlotView {
 namespace detail {
 
 WARPRING_FN u32 slot_of(const RingConfig& ring, u64 position) { return u32(position) & (ring.capacity - 1); }
-WARPRING_FN Cell* cell_of(const RingConfig& ring, u64 position) { return (Cell*)ring.sequence + slot_of(ring, position); }
+WARPRING_FN Cell* cell_of(const RingConfig& ring, u64 position) {
+  return (Cell*)ring.sequence + slot_of(ring, position);
+}
 WARPRING_FN EndPage* own_page(const RingConfig& ring) { return ring.page->ends + ring.end; }
 WARPRING_FN u64* seats_word(const RingConfig& ring, u64 any) { return ring.page->seats[any % SEAT_COPIES]; }
 
@@ -155,7 +157,8 @@ WARPRING_FN SlotView make_slot_view(const RingConfig& ring, u64 position) {
 }
 
 static_assert(sizeof(RingConfig) == 80 && sizeof(detail::Label) == 152, "layout");
-static_assert(sizeof(detail::Cell) == 256 && sizeof(detail::EndPage) == 768 && sizeof(detail::EndState) == 128, "layout");
+static_assert(sizeof(detail::Cell) == 256 && sizeof(detail::EndPage) == 768 && sizeof(detail::EndState) == 128,
+              "layout");
 #ifndef __CUDACC_RTC__  // NVRTC has no offsetof
 #define WARPRING_AT(type, field, offset) static_assert(__builtin_offsetof(type, field) == offset, "layout")
 WARPRING_AT(RingConfig, sequence, 24);

@@ -45,7 +45,9 @@ class Handle {
     return Status::Ok;
   }
 
-  WARPRING_FN u64 part(u64 length, u64 done) const { return length - done < ring.slot_bytes ? length - done : ring.slot_bytes; }
+  WARPRING_FN u64 part(u64 length, u64 done) const {
+    return length - done < ring.slot_bytes ? length - done : ring.slot_bytes;
+  }
 
   RingConfig ring;
   u64 cursor, credit, messages;
@@ -63,7 +65,9 @@ class Producer : detail::Handle<Group> {
   WARPRING_FN explicit Producer(const RingConfig& config) : Base(config) { aim(); }
 
   template <class T>
-  WARPRING_FN Status send(const T* from, u64 length) { return send(from, Header::bytes(length)); }
+  WARPRING_FN Status send(const T* from, u64 length) {
+    return send(from, Header::bytes(length));
+  }
 
   // Sends `header.length` bytes. `from` may be reused on return.
   template <class T>
@@ -88,7 +92,9 @@ class Producer : detail::Handle<Group> {
  protected:
   // Decides now whether the next packet can go with one store, so that its send need not.
   WARPRING_FN Status aim() {
-    next_cell = this->is_clear() & (cursor < credit) & !detail::is_scrub_lap(ring, cursor) ? detail::cell_of(ring, cursor) : nullptr;
+    next_cell = this->is_clear() & (cursor < credit) & !detail::is_scrub_lap(ring, cursor)
+                    ? detail::cell_of(ring, cursor)
+                    : nullptr;
     return status;
   }
 
@@ -97,13 +103,14 @@ class Producer : detail::Handle<Group> {
   // Runs while the peer reacts, so that the next send need not look at the gate.
   WARPRING_FN void after_stamp() {
     this->tell_peer();
-    if (credit <= cursor + 1 && !(ring.flags & detail::BROADCAST) && detail::has_credit(ring, cursor + 1)) credit = cursor + 2;
+    if (credit <= cursor + 1 && !(ring.flags & detail::BROADCAST) && detail::has_credit(ring, cursor + 1))
+      credit = cursor + 2;
   }
 
   WARPRING_FN Status send_small(const detail::Packet& packet, Header header) {
     if (WARPRING_LIKELY(Group::is_alone && next_cell && header.form == 0)) {
       detail::stamp_packet(next_cell, cursor++, packet);
-      if (credit == cursor) credit += detail::is_released(ring, 0, cursor);
+      if (credit == cursor) credit = detail::credit_from(ring, cursor);
       this->finish_message();
       return aim();
     }
@@ -160,7 +167,9 @@ class Consumer : detail::Handle<Group> {
 
   // Receives a message of up to `room` bytes, and describes it in `header`.
   template <class T>
-  WARPRING_FN Status recv(T* to, u64 room, Header& header) { return receive(to, 0, room, header); }
+  WARPRING_FN Status recv(T* to, u64 room, Header& header) {
+    return receive(to, 0, room, header);
+  }
 
  private:
   template <class T>

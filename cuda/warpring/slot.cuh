@@ -6,65 +6,18 @@
 namespace warpring {
 namespace detail {
 
-struct Packet {
-  u32 data[PACKET_BYTES / 4];
-  u32 length;
-};
-
-template <class T>
-constexpr bool IS_WORD = sizeof(T) == 8;
-template <>
-inline constexpr bool IS_WORD<void> = false;
-
-template <class To, class From>
-WARPRING_FN To bits_as(From from) {
-  union Both {
-    From from;
-    To to;
-  };
-  return Both{from}.to;
-}
-
-// A packet stays in registers: these loops unroll, and one 8-byte value is one move.
-template <class T>
-WARPRING_FN Packet pack(const T* from, u32 length) {
-  Packet packet = {{}, length};
-  if constexpr (IS_WORD<T>) {
-    if (length == 8) {
-      const u64 word = bits_as<u64>(*from);
-      return {{u32(word), u32(word >> 32), 0, 0}, length};
-    }
-  }
-  WARPRING_UNROLL
-  for (u32 at = 0; at < PACKET_BYTES; at++)
-    if (at < length) packet.data[at / 4] |= u32(((const u8*)from)[at]) << at % 4 * 8;
-  return packet;
-}
-
-template <class T>
-WARPRING_FN void unpack(const Packet& packet, T* to) {
-  if constexpr (IS_WORD<T>) {
-    if (packet.length == 8) return (void)(*to = bits_as<T>(u64(packet.data[1]) << 32 | packet.data[0]));
-  }
-  WARPRING_UNROLL
-  for (u32 at = 0; at < PACKET_BYTES; at++)
-    if (at < packet.length) ((u8*)to)[at] = u8(packet.data[at / 4] >> at % 4 * 8);
-}
-
-WARPRING_FN u64 packet_word(u64 position, u32 data) { return (position + 1) << 32 | data; }
-
-// The high half of a packet's sequence word.
-WARPRING_FN u32 packet_mark(u64 position, u32 length) { return u32(IS_PACKET >> 32) | length << 24 | (u32(position + 1) & SHORT_STAMP_MASK); }
-
-// The last lap of each period rewrites every packet word, so none lives to see its stamp come round.
-WARPRING_FN bool is_scrub_lap(const RingConfig& ring, u64 position) { return (position + ring.capacity) % SCRUB_PERIOD < ring.capacity; }
-
-// A joiner needs whole stamps, so a broadcast ring carries no packets.
-WARPRING_FN bool may_pack(const RingConfig& ring, u64 position) { return !(ring.flags & BROADCAST) && !is_scrub_lap(ring, position); }
-
 WARPRING_FN bool is_released(const RingConfig& ring, u32 seat, u64 position) {
   // DRAINED: once the last use is released, its reader is done with the payload.
   return load_acquire_u64<DRAINED>(gating_of(ring, seat, position)) + ring.capacity > position;
+}
+
+// The credit of a ring with one consumer, from one load that covers `position` and its neighbour.
+WARPRING_FN u64 credit_from(const RingConfig& ring, u64 position) {
+  // DRAINED, as above. With one slot, the second word is the row's padding and gives no credit.
+  const Pair gates = load_pair_acquire<DRAINED>(gating_of(ring, 0, position & ~1ull));
+  const bool is_odd = position & 1, has_even = gates.first + ring.capacity > position;
+  const bool has_odd = gates.second + ring.capacity > (position | 1);
+  return (is_odd | has_even) & has_odd ? (position | 1) + 1 : position + (has_even & !is_odd);
 }
 
 WARPRING_FN bool has_credit(const RingConfig& ring, u64 position) {
@@ -100,14 +53,6 @@ WARPRING_FN void stamp_slot(const RingConfig& ring, u64 position, u64 first, Hea
   store_release_u64<FILLED>(&cell_of(ring, position)->sequence, stamp_of(ring, position, first, header));
 }
 
-// No ordering: each word proves its own age.
-WARPRING_FN void stamp_packet(Cell* cell, u64 position, const Packet& packet) {
-  if (packet.length > 8)
-    store_pair_relaxed(cell->packet + 1, packet_word(position, packet.data[2]), packet_word(position, packet.data[3]));
-  const u64 head = u64(packet_mark(position, packet.length)) << 32 | packet.data[0];
-  store_pair_relaxed(&cell->sequence, head, packet_word(position, packet.data[1]));
-}
-
 struct Arrival {
   bool is_packet;
   Packet packet;
@@ -124,24 +69,10 @@ WARPRING_FN bool poll_slot(const RingConfig& ring, u64 position, Arrival& arriva
   if ((u32(head.first >> 32) ^ stamp) & SHORT_STAMP_MASK || u32(head.second >> 32) != stamp) return false;
   arrival.packet = {{u32(head.first), u32(head.second), 0, 0}, u32(head.first >> 56) & 0x7f};
   if (arrival.packet.length <= 8) return true;
-  const Pair tail = load_pair_acquire(cell->packet + 1);
+  const Pair tail = load_pair_relaxed(cell->packet + 1);
   arrival.packet.data[2] = u32(tail.first);
   arrival.packet.data[3] = u32(tail.second);
   return u32(tail.first >> 32) == stamp && u32(tail.second >> 32) == stamp;
-}
-
-// A short wait for a packet of exactly `length` bytes, at most 8. A lone thread pays some 5 cycles an
-// instruction and 30 a branch, so this loop does nothing else; `await_slot` deals with all the rest.
-WARPRING_FN bool catch_packet(const RingConfig& ring, u64 position, u32 length, Packet& packet) {
-  const u64* words = &cell_of(ring, position)->sequence;
-  const u32 stamp = u32(position + 1), mark = packet_mark(position, length);
-  u32 polls = POLLS_PER_CLOCK;
-  Pair head;
-  WARPRING_NO_UNROLL
-  do head = load_pair_acquire(words);
-  while ((u32(head.first >> 32) != mark) & (u32(head.first) != stamp) & (--polls != 0));
-  packet = {{u32(head.first), u32(head.second), 0, 0}, length};
-  return (u32(head.first >> 32) == mark) & (u32(head.second >> 32) == stamp);
 }
 
 WARPRING_FN Status await_slot(const RingConfig& ring, u64 position, Arrival& arrival) {
@@ -168,7 +99,9 @@ WARPRING_FN Status drain_slot(const RingConfig& ring, u64 position) {
 }
 
 // No ordering: the packet's words were all seen, and nothing else was read.
-WARPRING_FN void drain_packet(const RingConfig& ring, u64 position) { store_relaxed(make_slot_view(ring, position).gating, position + 1); }
+WARPRING_FN void drain_packet(const RingConfig& ring, u64 position) {
+  store_relaxed(make_slot_view(ring, position).gating, position + 1);
+}
 
 template <class Group, class Step>
 WARPRING_FN Status lead(Step step) {
@@ -218,7 +151,8 @@ WARPRING_FN Status wait_for_slot(const RingConfig& ring, u64 position, Header& h
   const Status status = detail::lead<Group>([&] {
     if (const Status status = detail::standing(ring); status != Status::Ok) return status;
     detail::Arrival arrival;
-    if (const Status status = detail::await_slot(ring, position, arrival); status != Status::Ok) return detail::fail(ring, status, position);
+    if (const Status status = detail::await_slot(ring, position, arrival); status != Status::Ok)
+      return detail::fail(ring, status, position);
     if (arrival.is_packet) detail::spill_packet(ring, position, arrival.packet);
     header = detail::header_of(ring, position, arrival);
     const u64 before = arrival.is_packet ? 0 : (position - detail::cell_of(ring, position)->first) * ring.slot_bytes;

@@ -71,7 +71,8 @@ extern "C" __global__ void soak_recv(RingConfig ring, u64* results) {
   for (; (status = rx.recv(words, sizeof words, header)) == Status::Ok; number++) {
     const u32 length = soak_length(number);
     u64 differs = header.length ^ length;
-    for (u32 word = 0; word * 8 < length; word++) differs |= (words[word] ^ soak_word(number, word)) << (word * 8 + 8 > length ? 64 - length % 8 * 8 : 0);
+    for (u32 word = 0; word * 8 < length; word++)
+      differs |= (words[word] ^ soak_word(number, word)) << (word * 8 + 8 > length ? 64 - length % 8 * 8 : 0);
     wrong += differs != 0;
   }
   results[0] = number, results[1] = wrong, results[2] = u64(status);

@@ -17,7 +17,9 @@ extern "C" u32 send_all(RingConfig ring, const u64* lengths, u64 count) {
   Producer<> tx(ring);
   for (u64 n = 0; n < count; n++) {
     const Header plain = Header::bytes(lengths[n]);
-    if (const Status status = tx.send(filled(lengths[n], n).data(), n % 5 ? plain : plain.with_tag(n)); status != Status::Ok) return u32(status);
+    if (const Status status = tx.send(filled(lengths[n], n).data(), n % 5 ? plain : plain.with_tag(n));
+        status != Status::Ok)
+      return u32(status);
   }
   tx.close();
   return 0;

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Bench, Figure, MIB, knob};
+use super::{Bench, Figure, MIB};
 use crate::cli::Outcome;
 use crate::cli::pair::TIMEOUT;
 use crate::cli::pattern::fill;
@@ -13,10 +13,7 @@ impl Bench {
     pub(super) fn bandwidth(&mut self, tools: &Toolbox, bytes: usize) -> Outcome<Figure> {
         const REPEATS: usize = 10;
         let mut data = tools.alloc(bytes)?;
-        let (mut tx, mut rx) = self.stream_ends(
-            tools,
-            RingSpec::new().gpu(0).slots(knob("K_SLOTS", 2048)).slot_bytes(knob("K_BYTES", 16384)),
-        )?;
+        let (mut tx, mut rx) = self.stream_ends(tools, RingSpec::new().gpu(0))?;
         let (receives, address, mut seconds) = (self.pair.is_first(), tools.address(&data), 0.0);
         for (seed, repeats) in [(1, 1), (2, REPEATS)] {
             // SAFETY: the buffer has that length.
@@ -35,10 +32,9 @@ impl Bench {
     /// Every byte is written in the timed part. One thread cannot keep up with PCIe, so several share a slot.
     pub(super) fn host_to_gpu(&mut self, tools: &Toolbox, bytes: usize) -> Outcome<Figure> {
         const REPEATS: u64 = 4;
-        let slot_bytes = knob("K_HOST", 16) * MIB;
+        let slot_bytes = 16 * MIB;
         let receives = self.pair.is_first();
-        let spec =
-            if receives { RingSpec::new().slots(knob("K_HSLOTS", 8)).slot_bytes(slot_bytes) } else { RingSpec::new() };
+        let spec = if receives { RingSpec::new().slots(8).slot_bytes(slot_bytes) } else { RingSpec::new() };
         let (mut tx, rx) = self.pair.channel(spec)?.split();
         if !receives {
             self.barrier()?;
@@ -57,9 +53,7 @@ impl Bench {
         rx.check()?;
         // SAFETY: the buffer has that length.
         unsafe { tools.check(tools.address(&data), bytes, REPEATS - 1) }?;
-        if knob("K_NOFILL", 0) != 2 {
-            tools.verdict()?;
-        }
+        tools.verdict()?;
         Ok(Figure::Gbps(REPEATS as f64 * bytes as f64 / seconds / 1e9))
     }
 }
@@ -72,9 +66,8 @@ fn fill_slots(tx: &mut Producer, slots: impl Iterator<Item = (u64, usize)> + Sen
     rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {
         for (seed, at) in slots {
             let mut slot = tx.reserve(tx.info().slot_bytes(), TIMEOUT)?;
-            if knob("K_NOFILL", 0) == 0 || seed == 3 && knob("K_NOFILL", 0) == 1 {
-                slot.par_chunks_mut(SHARE).enumerate().for_each(|(index, part)| fill(part, seed, at + index * SHARE));
-            }
+
+            slot.par_chunks_mut(SHARE).enumerate().for_each(|(index, part)| fill(part, seed, at + index * SHARE));
             slot.publish()?;
         }
         Ok(())

@@ -211,7 +211,3 @@ impl Bench {
         Ok(started.elapsed().as_secs_f64())
     }
 }
-
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}

@@ -1,6 +1,6 @@
 //! Round trips between two streams. Each figure is the median of a few passes, each with new data.
 
-use super::{Bench, Figure, MIB, knob};
+use super::{Bench, Figure, MIB};
 use crate::cli::Outcome;
 use crate::cli::toolbox::Toolbox;
 use crate::{RingSpec, StreamConsumer, StreamProducer};
@@ -21,10 +21,7 @@ fn median_us(rounds: usize, pass: impl FnMut(u64) -> Outcome<f64>) -> Outcome<Fi
 impl Bench {
     pub(super) fn stream_round_trip(&mut self, tools: &Toolbox, bytes: usize, replay: bool) -> Outcome<Figure> {
         let (sent, echo) = (tools.alloc(bytes)?, tools.alloc(bytes)?);
-        let (mut tx, mut rx) = self.stream_ends(
-            tools,
-            RingSpec::new().gpu(0).slots(knob("K_SLOTS", 2048)).slot_bytes(knob("K_BYTES", 16384)),
-        )?;
+        let (mut tx, mut rx) = self.stream_ends(tools, RingSpec::new().gpu(0))?;
         // SAFETY: the toolbox and the buffers outlive the ends, and the graph runs on that stream.
         let (stream, out, mut back) = unsafe { (tools.raw_stream(), tools.raw(&sent, bytes), tools.raw(&echo, bytes)) };
         let (rounds, is_first) = (rounds_for(tools, bytes), self.pair.is_first());
