@@ -112,8 +112,12 @@ fn report_idle(tools: Option<&Toolbox>) {
     drop((tx, rx));
     let (_tx, rx) = ends(RingSpec::new().gpu(0));
     let mut rx = rx.for_streams(&tools.gpu).unwrap();
-    rx.borrow(&tools.stream, 8).unwrap();
-    println!("idle, parked stream:   {:.3}% of a core", idle(std::thread::sleep));
+    let synchronize = |time| {
+        rx.set_timeout(time);
+        rx.borrow(&tools.stream, 8).unwrap();
+        rx.synchronize().unwrap_err();
+    };
+    println!("idle, parked stream:   {:.3}% of a core", idle(synchronize));
 }
 
 /// Milliseconds from the peer's SIGKILL, and from its being reaped, to the survivor's error.

@@ -64,7 +64,7 @@ pub enum Error {
     #[non_exhaustive]
     Invalid { reason: String },
 
-    /// A request past one of the limits in `docs/reference.md`.
+    /// A request past one of the limits in `docs/rings.md`.
     #[error("{what} is {found}, above the limit of {limit}")]
     #[non_exhaustive]
     Limit { what: &'static str, found: u64, limit: u64 },

@@ -85,3 +85,7 @@ pub const CUDA_HEADER: &str = concat!(
     include_str!("../cuda/warpring/slot.cuh"),
     include_str!("../cuda/warpring/message.cuh"),
 );
+
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"))]
+struct Manual;

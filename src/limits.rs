@@ -1,4 +1,4 @@
-//! Every limit in one place. `docs/reference.md` lists them.
+//! Every limit in one place. `docs/rings.md` lists them.
 
 use crate::{Error, Result};
 

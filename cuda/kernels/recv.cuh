@@ -45,6 +45,16 @@ WARPRING_FN void await_verdict(const RingConfig& ring) {
   while (!load_relaxed(&ring.state->failed) && clock_ns() - started < 20 * CHECK_EVERY_NS) back_off();
 }
 
+// What a close means to a team that waits for a later slot of the message at `first`. It is orderly
+// only if that message never began. If the message is just shorter, a mismatch is on its way.
+WARPRING_FN Status closed_before(const RingConfig& ring, u64 first) {
+  Arrival arrival;
+  if (!poll_slot(ring, first, arrival) && load_relaxed(make_slot_view(ring, first).gating) <= first)
+    return Status::Closed;
+  await_verdict(ring);
+  return Status::PeerDied;
+}
+
 // Only the team with the message's first piece judges the header. Another team that lands in a
 // later message waits for that verdict, so that the error describes the right message.
 WARPRING_FN bool belongs(const RingConfig& ring, const Transfer& transfer, const EndState& state, const Piece& piece,
@@ -78,19 +88,17 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
     const u64 position = state.cursor + piece.slot;
     u8* slot = make_slot_view(ring, position).data + piece.offset;
     // Reads of one host line queue up, so a team looks at a slot's cell only when it must.
-    const bool arrived = position == held || team_waits(ring, state, position, [&] {
-                           packet_length = -1;
-                           if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK)))
-                             return Status::Ok;
-                           if (owes_ring) ring_doorbell(ring), owes_ring = false;
-                           Arrival arrival;
-                           const Status status = await_slot(ring, position, arrival);
-                           if (status == Status::Ok && arrival.is_packet)
-                             spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
-                           // A producer that closed after a shorter message: the mismatch is the better error.
-                           if (status == Status::Closed && piece.slot != 0) await_verdict(ring);
-                           return status;
-                         });
+    const bool arrived =
+        position == held || team_waits(ring, state, position, [&] {
+          packet_length = -1;
+          if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK))) return Status::Ok;
+          if (owes_ring) ring_doorbell(ring), owes_ring = false;
+          Arrival arrival;
+          const Status status = await_slot(ring, position, arrival);
+          if (status == Status::Ok && arrival.is_packet)
+            spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
+          return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state.cursor) : status;
+        });
     if (!arrived) return;
     held = position;
     // The header is checked while the payload is in flight.

@@ -219,7 +219,9 @@ class Consumer : detail::Handle<Group> {
     for (u64 first = cursor, done = 0; done < length; done += ring.slot_bytes, cursor++) {
       const auto next_slot = [&] {
         detail::Arrival arrival;
-        if (const Status waited = detail::await_slot(ring, cursor, arrival); waited != Status::Ok) return waited;
+        const Status waited = detail::await_slot(ring, cursor, arrival);
+        // A close inside a message is no orderly end.
+        if (waited != Status::Ok) return waited == Status::Closed ? Status::PeerDied : waited;
         return arrival.is_packet || detail::cell_of(ring, cursor)->first != first ? Status::Corrupt : Status::Ok;
       };
       const auto drain = [&] {

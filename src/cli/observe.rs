@@ -39,7 +39,7 @@ pub(super) fn look(name: &str, with_gpu: bool) -> Outcome<Option<Sighting>> {
         Ok(Some(Note::Offer(offer))) => (Some(offer), true, false),
         Ok(Some(_)) => return Err(caller.out_of_turn().into()),
         Ok(None) => return Ok(None),
-        Err(error) if error.to_string() == Refusal::IsListener.error(name).to_string() => (None, true, true),
+        Err(Error::Refused { reason: Refusal::IS_LISTENER, .. }) => (None, true, true),
         Err(Error::TimedOut { .. }) => {
             let page = std::fs::read_to_string(caller.name.lock_path()).unwrap_or_default();
             (through_proc(creator, &page), false, page.is_empty())

@@ -12,12 +12,13 @@ use crate::os::{Fd, lock, socket};
 use crate::{Error, Result};
 
 pub(crate) type IpcHandle = [u8; 64];
+type Export = (IpcHandle, Weak<Allocation>);
 
 const POSIX_FD: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// A process cannot open its own legacy handle, so its second end shares the first one's allocation.
-static EXPORTED: PerProcess<Mutex<Vec<(IpcHandle, Weak<Allocation>)>>> = PerProcess::new();
+static EXPORTED: PerProcess<Mutex<Vec<Export>>> = PerProcess::new();
 
 /// Its owner drops it only when no queued work can touch it.
 pub(crate) struct Allocation {

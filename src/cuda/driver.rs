@@ -61,11 +61,18 @@ impl StreamHandle {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
-    /// A query would break a capture, so a capturing stream counts as busy.
-    pub fn is_idle(self) -> bool {
+    /// The stream must not be capturing: a query would break the capture.
+    pub fn is_done(self) -> Result<bool> {
         // SAFETY: the stream is alive.
-        matches!(self.is_capturing(), Ok(false))
-            && unsafe { sys::cuStreamQuery(self.0) } != sys::CUresult::CUDA_ERROR_NOT_READY
+        match unsafe { sys::cuStreamQuery(self.0) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => outcome("cuStreamQuery", result).map(|()| true),
+        }
+    }
+
+    /// A stream that has failed runs nothing any more.
+    pub fn is_idle(self) -> bool {
+        matches!(self.is_capturing(), Ok(false)) && self.is_done().unwrap_or(true)
     }
 
     pub fn synchronize(self) -> Result<()> {

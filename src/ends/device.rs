@@ -44,6 +44,8 @@ struct Resources {
 pub(super) struct DeviceEnd {
     pub gpu: Gpu,
     pub config: RingConfig,
+    /// A failure on the host that cut a message short.
+    broken: Option<Error>,
     owner: ManuallyDrop<Owner>,
     activity: ManuallyDrop<Arc<Mutex<Activity>>>,
     resources: ManuallyDrop<Resources>,
@@ -79,7 +81,7 @@ impl DeviceEnd {
             owner.page().quiet.store(1, Relaxed);
         }
         let (owner, activity) = (ManuallyDrop::new(owner), ManuallyDrop::new(activity));
-        Ok(Self { gpu, config, owner, activity, resources: ManuallyDrop::new(resources) })
+        Ok(Self { gpu, config, broken: None, owner, activity, resources: ManuallyDrop::new(resources) })
     }
 
     fn map(owner: &Owner, gpu: Gpu, start: &EndState) -> Result<(RingConfig, Resources)> {
@@ -134,7 +136,13 @@ impl DeviceEnd {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.owner.refuse_forked()?;
-        self.owner.page().failure().map_or(Ok(()), |failure| Err(self.explain(&failure)))
+        self.broken.clone().or_else(|| Some(self.explain(&self.owner.page().failure()?))).map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    pub fn break_with(&mut self, error: &Error) {
+        self.owner.give_up();
+        self.broken = Some(error.clone());
     }
 
     pub fn first_failed_message(&self) -> Option<u64> {

@@ -41,6 +41,7 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
+    pub const IS_LISTENER: &str = "it serves channels; open it as a `Channel`";
     const ALL: [Self; 9] = {
         use Refusal::*;
         [Garbled, OtherUser, HasProducer, HasConsumer, SeatsFull, ClientsFull, IsRing, IsListener, SetUpFailed]
@@ -61,7 +62,7 @@ impl Refusal {
             Self::HasProducer => "it has its producer already",
             Self::HasConsumer => "it has its consumer already; only a broadcast ring takes more",
             Self::IsRing => "it is a single ring; open it as a `Producer` or a `Consumer`",
-            Self::IsListener => "it serves channels; open it as a `Channel`",
+            Self::IsListener => Self::IS_LISTENER,
             Self::SetUpFailed => "it could not map this client's ring, or make its own; its log has the cause",
         };
         Error::Refused { ring: ring.into(), reason }

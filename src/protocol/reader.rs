@@ -157,7 +157,10 @@ impl Reader {
                         notify(memory, self.end);
                     }
                     (position, drained) = (position + 1, 0);
-                    let arrival = self.wait_for_slot(memory, position, timeout)?;
+                    // A close inside a message is no orderly end.
+                    let arrival = self
+                        .wait_for_slot(memory, position, timeout)
+                        .map_err(|stop| if stop == Stop::Closed { Stop::PeerDied } else { stop })?;
                     if matches!(arrival, Arrival::Packet(_)) || memory.read_header(position).first != first {
                         return Err(Stop::Corrupt("a message shorter than its header says"));
                     }

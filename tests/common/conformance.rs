@@ -30,7 +30,8 @@ fn recv_lengths(mut rx: AnyConsumer) {
     for (number, length) in LENGTHS.into_iter().enumerate() {
         assert!(is_filled(&rx.recv(length).unwrap(), number as u64), "message {number}");
     }
-    fails!(rx.recv(8), Closed, "producer");
+    // Several slots, so that a grid's later teams see the close too.
+    fails!(rx.recv(900), Closed, "producer");
     fails!(rx.recv(8), Closed);
 }
 

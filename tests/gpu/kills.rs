@@ -23,7 +23,7 @@ fn every_driver_outlives_a_killed_producer_and_goes_on_in_the_same_context() {
         tx.send(&tools.stream, &whole).and_then(|()| tx.synchronize()).unwrap();
         // It dies between reserve and publish, or in the middle of a long message.
         if ring.parse::<usize>().unwrap() % 2 == 0 {
-            std::mem::forget(tx.reserve(&tools.stream, 100).unwrap());
+            _ = tx.reserve(&tools.stream, 100).unwrap();
         } else {
             tx.send(&tools.stream, &partial).unwrap();
         }

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use super::buffers::header_of;
 use super::buffers::sealed::{self, Phase};
-use super::lane::{Capture, Lane, stream_end};
-use super::{AsStream, StreamOptions, Target};
+use super::lane::{Capture, IN_PLACE, Lane};
+use super::{AsStream, StreamOptions, Target, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
 use crate::ends::explain::Awaited;
@@ -11,7 +11,6 @@ use crate::layout::UNKNOWN;
 use crate::protocol::{Reader, Stop};
 use crate::{Error, Gpu, Header, Result};
 
-const IN_PLACE: &str = "a replay would reuse the same slot's address";
 const ON_CPU: &str = "it reads the ring from the CPU";
 
 /// The receiving end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
@@ -81,7 +80,7 @@ impl StreamConsumer {
             let Some((slots, header)) = stale.map_err(|stop| self.explain(stop, Duration::ZERO))? else { break };
             // SAFETY: address 0 drops the message.
             let discard =
-                |queue: &super::lane::Queue| unsafe { queue.transfer(&header, [(0, header.len())].into_iter()) };
+                |queue: &super::queue::Queue| unsafe { queue.transfer(&header, [(0, header.len())].into_iter()) };
             self.lane.enqueue(stream, Capture::Refused(ON_CPU), slots, discard)?;
             reader.cursor += slots;
             skipped += 1;
@@ -100,7 +99,7 @@ impl StreamConsumer {
         self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
             queue.park(1)?;
             // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.kernels.borrow, &[argument(expected.label())]) }
+            unsafe { queue.launch_thread(queue.launcher.kernels.borrow, &[argument(expected.label())]) }
         })?;
         Ok(StreamLease { address: self.lane.slot_address(position), lane: Some(&mut self.lane), stream })
     }
@@ -139,7 +138,7 @@ impl StreamLease<'_> {
         let Some(lane) = self.lane.take() else { return Ok(()) };
         // SAFETY: the kernel has no parameter of its own.
         lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| unsafe {
-            queue.launch_thread(queue.kernels.release, &[])
+            queue.launch_thread(queue.launcher.kernels.release, &[])
         })
     }
 }

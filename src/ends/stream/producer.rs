@@ -2,13 +2,11 @@ use std::time::Duration;
 
 use super::buffers::header_of;
 use super::buffers::sealed::{self, Phase};
-use super::lane::{Capture, Lane, stream_end};
-use super::{AsStream, Source, StreamOptions};
+use super::lane::{Capture, IN_PLACE, Lane};
+use super::{AsStream, Source, StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
 use crate::{Gpu, Header, Result};
-
-const IN_PLACE: &str = "a replay would reuse the same slot's address";
 
 /// The sending end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
 ///
@@ -65,7 +63,7 @@ impl StreamProducer {
         self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
             queue.park(1)?;
             // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.kernels.reserve, &[argument(&position)]) }
+            unsafe { queue.launch_thread(queue.launcher.kernels.reserve, &[argument(&position)]) }
         })?;
         Ok(StreamReservation { address: self.lane.slot_address(position), lane: &mut self.lane, stream, header })
     }
@@ -124,7 +122,7 @@ impl StreamReservation<'_> {
     pub fn publish(self) -> Result<()> {
         self.lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| {
             // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.kernels.publish, &[argument(self.header.label())]) }
+            unsafe { queue.launch_thread(queue.launcher.kernels.publish, &[argument(self.header.label())]) }
         })
     }
 }

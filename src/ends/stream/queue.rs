@@ -1,0 +1,142 @@
+//! What one call puts on its stream: parks and kernels.
+
+use std::ffi::c_void;
+use std::mem::offset_of;
+
+use cudarc::driver::sys;
+
+use super::plan::{Launch, Plan, Span, span_lists};
+use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
+use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
+use crate::memory::RingMemory;
+use crate::{Error, Gpu, Header, Result, RingConfig};
+
+/// The `host-to-gpu` benchmark set it: this many fill PCIe, and more only lengthen its queue.
+const HOST_RING_BLOCKS: u32 = 16;
+
+/// What an end launches, and how much of the GPU it may take.
+#[derive(Clone, Copy)]
+pub(super) struct Launcher {
+    pub kernels: &'static Kernels,
+    blocks: u32,
+    /// The largest grid that may overlap its neighbours on a stream.
+    overlap_blocks: u32,
+}
+
+impl Launcher {
+    pub fn new(gpu: Gpu, memory: &RingMemory, blocks: Option<u32>) -> Result<Self> {
+        let most = gpu.multiprocessors()?;
+        let half = most.div_ceil(2);
+        let blocks = blocks.unwrap_or(if memory.device.is_some() { half } else { half.min(HOST_RING_BLOCKS) });
+        if !(1..=most).contains(&blocks) {
+            return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
+        }
+        let kernels = gpu.kernels()?;
+        Ok(Self { kernels, blocks, overlap_blocks: if kernels.can_overlap { half } else { 0 } })
+    }
+}
+
+/// Its GPU's context is current while it lives.
+pub(super) struct Queue<'a> {
+    pub launcher: Launcher,
+    pub geometry: &'a Geometry,
+    pub stream: StreamHandle,
+    pub config: RingConfig,
+    pub parked: u32,
+}
+
+fn page_address(config: &RingConfig, field: usize) -> u64 {
+    config.page + (RingMemory::page_offset(End(config.end)) + field) as u64
+}
+
+impl Queue<'_> {
+    /// Tells the peer, after the parks that are queued, that it need not ring any more.
+    pub fn go_quiet(&self) -> Result<()> {
+        let quiet = page_address(&self.config, offset_of!(EndPage, quiet));
+        // SAFETY: the page stays pinned until queued work is done.
+        unsafe { call!(cuStreamWriteValue64_v2(self.stream.0, quiet, 1, 0)) }
+    }
+
+    /// If the end parks, holds the stream until the doorbell shows `slots` or has been rung.
+    #[inline]
+    pub fn park(&self, slots: u64) -> Result<()> {
+        if self.parked == 0 {
+            return Ok(());
+        }
+        let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
+        let (park, doorbell) = (offset_of!(EndPage, park), offset_of!(EndPage, doorbell));
+        // SAFETY: the page stays pinned until queued work is done. The low half comes first.
+        unsafe { call!(cuStreamWriteValue32_v2(self.stream.0, page_address(&self.config, park), timeout_ms, 0)) }?;
+        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        // SAFETY: as above.
+        unsafe { call!(cuStreamWaitValue64_v2(self.stream.0, page_address(&self.config, doorbell), slots, at_least)) }
+    }
+
+    /// Launches a one-thread kernel whose parameters are the config, `middle` and whether the end parks.
+    ///
+    /// # Safety
+    /// `middle` must match the kernel, and every address in it must stay valid until the kernel has run.
+    #[inline]
+    pub unsafe fn launch_thread(&self, kernel: Kernel, middle: &[*mut c_void]) -> Result<()> {
+        let mut arguments = [argument(&self.config); 4];
+        arguments[1..=middle.len()].copy_from_slice(middle);
+        arguments[middle.len() + 1] = argument(&self.parked);
+        // SAFETY: the caller's promise, and the end keeps what the config points to.
+        unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
+    }
+
+    /// Two grids that overlap must together leave as much room as one of the largest.
+    #[inline]
+    fn overlaps(&self, blocks: u32) -> bool {
+        self.parked == 0 && blocks <= self.launcher.overlap_blocks
+    }
+
+    /// # Safety
+    /// As for `Kernel::launch`.
+    #[inline]
+    unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        if self.overlaps(grid.blocks) {
+            // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
+            unsafe { kernel.launch_early(self.stream, grid, arguments) }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { kernel.launch(self.stream, grid, arguments) }
+        }
+    }
+
+    /// Sends or receives one message. On a consumer, a single span at address 0 drops it.
+    ///
+    /// # Safety
+    /// `spans` must add up to the header's length, and stay valid until the work has run.
+    #[inline]
+    pub unsafe fn transfer(&self, header: &Header, mut spans: impl ExactSizeIterator<Item = Span>) -> Result<()> {
+        let kernels = self.launcher.kernels;
+        let (small, lean, one, many) = match End(self.config.end) {
+            End::PRODUCER => (kernels.send_small, kernels.send_lean, kernels.send, kernels.gather),
+            _ => (kernels.recv_small, kernels.recv_lean, kernels.recv, kernels.scatter),
+        };
+        let geometry = self.geometry;
+        let plan = Plan::new(geometry, header, self.parked != 0, self.launcher.blocks);
+        let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
+            self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
+            launch.transfer.overlaps = self.overlaps(launch.grid.blocks).into();
+            let arguments = [argument(&self.config), spans, argument(&launch.transfer)];
+            // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
+            unsafe { self.launch(kernel, launch.grid, &arguments) }
+        };
+        if spans.len() > 1 && !header.is_empty() {
+            return span_lists(spans).try_for_each(|(list, begin, end)| {
+                plan.launches(begin, end).try_for_each(|launch| run(many, argument(&list), launch))
+            });
+        }
+        let (address, _) = spans.next().unwrap_or_default();
+        if header.len() > PACKET_BYTES || header.label().form != 0 || address == 0 {
+            return plan.launches(0, header.len() as u64).try_for_each(|launch| {
+                run(if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
+            });
+        }
+        self.park(1)?;
+        // SAFETY: those are the kernel's parameters, and the caller vouches for the span.
+        unsafe { self.launch_thread(small, &[argument(&address), argument(&(header.len() as u32))]) }
+    }
+}
