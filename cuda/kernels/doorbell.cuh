@@ -23,16 +23,17 @@ WARPRING_FN void rearm_consumer(const RingConfig& ring, u64 cursor) {
   rearm(ring, 0, [&] { return poll_slot(ring, cursor, arrival); });
 }
 
+// It goes by the gates alone: nobody rings for a stamp that one of our own teams has yet to store.
 WARPRING_FN void rearm_producer(const RingConfig& ring, u64 cursor) {
   u32 free = 0, taken = ring.capacity;
   while (free < taken) {
     const u32 middle = (free + taken) / 2;
-    if (has_credit(ring, cursor + middle))
+    if (are_gates_open(ring, cursor + middle))
       free = middle + 1;
     else
       taken = middle;
   }
-  rearm(ring, free, [&] { return free < ring.capacity && has_credit(ring, cursor + free); });
+  rearm(ring, free, [&] { return free < ring.capacity && are_gates_open(ring, cursor + free); });
 }
 
 }  // namespace warpring::detail

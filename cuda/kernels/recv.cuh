@@ -87,19 +87,18 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
   for (u64 held = UNKNOWN;;) {
     const u64 position = state.cursor + piece.slot;
     u8* slot = make_slot_view(ring, position).data + piece.offset;
+    const auto wait = [&] {
+      packet_length = -1;
+      if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK))) return Status::Ok;
+      if (owes_ring) ring_doorbell(ring), owes_ring = false;
+      Arrival arrival;
+      const Status status = await_slot(ring, position, arrival);
+      if (status == Status::Ok && arrival.is_packet)
+        spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
+      return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state.cursor) : status;
+    };
     // Reads of one host line queue up, so a team looks at a slot's cell only when it must.
-    const bool arrived =
-        position == held || team_waits(ring, state, position, [&] {
-          packet_length = -1;
-          if (WARPRING_LIKELY(catch_slot(ring, position, owes_ring ? 1 : POLLS_PER_CLOCK))) return Status::Ok;
-          if (owes_ring) ring_doorbell(ring), owes_ring = false;
-          Arrival arrival;
-          const Status status = await_slot(ring, position, arrival);
-          if (status == Status::Ok && arrival.is_packet)
-            spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
-          return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state.cursor) : status;
-        });
-    if (!arrived) return;
+    if (position != held && !team_waits(ring, state, position, wait)) return;
     held = position;
     // The header is checked while the payload is in flight.
     const Batch<OutOfRing> start(slot, spans.aligned_bytes(piece));

@@ -34,13 +34,15 @@ WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, co
       if (owes_ring) ring_doorbell(ring), owes_ring = false;
       return await_credit(ring, position);
     };
-    // With credit in hand the slot is ours to write, even after a failure.
     if (!WARPRING_LIKELY(position < state.credit) && !team_waits(ring, state, position, wait)) return;
     const SlotView slot = make_slot_view(ring, position);
-    const u32 stored = start.store(slot.data + piece.offset);
-    spans.template move<IntoRing>(slot.data + piece.offset + stored, piece.at + stored, piece.bytes - stored);
-    if (piece.at == 0 && Team::rank() < header.dims()) slot.shape[Team::rank()] = transfer.label.shape[Team::rank()];
-    if (piece.offset == 0 && Team::rank() == 0) label_slot(ring, position, state.cursor, header);
+    // After a failure the cursor may point at slots that the failed launch has stamped.
+    if (WARPRING_LIKELY(!state.failed)) {
+      const u32 stored = start.store(slot.data + piece.offset);
+      spans.template move<IntoRing>(slot.data + piece.offset + stored, piece.at + stored, piece.bytes - stored);
+      if (piece.at == 0 && Team::rank() < header.dims()) slot.shape[Team::rank()] = transfer.label.shape[Team::rank()];
+      if (piece.offset == 0 && Team::rank() == 0) label_slot(ring, position, state.cursor, header);
+    }
     const u64 stamp = stamp_of(ring, position, state.cursor, header);
     if (!Team::all(!state.failed)) return;
     if (Team::rank() == 0 && completes_slot(ring, position, piece)) {

@@ -20,15 +20,20 @@ WARPRING_FN u64 credit_from(const RingConfig& ring, u64 position) {
   return (is_odd | has_even) & has_odd ? (position | 1) + 1 : position + (has_even & !is_odd);
 }
 
+WARPRING_FN bool are_gates_open(const RingConfig& ring, u64 position) {
+  // UNSEATED: a consumer whose seat is gone has stopped reading.
+  u64 seats = ring.flags & BROADCAST ? load_acquire_u64<UNSEATED>(seats_word(ring, position)) : 1;
+  for (; seats; seats &= seats - 1)
+    if (!is_released(ring, lowest_bit(seats), position)) return false;
+  return true;
+}
+
 WARPRING_FN bool has_credit(const RingConfig& ring, u64 position) {
   if (!(ring.flags & BROADCAST)) return is_released(ring, 0, position);
   if ((load_acquire_u64(&cell_of(ring, position)->sequence) & STAMP_MASK) + ring.capacity <= position) return false;
   // SEATED: either we see a new seat, or its consumer sees that stamp and starts after it.
   fence<SEATED>();
-  // UNSEATED: a consumer whose seat is gone has stopped reading.
-  for (u64 seats = load_acquire_u64<UNSEATED>(seats_word(ring, position)); seats; seats &= seats - 1)
-    if (!is_released(ring, lowest_bit(seats), position)) return false;
-  return true;
+  return are_gates_open(ring, position);
 }
 
 WARPRING_FN Status await_credit(const RingConfig& ring, u64 position) {

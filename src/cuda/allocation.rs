@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::sys;
 
-use super::{Gpu, call, reclaim};
+use super::reclaim::{self, Until};
+use super::{Gpu, call};
 use crate::error::During;
 use crate::os::fork::PerProcess;
 use crate::os::{Fd, lock, socket};
@@ -192,12 +193,14 @@ impl Drop for Allocation {
                 _ = unsafe { call!(cuMemAddressFree(address, *bytes)) };
             }
             Kind::IpcExport { importers } => {
-                // SAFETY: this value owned it, and every importer is gone by then.
-                reclaim::retire(self.gpu, importers.take(), move || _ = unsafe { call!(cuMemFree_v2(address)) });
+                reclaim::retire(self.gpu, importers.take().map_or(Until::Now, Until::HangUp), move || {
+                    // SAFETY: this value owned it, and every importer is gone by then.
+                    _ = unsafe { call!(cuMemFree_v2(address)) }
+                });
             }
             Kind::IpcImport { lease, .. } => {
                 let lease = lease.take();
-                reclaim::retire(self.gpu, None, move || {
+                reclaim::retire(self.gpu, Until::Now, move || {
                     // SAFETY: this value opened it.
                     _ = unsafe { call!(cuIpcCloseMemHandle(address)) };
                     drop(lease);

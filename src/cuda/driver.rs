@@ -1,4 +1,4 @@
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys;
@@ -73,6 +73,17 @@ impl StreamHandle {
     /// A stream that has failed runs nothing any more.
     pub fn is_idle(self) -> bool {
         matches!(self.is_capturing(), Ok(false)) && self.is_done().unwrap_or(true)
+    }
+
+    /// Drops `value` on a driver thread once the stream gets there. That drop must make no CUDA call.
+    pub fn drop_in_order<T: Send + 'static>(self, value: T) -> Result<()> {
+        unsafe extern "C" fn finish<T>(value: *mut c_void) {
+            // SAFETY: it is the box from below, and the driver calls this once.
+            drop(unsafe { Box::from_raw(value.cast::<T>()) });
+        }
+        let value = Box::into_raw(Box::new(value)).cast();
+        // SAFETY: the stream is alive. If the driver refuses the call, it will not make it itself.
+        unsafe { call!(cuLaunchHostFunc(self.0, Some(finish::<T>), value)).inspect_err(|_| finish::<T>(value)) }
     }
 
     pub fn synchronize(self) -> Result<()> {

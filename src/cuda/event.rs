@@ -23,11 +23,20 @@ impl Event {
         Ok(Self(ParentOnly::new(Owned(gpu, event))))
     }
 
-    /// The GPU's context must be current.
-    pub fn chain(&self, earlier: StreamHandle, later: StreamHandle) -> Result<()> {
+    /// The GPU's context must be current, here and below.
+    pub fn record(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: the event and the stream are alive.
-        unsafe { call!(cuEventRecord(self.0.1, earlier.0)) }?;
-        // SAFETY: as above.
+        unsafe { call!(cuEventRecord(self.0.1, stream.0)) }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.0.1)) }
+    }
+
+    pub fn chain(&self, earlier: StreamHandle, later: StreamHandle) -> Result<()> {
+        self.record(earlier)?;
+        // SAFETY: the event and the stream are alive.
         unsafe { call!(cuStreamWaitEvent(later.0, self.0.1, 0)) }
     }
 }

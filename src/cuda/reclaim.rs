@@ -3,7 +3,8 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Gpu, StreamHandle, call};
+use super::{Event, Gpu, StreamHandle, call};
+use crate::Error;
 use crate::os::fork::PerProcess;
 use crate::os::{Fd, lock};
 
@@ -21,11 +22,36 @@ impl Activity {
     }
 }
 
+/// What must happen before a free.
+pub(crate) enum Until {
+    Now,
+    /// Importers hold the other end of this socket.
+    HangUp(Fd),
+    Passed(Event),
+    /// For work that the library did not launch.
+    GpuIdle,
+}
+
 struct Retired {
     gpu: Gpu,
-    /// Importers hold the other end of it.
-    until_hang_up: Option<Fd>,
+    until: Until,
     free: Box<dyn FnOnce() + Send>,
+}
+
+impl Retired {
+    /// It waits for the GPU, which is safe only while no end is busy. It never waits for a peer.
+    fn is_due(&self) -> bool {
+        let _entered = self.gpu.enter_aside();
+        let waited = match &self.until {
+            Until::Now => Ok(()),
+            Until::HangUp(socket) => return socket.wait_readable(Default::default()),
+            Until::Passed(event) => event.synchronize(),
+            // SAFETY: it takes no arguments.
+            Until::GpuIdle => unsafe { call!(cuCtxSynchronize()) },
+        };
+        // The driver refuses to wait during a capture. After any other error nothing runs any more.
+        !matches!(waited, Err(Error::Cuda { code: 900..=908, .. }))
+    }
 }
 
 #[derive(Default)]
@@ -44,10 +70,10 @@ pub(crate) fn track(activity: Activity) -> Arc<Mutex<Activity>> {
     activity
 }
 
-/// Runs `free` in `gpu`'s context once its queued work is done: now if that is safe, else at a later
+/// Runs `free` in `gpu`'s context after `until`: now if that is safe, else at a later
 /// attach or drop.
-pub(crate) fn retire(gpu: Gpu, until_hang_up: Option<Fd>, free: impl FnOnce() + Send + 'static) {
-    lock(&RECLAIM.get().retired).push(Retired { gpu, until_hang_up, free: Box::new(free) });
+pub(crate) fn retire(gpu: Gpu, until: Until, free: impl FnOnce() + Send + 'static) {
+    lock(&RECLAIM.get().retired).push(Retired { gpu, until, free: Box::new(free) });
     collect();
 }
 
@@ -61,17 +87,15 @@ pub(super) fn collect() {
     if idle.len() < live.len() {
         return;
     }
-    let is_due = |item: &mut Retired| item.until_hang_up.as_ref().is_none_or(|fd| fd.wait_readable(Default::default()));
+    let mut kept = Vec::new();
     loop {
-        let due: Vec<_> = lock(&reclaim.retired).extract_if(.., is_due).collect();
-        if due.is_empty() {
-            return;
-        }
-        for item in due {
+        let Some(item) = lock(&reclaim.retired).pop() else { break };
+        if item.is_due() {
             let _entered = item.gpu.enter_aside();
-            // SAFETY: it takes no arguments. A context that has failed runs nothing any more.
-            _ = unsafe { call!(cuCtxSynchronize()) };
             (item.free)();
+        } else {
+            kept.push(item);
         }
     }
+    lock(&reclaim.retired).append(&mut kept);
 }

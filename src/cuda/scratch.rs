@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, call, reclaim};
+use super::reclaim::{self, Until};
+use super::{Gpu, call};
 use crate::Result;
 use crate::os::Mapping;
 
@@ -35,8 +36,8 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         let address = self.address;
-        // SAFETY: this value owned it, and queued work is done by then.
-        reclaim::retire(self.gpu, None, move || _ = unsafe { call!(cuMemFree_v2(address)) });
+        // SAFETY: this value owned it, and its end drops it only after its queued work.
+        reclaim::retire(self.gpu, Until::Now, move || _ = unsafe { call!(cuMemFree_v2(address)) });
     }
 }
 
@@ -63,7 +64,9 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         let mapping = self.mapping.clone();
-        // SAFETY: this value registered it, and queued work is done by then.
-        reclaim::retire(self.gpu, None, move || _ = unsafe { call!(cuMemHostUnregister(mapping.start().cast())) });
+        reclaim::retire(self.gpu, Until::Now, move || {
+            // SAFETY: this value registered it, and its end drops it only after its queued work.
+            _ = unsafe { call!(cuMemHostUnregister(mapping.start().cast())) }
+        });
     }
 }

@@ -2,7 +2,6 @@
 //! waits for a peer.
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,19 +10,16 @@ use bytemuck::Zeroable;
 
 use super::explain::Awaited;
 use super::owner::Owner;
-use crate::cuda::reclaim::{self, Activity};
-use crate::cuda::topology::{self, Route};
-use crate::cuda::{Allocation, Grid, Pinned, Scratch, argument};
+use super::reach::reach;
+use crate::cuda::reclaim::{self, Activity, Until};
+use crate::cuda::{Allocation, Event, Grid, Pinned, Scratch, StreamHandle, argument};
 use crate::layout::{self, Driver, End, EndState, Failure, Geometry, LAYOUT_VERSION, Status};
 use crate::memory::RingMemory;
-use crate::os::{fork, lock};
+use crate::os::lock;
 use crate::protocol::{Stop, rouse};
 use crate::{Error, Gpu, Header, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Takes the two-GPU path on one card.
-pub(crate) static FORCE_PEER_PATH: AtomicBool = AtomicBool::new(false);
 
 /// An end on its way from the CPU to a GPU.
 pub(crate) struct Handover {
@@ -178,45 +174,6 @@ impl DeviceEnd {
     }
 }
 
-/// The ring's memory as `gpu` addresses it.
-fn reach(memory: &RingMemory, end: End, allocation: &Arc<Allocation>, gpu: Gpu) -> Result<Arc<Allocation>> {
-    let (name, owner) = (memory.info.name(), allocation.gpu);
-    if topology::route(name, &gpu.uuid(), &owner.uuid(), || gpu.can_access(&owner))? == Route::SameGpu
-        && !FORCE_PEER_PATH.load(Relaxed)
-    {
-        return Ok(allocation.clone());
-    }
-    let reach = allocation.reach_from(gpu)?;
-    // Some platforms report peer access and then drop the stores, so pass a number there and back.
-    let offset = memory.info.geometry.proof_offset(end) as u64;
-    let (secret, mut answer) = (fork::process_token() >> 1, 0u64);
-    let local = Scratch::new(gpu, 8, bytemuck::bytes_of(&secret))?;
-    let (near, far) = (reach.address + offset, allocation.address + offset);
-    for (runner, to, from) in [(gpu, near, local.address), (owner, far, far), (gpu, local.address, near)] {
-        let _entered = runner.enter_aside()?;
-        // SAFETY: each address is a word that `runner` has mapped, and the kernel is done before they go.
-        unsafe {
-            runner.kernels()?.relay.launch(
-                runner.utility(),
-                Grid::ONE_THREAD,
-                &[argument(&to), argument(&from), argument(&1u64)],
-            )
-        }?;
-        runner.utility().synchronize()?;
-    }
-    // SAFETY: the scratch memory is one word.
-    unsafe { gpu.read(local.address, bytemuck::bytes_of_mut(&mut answer)) }?;
-    if answer != secret + 3 {
-        return Err(topology::no_link(
-            name,
-            &gpu.uuid(),
-            &owner.uuid(),
-            "reports peer access, but its stores do not arrive",
-        ));
-    }
-    Ok(reach)
-}
-
 impl Drop for DeviceEnd {
     fn drop(&mut self) {
         if self.owner.attachment.is_inherited() {
@@ -237,30 +194,36 @@ impl Drop for DeviceEnd {
         owner.page().abort.store(1, Relaxed);
         rouse(owner.memory(), owner.end());
         let (is_idle, last_stream) = {
-            let activity = lock(&activity);
-            (activity.is_idle(), activity.stream.filter(|_| !activity.untracked))
+            let mut activity = lock(&activity);
+            // Taken, since another thread may still look at this record after the stream has gone.
+            (activity.is_idle(), activity.stream.take().filter(|_| !activity.untracked))
         };
         drop(activity);
         if is_idle {
-            drop(owner);
-            drop(resources);
-        } else if owner.end().is_producer() {
-            // The close must follow the last stamp, however long the rest is put off.
-            if let (Some(stream), Ok(kernels), Ok(_entered)) = (last_stream, self.gpu.kernels(), self.gpu.enter())
-                && matches!(stream.is_capturing(), Ok(false))
-            {
-                // SAFETY: the resources are kept until it has run.
-                _ = unsafe {
-                    kernels.leave.launch(
-                        stream,
-                        Grid::ONE_THREAD,
-                        &[argument(&self.config), argument(&layout::STATE_CLOSED)],
-                    )
-                };
-            }
-            reclaim::retire(self.gpu, None, move || drop((owner, resources)));
-        } else {
-            reclaim::retire(self.gpu, None, move || drop(resources));
+            return drop((owner, resources));
         }
+        let passed = last_stream.and_then(|stream| leave_in_order(self.gpu, &self.config, &owner, stream).ok());
+        // A producer's close must follow its last stamp, however long the rest is put off.
+        let (producer, _consumer) = if owner.end().is_producer() { (Some(owner), None) } else { (None, Some(owner)) };
+        reclaim::retire(self.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop((producer, resources)));
     }
+}
+
+/// Tells the peer after the work that is queued on `stream`, and gives an event that follows it.
+fn leave_in_order(gpu: Gpu, config: &RingConfig, owner: &Owner, stream: StreamHandle) -> Result<Event> {
+    let _entered = gpu.enter()?;
+    if stream.is_capturing()? {
+        return Err(Error::invalid("the stream is being captured"));
+    }
+    if owner.end().is_producer() {
+        let arguments = [argument(config), argument(&layout::STATE_CLOSED)];
+        // SAFETY: those are its parameters, and the end's resources are kept until the event has passed.
+        unsafe { gpu.kernels()?.leave.launch(stream, Grid::ONE_THREAD, &arguments) }?;
+    } else {
+        // A broadcast seat must gate while queued receives read. The resources outlive this, so it
+        // frees no GPU memory.
+        stream.drop_in_order(owner.attachment.clone())?;
+    }
+    let event = Event::new(gpu)?;
+    event.record(stream).map(|()| event)
 }

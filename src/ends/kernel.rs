@@ -13,7 +13,8 @@ pub struct KernelProducer(DeviceEnd);
 
 /// The receiving end of a ring, driven by your own kernels through `warpring.cuh`.
 ///
-/// Dropping it makes their waits fail, and its memory stays until they have finished.
+/// Dropping it makes their waits fail, and its memory stays until they have finished. A broadcast
+/// stops waiting for it at once, so what they read after that is unspecified.
 pub struct KernelConsumer(DeviceEnd);
 
 macro_rules! kernel_end {

@@ -9,17 +9,20 @@ mod lease;
 mod message;
 mod owner;
 mod producer;
+mod reach;
 mod reservation;
 mod stream;
 
 pub use consumer::Consumer;
 #[cfg(feature = "internals")]
-pub(crate) use device::{FORCE_PEER_PATH, Handover, config_for};
+pub(crate) use device::{Handover, config_for};
 pub use kernel::{KernelConsumer, KernelProducer};
 pub use lease::Lease;
 pub use message::Message;
 #[cfg(feature = "internals")]
 pub(crate) use owner::Owner;
 pub use producer::Producer;
+#[cfg(feature = "internals")]
+pub(crate) use reach::FORCE_PEER_PATH;
 pub use reservation::Reservation;
 pub use stream::*;

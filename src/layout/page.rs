@@ -37,10 +37,8 @@ pub(crate) struct PageHead {
     pub seats: [[AtomicU64; 16]; 64],
 }
 
-/// `asleep`: the end waits on that word's futex.
-pub(crate) const ON_FUTEX: u64 = 1;
-/// `asleep`: a listener waits for the end on its event descriptor.
-pub(crate) const ON_LISTENER: u64 = 2;
+/// The end waits on its futex, or a listener waits for it.
+pub(crate) const ASLEEP: u64 = 1;
 pub(crate) const STATE_CLOSED: u64 = 1;
 pub(crate) const STATE_GAVE_UP: u64 = 2;
 /// A parked stream goes on when its doorbell is at least the number of slots it needs.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 
-use crate::layout::{End, ON_LISTENER};
+use crate::layout::{ASLEEP, End};
 use crate::meet::{Attachment, Shared};
 use crate::os::fork::ParentOnly;
 use crate::protocol::{peer_status, poll_slot};
@@ -69,15 +69,11 @@ impl Clients {
 
     /// Asks every producer to summon the listener. Says whether all of them can.
     pub fn arm(&self) -> bool {
-        let mut will_wake = true;
-        for inbound in self.list.iter().filter_map(Client::open) {
-            // A thread that waits on the ring itself keeps its futex.
-            _ = inbound.memory.page(End::CONSUMER).asleep.compare_exchange(0, ON_LISTENER as u32, Relaxed, Relaxed);
-            will_wake &= inbound.memory.will_wake(End::CONSUMER);
-        }
-        // WAKE: either the polls that follow see a producer's news, or it sees that we sleep.
+        let open = || self.list.iter().filter_map(Client::open);
+        open().for_each(|inbound| inbound.memory.page(End::CONSUMER).asleep.store(ASLEEP as u32, Relaxed));
+        // WAKE: either the loads that follow see a producer's news, or it sees that we sleep.
         std::sync::atomic::fence(SeqCst);
-        will_wake
+        open().all(|inbound| inbound.memory.will_wake(End::CONSUMER))
     }
 }
 

@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 
 use super::RingMemory;
 use crate::header::dims;
-use crate::layout::{Cell, Driver, End, Geometry, Label, ON_FUTEX, ON_LISTENER, SlotHeader};
+use crate::layout::{ASLEEP, Cell, Driver, End, Geometry, Label, SlotHeader};
 use crate::os::futex;
 use crate::protocol::{Memory, Word, peers};
 
@@ -193,15 +193,14 @@ impl Memory for RingMemory {
     }
 
     fn sleep(&self, end: End, limit: Duration) {
-        futex::wait(&self.page(end).asleep, ON_FUTEX as u32, limit);
+        futex::wait(&self.page(end).asleep, ASLEEP as u32, limit);
     }
 
+    /// Both kinds of waiter, since the one that set the word may have given way to the other by now.
     #[cold]
-    fn wake(&self, end: End, asleep: u64) {
-        if asleep != ON_LISTENER {
-            futex::wake(&self.page(end).asleep);
-        }
-        if let Some(summons) = self.summons.get().filter(|_| asleep != ON_FUTEX && !end.is_producer()) {
+    fn wake(&self, end: End) {
+        futex::wake(&self.page(end).asleep);
+        if let Some(summons) = self.summons.get().filter(|_| !end.is_producer()) {
             _ = nix::unistd::write(summons, &1u64.to_ne_bytes());
         }
     }

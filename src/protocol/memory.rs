@@ -61,8 +61,7 @@ pub(crate) trait Memory {
     fn spins(&self) -> u32;
     /// The longest that `end` may sleep after waiting this long, or `None` to poll again.
     fn pace(&self, end: End, waited: Duration) -> Option<Duration>;
-    /// Returns at once unless `end`'s `Asleep` word is `ON_FUTEX`.
+    /// Returns at once unless `end`'s `Asleep` word is `ASLEEP`.
     fn sleep(&self, end: End, limit: Duration);
-    /// `asleep` is what the word held before the caller cleared it.
-    fn wake(&self, end: End, asleep: u64);
+    fn wake(&self, end: End);
 }

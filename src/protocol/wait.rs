@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::{Edge, Memory, Word};
-use crate::layout::{End, ON_FUTEX, RUNG, STATE_CLOSED};
+use crate::layout::{ASLEEP, End, RUNG, STATE_CLOSED};
 
 /// Why a step of the protocol cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,13 +75,15 @@ fn wait_patiently<T>(
     let mut has_slept = false;
     let result = loop {
         let waited = started.elapsed();
-        let nap = memory.pace(end, waited).filter(|_| waited < timeout);
+        let mut nap = memory.pace(end, waited).filter(|_| waited < timeout);
         if nap.is_some() {
             has_slept = true;
             memory.store(Word::Waiting(end), position + 1, Relaxed);
-            memory.store(Word::Asleep(end), ON_FUTEX, Relaxed);
+            memory.store(Word::Asleep(end), ASLEEP, Relaxed);
             // WAKE: either the checks below see the peer's news, or the peer sees that we sleep.
             memory.fence(memory.order(Edge::WakeSleeper, SeqCst));
+            // That the peer has moved to a GPU, and will not wake us, is news too.
+            nap = memory.pace(end, waited);
         }
         let status = peer_status(memory, end);
         match (poll(), status) {
@@ -104,10 +106,9 @@ pub(crate) fn notify(memory: &impl Memory, end: End) {
     // WAKE: either the peer's recheck sees our news, or we see that it sleeps.
     memory.fence(memory.order(Edge::WakeWaker, SeqCst));
     peers(memory, end).for_each(|peer| {
-        let asleep = memory.load(Word::Asleep(peer), Relaxed);
-        if asleep != 0 {
+        if memory.load(Word::Asleep(peer), Relaxed) != 0 {
             memory.store(Word::Asleep(peer), 0, Relaxed);
-            memory.wake(peer, asleep);
+            memory.wake(peer);
         }
         if memory.load(Word::Quiet(peer), Relaxed) == 0 {
             memory.store(Word::Doorbell(peer), RUNG, Relaxed);
@@ -125,7 +126,7 @@ pub(crate) fn rouse(memory: &impl Memory, end: End) {
 pub(super) fn wake_anyway(memory: &impl Memory, end: End) {
     memory.store(Word::Asleep(end), 0, Relaxed);
     memory.store(Word::Doorbell(end), RUNG, Relaxed);
-    memory.wake(end, u64::MAX);
+    memory.wake(end);
 }
 
 /// Ends `end`'s part with `state`, unless it has ended already.

@@ -96,6 +96,41 @@ fn a_dropped_producer_s_queued_sends_arrive_before_its_close() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_dropped_broadcast_consumer_gates_until_its_queued_receives_are_done() {
+    let tools = tools();
+    let delay = UserKernels::new(&tools).get("delay");
+    let (_busy_tx, mut busy_rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
+    let other = tools.stream.context().new_stream().unwrap();
+    busy_rx.borrow(&other, 8).unwrap();
+    let (mut tx, rx) = ends(&Scene::new().name("b"), small().slots(1).broadcast());
+    let (mut rx, mut received) = (receiving(rx, &tools, Wait::Spin), tools.alloc(200).unwrap());
+    tx.send(&filled(200, 1), LONG).unwrap();
+    delay.launch(&tools.stream, (1, 1), None, &[50_000_000]);
+    rx.recv_into(&tools.stream, &mut received).unwrap();
+    drop(rx);
+    (2..9).for_each(|seed| tx.send(&filled(200, seed), LONG).unwrap());
+    assert!(is_filled(&download(&tools, &received), 1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_drop_during_another_stream_s_capture_spares_it() {
+    let tools = tools();
+    let other = tools.stream.context().new_stream().unwrap();
+    let (sent, target) = (upload(&tools, 99, 1), tools.alloc(99).unwrap());
+    let (address, (mut tx, rx)) = (tools.address(&target), stream_ends(&tools, on_gpu(), Wait::Spin));
+    tx.send(&other, &sent).unwrap();
+    let graph = tools.capture(|| {
+        drop((tx, rx));
+        // SAFETY: the buffer has that length.
+        unsafe { tools.fill(address, 99, 2) }
+    });
+    graph.unwrap().launch().unwrap();
+    assert!(is_filled(&download(&tools, &target), 2));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn both_sides_send_first_on_one_hardware_queue_and_exit_without_closing() {
     let scene = Scene::new();
     let side = scene.role(|side| {

@@ -169,6 +169,34 @@ fn a_timeout_is_final_names_the_message_and_leaves_cuda_usable() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_send_queued_behind_a_failed_one_writes_nothing() {
+    let tools = tools();
+    let (tx, mut rx) = ends(&Scene::new().name("r"), on_gpu());
+    let mut tx = streaming(tx, &tools, Wait::Spin);
+    tx.set_timeout(SHORT);
+    // The fourth has room for one of its two slots, and the fifth finds that slot's credit cached.
+    let messages: Vec<_> =
+        (0..).zip([100, 100, 100, 500, 100]).map(|(seed, length)| upload(&tools, length, seed)).collect();
+    messages.iter().for_each(|message| _ = tx.send(&tools.stream, message));
+    fails!(tx.synchronize(), TimedOut, "message 3");
+    (0..3).for_each(|seed| assert_eq!(*rx.recv(LONG).unwrap(), filled(100, seed)));
+    assert_eq!(rx.peek(LONG).unwrap().len(), 500);
+    fails!(rx.recv(LONG), PeerDied);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_parked_broadcast_with_no_consumer_never_waits() {
+    let (tools, scene) = (tools(), Scene::lasting(LONG));
+    let tx = Producer::create(&scene.name("b"), on_gpu().slots(64).slot_bytes(16384).broadcast()).unwrap();
+    let (mut tx, message) = (streaming(tx, &tools, Wait::Park), upload(&tools, 1_000_000, 1));
+    tx.set_timeout(LONG * 2);
+    (0..50).for_each(|_| tx.send(&tools.stream, &message).unwrap());
+    tx.synchronize().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_write_behind_a_failed_reservation_is_never_taken_for_the_old_message() {
     let tools = tools();
     let (tx, mut rx) = ends(&Scene::new().name("r"), small().slots(1));
@@ -200,6 +228,7 @@ fn bad_arguments_are_refused_and_the_end_goes_on() {
     let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
     let mut buffer = upload(&tools, 100, 1);
     fails!(tx.send_with(&tools.stream, &Header::bytes(99), &[&buffer]), Invalid, "99 bytes");
+    fails!(tx.send(&tools.stream.context().per_thread_stream(), &buffer), Invalid, "per-thread");
     // SAFETY: the toolbox outlives the ends.
     fails!(tx.send(&unsafe { tools.raw_stream() }, &buffer), Invalid, "cudarc stream");
     tx.send(&tools.stream, &buffer)

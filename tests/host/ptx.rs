@@ -37,7 +37,7 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
             "recv" | "recv_lean" | "recv_small" | "recv_one" | "scatter" => receives.clone(),
             "ping_word" | "echo_word" | "ping_bytes" | "echo_bytes" => [&sends[..], &receives].concat(),
             "reserve" => [&WAITS[..], &TAKES_CREDIT].concat(),
-            "publish" => [&PUBLISHES[..], &TAKES_CREDIT].concat(),
+            "publish" => [&PUBLISHES[..], &[TAKES_CREDIT[0], TAKES_CREDIT[2]]].concat(),
             "borrow" => [&WAITS[..], &READS].concat(),
             "release" => [&RELEASES[..], &READS, &WAITS[2..]].concat(),
             "leave" => WAITS[2..].to_vec(),

@@ -54,7 +54,7 @@ pub struct RawStream(*mut c_void);
 impl RawStream {
     /// # Safety
     /// `handle` must be null (the default stream) or a stream in the primary context of the end's
-    /// GPU. It must live until the end has been called on another stream, or dropped.
+    /// GPU. It must live until the end is dropped, or has had an uncaptured call on another stream.
     ///
     /// If calls on it are captured, the graph must not be launched after the end is dropped, and each
     /// launch must be ordered with the end's other work: on the same stream, by events, or by waiting.

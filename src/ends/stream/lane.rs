@@ -18,6 +18,9 @@ use crate::memory::back_off;
 use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD_STREAM: usize = 2;
+
 struct Used {
     handle: StreamHandle,
     _alive: Option<Arc<dyn Any + Send + Sync>>,
@@ -116,6 +119,11 @@ impl Lane {
         }
         let _entered = self.end.gpu.enter()?;
         let handle = StreamHandle(stream.handle().cast());
+        if handle.0 as usize == PER_THREAD_STREAM {
+            return Err(Error::invalid(
+                "the per-thread default stream differs from thread to thread; use one of your own",
+            ));
+        }
         let is_capturing = handle.is_capturing()?;
         if let (true, Capture::Refused(why)) = (is_capturing, capture) {
             return Err(Error::invalid(format!("this call cannot be captured: {why}")));

@@ -13,7 +13,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 
 use super::{Edge, Memory, Word};
-use crate::layout::{End, Geometry, Label, ON_FUTEX, SlotHeader};
+use crate::layout::{ASLEEP, End, Geometry, Label, SlotHeader};
 
 const SLOT_BYTES: usize = 32;
 const SEATS: usize = 2;
@@ -162,12 +162,12 @@ impl Memory for Model {
     fn sleep(&self, end: End, _: Duration) {
         let page = &self.pages[end.0 as usize];
         let guard = page.futex.0.lock().unwrap();
-        if page.asleep.load(Relaxed) == ON_FUTEX {
+        if page.asleep.load(Relaxed) == ASLEEP {
             drop(page.futex.1.wait(guard));
         }
     }
 
-    fn wake(&self, end: End, _: u64) {
+    fn wake(&self, end: End) {
         let (lock, sleepers) = &self.pages[end.0 as usize].futex;
         let _guard = lock.lock().unwrap();
         sleepers.notify_all();
