@@ -30,6 +30,16 @@ pub fn force_peer_path() {
     FORCE_PEER_PATH.store(true, Relaxed);
 }
 
+/// The peer-access proof on one card. Two different words stand for a link that drops stores.
+pub fn link_is_proved(tools: &Toolbox, same_word: bool) -> bool {
+    let words = tools.alloc(16).expect("two words");
+    let near = tools.address(&words);
+    tools.stream.synchronize().expect("a working GPU");
+    // SAFETY: both words are in that buffer.
+    unsafe { crate::ends::stores_arrive((tools.gpu, near), (tools.gpu, near + if same_word { 0 } else { 8 })) }
+        .expect("a working GPU")
+}
+
 /// An end of a host ring for the CUDA header compiled as C++: its config holds host addresses.
 pub struct HostCodeEnd {
     pub config: RingConfig,

@@ -21,6 +21,9 @@ use crate::{Error, Gpu, Header, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
+const STALL_HINT: &str = ". If the peer is waiting for a later call of this process, that call may be stuck behind this wait: \
+    the first launch of any kernel and cudaFree always are, and so is work on a stream that shares a hardware queue";
+
 /// An end on its way from the CPU to a GPU.
 pub(crate) struct Handover {
     pub owner: Owner,
@@ -167,8 +170,7 @@ impl DeviceEnd {
         };
         let mut error = self.owner.explain(stop, Duration::from_nanos(failure.timeout_ns), awaited);
         if let Error::TimedOut { detail, .. } = &mut error {
-            detail.push_str(". The first launch of any kernel, and cudaFree, stall behind a pending wait: if one of ");
-            detail.push_str("them comes before the call that the peer is waiting for, move it ahead of the wait");
+            detail.push_str(STALL_HINT);
         }
         error
     }

@@ -23,6 +23,6 @@ pub use message::Message;
 pub(crate) use owner::Owner;
 pub use producer::Producer;
 #[cfg(feature = "internals")]
-pub(crate) use reach::FORCE_PEER_PATH;
+pub(crate) use reach::{FORCE_PEER_PATH, stores_arrive};
 pub use reservation::Reservation;
 pub use stream::*;

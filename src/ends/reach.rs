@@ -23,11 +23,21 @@ pub(super) fn reach(memory: &RingMemory, end: End, allocation: &Arc<Allocation>,
         return Ok(allocation.clone());
     }
     let reach = allocation.reach_from(gpu)?;
-    // Some platforms report peer access and then drop the stores, so pass a number there and back.
     let offset = memory.info.geometry.proof_offset(end) as u64;
+    // SAFETY: each GPU has the proof word mapped at that address, and it is this end's alone.
+    if unsafe { stores_arrive((gpu, reach.address + offset), (owner, allocation.address + offset)) }? {
+        return Ok(reach);
+    }
+    Err(topology::no_link(name, &gpu.uuid(), &owner.uuid(), "reports peer access, but its stores do not arrive"))
+}
+
+/// Some platforms report peer access and then drop the stores, so this passes a number there and back.
+///
+/// # Safety
+/// Each address must be a word that its GPU may read and write.
+pub(crate) unsafe fn stores_arrive((gpu, near): (Gpu, u64), (owner, far): (Gpu, u64)) -> Result<bool> {
     let (secret, mut answer) = (fork::process_token() >> 1, 0u64);
     let local = Scratch::new(gpu, 8, bytemuck::bytes_of(&secret))?;
-    let (near, far) = (reach.address + offset, allocation.address + offset);
     for (runner, to, from) in [(gpu, near, local.address), (owner, far, far), (gpu, local.address, near)] {
         let _entered = runner.enter_aside()?;
         // SAFETY: each address is a word that `runner` has mapped, and the kernel is done before they go.
@@ -42,13 +52,5 @@ pub(super) fn reach(memory: &RingMemory, end: End, allocation: &Arc<Allocation>,
     }
     // SAFETY: the scratch memory is one word.
     unsafe { gpu.read(local.address, bytemuck::bytes_of_mut(&mut answer)) }?;
-    if answer != secret + 3 {
-        return Err(topology::no_link(
-            name,
-            &gpu.uuid(),
-            &owner.uuid(),
-            "reports peer access, but its stores do not arrive",
-        ));
-    }
-    Ok(reach)
+    Ok(answer == secret + 3)
 }

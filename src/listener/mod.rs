@@ -144,7 +144,7 @@ impl Listener {
             match (timeout.checked_sub(waited), nap) {
                 (None, _) => return Err(self.timed_out(timeout, "waiting for a client or a message")),
                 // Many GPU rings take long to poll, and an idle listener must stay cheap all the same.
-                (Some(left), Some(nap)) => self.sleep(nap.max((polling.elapsed() * 200).min(waited / 16)).min(left)),
+                (Some(left), Some(nap)) => self.sleep(nap.max((polling.elapsed() * 200).min(waited / 8)).min(left)),
                 (Some(_), None) => {}
             }
         }

@@ -56,16 +56,14 @@ fn a_slot_frees_only_after_its_late_reader_and_a_source_may_be_dropped_at_once()
         let (mut tx, mut rx) = stream_ends(&tools, on_gpu().slots(1), wait);
         let sources: Vec<_> = (0..20).map(|seed| upload(&tools, 256, seed)).collect();
         tools.stream.synchronize().unwrap();
-        for seed in 0..20 {
+        for ((seed, source), stream) in (0..).zip(sources).zip(senders.iter().cycle()) {
+            tx.send(stream, &source).unwrap();
+            drop(source);
+            drop(stream.alloc_zeros::<u8>(256).unwrap());
             let slot = rx.borrow(&tools.stream, 256).unwrap();
             delay.launch(&tools.stream, (1, 1), None, &[500_000]);
             // SAFETY: the slot has that length.
             unsafe { tools.check(slot.address(), 256, seed) }.unwrap();
-        }
-        for (source, stream) in sources.into_iter().zip(senders.iter().cycle()) {
-            tx.send(stream, &source).unwrap();
-            drop(source);
-            drop(stream.alloc_zeros::<u8>(256).unwrap());
         }
         rx.synchronize().and(tx.synchronize()).unwrap();
         tools.verdict().unwrap();

@@ -236,3 +236,9 @@ fn bad_arguments_are_refused_and_the_end_goes_on() {
         .and_then(|()| rx.synchronize())
         .unwrap();
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_proof_of_peer_access_fails_when_stores_go_astray() {
+    assert_eq!([true, false].map(|same_word| warpring::internals::link_is_proved(&tools(), same_word)), [true, false]);
+}

@@ -1,10 +1,10 @@
 //! The `warpring` command, on host memory.
 
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use serde_json::{Value, json};
 use warpring::{Consumer, Listener, Producer};
 
@@ -127,7 +127,11 @@ fn ctrl_c_ends_an_empty_receive_and_a_full_send_and_leaves_nothing() {
     let scene = Scene::new();
     let (ring, output) = (scene.name("r"), scene.name("out"));
     for arguments in [&["recv", &ring, "-o", &output][..], &["send", &ring, "/dev/zero"]] {
-        let mut waiter = start(arguments);
+        let mut waiter = command(arguments);
+        // A shell starts background jobs with SIGINT ignored.
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe { waiter.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigDfl).map(drop)?)) };
+        let mut waiter = waiter.spawn().unwrap();
         wait_for_name(&ring);
         eventually("it waits", || json(&["inspect", &ring])["peers"][0]["waiting"] == true);
         kill(nix::unistd::Pid::from_raw(waiter.id() as i32), Signal::SIGINT).unwrap();

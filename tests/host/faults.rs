@@ -116,6 +116,24 @@ fn a_panicking_producer_is_no_orderly_close() {
 }
 
 #[test]
+fn sigint_ends_a_wait_for_a_name() {
+    let scene = Scene::new();
+    let opener = scene.role(|_| {
+        // A shell starts background jobs with SIGINT ignored.
+        // SAFETY: no handler runs.
+        unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }.unwrap();
+        say("opening");
+        _ = Consumer::open(&scene.name("never"), Duration::MAX);
+    });
+    let mut opener = opener.start("");
+    opener.hear();
+    std::thread::sleep(SHORT);
+    assert!(opener.is_running());
+    opener.signal(Signal::SIGINT);
+    eventually("the opener ends", || !opener.is_running());
+}
+
+#[test]
 fn other_signals_change_nothing() {
     let scene = Scene::new();
     scene.alone(|| {

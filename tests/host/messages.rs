@@ -166,6 +166,7 @@ fn a_close_waits_for_a_late_consumer_and_reports_what_would_be_lost() {
 }
 
 #[test]
+#[ignore = "needs 5 GiB of memory"]
 fn a_message_over_4_gib_arrives_whole() {
     let (mut tx, mut rx) = ends(&Scene::new().name("r"), RingSpec::new().slots(4).slot_bytes(1 << 20));
     // One odd-sized block many times over, so that a wrapped offset shows without 4 GiB of source.
