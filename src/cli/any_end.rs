@@ -44,9 +44,7 @@ fn group_for(bytes: usize) -> (u32, u32) {
     )
 }
 
-fn tools_for(drive: Drive, tools: Option<&Toolbox>) -> Outcome<&Toolbox> {
-    Ok(tools.ok_or_else(|| format!("a {} end needs a GPU", drive.name()))?)
-}
+const NO_TOOLS: &str = "only a CPU end works without a GPU";
 
 pub enum AnyProducer<'a> {
     Cpu(Producer, Duration),
@@ -56,16 +54,15 @@ pub enum AnyProducer<'a> {
 
 impl<'a> AnyProducer<'a> {
     pub fn new(end: Producer, drive: Drive, tools: Option<&'a Toolbox>, timeout: Duration) -> Outcome<Self> {
-        if drive == Drive::Cpu {
-            return Ok(Self::Cpu(end, timeout));
-        }
-        let tools = tools_for(drive, tools)?;
-        if drive != Drive::Kernel {
-            return Ok(Self::Stream(end.for_streams_with(&tools.gpu, drive.options(timeout))?.into(), tools));
-        }
-        let mut end = end.for_kernels(&tools.gpu)?;
-        end.set_timeout(timeout);
-        Ok(Self::Kernel(end, tools))
+        Ok(match (drive, tools.ok_or(NO_TOOLS)) {
+            (Drive::Cpu, _) => Self::Cpu(end, timeout),
+            (Drive::Kernel, tools) => {
+                let mut end = end.for_kernels(&tools?.gpu)?;
+                end.set_timeout(timeout);
+                Self::Kernel(end, tools?)
+            }
+            (_, tools) => Self::Stream(end.for_streams_with(&tools?.gpu, drive.options(timeout))?.into(), tools?),
+        })
     }
 
     /// A `tag` of zero is none.
@@ -112,16 +109,15 @@ pub enum AnyConsumer<'a> {
 
 impl<'a> AnyConsumer<'a> {
     pub fn new(end: Consumer, drive: Drive, tools: Option<&'a Toolbox>, timeout: Duration) -> Outcome<Self> {
-        if drive == Drive::Cpu {
-            return Ok(Self::Cpu(end, timeout));
-        }
-        let tools = tools_for(drive, tools)?;
-        if drive != Drive::Kernel {
-            return Ok(Self::Stream(end.for_streams_with(&tools.gpu, drive.options(timeout))?.into(), tools));
-        }
-        let mut end = end.for_kernels(&tools.gpu)?;
-        end.set_timeout(timeout);
-        Ok(Self::Kernel(end, tools))
+        Ok(match (drive, tools.ok_or(NO_TOOLS)) {
+            (Drive::Cpu, _) => Self::Cpu(end, timeout),
+            (Drive::Kernel, tools) => {
+                let mut end = end.for_kernels(&tools?.gpu)?;
+                end.set_timeout(timeout);
+                Self::Kernel(end, tools?)
+            }
+            (_, tools) => Self::Stream(end.for_streams_with(&tools?.gpu, drive.options(timeout))?.into(), tools?),
+        })
     }
 
     /// Receives a message of exactly `bytes`.

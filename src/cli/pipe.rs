@@ -27,7 +27,7 @@ struct Ring {
     /// How long to wait for the other side, each time
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = values::seconds)]
     timeout: Duration,
-    /// Where the ring lives. With `auto`, the other side's choice holds if it starts first
+    /// Where the ring lives, if this side starts first
     #[arg(long, value_enum, default_value = "auto")]
     memory: Memory,
 }
@@ -70,11 +70,8 @@ impl Ring {
     }
 
     fn progress(&self, info: &RingInfo, total: Option<u64>) -> Outcome<ProgressBar> {
-        match (self.memory, info.gpu_uuid()) {
-            (Memory::Host, Some(_)) | (Memory::Gpu, None) => {
-                return Err(format!("--memory differs from the other side's {info}").into());
-            }
-            _ => {}
+        if matches!((self.memory, info.gpu_uuid()), (Memory::Host, Some(_)) | (Memory::Gpu, None)) {
+            eprintln!("warpring: --memory has no effect, since the other side has created {info}");
         }
         let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
         let template = if total.is_some() {
