@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::observe::{Sighting, look, names};
-use super::{Format, Outcome};
+use super::{Format, Outcome, complain};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -14,8 +14,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn list(format: &Format) -> Outcome {
-    let look_or_warn =
-        |name: String| look(&name, false).inspect_err(|error| eprintln!("warpring: {error}")).ok().flatten();
+    let look_or_warn = |name: String| look(&name, false).inspect_err(|error| complain(error)).ok().flatten();
     let live: Vec<_> = names()?.into_iter().filter_map(look_or_warn).collect();
     format.print(&live.iter().map(Sighting::summary).collect(), || live.iter().map(headline).collect())
 }

@@ -69,6 +69,17 @@ impl Format {
     }
 }
 
+/// A line on standard error, from the first process only.
+fn note(text: impl std::fmt::Display) {
+    if !pair::is_second() {
+        _ = writeln!(std::io::stderr(), "{text}");
+    }
+}
+
+fn complain(error: impl std::fmt::Display) {
+    _ = writeln!(std::io::stderr(), "warpring{}: {error}", if pair::is_second() { " (second process)" } else { "" });
+}
+
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Pingpong(arguments) => pingpong::run(&arguments),
@@ -84,7 +95,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             if !error.is::<mps::AlreadyReported>() {
-                eprintln!("warpring{}: {error}", if pair::is_second() { " (second process)" } else { "" });
+                complain(error);
             }
             ExitCode::FAILURE
         }

@@ -1,10 +1,10 @@
 use serde_json::json;
 
-use super::pair::{self, Pair};
+use super::pair::Pair;
 use super::round_trip::Rounds;
 use super::toolbox::Toolbox;
 use super::values::{self, HandleKind, Memory, show_size};
-use super::{Format, Outcome, mps};
+use super::{Format, Outcome, mps, note};
 use crate::{Gpu, RingSpec};
 
 /// Spinning kernels that take turns on one GPU need about 4.5 ms for a round trip.
@@ -46,16 +46,15 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         Ok(count) => Ok(choose_devices(arguments.devices, count)?),
         Err(why) => Err(why),
     };
-    let note = |text: &str| (!pair::is_second()).then(|| eprintln!("{text}"));
     let mut rounds =
         Rounds { bytes: arguments.size, count: arguments.rounds.unwrap_or(default_rounds(arguments.size)) };
     match &devices {
-        Err(why) => note(&format!("Using host memory and two CPU threads ({why}).")),
-        Ok([first, second]) if first != second => note(&format!("Using resident kernels on {first:?} and {second:?}.")),
-        Ok([gpu, _]) if gpu.is_under_mps() => note(&format!("Using resident kernels on {gpu:?}, under MPS.")),
+        Err(why) => note(format!("Using host memory and two CPU threads ({why}).")),
+        Ok([first, second]) if first != second => note(format!("Using resident kernels on {first:?} and {second:?}.")),
+        Ok([gpu, _]) if gpu.is_under_mps() => note(format!("Using resident kernels on {gpu:?}, under MPS.")),
         Ok([gpu, _]) => {
             rounds.count = rounds.count.min(MOST_TIME_SLICED_ROUNDS);
-            note(&format!(
+            note(format!(
                 "Using resident kernels on {gpu:?}, time-sliced, for {} rounds. This is slow because each spinning kernel \
                  keeps the GPU for a whole time slice. Add --mps to let them run together; stream ends park instead.",
                 rounds.count
@@ -92,8 +91,7 @@ fn choose_devices(asked: Option<[usize; 2]>, count: usize) -> Outcome<[Gpu; 2]> 
     let [first, second] = asked.unwrap_or([0, usize::from(count > 1)]);
     let [first, second] = [Gpu::new(first)?, Gpu::new(second)?];
     if asked.is_none() && first != second && !(first.can_access(&second) && second.can_access(&first)) {
-        (!pair::is_second())
-            .then(|| eprintln!("{first:?} and {second:?} have no peer access, so only the first is used."));
+        note(format!("{first:?} and {second:?} have no peer access, so only the first is used."));
         return Ok([first; 2]);
     }
     Ok([first, second])

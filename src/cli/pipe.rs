@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,13 +13,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
 
-use super::Outcome;
 use super::values::{self, Memory};
+use super::{Outcome, note};
 use crate::meet::Name;
 use crate::os::socket;
 use crate::{Consumer, Error, Header, Producer, RingInfo, RingSpec};
 
 const SLOT_BYTES: usize = 1 << 20;
+/// The tag of the empty message that follows the data. The receiver releases it only once its output
+/// is complete, so the sender's success means that too.
+const END_TAG: u64 = u64::from_le_bytes(*b"pipe end");
 
 #[derive(clap::Args)]
 struct Ring {
@@ -71,8 +75,9 @@ impl Ring {
 
     fn progress(&self, info: &RingInfo, total: Option<u64>) -> Outcome<ProgressBar> {
         if matches!((self.memory, info.gpu_uuid()), (Memory::Host, Some(_)) | (Memory::Gpu, None)) {
-            eprintln!("warpring: --memory has no effect, since the other side has created {info}");
+            note("--memory has no effect, since the other side has created the ring.");
         }
+        note(format_args!("Using {info}."));
         let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
         let template = if total.is_some() {
             "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}"
@@ -80,7 +85,6 @@ impl Ring {
             "{bytes} {bytes_per_sec}"
         };
         bar.set_style(ProgressStyle::with_template(template)?);
-        bar.println(format!("Using {info}."));
         Ok(bar)
     }
 }
@@ -116,7 +120,7 @@ pub(super) fn send(arguments: &SendArguments) -> Outcome {
                 Err(error) => return Err(unreadable(error).into()),
             }
         }
-        // The receiver releases a slot only after it has written it out.
+        tx.send_with(&Header::bytes(0).with_tag(END_TAG), &[], ring.timeout)?;
         tx.flush(ring.timeout)?;
         progress.finish();
         Ok(())
@@ -136,25 +140,28 @@ pub(super) fn recv(arguments: &RecvArguments) -> Outcome {
     let mut rx = ring.meet(Consumer::create, Consumer::open)?;
     let progress = ring.progress(rx.info(), None)?;
     loop {
-        let length = match rx.peek(ring.timeout) {
-            Err(Error::Closed { .. }) => break,
-            header => header?.len(),
+        let header = match rx.peek(ring.timeout) {
+            Err(Error::Closed { .. }) => return output.finish(),
+            header => header?,
         };
-        if length > rx.info().slot_bytes() {
+        let is_end = header.is_empty() && header.tag() == Some(END_TAG);
+        if header.len() > rx.info().slot_bytes() {
             output.write(&rx.recv(ring.timeout)?)?;
         } else {
             let lease = rx.borrow(ring.timeout)?;
             // A slot that stays unreleased tells the sender that its bytes did not get through.
-            if let Err(error) = output.write(&lease) {
+            if let Err(error) = if is_end { output.finish() } else { output.write(&lease) } {
                 std::mem::forget(lease);
                 return Err(error);
             }
             lease.release()?;
         }
-        progress.inc(length as u64);
+        progress.inc(header.len() as u64);
+        if is_end {
+            progress.finish();
+            return Ok(());
+        }
     }
-    progress.finish();
-    output.finish()
 }
 
 /// A regular file is written with no name and gets one at the end, so a cut stream neither passes for
@@ -177,18 +184,24 @@ impl Output {
         };
         let name = format!("{path:?}");
         let unwritable = |error: io::Error| format!("cannot write {name}: {error}");
-        let existing = std::fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|about| !about.is_file())
-            || path.starts_with("/dev/stdout")
-            || path.starts_with("/dev/fd")
-        {
+        let existing = match std::fs::metadata(path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound || path.as_os_str().as_bytes().ends_with(b"/") => {
+                return Err(unwritable(error).into());
+            }
+            about => about.ok(),
+        };
+        let is_descriptor =
+            ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
+        if is_descriptor || existing.as_ref().is_some_and(|about| !about.is_file()) {
             return Ok(Self {
                 file: File::options().append(true).open(path).map_err(unwritable)?,
                 name,
                 pending: None,
             });
         }
-        let destination = std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        // A link is written through, even if nothing is there yet.
+        let follow = |link: &PathBuf| Some(link.with_file_name("").join(std::fs::read_link(link).ok()?));
+        let destination = std::iter::successors(Some(path.to_owned()), follow).take(40).last().unwrap_or_default();
         let temporary = destination.with_file_name(format!(".warpring-{:x}.partial", crate::os::fork::process_token()));
         let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         // Some file systems have no nameless files.
@@ -202,15 +215,16 @@ impl Output {
         Ok(self.file.write_all(bytes).map_err(|error| format!("cannot write {}: {error}", self.name))?)
     }
 
-    fn finish(mut self) -> Outcome {
-        let Some((temporary, destination)) = self.pending.take() else { return Ok(()) };
-        if self.file.metadata()?.nlink() == 0 {
-            let nameless = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
-            linkat(AT_FDCWD, &nameless, AT_FDCWD, &temporary, AtFlags::AT_SYMLINK_FOLLOW)
-                .map_err(|errno| format!("cannot write {}: {errno}", self.name))?;
-        }
-        Ok(std::fs::rename(&temporary, destination)
-            .map_err(|error| format!("cannot move {temporary:?} to {}: {error}", self.name))?)
+    fn finish(&mut self) -> Outcome {
+        let Some((temporary, destination)) = &self.pending else { return Ok(()) };
+        let place = || -> io::Result<()> {
+            if self.file.metadata()?.nlink() == 0 {
+                let nameless = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+                linkat(AT_FDCWD, &nameless, AT_FDCWD, temporary, AtFlags::AT_SYMLINK_FOLLOW)?;
+            }
+            std::fs::rename(temporary, destination)
+        };
+        Ok(place().map_err(|error| format!("cannot write {}: {error}", self.name))?)
     }
 }
 

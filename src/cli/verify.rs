@@ -6,11 +6,12 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::any_end::{AnyConsumer, AnyProducer, Drive};
+use super::mps::AlreadyReported;
 use super::pair::{Pair, TIMEOUT};
 use super::pattern::{filled, is_filled};
 use super::toolbox::Toolbox;
 use super::values::gpu_count;
-use super::{Format, Outcome};
+use super::{Format, Outcome, complain};
 use crate::{Channel, Error, Handles, RingSpec};
 
 /// Empty, packets, one slot, several, and more than the ring's 8 slots of 4 KiB.
@@ -76,12 +77,20 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     let mut results = Vec::new();
     for path in paths {
         let small = RingSpec::new().slots(8).slot_bytes(4096);
-        if pair.is_first() {
-            let channel = pair.channel(path.handles.map_or(small, |handles| small.gpu(path.to).handles(handles)))?;
-            results.push((path, receive(channel, path, tools.get(path.to)).err().map(|error| error.to_string())));
-        } else if let Err(error) = send(pair.channel(small)?, path, tools.get(path.from)) {
-            // The first process sees this path fail too, and the other paths still get their turn.
-            eprintln!("warpring (second process): {error}");
+        let spec =
+            path.handles.filter(|_| pair.is_first()).map_or(small, |handles| small.gpu(path.to).handles(handles));
+        let outcome = pair.channel(spec).and_then(|channel| {
+            if pair.is_first() {
+                receive(channel, path, tools.get(path.to))
+            } else {
+                send(channel, path, tools.get(path.from))
+            }
+        });
+        // Each process sees the path fail, in its set-up too, and the other paths still get their turn.
+        match outcome {
+            Err(error) if error.is::<AlreadyReported>() => return Err(error),
+            Err(error) if !pair.is_first() => complain(error),
+            outcome => results.push((path, outcome.err().map(|error| error.to_string()))),
         }
         progress.inc(1);
     }
@@ -89,12 +98,12 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     if !pair.is_first() {
         return Ok(());
     }
-    pair.finish()?;
+    let finished = pair.finish();
     let failed = results.iter().filter(|(_, error)| error.is_some()).count();
     let missing_gpu = gpus.err().filter(|_| !arguments.allow_host_only);
-    report(&arguments.format, &results, tools.len(), failed == 0 && missing_gpu.is_none())?;
+    report(&arguments.format, &results, tools.len(), failed == 0 && missing_gpu.is_none() && finished.is_ok())?;
     match (failed, missing_gpu) {
-        (0, None) => Ok(()),
+        (0, None) => finished,
         (0, Some(error)) => {
             Err(format!("{error}; only host memory was checked, which --allow-host-only accepts").into())
         }

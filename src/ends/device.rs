@@ -206,7 +206,10 @@ impl Drop for DeviceEnd {
         }
         let passed = last_stream.and_then(|stream| leave_in_order(self.gpu, &self.config, &owner, stream).ok());
         // A producer's close must follow its last stamp, however long the rest is put off.
-        let (producer, _consumer) = if owner.end().is_producer() { (Some(owner), None) } else { (None, Some(owner)) };
+        let (producer, mut consumer) =
+            if owner.end().is_producer() { (Some(owner), None) } else { (None, Some(owner)) };
+        // A kernel that receives in a loop stops only once its producer does.
+        consumer.take_if(|_| passed.is_none());
         reclaim::retire(self.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop((producer, resources)));
     }
 }

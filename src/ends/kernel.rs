@@ -8,7 +8,8 @@ use crate::{Result, RingConfig, RingInfo};
 ///
 /// Dropping it makes their waits fail, and its memory stays until they have finished. The consumer
 /// hears of a drop only once the GPU is known to be done with it, which can be as late as the drop of
-/// this process's last kernel end; [`close`](Self::close) tells it at once.
+/// this process's last kernel end; [`close`](Self::close) tells it at once. A drop may wait for the
+/// kernels, so one that sends for ever must have a way to stop: it need never meet a wait.
 pub struct KernelProducer(DeviceEnd);
 
 /// The receiving end of a ring, driven by your own kernels through `warpring.cuh`.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 
-use crate::layout::{ASLEEP, End};
+use crate::layout::{ASLEEP, Driver, End};
 use crate::meet::{Attachment, Shared};
 use crate::os::fork::ParentOnly;
 use crate::protocol::{peer_status, poll_slot};
@@ -60,7 +60,9 @@ impl Clients {
         let memory = &*inbound.memory;
         // An error counts too: the receive that follows reports it.
         let has_news = peer_status(memory, End::CONSUMER).is_err()
-            || !matches!(poll_slot(memory, inbound.cursor.load(Relaxed)), Ok(None));
+            || (!matches!(poll_slot(memory, inbound.cursor.load(Relaxed)), Ok(None))
+                // Kernels keep their cursor to themselves.
+                && memory.page(End::CONSUMER).driver() != Some(Driver::Kernel));
         has_news.then(|| {
             self.hot = index;
             client.id

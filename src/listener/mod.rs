@@ -31,7 +31,8 @@ const HOT_ROUNDS: u32 = 8;
 #[non_exhaustive]
 pub enum Event {
     /// A new client, with a number that is never used again. The listener waits on it until the
-    /// channel's consumer is dropped, whatever drives that consumer by then.
+    /// channel's consumer is dropped. That consumer may be handed to streams; of one that is handed to
+    /// kernels, only the client's leaving is reported.
     Joined(u64, Channel),
     /// This client's next receive has something to find: the start of a message, or the error that
     /// says it has left. The event repeats until that is dealt with.
@@ -46,15 +47,16 @@ pub enum Event {
 /// let (mut clients, timeout) = (HashMap::new(), Duration::from_secs(1));
 /// let mut listener = Listener::bind("echo", RingSpec::new())?;
 /// loop {
-///     match listener.wait(Duration::MAX)? {
-///         Event::Joined(id, channel) => _ = clients.insert(id, channel),
-///         Event::Ready(id) => {
+///     match listener.wait(Duration::MAX) {
+///         Ok(Event::Joined(id, channel)) => _ = clients.insert(id, channel),
+///         Ok(Event::Ready(id)) => {
 ///             let client = clients.get_mut(&id).unwrap();
 ///             if client.recv(timeout).and_then(|request| client.send(&request, timeout)).is_err() {
 ///                 clients.remove(&id);
 ///             }
 ///         }
-///         _ => {}
+///         Ok(_) => {}
+///         Err(error) => eprintln!("a client was turned away: {error}"),
 ///     }
 /// }
 /// # Ok::<(), warpring::Error>(())
@@ -108,6 +110,9 @@ impl Listener {
 
     /// Waits for a new client, or for news from any that it has announced. Clients are served in
     /// turn, so a busy one starves nobody.
+    ///
+    /// If there is no memory or descriptor for a new client's ring, that client is refused and the
+    /// error returned. The listener and its other clients go on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Event> {
         self.refuse_forked()?;
         if let Some(joined) = self.announce()? {

@@ -85,6 +85,8 @@ impl Claim {
                 None => std::thread::sleep(Duration::from_millis(2)),
             }
         };
+        // A killed holder's note is still in it.
+        _ = nix::unistd::ftruncate(&lock, 0);
         let claim = Self { name, lock };
         claim.remove_socket()?;
         Ok(claim)
@@ -100,7 +102,6 @@ impl Claim {
 
     /// Says which descriptor holds the host page, so that `inspect` can read a stopped process's ring.
     pub fn record_page(&self, file: &Fd) {
-        _ = nix::unistd::ftruncate(&self.lock, 0);
         _ = nix::unistd::write(&self.lock, file.raw().to_string().as_bytes());
     }
 

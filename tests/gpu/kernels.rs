@@ -48,6 +48,20 @@ fn a_kernel_s_wait_times_out_and_a_drop_releases_it() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn dropping_a_kernel_consumer_in_steady_traffic_stops_both_sides() {
+    let (tools, scene) = (tools(), Scene::lasting(LONG));
+    let (kernel, results) = (UserKernels::new(&tools).get("soak_recv"), tools.stream.alloc_zeros::<u64>(3).unwrap());
+    let (mut tx, rx) = ends(&scene.name("r"), small().slots(64));
+    let rx = rx.for_kernels(&tools.gpu).unwrap();
+    kernel.launch(&tools.stream, (1, 1), Some(rx.config()), &[tools.address(&results)]);
+    let producer = std::thread::spawn(move || (0..).try_for_each(|_: u64| tx.send(b"x", LONG)));
+    std::thread::sleep(SHORT);
+    drop(rx);
+    fails!(producer.join().unwrap(), Closed);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_slot_frees_only_after_its_late_reader_and_a_source_may_be_dropped_at_once() {
     let tools = tools();
     let delay = UserKernels::new(&tools).get("delay");

@@ -66,7 +66,7 @@ fn pingpong_reports_its_stable_keys_and_says_which_memory_it_chose() {
 fn bad_flags_and_missing_things_name_their_cause() {
     let scene = Scene::new();
     let ring = scene.name("r");
-    let cases: [(&[&str], &str); 13] = [
+    let cases: [(&[&str], &str); 15] = [
         (&["pingpong", "--memory", "gpu"], "no usable GPU"),
         (&["pingpong", "--memory", "host", "--mps"], "are for GPU memory"),
         (&["pingpong", "--size", "lots"], "not a size"),
@@ -79,6 +79,8 @@ fn bad_flags_and_missing_things_name_their_cause() {
         (&["send", &ring, "--timeout", "0.05"], "waiting for a consumer"),
         (&["recv", &ring, "--timeout", "soon"], "number of seconds"),
         (&["recv", &ring, "-o", "/no/such/folder/file"], "cannot write"),
+        (&["recv", &ring, "-o", "no-such-folder/"], "cannot write"),
+        (&["recv", &ring, "-o", &"n".repeat(300)], "too long"),
         (&["inspect", &ring], "no live ring"),
     ];
     cases.into_iter().for_each(|(arguments, text)| fails_saying(start(arguments), text));
@@ -120,6 +122,39 @@ fn a_cut_stream_fails_on_the_other_side_and_spares_the_old_file() {
     sender.stdin.take().unwrap().write_all(b"lost").unwrap();
     fails_saying(receiver, "No space left");
     fails_saying(sender, "consumer");
+}
+
+#[test]
+fn a_sender_fails_if_its_receiver_goes_after_the_last_byte_and_before_the_end() {
+    let scene = Scene::new();
+    let (ring, output) = (scene.name("r"), scene.name("out"));
+    let (mut receiver, mut sender) = (start(&["recv", &ring, "-o", &output]), start(&["send", &ring]));
+    sender.stdin.as_mut().unwrap().write_all(b"all of it").unwrap();
+    wait_for_name(&ring);
+    eventually("the bytes are taken", || {
+        let report = json(&["inspect", &ring]);
+        report["peers"][0]["driver"] == "cpu" && report["filled_slots"] == 0 && report["peers"][1]["waiting"] == true
+    });
+    receiver.kill().and_then(|()| receiver.wait()).unwrap();
+    fails_saying(sender, "died");
+}
+
+#[test]
+fn output_goes_through_a_link_and_is_added_to_a_descriptor() {
+    let scene = Scene::new();
+    let (ring, link, log) = (scene.name("r"), scene.name("link"), scene.name("log"));
+    std::os::unix::fs::symlink("target", &link).unwrap();
+    std::fs::write(&log, "old\n").unwrap();
+    for output in [&link, "/dev/stderr"] {
+        let appended = std::fs::File::options().append(true).open(&log).unwrap();
+        let receiver = command(&["recv", &ring, "-o", output]).stderr(appended).spawn().unwrap();
+        let mut sender = start(&["send", &ring]);
+        sender.stdin.take().unwrap().write_all(b"new").unwrap();
+        _ = [sender, receiver].map(succeeds);
+    }
+    assert_eq!(std::fs::read(scene.name("target")).unwrap(), b"new");
+    let log = std::fs::read_to_string(log).unwrap();
+    assert!(log.starts_with("old\nUsing ring") && log.ends_with("in host memory.\nnew"), "{log}");
 }
 
 #[test]

@@ -230,6 +230,19 @@ fn a_living_child_does_not_hide_its_parent_s_death() {
     Producer::create(&scene.name("r"), small()).unwrap();
 }
 
+/// It counts the thread's own time on a core, which a busy machine does not lengthen.
+#[test]
+fn a_wait_on_an_empty_or_full_ring_sleeps() {
+    use nix::sys::resource::{UsageWho, getrusage};
+    use nix::sys::time::TimeValLike;
+    let used = || getrusage(UsageWho::RUSAGE_THREAD).map(|usage| usage.user_time() + usage.system_time()).unwrap();
+    let (mut tx, mut rx) = ends(&Scene::new().name("r"), small().slots(1));
+    let (before, second) = (used(), Duration::from_secs(1));
+    fails!(rx.recv(second), TimedOut);
+    fails!(tx.send(b"x", second).and_then(|()| tx.send(b"x", second)), TimedOut);
+    assert!((used() - before).num_milliseconds() < 20, "over 1% of a core");
+}
+
 #[test]
 fn both_ends_on_one_core_lose_no_wake_up() {
     let scene = Scene::new();

@@ -218,5 +218,6 @@ fn a_peer_that_shares_only_the_directory_and_has_no_dev_shm_works() {
     ]);
     let mut contained = command.spawn().unwrap();
     assert_eq!(*rx.recv(LONG).unwrap(), *b"contained\n");
+    assert!(rx.recv(LONG).unwrap().is_empty());
     assert!(contained.wait().unwrap().success());
 }

@@ -17,7 +17,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The smallest service that does the job, as in iceoryx2's own latency benchmark.
     let service = |way: &str| -> Result<_, Box<dyn Error>> {
         let builder = node.service_builder(&format!("{way}-{run}").as_str().try_into()?).publish_subscribe::<u64>();
-        Ok(builder.max_publishers(1).max_subscribers(1).history_size(0).subscriber_max_buffer_size(1).open_or_create()?)
+        Ok(builder
+            .max_publishers(1)
+            .max_subscribers(1)
+            .history_size(0)
+            .subscriber_max_buffer_size(1)
+            .open_or_create()?)
     };
     let (ping, pong) = (service("ping")?, service("pong")?);
     let (outbound, inbound) = if child.is_some() { (ping, pong) } else { (pong, ping) };

@@ -14,7 +14,7 @@ use super::pair::Pair;
 use super::round_trip::Rounds;
 use super::toolbox::Toolbox;
 use super::values::{gpu_count, show_size};
-use super::{Format, Outcome, mps};
+use super::{Format, Outcome, mps, note};
 use crate::{Channel, RingSpec, StreamConsumer, StreamOptions, StreamProducer};
 
 const KIB: usize = 1 << 10;
@@ -131,7 +131,7 @@ fn choose_cases(asked: &[Case]) -> Outcome<Vec<Case>> {
     cases.retain(|case| asked.is_empty() || asked.contains(case));
     match cases.iter().any(|&case| case != Case::Host).then(gpu_count) {
         Some(Err(error)) if asked.is_empty() => {
-            (!super::pair::is_second()).then(|| eprintln!("Running only the `host` case ({error})."));
+            note(format!("Running only the `host` case ({error})."));
             Ok(vec![Case::Host])
         }
         Some(Err(error)) => Err(error.into()),
