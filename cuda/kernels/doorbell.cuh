@@ -25,7 +25,14 @@ WARPRING_FN void rearm_consumer(const RingConfig& ring, u64 cursor) {
 
 // It goes by the gates alone: nobody rings for a stamp that one of our own teams has yet to store.
 WARPRING_FN void rearm_producer(const RingConfig& ring, u64 cursor) {
+  // Usually only the last few slots are taken, so the search starts from there.
   u32 free = 0, taken = ring.capacity;
+  for (u32 step = 1; step <= taken && free == 0; step *= 2) {
+    if (are_gates_open(ring, cursor + taken - step))
+      free = taken - step + 1;
+    else
+      taken -= step;
+  }
   while (free < taken) {
     const u32 middle = (free + taken) / 2;
     if (are_gates_open(ring, cursor + middle))

@@ -116,7 +116,7 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
     if (Spans::is_lean || index >= transfer.pieces) break;
     piece = piece_of<Spans>(ring, transfer, index);
   }
-  if (owes_ring) ring_last(ring);
+  if (owes_ring) ring_last(ring, transfer);
   if (is_doorman<Spans>(transfer)) rearm_consumer(ring, state.cursor + transfer.resume);
 }
 

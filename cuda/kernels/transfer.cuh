@@ -149,9 +149,10 @@ WARPRING_FN bool advance(const RingConfig& ring, const Transfer& transfer, const
   return true;
 }
 
-// One team finds out whether the peer has gone quiet; that read would queue up if all made it.
-WARPRING_FN void ring_last(const RingConfig& ring) {
-  if (Team::index() == 0)
+// One team finds out whether the peer has gone quiet; that read would queue up if all made it. The
+// peer of an end that parks is not likely to.
+WARPRING_FN void ring_last(const RingConfig& ring, const Transfer& transfer) {
+  if (Team::index() == 0 && !transfer.parked)
     notify(ring);
   else
     ring_doorbell(ring);

@@ -63,7 +63,7 @@ impl Consumer {
     }
 
     /// Receives the next message, which must be exactly as long as `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn recv_into(&mut self, buffer: &mut [u8], timeout: Duration) -> Result<Header> {
         self.cpu.enter()?;
         let memory = self.cpu.owner.memory();

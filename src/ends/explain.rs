@@ -69,6 +69,9 @@ fn describe_wait(memory: &RingMemory, end: End, awaited: Awaited) -> String {
 }
 
 fn stalled(memory: &RingMemory, position: u64) -> String {
+    if !memory.info.is_broadcast() && memory.page(End::CONSUMER).pid.load(Relaxed) == 0 {
+        return "no consumer has come".into();
+    }
     let slot = memory.info.geometry.slot_of(position);
     let mut late: Vec<_> = peers(memory, End::PRODUCER).collect();
     // After a device's wait, the consumer may have moved on by now.

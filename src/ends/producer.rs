@@ -45,7 +45,7 @@ impl Producer {
     }
 
     /// Sends `payload` as one message, of any length.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
         let memory = self.cpu.owner.memory();

@@ -76,7 +76,7 @@ fn bad_flags_and_missing_things_name_their_cause() {
         (&["send", &ring, "no-such-file"], "cannot read \"no-such-file\""),
         (&["send", &ring, "."], "is a directory"),
         (&["send", &ring, "--memory", "gpu"], "no usable GPU"),
-        (&["send", &ring, "--timeout", "0.05"], "waiting for a consumer"),
+        (&["send", &ring, "--timeout", "0.05"], "no consumer has come"),
         (&["recv", &ring, "--timeout", "soon"], "number of seconds"),
         (&["recv", &ring, "-o", "/no/such/folder/file"], "cannot write"),
         (&["recv", &ring, "-o", "no-such-folder/"], "cannot write"),
