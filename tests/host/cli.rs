@@ -44,7 +44,7 @@ pub fn json(arguments: &[&str]) -> Value {
 }
 
 fn wait_for_name(name: &str) {
-    eventually("the ring appears", || std::path::Path::new(name).exists());
+    eventually("the ring appears", || command(&["inspect", name]).output().unwrap().status.success());
 }
 
 #[test]
