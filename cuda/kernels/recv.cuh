@@ -107,8 +107,14 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
     const u32 stored = start.store(spans.start_of(piece));
     spans.template move<OutOfRing>(slot + stored, piece.at + stored, piece.bytes - stored);
     if (!Team::all(ok)) return;
+    // A short message's check goes to another warp, where the fence need not wait for it.
+    if (Spans::is_lean && Team::rank() == Team::size() - 1)
+      fail(ring, check_unspoiled(ring, position), position, state.messages);
     if (Team::rank() == 0 && completes_slot(ring, position, piece)) {
-      fail(ring, drain_slot(ring, position), position, state.messages);
+      if (Spans::is_lean)
+        open_gate(ring, position);
+      else
+        fail(ring, drain_slot(ring, position), position, state.messages);
       owes_ring = !(ring.flags & PEER_QUIET);
     }
     if (index < Team::count()) advance(ring, transfer, state);

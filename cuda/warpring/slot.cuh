@@ -95,12 +95,19 @@ WARPRING_FN Header header_of(const RingConfig& ring, u64 position, const Arrival
 }
 
 // Fails if a producer whose in-place reservation timed out has written over what was just read.
-WARPRING_FN Status drain_slot(const RingConfig& ring, u64 position) {
-  const SlotView slot = make_slot_view(ring, position);
-  const u64 sequence = load_relaxed(slot.sequence);
+WARPRING_FN Status check_unspoiled(const RingConfig& ring, u64 position) {
+  return load_relaxed(&cell_of(ring, position)->sequence) == SPOILED ? Status::PeerDied : Status::Ok;
+}
+
+WARPRING_FN void open_gate(const RingConfig& ring, u64 position) {
   // DRAINED: the payload is read before the gate opens.
-  store_release_u64<DRAINED>(slot.gating, position + 1);
-  return sequence == SPOILED ? Status::PeerDied : Status::Ok;
+  store_release_u64<DRAINED>(make_slot_view(ring, position).gating, position + 1);
+}
+
+WARPRING_FN Status drain_slot(const RingConfig& ring, u64 position) {
+  const Status status = check_unspoiled(ring, position);
+  open_gate(ring, position);
+  return status;
 }
 
 // No ordering: the packet's words were all seen, and nothing else was read.
