@@ -24,7 +24,7 @@ pub(crate) fn back_off(waited: Duration, will_be_woken: bool) -> Option<Duration
         std::thread::yield_now();
         return None;
     }
-    // Waking every 25 ms keeps an idle end well under 1% of a core.
+    // Waking every 25 ms keeps an idle end under 1% of a core.
     Some(if will_be_woken { Duration::from_secs(3600) } else { (waited / 8).min(Duration::from_millis(25)) })
 }
 

@@ -61,12 +61,11 @@ impl Bench {
 /// Fills and publishes a slot for each seed and offset.
 fn fill_slots(tx: &mut Producer, slots: impl Iterator<Item = (u64, usize)> + Send) -> Outcome {
     const SHARE: usize = 128 << 10;
-    // One core is left for the receiver, which spins while it waits for its stream.
+    // Two cores are left free, since the receiver spins while it waits for its stream.
     let threads = std::thread::available_parallelism()?.get().saturating_sub(2).max(1);
     rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {
         for (seed, at) in slots {
             let mut slot = tx.reserve(tx.info().slot_bytes(), TIMEOUT)?;
-
             slot.par_chunks_mut(SHARE).enumerate().for_each(|(index, part)| fill(part, seed, at + index * SHARE));
             slot.publish()?;
         }
