@@ -20,18 +20,23 @@ pub enum DType {
     U32,
     U64,
     Bool,
+    /// Complex: two `F32`.
+    C64,
+    /// Complex: two `F64`.
+    C128,
 }
 
 impl DType {
-    pub(crate) const ALL: [Self; 15] = {
+    pub(crate) const ALL: [Self; 17] = {
         use DType::*;
-        [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I16, I32, I64, U8, U16, U32, U64, Bool]
+        [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I16, I32, I64, U8, U16, U32, U64, Bool, C64, C128]
     };
 
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F64 | Self::I64 | Self::U64 => 8,
+            Self::C128 => 16,
+            Self::F64 | Self::I64 | Self::U64 | Self::C64 => 8,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::F8E4M3 | Self::F8E5M2 | Self::I8 | Self::U8 | Self::Bool => 1,

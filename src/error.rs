@@ -26,6 +26,11 @@ pub enum Error {
     #[non_exhaustive]
     TimedOut { ring: String, timeout: Duration, detail: String },
 
+    /// Python ended a wait, for a signal or a close. Calls from Rust and C never give it.
+    #[doc(hidden)]
+    #[error("a call on this end was interrupted")]
+    Interrupted,
+
     /// A `try_` call found no room for the message.
     #[error("the ring is full")]
     Full,

@@ -3,10 +3,11 @@ use std::fmt;
 use bytemuck::Zeroable;
 
 use crate::layout::Label;
-use crate::{DType, Error, Result, limits};
+use crate::{DType, Error, Result, RingInfo, limits};
 
 const DIMS_SHIFT: u32 = 8;
 const TAGGED: u64 = 1 << 16;
+pub(crate) const KIND_SHIFT: u32 = 24;
 
 /// What a message says about itself: a length, and perhaps a tag, an element type and a shape.
 ///
@@ -21,7 +22,7 @@ const TAGGED: u64 = 1 << 16;
 /// assert_eq!(header.to_string(), "f16[8, 128] (2048 bytes) with tag 7");
 /// # Ok::<(), warpring::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct Header(Label);
 
 impl Header {
@@ -86,6 +87,12 @@ impl Header {
         &self.0
     }
 
+    #[inline]
+    pub(crate) fn with_kind(mut self, kind: u8) -> Self {
+        self.0.form = self.0.form & !(0xff << KIND_SHIFT) | u64::from(kind) << KIND_SHIFT;
+        self
+    }
+
     /// Checks a copy of what a peer stored, and drops the parts that its form does not use.
     #[inline]
     pub(crate) fn from_label(label: &Label) -> Result<Self, &'static str> {
@@ -108,6 +115,7 @@ impl Header {
         if label.form & TAGGED != 0 {
             header = header.with_tag(label.tag);
         }
+        header = header.with_kind((label.form >> KIND_SHIFT) as u8);
         if header.0.form != label.form {
             return Err("an unknown kind of header");
         }
@@ -127,6 +135,14 @@ impl Header {
                     && agree(self.shape(), expected.shape())))
     }
 
+    #[inline]
+    pub(crate) fn require(&self, expected: &Self, ring: &RingInfo) -> Result<()> {
+        if self.satisfies(expected) {
+            return Ok(());
+        }
+        Err(Error::Mismatch { ring: ring.name.clone(), expected: Box::new(*expected), found: Box::new(*self) })
+    }
+
     /// Refuses buffers that do not add up to this header's length.
     #[inline]
     pub(crate) fn check_parts(&self, lengths: impl Iterator<Item = usize>) -> Result<()> {
@@ -142,6 +158,13 @@ impl Header {
 #[inline]
 pub(crate) fn dims(form: u64) -> Option<usize> {
     usize::from((form >> DIMS_SHIFT) as u8).checked_sub(1)
+}
+
+/// A message from Python equals the same message from Rust.
+impl PartialEq for Header {
+    fn eq(&self, other: &Self) -> bool {
+        self.with_kind(0).0 == other.with_kind(0).0
+    }
 }
 
 impl From<usize> for Header {

@@ -53,6 +53,9 @@ mod os;
 mod protocol;
 mod spec;
 
+#[cfg(feature = "bindings")]
+#[doc(hidden)]
+pub mod bindings;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

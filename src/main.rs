@@ -1,5 +1,6 @@
 //! The `warpring` command.
 
 fn main() -> std::process::ExitCode {
-    warpring::cli::main()
+    let program = std::env::current_exe().map_or_else(|_| "warpring".into(), Into::into);
+    warpring::cli::run(vec![program], std::env::args_os().skip(1).collect()).into()
 }

@@ -21,12 +21,31 @@ enum class Status : u32 {
   LayoutMismatch,  // this header and the library have different layout versions
 };
 
-enum class DType : u8 { None, F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I16, I32, I64, U8, U16, U32, U64, Bool };
+enum class DType : u8 {
+  None,
+  F64,
+  F32,
+  F16,
+  BF16,
+  F8E4M3,
+  F8E5M2,
+  I8,
+  I16,
+  I32,
+  I64,
+  U8,
+  U16,
+  U32,
+  U64,
+  Bool,
+  C64,
+  C128
+};
 
 // What a message says about itself. Its shape, if it has one, is in `SlotView::shape`.
 struct Header {
   u64 length;
-  u64 form;  // bits 0-7: dtype; 8-15: number of dimensions plus one, or zero; 16: tagged
+  u64 form;  // bits 0-7: dtype; 8-15: number of dimensions plus one, or zero; 16: tagged; 24-31: Python's kind
   u64 tag;
 
   static WARPRING_FN Header bytes(u64 length) { return {length, 0, 0}; }

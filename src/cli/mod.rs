@@ -16,8 +16,8 @@ pub(crate) mod toolbox;
 mod values;
 mod verify;
 
+use std::ffi::OsString;
 use std::io::Write;
-use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
@@ -80,8 +80,11 @@ fn complain(error: impl std::fmt::Display) {
     _ = writeln!(std::io::stderr(), "warpring{}: {error}", if pair::is_second() { " (second process)" } else { "" });
 }
 
-pub fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+/// Runs the command and returns its exit status. `launcher` starts this program again.
+pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    let command = Arguments::parse_from(["warpring".into()].into_iter().chain(arguments.clone())).command;
+    pair::COMMAND_LINE.get_or_init(|| [launcher, arguments].concat());
+    let outcome = match command {
         Command::Pingpong(arguments) => pingpong::run(&arguments),
         Command::Send(arguments) => pipe::send(&arguments),
         Command::Recv(arguments) => pipe::recv(&arguments),
@@ -92,12 +95,12 @@ pub fn main() -> ExitCode {
         Command::Verify(arguments) => verify::run(&arguments),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => {
             if !error.is::<mps::AlreadyReported>() {
                 complain(error);
             }
-            ExitCode::FAILURE
+            1
         }
     }
 }

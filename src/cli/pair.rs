@@ -1,7 +1,9 @@
 //! Two processes that run the same command: the first starts the second with the same arguments.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -19,10 +21,13 @@ pub(super) fn is_second() -> bool {
     std::env::var_os(SECOND).is_some()
 }
 
+pub(super) static COMMAND_LINE: OnceLock<Vec<OsString>> = OnceLock::new();
+
 /// This program with the arguments that it was given.
 pub(super) fn same_command() -> Outcome<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1));
+    let (program, arguments) = COMMAND_LINE.get().and_then(|line| line.split_first()).ok_or("no command line")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
     Ok(command)
 }
 

@@ -64,10 +64,7 @@ impl StreamHandle {
     /// The stream must not be capturing: a query would break the capture.
     pub fn is_done(self) -> Result<bool> {
         // SAFETY: the stream is alive.
-        match unsafe { sys::cuStreamQuery(self.0) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => outcome("cuStreamQuery", result).map(|()| true),
-        }
+        is_done("cuStreamQuery", unsafe { sys::cuStreamQuery(self.0) })
     }
 
     /// A stream that has failed runs nothing any more.
@@ -90,6 +87,10 @@ impl StreamHandle {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.0)) }
     }
+}
+
+pub(super) fn is_done(query: &'static str, result: sys::CUresult) -> Result<bool> {
+    if result == sys::CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { outcome(query, result).map(|()| true) }
 }
 
 #[inline]

@@ -29,6 +29,13 @@ impl Event {
         unsafe { call!(cuEventRecord(self.0.1, stream.0)) }
     }
 
+    /// One that was never recorded has passed.
+    #[cfg(feature = "bindings")]
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        super::driver::is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.0.1) })
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { call!(cuEventSynchronize(self.0.1)) }

@@ -80,10 +80,7 @@ impl Consumer {
     pub fn recv_with(&mut self, expected: &Header, parts: &mut [&mut [u8]], timeout: Duration) -> Result<Header> {
         expected.check_parts(parts.iter().map(|part| part.len()))?;
         let (arrival, header) = self.arrive(timeout)?;
-        if !header.satisfies(expected) {
-            let ring = self.info().name.clone();
-            return Err(Error::Mismatch { ring, expected: Box::new(*expected), found: Box::new(header) });
-        }
+        header.require(expected, self.info())?;
         self.copy_out(&arrival, header.len(), parts, timeout)?;
         self.announce();
         Ok(header)
@@ -195,6 +192,17 @@ impl Consumer {
         DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelConsumer::new)
     }
 
+    #[cfg(feature = "bindings")]
+    pub(crate) fn attachment(&self) -> &Shared {
+        &self.cpu.owner.attachment
+    }
+
+    #[cfg(feature = "bindings")]
+    pub(crate) fn peek_payload(&mut self, to: &mut [u8], timeout: Duration) -> Result<()> {
+        self.cpu.enter()?;
+        self.reader.peek_payload(self.memory(), to, timeout).map_err(|stop| self.fail(stop, false, timeout))
+    }
+
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
         Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
@@ -211,21 +219,15 @@ impl Consumer {
     }
 
     #[inline]
-    fn wait(&mut self, timeout: Duration) -> Result<Arrival> {
-        self.cpu.enter()?;
-        self.reader
-            .wait_for_slot(self.memory(), self.reader.cursor, timeout)
-            .map_err(|stop| self.fail(stop, false, timeout))
-    }
-
-    #[inline]
     fn header(&mut self, arrival: &Arrival) -> Result<Header> {
         self.reader.header(self.memory(), arrival).map_err(|stop| self.fail(stop, false, Duration::ZERO))
     }
 
     #[inline]
     fn arrive(&mut self, timeout: Duration) -> Result<(Arrival, Header)> {
-        let arrival = self.wait(timeout)?;
+        self.cpu.enter()?;
+        let arrival = self.reader.wait_for_slot(self.memory(), self.reader.cursor, timeout);
+        let arrival = arrival.map_err(|stop| self.fail(stop, false, timeout))?;
         Ok((arrival, self.header(&arrival)?))
     }
 
@@ -249,7 +251,7 @@ impl Consumer {
         notify(self.memory(), self.reader.end);
     }
 
-    fn require_message(&mut self) -> Result<()> {
+    pub(crate) fn require_message(&mut self) -> Result<()> {
         self.cpu.enter()?;
         let status = peer_status(self.memory(), self.reader.end);
         match self

@@ -34,9 +34,15 @@ pub(crate) struct Handover {
 /// Everything that queued work may still touch.
 struct Resources {
     _companion: Option<Box<dyn Send + Sync>>,
+    _state: Scratch,
+    #[cfg_attr(not(feature = "bindings"), expect(dead_code))]
+    mapped: Arc<Mapped>,
+}
+
+/// What keeps the GPU's addresses of the slots valid.
+pub(super) struct Mapped {
     _reach: Option<Arc<Allocation>>,
     _memory: Arc<RingMemory>,
-    _state: Scratch,
     _pinned: Pinned,
 }
 
@@ -92,7 +98,8 @@ impl DeviceEnd {
         let reach = allocation.map(|allocation| reach(&memory, owner.end(), allocation, gpu)).transpose()?;
         let body = reach.as_ref().map_or(pinned.address + Geometry::PAGE_BYTES as u64, |reach| reach.address);
         let config = config_for(&memory, owner.end(), pinned.address, body, state.address);
-        Ok((config, Resources { _companion: None, _reach: reach, _memory: memory, _state: state, _pinned: pinned }))
+        let mapped = Arc::new(Mapped { _reach: reach, _memory: memory, _pinned: pinned });
+        Ok((config, Resources { _companion: None, _state: state, mapped }))
     }
 
     #[inline]
@@ -103,6 +110,11 @@ impl DeviceEnd {
     #[inline]
     pub fn activity(&self) -> &Mutex<Activity> {
         &self.activity
+    }
+
+    #[cfg(feature = "bindings")]
+    pub fn mapped(&self) -> Arc<Mapped> {
+        self.resources.mapped.clone()
     }
 
     /// Keeps `companion` until the end's queued work is done.

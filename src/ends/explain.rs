@@ -39,6 +39,7 @@ pub(super) fn explain(memory: &RingMemory, end: End, stop: Stop, timeout: Durati
             Error::PeerDied { ring, peer, how: "failed or gave up" }
         }
         Stop::PeerDied => Error::PeerDied { ring, peer, how: "died" },
+        Stop::Interrupted => Error::Interrupted,
         Stop::Corrupt(what) => Error::corrupt(&ring, what),
         Stop::Fault => {
             let fault = memory.device.as_ref().and_then(|body| body.fault.get().cloned());

@@ -157,6 +157,11 @@ impl Producer {
         DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelProducer::new)
     }
 
+    #[cfg(feature = "bindings")]
+    pub(crate) fn attachment(&self) -> &Shared {
+        &self.cpu.owner.attachment
+    }
+
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
         Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
@@ -167,7 +172,7 @@ impl Producer {
         self.cpu.owner.memory()
     }
 
-    fn require_room(&mut self, length: usize) -> Result<()> {
+    pub(crate) fn require_room(&mut self, length: usize) -> Result<()> {
         self.cpu.enter()?;
         self.cpu.owner.check_peer()?;
         let memory = self.cpu.owner.memory();

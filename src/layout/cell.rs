@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 pub(crate) struct Label {
     pub length: u64,
     /// Bits 0-7: dtype. Bits 8-15: number of dimensions plus one, or zero. Bit 16: tagged.
+    /// Bits 24-31: the kind of Python value, which no receiver checks.
     pub form: u64,
     pub tag: u64,
     pub shape: [u64; 16],

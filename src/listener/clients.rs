@@ -14,7 +14,7 @@ struct Client {
 }
 
 #[derive(Default)]
-pub(super) struct Clients {
+pub(crate) struct Clients {
     list: Vec<Client>,
     next_id: u64,
     /// Served last, so the likeliest to speak next.

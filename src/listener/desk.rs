@@ -34,7 +34,7 @@ impl Watcher for Desk {
             Note::Connect(offer) => {
                 self.queue.push_back((caller, offer));
                 self.summons.has_callers.store(true, SeqCst);
-                _ = nix::unistd::write(&self.summons.event, &1u64.to_ne_bytes());
+                self.summons.event.raise_event();
                 return;
             }
             Note::Look(_) => Refusal::IsListener,

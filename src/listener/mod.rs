@@ -3,18 +3,15 @@ mod desk;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use clients::Clients;
+pub(crate) use clients::Clients;
 use desk::{Desk, Summons};
-use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::channel::check_spec;
-use crate::error::During;
 use crate::meet::{Claim, Door, Name, Note, Refusal, Shared, Watch};
 use crate::memory::back_off;
 use crate::os::Fd;
@@ -77,9 +74,7 @@ impl Listener {
         check_spec(&spec)?;
         spec.gpu.map(Gpu::new).transpose()?;
         let claim = Claim::take(Name::resolve(name)?)?;
-        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        let event = Fd::open(|| EventFd::from_flags(flags).map(OwnedFd::from)).during("create an eventfd")?;
-        let summons = Arc::new(Summons { event, has_callers: AtomicBool::new(false) });
+        let summons = Arc::new(Summons { event: Fd::new_event()?, has_callers: AtomicBool::new(false) });
         let desk = Watch::start(|token| {
             Ok(Desk {
                 door: Door::open(token, claim, spec.any_user)?,
@@ -102,7 +97,7 @@ impl Listener {
                 return Ok(channel);
             }
             match timeout.checked_sub(started.elapsed()) {
-                Some(left) => self.sleep(left),
+                Some(left) => self.sleep(left)?,
                 None => return Err(self.timed_out(timeout, "waiting for a client")),
             }
         }
@@ -149,7 +144,7 @@ impl Listener {
             match (timeout.checked_sub(waited), nap) {
                 (None, _) => return Err(self.timed_out(timeout, "waiting for a client or a message")),
                 // Many GPU rings take long to poll, and an idle listener must stay cheap all the same.
-                (Some(left), Some(nap)) => self.sleep(nap.max((polling.elapsed() * 200).min(waited / 8)).min(left)),
+                (Some(left), Some(nap)) => self.sleep(nap.max((polling.elapsed() * 200).min(waited / 8)).min(left))?,
                 (Some(_), None) => {}
             }
         }
@@ -182,10 +177,8 @@ impl Listener {
         Ok(None)
     }
 
-    fn sleep(&self, limit: Duration) {
-        if self.summons.event.wait_readable(limit) {
-            _ = nix::unistd::read(&self.summons.event, &mut [0; 8]);
-        }
+    fn sleep(&self, limit: Duration) -> Result<()> {
+        self.summons.event.take_event(limit)
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use super::wire::Heard;
 use super::{Attachment, Name, Note, Refusal, Role, Shared, Watch, Watcher};
 use crate::layout::End;
 use crate::memory::{Offer, RingMemory};
-use crate::os::{Fd, socket};
+use crate::os::{Fd, interrupt, socket};
 use crate::protocol::report_hang_up;
 use crate::{Error, Result};
 
@@ -61,7 +61,7 @@ impl Caller {
                 if left.is_zero() {
                     return Err(self.timed_out(format!("waiting for it to be created at {:?}", self.name.path)));
                 }
-                std::thread::sleep(Duration::from_micros(250 << self.attempts.min(6)).min(left));
+                std::thread::sleep(interrupt::allow(Duration::from_micros(250 << self.attempts.min(6)).min(left))?);
             }
             self.attempts += 1;
             match socket::connect(&self.name.path) {
@@ -84,7 +84,7 @@ impl Caller {
         loop {
             let left =
                 self.timeout.saturating_sub(self.started.elapsed()).max(LEAST_PATIENCE.saturating_sub(asked.elapsed()));
-            socket.wait_readable(left);
+            socket.wait_readable(interrupt::allow(left)?);
             return match Note::recv(socket, &self.name.text)? {
                 Heard::Nothing if left.is_zero() => Err(self.timed_out("waiting for its creator to answer".into())),
                 Heard::Nothing => continue,

@@ -15,4 +15,6 @@ pub(crate) use guest::{Caller, HangUp, open};
 pub(crate) use host::create;
 pub(crate) use monitor::{Watch, Watched, Watcher};
 pub(crate) use name::{Claim, Name};
+#[cfg(feature = "bindings")]
+pub(crate) use wire::Heard;
 pub(crate) use wire::{Note, Refusal, Role};

@@ -81,6 +81,8 @@ pub(crate) enum Note<O = Offer, F = Fd> {
     Connect(O),
     /// The ring on which the server receives, the socket that watches it, and the listener's summons.
     Accept(O, F, F),
+    /// A ring left in a mailbox for its consumer, the socket that watches it, and its number there.
+    Post(O, F, u64),
 }
 
 impl Note<&Offer, &Fd> {
@@ -93,6 +95,7 @@ impl Note<&Offer, &Fd> {
             Self::Refused(refusal) => (5, refusal as u64, None, vec![]),
             Self::Connect(offer) => (6, 0, Some(offer), vec![]),
             Self::Accept(offer, link, summons) => (7, 0, Some(offer), vec![link, summons]),
+            Self::Post(offer, link, number) => (8, number, Some(offer), vec![link]),
         };
         files.extend(offer.into_iter().flat_map(|offer| [&offer.file].into_iter().chain(&offer.gpu_file)));
         let description = offer.map_or(Description::zeroed(), |offer| offer.description);
@@ -108,7 +111,7 @@ pub(crate) enum Heard {
 }
 
 impl Note {
-    pub(super) fn recv(socket: &Fd, ring: &str) -> Result<Heard> {
+    pub fn recv(socket: &Fd, ring: &str) -> Result<Heard> {
         let mut bytes = [0; limits::HANDSHAKE_BYTES.most as usize];
         // A peer that closes with our request unread causes one reset, and its answer comes after it.
         let received = match socket::recv(socket, &mut bytes) {
@@ -149,6 +152,7 @@ impl Note {
             6 => offer(&mut files).map(Self::Connect),
             7 => (files.next().zip(files.next()).zip(offer(&mut files)))
                 .map(|((link, summons), offer)| Self::Accept(offer, link, summons)),
+            8 => files.next().zip(offer(&mut files)).map(|(link, offer)| Self::Post(offer, link, frame.value)),
             _ => None,
         };
         note.ok_or_else(garbled)

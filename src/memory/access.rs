@@ -2,14 +2,14 @@
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 
 use super::RingMemory;
 use crate::header::dims;
 use crate::layout::{ASLEEP, Cell, Driver, End, Geometry, Label, SlotHeader};
-use crate::os::futex;
+use crate::os::{futex, interrupt};
 use crate::protocol::{Memory, Word, peers};
 
 /// A futex wake-up takes about this long, so a shorter wait is cheaper polled.
@@ -26,6 +26,17 @@ pub(crate) fn back_off(waited: Duration, will_be_woken: bool) -> Option<Duration
     }
     // Waking every 25 ms keeps an idle end under 1% of a core.
     Some(if will_be_woken { Duration::from_secs(3600) } else { (waited / 8).min(Duration::from_millis(25)) })
+}
+
+/// Waits for queued work. The driver's own wait would spin a core for as long as a peer is silent.
+pub(crate) fn poll_gpu(mut is_done: impl FnMut() -> crate::Result<bool>) -> crate::Result<()> {
+    let started = Instant::now();
+    while !is_done()? {
+        if let Some(nap) = back_off(started.elapsed(), false) {
+            std::thread::sleep(interrupt::allow(nap)?);
+        }
+    }
+    Ok(())
 }
 
 enum Place<'a> {
@@ -201,7 +212,7 @@ impl Memory for RingMemory {
     fn wake(&self, end: End) {
         futex::wake(&self.page(end).asleep);
         if let Some(summons) = self.summons.get().filter(|_| !end.is_producer()) {
-            _ = nix::unistd::write(summons, &1u64.to_ne_bytes());
+            summons.raise_event();
         }
     }
 }

@@ -9,7 +9,7 @@ mod setup;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use access::back_off;
+pub(crate) use access::{back_off, poll_gpu};
 pub(crate) use device_body::DeviceBody;
 pub(crate) use setup::Offer;
 

@@ -2,8 +2,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::fork;
+use super::{fork, interrupt};
+use crate::error::During;
 
 /// A descriptor that is closed in a forked child.
 #[derive(Debug)]
@@ -35,6 +37,23 @@ impl Fd {
 
     pub fn duplicate(&self) -> std::io::Result<Self> {
         Self::open(|| self.as_fd().try_clone_to_owned())
+    }
+
+    pub fn new_event() -> crate::Result<Self> {
+        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+        Self::open(|| EventFd::from_flags(flags).map(OwnedFd::from)).during("create an eventfd")
+    }
+
+    pub fn raise_event(&self) {
+        _ = nix::unistd::write(self, &1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the event is raised, and lowers it. It may return early.
+    pub fn take_event(&self, limit: Duration) -> crate::Result<()> {
+        if self.wait_readable(interrupt::allow(limit)?) {
+            _ = nix::unistd::read(self, &mut [0; 8]);
+        }
+        Ok(())
     }
 
     /// Whether there is something to read, or a hang-up. A signal ends the wait early.

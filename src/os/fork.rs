@@ -73,6 +73,13 @@ impl<T> std::ops::Deref for ParentOnly<T> {
     }
 }
 
+impl<T> std::ops::DerefMut for ParentOnly<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
 impl<T> Drop for ParentOnly<T> {
     fn drop(&mut self) {
         if !self.is_inherited() {

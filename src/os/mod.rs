@@ -4,6 +4,7 @@ mod fd;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
+pub(crate) mod interrupt;
 mod mapping;
 pub(crate) mod socket;
 

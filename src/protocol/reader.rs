@@ -182,6 +182,18 @@ impl Reader {
         if memory.is_faulty() { Err(Stop::Fault) } else { Ok(()) }
     }
 
+    /// Copies the start of the message at the cursor and leaves it there. `to` fits the message and the ring.
+    #[cfg(feature = "bindings")]
+    pub fn peek_payload(&self, memory: &impl Memory, to: &mut [u8], timeout: Duration) -> Result<(), Stop> {
+        for (position, chunk) in (self.cursor..).zip(to.chunks_mut(memory.geometry().slot_bytes)) {
+            match self.wait_for_slot(memory, position, timeout) {
+                Err(Stop::Closed) if position != self.cursor => return Err(Stop::PeerDied),
+                arrival => arrival.map(|_| memory.read_payload(position, 0, chunk))?,
+            }
+        }
+        if memory.is_faulty() { Err(Stop::Fault) } else { Ok(()) }
+    }
+
     /// The slots of the message at the cursor, if all of it is there.
     pub fn whole_message(&self, memory: &impl Memory) -> Result<Option<u64>, Stop> {
         for slots in 1..=memory.geometry().capacity {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Edge, Memory, Word};
 use crate::layout::{ASLEEP, End, RUNG, STATE_CLOSED};
+use crate::os::interrupt;
 
 /// Why a step of the protocol cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -12,6 +13,7 @@ pub(crate) enum Stop {
     Closed,
     PeerDied,
     TimedOut,
+    Interrupted,
     Corrupt(&'static str),
     /// The memory itself failed, and knows why.
     Fault,
@@ -90,7 +92,11 @@ fn wait_patiently<T>(
             (Ok(Some(value)), _) => break Ok(value),
             (Err(stop), _) | (_, Err(stop)) => break Err(stop),
             _ if waited >= timeout => break Err(Stop::TimedOut),
-            _ => nap.map_or((), |nap| memory.sleep(end, nap.min(timeout - waited))),
+            _ => match nap.map(|nap| interrupt::allow(nap.min(timeout - waited))) {
+                Some(Ok(nap)) => memory.sleep(end, nap),
+                Some(Err(_)) => break Err(Stop::Interrupted),
+                None => {}
+            },
         }
     };
     if has_slept {

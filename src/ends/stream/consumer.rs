@@ -19,7 +19,7 @@ const ON_CPU: &str = "it reads the ring from the CPU";
 /// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
 /// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`.
 pub struct StreamConsumer {
-    lane: Lane,
+    pub(super) lane: Lane,
 }
 
 stream_end!(StreamConsumer);
@@ -104,12 +104,12 @@ impl StreamConsumer {
         Ok(StreamLease { address: self.lane.slot_address(position), lane: Some(&mut self.lane), stream })
     }
 
-    fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {
+    pub(super) fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {
         Ok(Reader { cursor: self.lane.position(stream, ON_CPU)?, end: self.lane.end.owner().end() })
     }
 
     /// A failure of queued work comes first, since the cursor means nothing after one.
-    fn explain(&self, stop: Stop, timeout: Duration) -> Error {
+    pub(super) fn explain(&self, stop: Stop, timeout: Duration) -> Error {
         let awaited = Awaited::Message { number: UNKNOWN };
         self.check().err().unwrap_or_else(|| self.lane.end.owner().explain(stop, timeout, awaited))
     }
@@ -135,12 +135,15 @@ impl StreamLease<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        let Some(lane) = self.lane.take() else { return Ok(()) };
-        // SAFETY: the kernel has no parameter of its own.
-        lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| unsafe {
-            queue.launch_thread(queue.launcher.kernels.release, &[])
-        })
+        self.lane.take().map_or(Ok(()), |lane| release(lane, self.stream))
     }
+}
+
+pub(super) fn release(lane: &mut Lane, stream: &dyn sealed::Stream) -> Result<()> {
+    // SAFETY: the kernel has no parameter of its own.
+    lane.enqueue(stream, Capture::Refused(IN_PLACE), 1, |queue| unsafe {
+        queue.launch_thread(queue.launcher.kernels.release, &[])
+    })
 }
 
 impl Drop for StreamLease<'_> {

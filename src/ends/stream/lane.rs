@@ -4,7 +4,6 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use super::buffers::sealed::Stream;
 use super::choice::Choice;
@@ -14,7 +13,7 @@ use super::{StreamOptions, Wait};
 use crate::cuda::{Event, StreamHandle};
 use crate::ends::device::{DeviceEnd, Handover};
 use crate::layout::{Driver, RUNG};
-use crate::memory::back_off;
+use crate::memory::poll_gpu;
 use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
@@ -33,7 +32,6 @@ pub(super) struct Lane {
     choice: Choice,
     /// Where queued work will leave the cursor. Graph replays move the real one unseen.
     cursor: u64,
-    has_graphs: bool,
     eager: Option<Used>,
     captured: Option<StreamHandle>,
     event: Event,
@@ -70,7 +68,7 @@ impl Lane {
             }
             end.keep(ParkWatch::start(owner.attachment.memory.clone(), owner.end()).inspect_err(|_| owner.give_up())?);
         }
-        Ok(Self { end, launcher, choice, cursor, has_graphs: false, eager: None, captured: None, event })
+        Ok(Self { end, launcher, choice, cursor, eager: None, captured: None, event })
     }
 
     pub fn wait_mode(&self) -> (Wait, &'static str) {
@@ -134,7 +132,7 @@ impl Lane {
         let parked = self.choice.parks_next(is_capturing).into();
         let mut activity = lock(self.end.activity());
         if is_capturing {
-            (activity.untracked, self.has_graphs, self.captured) = (true, true, Some(handle));
+            (activity.untracked, self.captured) = (true, Some(handle));
         } else {
             if activity.stream.replace(handle) != Some(handle) {
                 self.eager = Some(Used { handle, _alive: stream.keep_alive() });
@@ -170,7 +168,7 @@ impl Lane {
     /// The position of the next message. After graphs, only the GPU knows it, so that waits for `stream`.
     pub fn position(&mut self, stream: &dyn Stream, why: &'static str) -> Result<u64> {
         self.enqueue(stream, Capture::Refused(why), 0, |_| Ok(()))?;
-        if self.has_graphs {
+        if lock(self.end.activity()).untracked {
             self.synchronize()?;
             self.cursor = self.end.read_state()?.cursor;
         }
@@ -187,11 +185,7 @@ impl Lane {
         self.end.owner().refuse_forked()?;
         if let Some(used) = &self.eager {
             let _entered = self.end.gpu.enter()?;
-            // The driver's own wait would spin a core for as long as the peer is silent.
-            let started = Instant::now();
-            while !used.handle.is_done()? {
-                back_off(started.elapsed(), false).inspect(|&nap| std::thread::sleep(nap));
-            }
+            poll_gpu(|| used.handle.is_done())?;
         }
         self.end.check()
     }

@@ -6,6 +6,9 @@ mod consumer;
 #[cfg(feature = "cudarc-019")]
 mod cudarc_019;
 mod lane;
+#[cfg(feature = "bindings")]
+#[allow(missing_docs)]
+pub(crate) mod mixed;
 mod options;
 mod park;
 mod plan;

@@ -15,7 +15,7 @@ use crate::{Gpu, Header, Result};
 /// [`synchronize`](Self::synchronize). Dropping the end lets sends that have room finish and fails the
 /// rest; [`close`](Self::close) waits for all of them.
 pub struct StreamProducer {
-    lane: Lane,
+    pub(super) lane: Lane,
 }
 
 stream_end!(StreamProducer);
@@ -120,11 +120,15 @@ impl StreamReservation<'_> {
 
     /// Sends the slot as one message, after the work enqueued on the stream so far.
     pub fn publish(self) -> Result<()> {
-        self.lane.enqueue(self.stream, Capture::Refused(IN_PLACE), 1, |queue| {
-            // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.launcher.kernels.publish, &[argument(self.header.label())]) }
-        })
+        publish(self.lane, self.stream, &self.header)
     }
+}
+
+pub(super) fn publish(lane: &mut Lane, stream: &dyn sealed::Stream, header: &Header) -> Result<()> {
+    lane.enqueue(stream, Capture::Refused(IN_PLACE), 1, |queue| {
+        // SAFETY: that is the kernel's parameter.
+        unsafe { queue.launch_thread(queue.launcher.kernels.publish, &[argument(header.label())]) }
+    })
 }
 
 impl std::fmt::Debug for StreamReservation<'_> {

@@ -19,6 +19,8 @@ const HOST_RING_BLOCKS: u32 = 16;
 pub(super) struct Launcher {
     pub kernels: &'static Kernels,
     blocks: u32,
+    /// For a parked stream, whose peer has no grid running beside it.
+    parked_blocks: u32,
     /// The largest grid that may overlap its neighbours on a stream.
     overlap_blocks: u32,
 }
@@ -27,12 +29,13 @@ impl Launcher {
     pub fn new(gpu: Gpu, memory: &RingMemory, blocks: Option<u32>) -> Result<Self> {
         let most = gpu.multiprocessors()?;
         let half = most.div_ceil(2);
-        let blocks = blocks.unwrap_or(if memory.device.is_some() { half } else { half.min(HOST_RING_BLOCKS) });
+        let default = |on_gpu: u32| if memory.device.is_some() { on_gpu } else { half.min(HOST_RING_BLOCKS) };
+        let (blocks, parked_blocks) = (blocks.unwrap_or(default(half)), blocks.unwrap_or(default(most)));
         if !(1..=most).contains(&blocks) {
             return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
         }
         let kernels = gpu.kernels()?;
-        Ok(Self { kernels, blocks, overlap_blocks: if kernels.can_overlap { half } else { 0 } })
+        Ok(Self { kernels, blocks, parked_blocks, overlap_blocks: if kernels.can_overlap { half } else { 0 } })
     }
 }
 
@@ -116,7 +119,8 @@ impl Queue<'_> {
             _ => (kernels.recv_small, kernels.recv_lean, kernels.recv, kernels.scatter),
         };
         let geometry = self.geometry;
-        let plan = Plan::new(geometry, header, self.parked != 0, self.launcher.blocks);
+        let blocks = if self.parked != 0 { self.launcher.parked_blocks } else { self.launcher.blocks };
+        let plan = Plan::new(geometry, header, self.parked != 0, blocks);
         let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
             self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
             launch.transfer.overlaps = self.overlaps(launch.grid.blocks).into();

@@ -1,0 +1,188 @@
+import multiprocessing
+import os
+import pickle
+import queue
+import threading
+
+import numpy
+import pytest
+import torch
+from conftest import LONG, SHORT
+
+import warpring
+
+FORK = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+
+def run(target, *arguments, context=FORK):
+    process = context.Process(target=target, args=arguments)
+    process.start()
+    process.join(LONG)
+    assert process.exitcode == 0
+
+
+def put_all(q, items):
+    for item in items:
+        q.put(item)
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+def test_any_picklable_value_goes_as_it_was_at_the_put():
+    q, shared, labelled = warpring.Queue(), torch.arange(6.0).view(2, 3).T, torch.ones(2).as_subclass(Labelled)
+    labelled.label = "kept"
+    plain = [None, b"raw", [1, 2], {3}, ValueError, "x" * 100_000]
+    put_all(q, plain)
+    q.put(shared)
+    q.put({"twice": (shared, shared), "array": numpy.arange(6).reshape(2, 3).T, "objects": numpy.array([None])})
+    q.put([torch.nn.Linear(2, 2), labelled, torch.eye(2).to_sparse(), torch.ones(1, requires_grad=True)])
+    shared.zero_()
+    assert q.qsize() == 9
+    assert [q.get() for _ in plain] == plain
+    assert q.get().tolist() == [[0, 3], [1, 4], [2, 5]]
+    got = q.get()
+    assert got["twice"][0] is got["twice"][1] and got["twice"][0].tolist() == got["array"].tolist()
+    assert got["array"].flags.writeable and got["objects"].tolist() == [None]
+    layer, labelled, sparse, leaf = q.get()
+    assert type(layer.weight) is torch.nn.Parameter and layer.weight.requires_grad and leaf.requires_grad
+    assert (type(labelled), labelled.label, sparse.to_dense().tolist()) == (Labelled, "kept", [[1, 0], [0, 1]])
+    assert q.empty()
+
+
+def test_tensors_stay_out_of_the_pickle():
+    text, tensors, _ = warpring._values.pickling.dump({"k": torch.nn.Parameter(torch.zeros(10_000))})
+    assert len(text) < 500 and [tensor.numel() for tensor in tensors] == [10_000]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_items_outlive_their_putter_however_many_they_are(method):
+    q, items = warpring.Queue(), [*range(3000), bytes(20 << 20), "last"]
+    run(put_all, q, items, context=multiprocessing.get_context(method))
+    q.put("sentinel")
+    assert [q.get_nowait() for _ in items] == items
+    assert q.get_nowait() == "sentinel"
+
+
+def test_items_come_in_the_order_of_their_puts_across_processes():
+    q = warpring.Queue()
+    for step in range(0, 40, 2):
+        q.put(step)
+        run(put_all, q, [step + 1])
+    assert [q.get(timeout=LONG) for _ in range(40)] == list(range(40))
+
+
+def test_many_processes_put_at_once_under_a_limit():
+    q = warpring.Queue(3)
+    putters = [FORK.Process(target=put_all, args=(q, [(who, n) for n in range(300)])) for who in range(4)]
+    for putter in putters:
+        putter.start()
+    got = [q.get(timeout=LONG) for _ in range(1200)]
+    for who, putter in enumerate(putters):
+        putter.join()
+        assert [n for sender, n in got if sender == who] == list(range(300))
+
+
+def test_put_blocks_only_at_maxsize():
+    q = warpring.Queue(2)
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        q.put(lambda: 0)
+    put_all(q, [1, 2])
+    assert q.full()
+    for call in (lambda: q.put_nowait(3), lambda: q.put(3, timeout=SHORT)):
+        with pytest.raises(queue.Full):
+            call()
+    threading.Timer(0.05, q.get).start()
+    q.put(3, timeout=LONG)
+    assert [q.get(), q.get()] == [2, 3]
+    for call in (q.get_nowait, lambda: q.get(timeout=SHORT), lambda: q.get(timeout=-1)):
+        with pytest.raises(queue.Empty):
+            call()
+    q.close()
+    with pytest.raises(ValueError, match="closed"):
+        q.put(1)
+
+
+def test_a_child_can_be_the_getter_and_a_second_one_is_refused():
+    q, answers = warpring.Queue(1), warpring.Queue()
+    q.put("early")
+    run(lambda: answers.put(q.get(timeout=LONG)))
+    assert answers.get(timeout=LONG) == "early"
+    with pytest.raises(ConnectionRefusedError, match="another process is its getter"):
+        q.get_nowait()
+    q.put("for nobody")
+    with pytest.raises(warpring.PeerDied, match="getter has gone"):
+        q.put("would wait for ever")
+    run(lambda: pytest.raises(ConnectionRefusedError, answers.get_nowait))
+
+
+def test_a_queue_outlives_its_creator_s_reference():
+    answers = warpring.Queue()
+    lonely = warpring.Queue()
+    lonely.put(5)
+    child = FORK.Process(target=lambda q: answers.put(q.get(timeout=LONG)), args=(lonely,))
+    child.start()
+    del lonely
+    assert answers.get(timeout=LONG) == 5
+    child.join()
+
+
+def test_a_killed_putter_leaves_whole_items_only():
+    q = warpring.Queue(4)
+    child = FORK.Process(target=put_all, args=(q, (numpy.full(1 << 20, n) for n in range(10**6))))
+    child.start()
+    got = [q.get(timeout=LONG) for _ in range(20)]
+    os.kill(child.pid, 9)
+    child.join()
+    with pytest.raises(queue.Empty):
+        while True:
+            got.append(q.get_nowait())
+    assert [numpy.unique(item).tolist() for item in got] == [[n] for n in range(len(got))]
+
+
+def put_cuda_tensors(q):
+    for step in range(300):
+        q.put({"step": torch.tensor(step), "on gpu": torch.full((step, 3), step, device="cuda").T})
+    q.put(torch.ones(8 << 20, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_outlive_their_putter():
+    q = warpring.Queue()
+    run(put_cuda_tensors, q, context=multiprocessing.get_context("spawn"))
+    for step in range(300):
+        item = q.get_nowait()
+        assert (item["step"].is_cpu, item["on gpu"].is_cuda) == (True, True)
+        assert item["step"] == step and item["on gpu"].tolist() == [[step] * step] * 3
+    assert q.get_nowait().sum() == 8 << 20
+
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return {"x": torch.full((3,), index * index), "name": str(index), "y": numpy.float32(index)}
+
+
+@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+def test_a_dataloader_gives_the_same_batches(method, persistent):
+    options = {"num_workers": 2, "persistent_workers": persistent, "timeout": LONG}
+    loader = torch.utils.data.DataLoader(Squares(), 4, multiprocessing_context=warpring.get_context(method), **options)
+    assert isinstance(iter(loader)._worker_result_queue, warpring.Queue)
+    for ours, stock in zip(loader, torch.utils.data.DataLoader(Squares(), 4), strict=True):
+        assert ours.pop("name") == stock.pop("name")
+        torch.testing.assert_close(ours, stock)
+
+
+class Broken(Squares):
+    def __getitem__(self, index):
+        raise KeyError("no such sample")
+
+
+def test_a_worker_s_exception_reaches_the_trainer():
+    loader = torch.utils.data.DataLoader(Broken(), num_workers=1, multiprocessing_context=warpring.get_context("fork"))
+    with pytest.raises(KeyError, match="no such sample"):
+        next(iter(loader))

@@ -1,0 +1,24 @@
+"""Messages between processes through a ring in GPU or host memory. docs/python.md is the manual."""
+
+from ._channel import Channel, Event, Listener
+from ._consumer import Consumer, Header
+from ._context import get_context
+from ._native import Closed, Error, Mismatch, PeerDied, __version__
+from ._producer import Producer
+from ._queue import Queue
+
+__all__ = [
+    "Channel",
+    "Closed",
+    "Consumer",
+    "Error",
+    "Event",
+    "Header",
+    "Listener",
+    "Mismatch",
+    "PeerDied",
+    "Producer",
+    "Queue",
+    "__version__",
+    "get_context",
+]

@@ -1,0 +1,152 @@
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from ._end import End, Handles, Name, ordinal_of, spec_of, whole_number
+from ._native import Closed, Mismatch, Receiver
+from ._values import kinds, message, tree
+from ._values.leaf import DTYPES, TREE
+
+if TYPE_CHECKING:
+    from ._native import _Form
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """What `peek` finds. Plain bytes and containers have no dtype and no shape."""
+
+    nbytes: int
+    tag: int | None
+    dtype: str | None
+    shape: tuple[int, ...] | None
+
+
+class Consumer(End[Receiver]):
+    """The receiving end of a ring. Iterating over it receives until the producer closes."""
+
+    def __init__(self, native: Receiver) -> None:
+        super().__init__(native)
+        # A receive is a look and then a take, and no other thread may come between them.
+        self._turn = threading.RLock()
+
+    @classmethod
+    def create(
+        cls,
+        name: Name,
+        *,
+        slots: int | None = None,
+        slot_bytes: int | None = None,
+        device: Any = "cpu",
+        handles: Handles | None = None,
+        allow_other_users: bool = False,
+    ) -> Self:
+        """Creates a ring on `device`, and takes its receiving end there. It does not wait for a producer."""
+        spec = spec_of(slots, slot_bytes, device, handles, False, allow_other_users)
+        return cls(Receiver.create(os.fspath(name), spec))
+
+    @classmethod
+    def open(cls, name: Name, timeout: float | None = None, *, device: Any = None) -> Self:
+        """Waits for a producer to create `name`. The end runs where the ring is, unless `device` is given."""
+        return cls(Receiver.open(os.fspath(name), None if device is None else ordinal_of(device), timeout))
+
+    def recv(self, timeout: float | None = None, *, tag: int | None = None, newest: bool = False) -> Any:
+        """The next message as a new value. It must have `tag`, if one is given. `newest` drops older ones."""
+        timeout = self._take_turn(timeout)
+        try:
+            if newest:
+                self._native.skip_to_newest(self._streams.current(), timeout)
+            return self._incoming(tag, timeout).take()
+        finally:
+            self._turn.release()
+
+    def recv_into(self, target: Any, timeout: float | None = None, *, tag: int | None = None) -> None:
+        """Overwrites `target`, which must match the message. One GPU array is filled on the current stream,
+        with no wait on the CPU; a failure then comes from a later call or from `synchronize`."""
+        timeout = self._take_turn(timeout)
+        try:
+            leaf = message.single_leaf(target, self._streams.gpu, True)
+            if leaf is None:
+                return self._incoming(tag, timeout).fill(target)
+            form = message.form_of(leaf, None if tag is None else whole_number("a tag", tag))
+            self._native.recv(form, [leaf.part], self._streams.claim((leaf,)), timeout)
+            if leaf.write_back:
+                leaf.write_back()
+        finally:
+            self._turn.release()
+
+    @contextlib.contextmanager
+    def borrow(self, timeout: float | None = None, *, tag: int | None = None) -> Iterator[Any]:
+        """The next message in place, which must fit one slot. Read it only, and only inside the block."""
+        if not self._sees_slots:
+            yield self.recv(timeout, tag=tag)
+            return
+        timeout, gpu = self._take_turn(timeout), self._streams.gpu
+        try:
+            form = self._peek(tag, timeout)
+            manifest = message.Incoming(self._native, form, self._streams, self._room, timeout).manifest
+            slot = self._native.borrow(form[3], self._streams.current(), None)
+        finally:
+            self._turn.release()
+        try:
+            places = zip(manifest.offsets(), manifest.entries, strict=True)
+            yield tree.build(manifest.root, [kinds.view(slot, offset, *entry, gpu) for offset, entry in places])
+        finally:
+            self._native.release() if slot.is_on_gpu else slot.release()
+
+    def peek(self, timeout: float | None = None) -> Header:
+        """Waits for the next message and describes it without taking it."""
+        kind, code, shape, nbytes, tag = self._peek(None, self._limit(timeout))
+        dtype = None if kind == TREE else DTYPES[code]
+        return Header(nbytes=nbytes, tag=tag, dtype=dtype, shape=None if shape is None else tuple(shape))
+
+    def skip_to_newest(self) -> int:
+        """Drops every waiting message but the newest, and says how many."""
+        timeout = self._take_turn(None)
+        try:
+            return self._native.skip_to_newest(self._streams.current(), timeout)
+        finally:
+            self._turn.release()
+
+    def close(self) -> None:
+        """Leaves the ring. A receive that waits on another thread ends with `Closed`."""
+        self._native.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.recv()
+        except Closed:
+            raise StopIteration from None
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            # Closing would cut queued receives short, and hide their failures.
+            if kind is None and self._streams.gpu >= 0 and not self._native.is_closed():
+                self.synchronize()
+        finally:
+            self.close()
+
+    def _take_turn(self, timeout: float | None) -> float | None:
+        timeout = self.timeout if timeout is None else timeout
+        if not self._turn.acquire(False):
+            self._native.refuse_forked()
+            if not self._turn.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
+                raise TimeoutError("timed out waiting for another thread's receive")
+        return timeout
+
+    def _peek(self, tag: int | None, timeout: float | None) -> _Form:
+        form = self._native.peek(self._streams.current(), timeout)
+        if tag is not None and form[4] != whole_number("a tag", tag):
+            found = "no tag" if form[4] is None else f"tag {form[4]}"
+            raise Mismatch(f"ring `{self.name}`: expected tag {tag}, but the message has {found}")
+        return form
+
+    def _incoming(self, tag: int | None, timeout: float | None) -> message.Incoming:
+        return message.Incoming(self._native, self._peek(tag, timeout), self._streams, self._room, timeout)

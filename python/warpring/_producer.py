@@ -1,0 +1,125 @@
+import atexit
+import contextlib
+import math
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from ._end import End, Handles, Name, ordinal_of, spec_of, whole_number
+from ._native import Error, Sender
+from ._values import kinds, message
+from ._values.leaf import CODES, ITEM_BYTES, PLAIN
+
+# How long a program that ends without `close` waits for a consumer that has not come yet.
+_GRACE_AT_EXIT = 5.0
+
+
+class Producer(End[Sender]):
+    """The sending end of a ring. Leaving its `with` block closes it, or aborts it on an exception."""
+
+    def __init__(self, native: Sender) -> None:
+        super().__init__(native)
+        self._has_sent = False
+        _open.add(self)
+
+    @classmethod
+    def create(
+        cls,
+        name: Name,
+        *,
+        slots: int | None = None,
+        slot_bytes: int | None = None,
+        device: Any = "cpu",
+        broadcast: bool = False,
+        handles: Handles | None = None,
+        allow_other_users: bool = False,
+    ) -> Self:
+        """Creates a ring on `device`, and takes its sending end there. It does not wait for a consumer."""
+        spec = spec_of(slots, slot_bytes, device, handles, broadcast, allow_other_users)
+        return cls(Sender.create(os.fspath(name), spec))
+
+    @classmethod
+    def open(cls, name: Name, timeout: float | None = None, *, device: Any = None) -> Self:
+        """Waits for a consumer to create `name`. The end runs where the ring is, unless `device` is given."""
+        return cls(Sender.open(os.fspath(name), None if device is None else ordinal_of(device), timeout))
+
+    def send(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
+        """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
+        if tag is not None:
+            tag = whole_number("a tag", tag)
+        message.send(self._native, value, tag, self._streams, self._room, self.timeout if timeout is None else timeout)
+        self._has_sent = True
+
+    @contextlib.contextmanager
+    def reserve(
+        self, shape: int | Iterable[int], dtype: Any = None, tag: int | None = None, *, timeout: float | None = None
+    ) -> Iterator[Any]:
+        """Gives one slot to write in place, and sends it when the block ends without an exception."""
+        gpu, timeout = self._streams.gpu, self._limit(timeout)
+        dims = tuple(whole_number("a dimension", size) for size in (shape if isinstance(shape, Iterable) else [shape]))
+        kind, name = (PLAIN, None) if dtype is None else kinds.parse_dtype(dtype, gpu)
+        if name not in CODES or (name is None and len(dims) != 1):
+            raise ValueError(f"cannot reserve {dims} of {dtype}: give a length in bytes, or a shape and a usual dtype")
+        nbytes = math.prod(dims) * ITEM_BYTES.get(name or "", 1)
+        form = (kind, CODES[name], dims, nbytes, None if tag is None else whole_number("a tag", tag))
+        if not self._sees_slots:
+            staged = kinds.empty(kind, name, dims, nbytes, gpu).value if name else memoryview(bytearray(nbytes))
+            yield staged
+            leaf = message.single_leaf(staged, gpu, False)
+            assert leaf
+            self._native.send(form, [leaf.part], 0, timeout)
+        else:
+            slot = self._native.reserve(form, self._streams.current(), timeout)
+            try:
+                yield kinds.view(slot, 0, kind, name, dims, nbytes, gpu)
+            except BaseException:
+                self._native.end_reservation(False)
+                raise
+            self._native.end_reservation(True)
+        self._has_sent = True
+
+    @property
+    def consumers(self) -> int:
+        """How many consumers will see the next message."""
+        return self._native.consumers()
+
+    def wait_for_consumers(self, count: int = 1, timeout: float | None = None) -> None:
+        self._native.wait_for_consumers(whole_number("count", count), self._limit(timeout))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until everything sent so far has been received."""
+        self._native.flush(self._limit(timeout))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Ends the ring after the last message. It waits, a minute by default, for a consumer yet to come."""
+        _open.discard(self)
+        self._native.close(self._limit(timeout))
+
+    def abort(self) -> None:
+        """Ends the ring as a failure: the consumer gets `PeerDied` after the whole messages."""
+        _open.discard(self)
+        self._native.abort()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or kind is GeneratorExit:
+            self.close()
+        else:
+            self.abort()
+
+
+_open: weakref.WeakSet[Producer] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_open_producers() -> None:
+    """A program that ends in an exception has not finished its messages, and its consumers must know."""
+    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for producer in list(_open):
+        try:
+            producer.abort() if has_failed else producer.close(_GRACE_AT_EXIT if producer._has_sent else 0)
+        except (Error, TimeoutError) as error:
+            if producer._has_sent:
+                warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
