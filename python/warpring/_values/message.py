@@ -68,7 +68,9 @@ class Incoming:
 
     def fill(self, target: Any) -> None:
         if self._form[0] != TREE:
-            raise Mismatch(f"expected a {type(target).__name__}, but the message is {describe(*entry_of(self._form)[1:])}")
+            raise Mismatch(
+                f"expected a {type(target).__name__}, but the message is {describe(*entry_of(self._form)[1:])}"
+            )
         leaves, scalars = self.manifest.match(target, self._streams.gpu)
         self._receive(leaves)
         for leaf in leaves:

@@ -24,7 +24,9 @@ def _has_plain_memory(tensor: Any) -> bool:
 def is_bare_tensor(item: Any) -> bool:
     """Whether its dtype, shape and values are all there is to it."""
     torch = sys.modules.get("torch")
-    return bool(torch and type(item) is torch.Tensor and not (item.requires_grad or vars(item)) and _has_plain_memory(item))
+    return bool(
+        torch and type(item) is torch.Tensor and not (item.requires_grad or vars(item)) and _has_plain_memory(item)
+    )
 
 
 class _Pickler(ForkingPickler):

@@ -1,0 +1,30 @@
+"""The README and the examples, as their users run them. WARPRING_TEST_MODEL names another model or a folder."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+import readme
+
+ROOT = pathlib.Path(__file__).parents[2]
+MODEL = ["--model", os.environ.get("WARPRING_TEST_MODEL", "distilbert/distilgpt2")]
+
+
+def example(name, *arguments):
+    return subprocess.check_output([sys.executable, ROOT / "examples/python" / name, *arguments], text=True)
+
+
+def test_the_readme_s_snippet():
+    readme.run(ROOT / "README.md")
+
+
+def test_the_dataloader_example():
+    assert "same losses" in example("dataloader.py", "--batches", "10")
+
+
+@pytest.mark.kills
+def test_the_weights_example():
+    pytest.importorskip("transformers")
+    assert "every answer matched" in example("broadcast_weights.py", *MODEL, "--steps", "2")
