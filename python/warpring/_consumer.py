@@ -60,7 +60,10 @@ class Consumer(End[Receiver]):
         try:
             if newest:
                 self._native.skip_to_newest(self._streams.current(), timeout)
-            return self._incoming(tag, timeout).take()
+            form = self._peek(tag, timeout)
+            if form[0] != TREE:
+                return message.take_leaf(self._native, form, self._streams, timeout)
+            return message.take_tree(self._native, form, self._manifest(form, timeout), self._streams, timeout)
         finally:
             self._turn.release()
 
@@ -71,7 +74,10 @@ class Consumer(End[Receiver]):
         try:
             leaf = message.single_leaf(target, self._streams.gpu, True)
             if leaf is None:
-                return self._incoming(tag, timeout).fill(target)
+                form = self._peek(tag, timeout)
+                return message.fill_tree(
+                    self._native, form, self._manifest(form, timeout), target, self._streams, timeout
+                )
             form = message.form_of(leaf, None if tag is None else whole_number("a tag", tag))
             self._native.recv(form, [leaf.part], self._streams.claim((leaf,)), timeout)
             if leaf.write_back:
@@ -88,7 +94,7 @@ class Consumer(End[Receiver]):
         timeout, gpu = self._take_turn(timeout), self._streams.gpu
         try:
             form = self._peek(tag, timeout)
-            manifest = message.Incoming(self._native, form, self._streams, self._room, timeout).manifest
+            manifest = self._manifest(form, timeout)
             slot = self._native.borrow(form[3], self._streams.current(), None)
         finally:
             self._turn.release()
@@ -148,5 +154,5 @@ class Consumer(End[Receiver]):
             raise Mismatch(f"ring `{self.name}`: expected tag {tag}, but the message has {found}")
         return form
 
-    def _incoming(self, tag: int | None, timeout: float | None) -> message.Incoming:
-        return message.Incoming(self._native, self._peek(tag, timeout), self._streams, self._room, timeout)
+    def _manifest(self, form: _Form, timeout: float | None) -> tree.Manifest:
+        return message.read_manifest(self._native, form, self._streams.current(), self._room, timeout)

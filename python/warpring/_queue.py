@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from ._native import Closed, Getter, Mailbox, Putter
 from ._values import kinds, message, pickling, tree
-from ._values.leaf import PLAIN, TORCH, TREE, Leaf, optional
+from ._values.leaf import PLAIN, TORCH, TREE
 from ._values.streams import Streams
 
 Item = TypeVar("Item")
@@ -37,6 +37,8 @@ class _Connection:
         self._tags = itertools.count()
 
     def put(self, packed: Any, timeout: float | None) -> None:
+        if type(packed) is tuple:
+            return self.putter.send(packed[0], packed[1], 0, timeout)
         if type(packed) is not list:
             return message.send(self.putter, packed, None, _ON_CPU, _ROOM, timeout)
         text, tensors, buffers = packed
@@ -52,7 +54,7 @@ class _Connection:
                 raise
 
     def _put_group(self, tensors: list[Any], gpu: int) -> list[Any]:
-        leaf_of = optional("warpring._values.tensors").leaf_of
+        leaf_of = kinds.tensors().leaf_of
         leaves = {at: leaf_of(tensor, gpu, False) for at, tensor in enumerate(tensors) if tensor.get_device() == gpu}
         parts, length = tree.lay_out(None, 0, list(leaves.values()))
         tag = next(self._tags)
@@ -70,29 +72,32 @@ class _Connection:
             form = getter.choose(timeout)
             if form is None:
                 raise queue.Empty
-            incoming = message.Incoming(getter, form, _ON_CPU, _ROOM, None)
-            groups = self._room_on_gpus(getter, incoming.manifest) if form[0] == TREE else ()
-            packed = incoming.take()
-            self.mailbox.free_place()
-            for ring, tag, gpu, leaves in groups:
-                parts, length = tree.lay_out(None, 0, list(leaves.values()))
-                getter.recv_device(ring, (PLAIN, 0, None, length, tag), parts, Streams(gpu).current())
-                for at, leaf in leaves.items():
-                    packed[1][at] = leaf.value
+            if form[0] == TREE:
+                packed = self._take_tree(getter, form)
+            else:
+                packed = message.take_leaf(getter, form, _ON_CPU, None)
+                self.mailbox.free_place()
         finally:
             self.getting.release()
         if type(packed) is bytes:
             return pickle.loads(packed)
         return pickling.load(*packed[:3]) if type(packed) is list else packed
 
-    @staticmethod
-    def _room_on_gpus(getter: Getter, manifest: tree.Manifest) -> list[tuple[int, int, int, dict[int, Leaf]]]:
-        """Before anything is taken, so that a GPU out of memory leaves the item in the queue."""
-        groups = []
-        for ring, tag, tensors in [] if isinstance(manifest.root, int) else tree.build(manifest.root[1][3], ()):
+    def _take_tree(self, getter: Getter, form: Any) -> Any:
+        manifest, groups = message.read_manifest(getter, form, 0, _ROOM, None), []
+        # Room comes before anything is taken, so that a GPU out of memory leaves the item in the queue.
+        for ring, tag, tensors in tree.build(manifest.root[1][3], ()):
             gpu = getter.gpu_of(ring)
-            groups.append((ring, tag, gpu, {at: kinds.empty(TORCH, *tensor, 0, gpu) for at, *tensor in tensors}))
-        return groups
+            leaves = {at: kinds.empty(TORCH, dtype, shape, 0, gpu) for at, dtype, shape in tensors}
+            groups.append((ring, tag, gpu, leaves))
+        packed = message.take_tree(getter, form, manifest, _ON_CPU, None)
+        self.mailbox.free_place()
+        for ring, tag, gpu, leaves in groups:
+            parts, length = tree.lay_out(None, 0, list(leaves.values()))
+            getter.recv_device(ring, (PLAIN, 0, None, length, tag), parts, Streams(gpu).current())
+            for at, leaf in leaves.items():
+                packed[1][at] = leaf.value
+        return packed
 
     def close(self) -> None:
         self.putter.close()
@@ -136,8 +141,8 @@ class Queue(Generic[Item]):
         """Puts a copy of `obj` as it is now. It waits only at `maxsize`, and then raises `queue.Full`."""
         connection = self._connection or self._connect()
         timeout = _seconds(block, timeout)
-        packed: Any = obj
-        if not (pickling.is_bare_tensor(obj) and packed.is_cpu):
+        packed: Any = pickling.as_message(obj)
+        if packed is None:
             text, tensors, buffers = pickling.dump(obj)
             packed = [text, tensors, buffers] if tensors or buffers else text
         if not connection.mailbox.take_place(self._maxsize, timeout):

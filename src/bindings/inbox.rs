@@ -11,8 +11,8 @@ use crate::listener::Clients;
 use crate::memory::back_off;
 use crate::{Consumer, Error, Gpu, Header, RawStream, Result, StreamConsumer};
 
-/// Polls before the first look at the clock: some 10 µs with one putter.
-const SPINS: u32 = 256;
+/// Polls before the first look at the clock: some 50 µs, in which a Python peer can answer.
+const SPINS: u32 = 1024;
 
 pub struct Inbox {
     mailbox: Arc<Mailbox>,

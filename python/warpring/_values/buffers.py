@@ -39,10 +39,6 @@ def leaf_of(value: Any, gpu: int, is_target: bool) -> Leaf:
     return Leaf(kind, dtype, shape, view.nbytes, dense, dense, False, write_back)
 
 
-def can_cast(dtype: str, shape: tuple[int, ...]) -> bool:
-    return dtype in FORMATS and 0 not in shape
-
-
 def cast(memory: Any, dtype: str, shape: tuple[int, ...]) -> memoryview:
     return memoryview(memory).cast(FORMATS[dtype], shape)  # type: ignore[call-overload, no-any-return]
 

@@ -1,5 +1,6 @@
 """Chooses the framework: by a value's type on the way out, and by a message's kind on the way in."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +24,7 @@ def _find_converter(cls: type) -> Converter | None:
         return issubclass(cls, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
     if derives_from("torch", "Tensor"):
-        return _tensors().leaf_of  # type: ignore[no-any-return]
+        return tensors().leaf_of  # type: ignore[no-any-return]
     if derives_from("numpy", "ndarray", "generic"):
         return _arrays().leaf_of  # type: ignore[no-any-return]
     if derives_from("cupy", "ndarray"):
@@ -36,12 +37,12 @@ def _find_converter(cls: type) -> Converter | None:
 CONVERTERS = _Converters()
 
 
-def _tensors() -> Any:
-    return optional(f"{__package__}.tensors")
+def tensors() -> Any:
+    return optional("warpring._values.tensors")
 
 
 def _arrays() -> Any:
-    return optional(f"{__package__}.arrays")
+    return optional("warpring._values.arrays")
 
 
 def _dlpack_leaf_of(value: Any, gpu: int, is_target: bool) -> Leaf:
@@ -58,14 +59,17 @@ def _numpy_dtype(name: str) -> Any:
 
 
 def _has_torch(dtype: str, gpu: int) -> bool:
-    return bool(_tensors()) and dtype in _tensors().DTYPES and (gpu < 0 or sys.modules["torch"].cuda.is_available())
+    return bool(tensors()) and dtype in tensors().DTYPES and (gpu < 0 or sys.modules["torch"].cuda.is_available())
 
 
-def _choose(kind: int, dtype: str, shape: tuple[int, ...], gpu: int) -> int:
+@functools.cache
+def _choose(kind: int, dtype: str, is_empty: bool, gpu: int) -> int:
     """The kind itself if this process has it, else the nearest that it has."""
     if kind == TORCH and _has_torch(dtype, -1):
         return TORCH
-    if kind in (ARRAY, MEMORYVIEW) and (buffers.can_cast(dtype, shape) or (kind == ARRAY and dtype in buffers.FORMATS)):
+    # A memoryview cannot be cast to a shape with no elements.
+    can_cast = dtype in buffers.FORMATS and not is_empty
+    if (kind == MEMORYVIEW and can_cast) or (kind == ARRAY and dtype in buffers.FORMATS):
         return kind
     if gpu >= 0 and kind not in (NUMPY, NUMPY_SCALAR, ARRAY, MEMORYVIEW):
         if (on_gpu := _choose_on_gpu(kind, dtype, gpu)) is not None:
@@ -74,7 +78,7 @@ def _choose(kind: int, dtype: str, shape: tuple[int, ...], gpu: int) -> int:
         return NUMPY
     if _has_torch(dtype, -1):
         return TORCH
-    if buffers.can_cast(dtype, shape):
+    if can_cast:
         return MEMORYVIEW
     raise TypeError(f"nothing installed here holds {dtype}; `recv_into` a bytearray takes the message as bytes")
 
@@ -91,9 +95,9 @@ def empty(kind: int, dtype: str | None, shape: tuple[int, ...], nbytes: int, gpu
     """Room for a received leaf. `finished` makes the caller's value of it."""
     if dtype is None:
         return buffers.empty(kind, None, shape, nbytes)
-    chosen = _choose(kind, dtype, shape, gpu)
+    chosen = _choose(kind, dtype, 0 in shape, gpu)
     if chosen == TORCH:
-        return _tensors().empty(dtype, shape, gpu)  # type: ignore[no-any-return]
+        return tensors().empty(dtype, shape, gpu)  # type: ignore[no-any-return]
     if chosen == NUMPY:
         array = sys.modules["numpy"].empty(shape, _numpy_dtype(dtype))
         return Leaf(NUMPY, dtype, shape, array.nbytes, array, array)
@@ -128,9 +132,9 @@ def view(slot: Slot, offset: int, kind: int, dtype: str | None, shape: tuple[int
     memory = memoryview(slot)[offset : offset + nbytes]
     if dtype is None:
         return memory
-    chosen = _choose(PLAIN if kind == ARRAY and 0 in shape else kind, dtype, shape, gpu)
+    chosen = _choose(PLAIN if kind == ARRAY and 0 in shape else kind, dtype, 0 in shape, gpu)
     if chosen == TORCH:
-        return _tensors().view(memory, dtype, shape, gpu)
+        return tensors().view(memory, dtype, shape, gpu)
     if chosen == NUMPY:
         return sys.modules["numpy"].ndarray(shape, _numpy_dtype(dtype), memory)
     return buffers.cast(memory, dtype, shape)
@@ -141,7 +145,7 @@ def _view_on_gpu(memory: _GpuBytes, kind: int, dtype: str, shape: tuple[int, ...
     if chosen is None:
         raise TypeError(f"working in place on a GPU needs PyTorch or CuPy, and a type that they have, not {dtype}")
     if chosen == TORCH:
-        return _tensors().view(memory, dtype, shape, gpu)
+        return tensors().view(memory, dtype, shape, gpu)
     with optional("cupy").cuda.Device(gpu):
         return optional("cupy").asarray(memory).view(_numpy_dtype(dtype)).reshape(shape)
 
@@ -149,7 +153,7 @@ def _view_on_gpu(memory: _GpuBytes, kind: int, dtype: str, shape: tuple[int, ...
 def parse_dtype(dtype: Any, gpu: int) -> tuple[int, str]:
     """The kind and the name of a type that a caller gives: PyTorch's, NumPy's, or a name."""
     if "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype):
-        return TORCH, _tensors().NAMES[dtype]
+        return TORCH, tensors().NAMES[dtype]
     if isinstance(dtype, str) and dtype in ITEM_BYTES:
         return PLAIN, dtype
     if not _arrays():

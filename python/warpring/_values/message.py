@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._native import Getter, Mismatch, Putter, Receiver, Sender
 from . import kinds, tree
 from .kinds import CONVERTERS
-from .leaf import CODES, DTYPES, ITEM_BYTES, MOST_DIMS, TREE, Leaf, describe
+from .leaf import CODES, DTYPES, ITEM_BYTES, MOST_DIMS, TORCH, TREE, Leaf, describe
 from .streams import Streams
 
 if TYPE_CHECKING:
@@ -46,43 +46,50 @@ def send(end: Sender | Putter, value: Any, tag: int | None, streams: Streams, ro
     end.send((TREE, _TREE_CODE, None, length, tag), parts, streams.claim(leaves), timeout)
 
 
-class Incoming:
-    """A message that has begun to arrive. It stays in the ring until `fill` or `take`."""
+def read_manifest(end: Receiver | Getter, form: _Form, stream: int, room: int, timeout: float | None) -> tree.Manifest:
+    """Of the message that `form` describes, which stays in the ring."""
+    if form[0] != TREE:
+        return tree.Manifest(0, [entry_of(form)], 0)
+    return tree.Manifest.read(lambda count: end.peek_bytes(count, stream, timeout), min(form[3], room))
 
-    __slots__ = ("_end", "_form", "_streams", "_timeout", "manifest")
 
-    def __init__(self, end: Receiver | Getter, form: _Form, streams: Streams, room: int, timeout: float | None) -> None:
-        self._end, self._form, self._streams, self._timeout = end, form, streams, timeout
-        if form[0] != TREE:
-            self.manifest = tree.Manifest(0, [entry_of(form)], 0)
-            return
-        stream = streams.current()
-        self.manifest = tree.Manifest.read(lambda count: end.peek_bytes(count, stream, timeout), min(form[3], room))
+def take_leaf(end: Receiver | Getter, form: _Form, streams: Streams, timeout: float | None) -> Any:
+    kind, dtype, shape, nbytes = entry_of(form)
+    leaf = kinds.empty(kind, dtype, shape, nbytes, streams.gpu)
+    if streams.gpu < 0:
+        end.recv(form, [leaf.part], 0, timeout)
+    else:
+        _receive(end, form, 0, [leaf], streams, timeout)
+    return leaf.value if kind == TORCH else kinds.finished(kind, leaf)
 
-    def take(self) -> Any:
-        gpu, entries = self._streams.gpu, self.manifest.entries
-        leaves = [kinds.empty(*entry, gpu) for entry in entries]
-        self._receive(leaves)
-        values = [kinds.finished(entry[0], leaf) for entry, leaf in zip(entries, leaves, strict=True)]
-        return tree.build(self.manifest.root, values)
 
-    def fill(self, target: Any) -> None:
-        if self._form[0] != TREE:
-            raise Mismatch(
-                f"expected a {type(target).__name__}, but the message is {describe(*entry_of(self._form)[1:])}"
-            )
-        leaves, scalars = self.manifest.match(target, self._streams.gpu)
-        self._receive(leaves)
-        for leaf in leaves:
-            if leaf.write_back:
-                leaf.write_back()
-        for container, key, scalar in scalars:
-            container[key] = scalar
+def take_tree(
+    end: Receiver | Getter, form: _Form, manifest: tree.Manifest, streams: Streams, timeout: float | None
+) -> Any:
+    leaves = [kinds.empty(*entry, streams.gpu) for entry in manifest.entries]
+    _receive(end, form, manifest.head_bytes, leaves, streams, timeout)
+    values = [kinds.finished(entry[0], leaf) for entry, leaf in zip(manifest.entries, leaves, strict=True)]
+    return tree.build(manifest.root, values)
 
-    def _receive(self, leaves: Sequence[Leaf]) -> None:
-        head_bytes, timeout = self.manifest.head_bytes, self._timeout
-        if timeout is not None and self._streams.gpu >= 0:
-            # The rest of the message may be in flight, and a timeout on the GPU is final.
-            timeout = max(timeout, 1.0)
-        parts, _ = tree.lay_out(head_bytes, head_bytes, leaves)
-        self._end.recv(self._form, parts, self._streams.claim(leaves), timeout)
+
+def fill_tree(
+    end: Receiver, form: _Form, manifest: tree.Manifest, target: Any, streams: Streams, timeout: float | None
+) -> None:
+    if form[0] != TREE:
+        raise Mismatch(f"expected a {type(target).__name__}, but the message is {describe(*entry_of(form)[1:])}")
+    leaves, scalars = manifest.match(target, streams.gpu)
+    _receive(end, form, manifest.head_bytes, leaves, streams, timeout)
+    for leaf in leaves:
+        if leaf.write_back:
+            leaf.write_back()
+    for container, key, scalar in scalars:
+        container[key] = scalar
+
+
+def _receive(
+    end: Receiver | Getter, form: _Form, skip: int, leaves: Sequence[Leaf], streams: Streams, timeout: float | None
+) -> None:
+    if timeout is not None and streams.gpu >= 0:
+        # The rest of the message may be in flight, and a timeout on the GPU is final.
+        timeout = max(timeout, 1.0)
+    end.recv(form, tree.lay_out(skip, skip, leaves)[0], streams.claim(leaves), timeout)

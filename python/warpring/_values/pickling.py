@@ -6,7 +6,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .leaf import optional
+from .kinds import tensors
 
 
 def _tensor_number(number: int) -> Any:
@@ -17,35 +17,28 @@ def _dress(tensor: Any, cls: type, requires_grad: bool) -> Any:
     return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
 
 
-def _has_plain_memory(tensor: Any) -> bool:
-    return bool(optional(f"{__package__}.tensors").has_plain_memory(tensor))
-
-
-def is_bare_tensor(item: Any) -> bool:
-    """Whether its dtype, shape and values are all there is to it."""
-    torch = sys.modules.get("torch")
-    return bool(
-        torch and type(item) is torch.Tensor and not (item.requires_grad or vars(item)) and _has_plain_memory(item)
-    )
+def as_message(item: Any) -> tuple[Any, list[Any]] | None:
+    """The form and the parts of an item that is just a dense CPU tensor, and so needs no pickle."""
+    return tensors().bare_message(item) if type(item) is getattr(sys.modules.get("torch"), "Tensor", None) else None
 
 
 class _Pickler(ForkingPickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.tensors: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
-        pickle.Pickler.__init__(self, file, 5, buffer_callback=self.buffers.append)
-        # So that connections and the like still go. Making this table is the slow part of the base class.
-        self.dispatch_table = {**self._copyreg_dispatch_table, **self._extra_reducers}  # type: ignore[attr-defined]
+        # The base class lets connections and the like go too. It takes only positional arguments.
+        super().__init__(file, 5, True, self.buffers.append)
 
     def reducer_override(self, item: Any) -> Any:
         torch = sys.modules.get("torch")
         # torch.multiprocessing would share these through this process, and they must outlive it.
         if not torch or not isinstance(item, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
             return NotImplemented
-        if is_bare_tensor(item):
+        is_plain = isinstance(item, torch.Tensor) and tensors().has_plain_memory(item)
+        if is_plain and type(item) is torch.Tensor and not (item.requires_grad or vars(item)):
             self.tensors.append(item)
             return _tensor_number, (len(self.tensors) - 1,)
-        if isinstance(item, torch.Tensor) and _has_plain_memory(item):
+        if is_plain:
             bare = item.detach().as_subclass(torch.Tensor)
             return _dress, (bare, type(item), item.requires_grad), vars(item) or None, None, None, _set_attributes
         return item.__reduce_ex__(5)
@@ -64,12 +57,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dump(item: Any) -> tuple[bytes, list[Any], list[memoryview]]:
+    if item is None or type(item) in (int, float, str, bytes):
+        return pickle.dumps(item, 5), [], []
     pickler = _Pickler(file := io.BytesIO())
     pickler.dump(item)
     return file.getvalue(), pickler.tensors, [buffer.raw() for buffer in pickler.buffers]
 
 
-def load(text: bytes, tensors: list[Any], buffers: list[memoryview]) -> Any:
+def load(text: bytes, found: list[Any], buffers: list[memoryview]) -> Any:
     unpickler = _Unpickler(io.BytesIO(text), buffers=buffers)
-    unpickler.tensors = tensors
+    unpickler.tensors = found
     return unpickler.load()

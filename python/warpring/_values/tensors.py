@@ -1,13 +1,15 @@
 """PyTorch tensors."""
 
 import functools
+from typing import Any
 
 import torch
 
-from .leaf import TORCH, Leaf, refuse_overlap
+from .leaf import CODES, MOST_DIMS, TORCH, Leaf, refuse_overlap
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_CODES = {dtype: CODES.get(name) for dtype, name in NAMES.items()}
 _CPU = torch.device("cpu")
 
 
@@ -47,13 +49,32 @@ def leaf_of(tensor: torch.Tensor, gpu: int, is_target: bool) -> Leaf:
     return Leaf(TORCH, NAMES[dense.dtype], dense.shape, nbytes, part, dense, is_on_gpu, write_back)
 
 
+def bare_message(tensor: torch.Tensor) -> tuple[Any, list[Any]] | None:
+    """A queue's short way, for a CPU tensor whose dtype, shape and memory are all there is to it."""
+    code, shape = _CODES.get(tensor.dtype), tensor.shape if not tensor.is_nested else None
+    if not (
+        code and tensor.is_cpu and shape is not None and len(shape) <= MOST_DIMS and tensor.layout is torch.strided
+    ):
+        return None
+    if not tensor.is_contiguous() or tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor):
+        return None
+    nbytes = tensor.nbytes
+    return (TORCH, code, shape, nbytes, None), [(tensor.data_ptr(), nbytes, False)]
+
+
 def _write_back(target: torch.Tensor, dense: torch.Tensor) -> None:
     with torch.inference_mode(target.is_inference()):
         target.copy_(dense)
 
 
+@functools.cache
+def _prototype(dtype: str, gpu: int) -> torch.Tensor:
+    return torch.empty(0, dtype=DTYPES[dtype], device=device_of(gpu))
+
+
 def empty(dtype: str, shape: tuple[int, ...], gpu: int) -> Leaf:
-    tensor = torch.empty(shape, dtype=DTYPES[dtype], device=device_of(gpu))
+    # PyTorch parses a lone shape faster than one beside a dtype and a device.
+    tensor = _prototype(dtype, gpu).new_empty(shape)
     nbytes = tensor.nbytes
     return Leaf(TORCH, dtype, shape, nbytes, (tensor.data_ptr(), nbytes, gpu >= 0), tensor, gpu >= 0)
 
