@@ -57,6 +57,8 @@ pub struct Guarded<T> {
     holder: AtomicUsize,
     closing: AtomicBool,
     generation: u64,
+    /// Ends a value that a signal handler closed in the middle of a call.
+    abandon: fn(T),
 }
 
 struct Held<'a, T>(MutexGuard<'a, Option<T>>, &'a AtomicUsize);
@@ -69,7 +71,12 @@ impl<T> Drop for Held<'_, T> {
 
 impl<T: Send> Guarded<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Mutex::new(Some(value)), holder: 0.into(), closing: false.into(), generation: fork_generation() }
+        Self::abandoned_by(value, drop)
+    }
+
+    pub fn abandoned_by(value: T, abandon: fn(T)) -> Self {
+        let (value, generation) = (Mutex::new(Some(value)), fork_generation());
+        Self { value, holder: 0.into(), closing: false.into(), generation, abandon }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -93,7 +100,9 @@ impl<T: Send> Guarded<T> {
             let mut held = self.hold(timeout)?;
             let outcome = work(held.0.as_mut().filter(|_| !self.is_closed()).ok_or_else(closed_here)?);
             // A handler on this thread cannot take the value itself.
-            held.0.take_if(|_| self.is_closed() && self.holder.load(Relaxed) == 0);
+            if let Some(value) = held.0.take_if(|_| self.is_closed() && self.holder.load(Relaxed) == 0) {
+                (self.abandon)(value);
+            }
             outcome
         })
     }

@@ -45,6 +45,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(meeting::open_channel, module)?)?;
     module.add_class::<meeting::Listener>()?;
     module.add_class::<queue::Mailbox>()?;
+    module.add_class::<queue::Place>()?;
     module.add_class::<queue::Putter>()?;
     module.add_class::<queue::Getter>()?;
     module.add_class::<receiver::Receiver>()?;

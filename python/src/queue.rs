@@ -3,12 +3,13 @@
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use warpring::Gpu;
-use warpring::bindings::{self, Inbox, Outbox, peek_payload, recv_parts};
+use warpring::bindings::{self, Inbox, Outbox, Part, peek_payload, recv_parts};
 
 use crate::arguments::{Form, Timeout, form_of, header_of, parts_of, stream_of};
 use crate::errors::Outcome;
@@ -34,31 +35,61 @@ impl Mailbox {
     fn __len__(&self) -> usize {
         self.0.len() as usize
     }
+}
 
-    fn take_place(&self, py: Python, most: u32, timeout: Timeout) -> Outcome<bool> {
-        Ok(self.0.take_place(most, Duration::ZERO)?
-            || waiting(py, &AtomicBool::new(false), || Ok(self.0.take_place(most, timeout.on_cpu())?))?)
+/// Room for one item. Python can raise between any two calls, so the count is kept here.
+#[pyclass(frozen, module = "warpring._native")]
+pub struct Place {
+    putter: Py<Putter>,
+    is_settled: AtomicBool,
+}
+
+impl Place {
+    fn settle(&self, was_sent: bool) {
+        if !self.is_settled.swap(true, Relaxed) {
+            self.putter.get().1.settle(was_sent);
+        }
+    }
+}
+
+#[pymethods]
+impl Place {
+    fn send(&self, py: Python, form: Form, parts: &Bound<PyList>, _stream: usize, timeout: Timeout) -> Outcome {
+        let (header, (parts, _exports)) = (header_of(form)?, parts_of(parts, false)?);
+        self.putter.get().0.run(py, Duration::MAX, |outbox| {
+            // SAFETY: the caller holds the parts' owners.
+            Ok(unsafe { outbox.send(header, &parts, timeout.on_cpu()) }.map(|()| self.settle(true))?)
+        })
     }
 
-    fn free_place(&self) {
-        self.0.free_place();
+    /// Gives the room back, unless the item has gone.
+    fn cancel(&self) {
+        self.settle(false);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.settle(false);
     }
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Putter(Guarded<Outbox>);
+pub struct Putter(Guarded<Outbox>, Arc<bindings::Mailbox>);
 
 #[pymethods]
 impl Putter {
     #[new]
     fn new(mailbox: &Mailbox) -> Self {
-        Self(Guarded::new(Outbox::new(mailbox.0.clone())))
+        Self(Guarded::new(Outbox::new(mailbox.0.clone())), mailbox.0.clone())
     }
 
-    fn send(&self, py: Python, form: Form, parts: &Bound<PyList>, _stream: usize, timeout: Timeout) -> Outcome {
-        let (header, (parts, _exports)) = (header_of(form)?, parts_of(parts, false)?);
-        // SAFETY: the caller holds the parts' owners.
-        self.0.run(py, Duration::MAX, |outbox| Ok(unsafe { outbox.send(header, &parts, timeout.on_cpu()) }?))
+    /// `None` if the queue stayed full.
+    fn take_place(this: Bound<Self>, most: u32, timeout: Timeout) -> Outcome<Option<Place>> {
+        let mailbox = &this.get().1;
+        let is_taken = mailbox.take_place(most, Duration::ZERO)?
+            || waiting(this.py(), &AtomicBool::new(false), || Ok(mailbox.take_place(most, timeout.on_cpu())?))?;
+        Ok(is_taken.then(|| Place { putter: this.unbind(), is_settled: false.into() }))
     }
 
     fn send_device(&self, py: Python, gpu: usize, form: Form, parts: &Bound<PyList>, stream: usize) -> Outcome<u64> {
@@ -83,13 +114,13 @@ impl Putter {
 
 /// The caller makes one thread's calls at a time, from `choose` to `recv`.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Getter(Guarded<Inbox>);
+pub struct Getter(Guarded<Inbox>, Arc<bindings::Mailbox>);
 
 #[pymethods]
 impl Getter {
     #[new]
     fn new(mailbox: &Mailbox) -> Outcome<Self> {
-        Ok(Self(Guarded::new(Inbox::new(mailbox.0.clone())?)))
+        Ok(Self(Guarded::new(Inbox::new(mailbox.0.clone())?), mailbox.0.clone()))
     }
 
     /// The next item, or `None` after the timeout.
@@ -109,7 +140,8 @@ impl Getter {
         let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
         // SAFETY: the caller holds the parts' owners.
         self.0.run(py, Duration::MAX, |inbox| {
-            Ok(unsafe { recv_parts(inbox.chosen()?, &expected, &parts, Duration::ZERO) }?)
+            Ok(unsafe { recv_parts(inbox.chosen()?, &expected, &parts, Duration::ZERO) }
+                .map(|()| self.1.free_place())?)
         })
     }
 
@@ -121,8 +153,18 @@ impl Getter {
     fn recv_device(&self, py: Python, ring: u64, form: Form, parts: &Bound<PyList>, stream: usize) -> Outcome {
         let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
         self.0.run(py, Duration::MAX, |inbox| {
+            let (ring, stream) = (&mut inbox.device(ring)?.1, stream_of(stream));
+            // A `get` that was interrupted has left its tensors behind.
+            while let Some(stale) =
+                Some(ring.end.peek(&stream, Duration::ZERO)?).filter(|next| next.tag() < expected.tag())
+            {
+                // SAFETY: address 0 drops a message.
+                unsafe {
+                    ring.recv(&stream, &stale, &[Part::Device { address: 0, len: stale.len() }], Duration::ZERO)
+                }?;
+            }
             // SAFETY: the caller keeps the parts in stream order.
-            Ok(unsafe { inbox.device(ring)?.1.recv(&stream_of(stream), &expected, &parts, Duration::ZERO) }?)
+            Ok(unsafe { ring.recv(&stream, &expected, &parts, Duration::ZERO) }?)
         })
     }
 

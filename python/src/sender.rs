@@ -48,7 +48,7 @@ impl Sender {
             None => End::Cpu(end.into()),
             Some(gpu) => End::Stream(Mixed::producer(end.for_streams(&gpu)?)?.into()),
         };
-        Ok(Self { facts, state: Guarded::new(State { end, reserved: None }) })
+        Ok(Self { facts, state: Guarded::abandoned_by(State { end, reserved: None }, |state| abort(state.end)) })
     }
 }
 

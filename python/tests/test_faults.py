@@ -60,7 +60,8 @@ def test_a_handler_or_another_thread_can_close_a_waiting_end(ring):
         with pytest.raises(warpring.Closed, match="in this process"):
             rx.recv()
         with pytest.raises(warpring.Closed, match="by the consumer"):
-            tx.send(b"x")
+            while True:
+                tx.send(b"x")
 
 
 def close_on_alarm(close):
@@ -203,3 +204,52 @@ def test_ends_and_queues_leave_no_descriptors():
 
     baseline = cycle()
     assert max(cycle() for _ in range(50)) <= baseline
+
+
+@pytest.mark.parametrize(("ending", "error"), [("pass", warpring.Closed), ("tx.flush(); 1 / 0", warpring.PeerDied)])
+def test_a_producer_that_goes_out_of_scope_delivers_and_says_how_it_went(peer, ending, error):
+    child = peer(f"""
+        import multiprocessing
+        def work():
+            tx = warpring.Producer.create("r")
+            tx.send(b"1")
+            {ending}
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """)
+    rx = warpring.Consumer.open("r", LONG)
+    assert rx.recv(LONG) == b"1"
+    with pytest.raises(error):
+        rx.recv(LONG)
+    child.finish()
+
+
+def test_an_abort_in_a_handler_is_no_orderly_close(ring):
+    tx, rx = ring(slots=2, slot_bytes=64)
+    close_on_alarm(tx.abort)
+    with pytest.raises(warpring.Closed):
+        while True:
+            tx.send(b"x")
+    with pytest.raises(warpring.PeerDied):
+        list(rx)
+
+
+def test_polling_does_not_cut_a_message_larger_than_the_ring_short(ring):
+    tx, rx = ring(slots=2, slot_bytes=1024)
+    sender = threading.Thread(target=lambda: [tx.send(bytes([n]) * (1 << 20)) for n in (1, 2)])
+    sender.start()
+    target = bytearray(1 << 20)
+    rx.peek()
+    assert rx.recv(timeout=0) == b"\1" * (1 << 20)
+    rx.peek()
+    rx.recv_into(target, timeout=0)
+    sender.join()
+    assert set(target) == {2}
+
+
+def test_recv_never_returns_part_of_a_message(ring, device):
+    tx, rx = ring(device, slots=2, slot_bytes=1024)
+    with pytest.raises(TimeoutError):
+        tx.send(torch.ones(4096, device=device), timeout=0.05)
+        tx.synchronize()
+    with pytest.raises(warpring.PeerDied):
+        rx.recv()

@@ -10,6 +10,7 @@ import torch
 from conftest import LONG, SHORT
 
 import warpring
+from warpring._values import message
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -186,3 +187,53 @@ def test_a_worker_s_exception_reaches_the_trainer():
     loader = torch.utils.data.DataLoader(Broken(), num_workers=1, multiprocessing_context=warpring.get_context("fork"))
     with pytest.raises(KeyError, match="no such sample"):
         next(iter(loader))
+
+
+def test_an_interrupt_just_after_the_copy_keeps_the_count(monkeypatch):
+    def then_interrupt(function):
+        def interrupted(*arguments):
+            function(*arguments)
+            raise KeyboardInterrupt
+
+        return interrupted
+
+    q = warpring.Queue(1)
+    for name, call, left in ("send", lambda: q.put("a"), 1), ("take_leaf", q.get, 0):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(message, name, then_interrupt(getattr(message, name)))
+            call()
+        assert q.qsize() == left
+    q.put_nowait("b")
+    assert q.full() and q.get_nowait() == "b"
+
+
+def test_an_item_that_is_still_being_put_does_not_count():
+    q = warpring.Queue(1)
+    place = q._connect().putter.take_place(1, 0)
+    assert q.empty()
+    del place
+    q.put_nowait(1)
+    assert q.qsize() == 1
+
+
+def test_storages_lazy_parameters_and_read_only_arrays_go():
+    q = warpring.Queue()
+    q.put([torch.ones(2, dtype=torch.uint8).untyped_storage(), torch.nn.LazyLinear(2), numpy.frombuffer(b"ab", "u1")])
+    storage, lazy, array = q.get()
+    array += 1
+    assert (list(storage), lazy(torch.ones(3)).shape, array.tobytes()) == ([1, 1], (2,), b"bc")
+
+
+@pytest.mark.gpu
+def test_the_tensors_of_an_interrupted_get_do_not_reach_the_next(monkeypatch):
+    def interrupted(*arguments):
+        take_tree(*arguments)
+        raise KeyboardInterrupt
+
+    q, take_tree = warpring.Queue(), message.take_tree
+    for number in range(2):
+        q.put(torch.full((9,), number, device="cuda"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(message, "take_tree", interrupted)
+        q.get()
+    assert q.get().tolist() == [1] * 9

@@ -256,3 +256,20 @@ def test_tensors_arrive_on_the_consumer_s_device(ring, device, consumer):
     with rx.borrow() as last:
         assert (str(got.device), str(last.device)) == (consumer, consumer)
         assert got.tolist() == target.tolist() == last.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_autograd_refuses_a_saved_tensor_that_a_receive_overwrote(ring):
+    tx, rx = ring()
+    saved = torch.ones(2)
+    loss = (saved * torch.ones(2, requires_grad=True)).sum()
+    tx.send(torch.zeros(2))
+    rx.recv_into(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_immutable_leaves_of_a_target_are_replaced(ring):
+    tx, rx = ring()
+    tx.send({"loss": numpy.float64(1), "name": b"xyz"})
+    rx.recv_into(target := {"loss": numpy.float64(0), "name": b""})
+    assert target == {"loss": 1, "name": b"xyz"} and type(target["loss"]) is numpy.float64

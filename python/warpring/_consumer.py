@@ -3,12 +3,12 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from ._end import End, Handles, Name, ordinal_of, spec_of, whole_number
-from ._native import Closed, Mismatch, Receiver
+from ._native import Closed, Error, Mismatch, Receiver
 from ._values import kinds, message, tree
 from ._values.leaf import DTYPES, TREE
 
@@ -62,8 +62,8 @@ class Consumer(End[Receiver]):
                 self._native.skip_to_newest(self._streams.current(), timeout)
             form = self._peek(tag, timeout)
             if form[0] != TREE:
-                return message.take_leaf(self._native, form, self._streams, timeout)
-            return message.take_tree(self._native, form, self._manifest(form, timeout), self._streams, timeout)
+                return self._finish(message.take_leaf, form, timeout)
+            return self._finish(message.take_tree, form, timeout, self._manifest(form, timeout))
         finally:
             self._turn.release()
 
@@ -75,11 +75,14 @@ class Consumer(End[Receiver]):
             leaf = message.single_leaf(target, self._streams.gpu, True)
             if leaf is None:
                 form = self._peek(tag, timeout)
-                return message.fill_tree(
-                    self._native, form, self._manifest(form, timeout), target, self._streams, timeout
-                )
+                self._finish(message.fill_tree, form, timeout, self._manifest(form, timeout), target)
+                return
             form = message.form_of(leaf, None if tag is None else whole_number("a tag", tag))
-            self._native.recv(form, [leaf.part], self._streams.claim((leaf,)), timeout)
+            if leaf.nbytes > self._room and not leaf.is_on_gpu:
+                self._peek(tag, timeout)
+                self._finish(message.fill_leaves, form, timeout, 0, [leaf])
+            else:
+                self._native.recv(form, [leaf.part], self._streams.claim((leaf,)), timeout)
             if leaf.write_back:
                 leaf.write_back()
         finally:
@@ -146,6 +149,20 @@ class Consumer(End[Receiver]):
             if not self._turn.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
                 raise TimeoutError("timed out waiting for another thread's receive")
         return timeout
+
+    def _finish(self, take: Callable[..., Any], form: _Form, timeout: float | None, *details: Any) -> Any:
+        """Takes a message whose start has arrived. Where it cannot be put back, its rest gets some patience."""
+        is_on_gpu = self._streams.gpu >= 0
+        if not is_on_gpu and form[3] <= self._room:
+            return take(self._native, form, *details, self._streams, timeout)
+        try:
+            value = take(self._native, form, *details, self._streams, None if timeout is None else max(timeout, 1.0))
+            # The producer can still die inside a message of several slots.
+            if is_on_gpu and form[3] > self.slot_bytes:
+                self._native.synchronize(None)
+        except TimeoutError as error:
+            raise Error(f"the producer stopped inside a message, so this end is over: {error}") from error
+        return value
 
     def _peek(self, tag: int | None, timeout: float | None) -> _Form:
         form = self._native.peek(self._streams.current(), timeout)

@@ -6,6 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any, Self
 
 from ._end import End, Handles, Name, ordinal_of, spec_of, whole_number
@@ -109,6 +110,24 @@ class Producer(End[Sender]):
         else:
             self.abort()
 
+    def __del__(self) -> None:
+        if getattr(self, "_has_sent", None) is not None and not sys.is_finalizing():
+            self._end_unasked(_is_cleaning_up_after_a_crash(sys._getframe().f_back))
+
+    def _end_unasked(self, has_failed: bool) -> None:
+        try:
+            self.abort() if has_failed else self.close(_GRACE_AT_EXIT if self._has_sent else 0)
+        except (Error, TimeoutError) as error:
+            if self._has_sent:
+                warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
+
+
+def _is_cleaning_up_after_a_crash(frame: FrameType | None) -> bool:
+    """A process's or thread's own values die in its bootstrap code only if an exception carried them there."""
+    if frame is None or frame.f_code.co_name not in ("_bootstrap", "_bootstrap_inner"):
+        return False
+    return bool(frame.f_locals.get("exitcode", 1))
+
 
 _open: weakref.WeakSet[Producer] = weakref.WeakSet()
 
@@ -118,8 +137,4 @@ def _end_open_producers() -> None:
     """A program that ends in an exception has not finished its messages, and its consumers must know."""
     has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for producer in list(_open):
-        try:
-            producer.abort() if has_failed else producer.close(_GRACE_AT_EXIT if producer._has_sent else 0)
-        except (Error, TimeoutError) as error:
-            if producer._has_sent:
-                warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
+        producer._end_unasked(has_failed)

@@ -15,7 +15,7 @@ import weakref
 from multiprocessing import context, reduction
 from typing import Any, Generic, TypeVar
 
-from ._native import Closed, Getter, Mailbox, Putter
+from ._native import Closed, Getter, Mailbox, Place, Putter
 from ._values import kinds, message, pickling, tree
 from ._values.leaf import PLAIN, TORCH, TREE
 from ._values.streams import Streams
@@ -36,11 +36,11 @@ class _Connection:
         self.putting, self.getting = threading.Lock(), threading.Lock()
         self._tags = itertools.count()
 
-    def put(self, packed: Any, timeout: float | None) -> None:
+    def put(self, place: Place, packed: Any, timeout: float | None) -> None:
         if type(packed) is tuple:
-            return self.putter.send(packed[0], packed[1], 0, timeout)
+            return place.send(packed[0], packed[1], 0, timeout)
         if type(packed) is not list:
-            return message.send(self.putter, packed, None, _ON_CPU, _ROOM, timeout)
+            return message.send(place, packed, None, _ON_CPU, _ROOM, timeout)
         text, tensors, buffers = packed
         # Items must reach the host ring in the order in which their tensors reached a GPU's.
         with self.putting:
@@ -48,7 +48,7 @@ class _Connection:
                 gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
                 groups = [self._put_group(tensors, gpu) for gpu in gpus]
                 on_host = [None if tensor.is_cuda else tensor for tensor in tensors]
-                message.send(self.putter, [text, on_host, buffers, groups], None, _ON_CPU, _ROOM, timeout)
+                message.send(place, [text, on_host, buffers, groups], None, _ON_CPU, _ROOM, timeout)
             except BaseException:
                 self.putter.abandon_device_rings()
                 raise
@@ -72,11 +72,9 @@ class _Connection:
             form = getter.choose(timeout)
             if form is None:
                 raise queue.Empty
-            if form[0] == TREE:
-                packed = self._take_tree(getter, form)
-            else:
-                packed = message.take_leaf(getter, form, _ON_CPU, None)
-                self.mailbox.free_place()
+            packed = (
+                self._take_tree(getter, form) if form[0] == TREE else message.take_leaf(getter, form, _ON_CPU, None)
+            )
         finally:
             self.getting.release()
         if type(packed) is bytes:
@@ -91,7 +89,6 @@ class _Connection:
             leaves = {at: kinds.empty(TORCH, dtype, shape, 0, gpu) for at, dtype, shape in tensors}
             groups.append((ring, tag, gpu, leaves))
         packed = message.take_tree(getter, form, manifest, _ON_CPU, None)
-        self.mailbox.free_place()
         for ring, tag, gpu, leaves in groups:
             parts, length = tree.lay_out(None, 0, list(leaves.values()))
             getter.recv_device(ring, (PLAIN, 0, None, length, tag), parts, Streams(gpu).current())
@@ -145,15 +142,15 @@ class Queue(Generic[Item]):
         if packed is None:
             text, tensors, buffers = pickling.dump(obj)
             packed = [text, tensors, buffers] if tensors or buffers else text
-        if not connection.mailbox.take_place(self._maxsize, timeout):
+        place = connection.putter.take_place(self._maxsize, timeout)
+        if place is None:
             raise queue.Full
         try:
-            connection.put(packed, timeout)
-        except BaseException as error:
-            connection.mailbox.free_place()
-            if isinstance(error, TimeoutError):
-                raise queue.Full from error
-            raise
+            connection.put(place, packed, timeout)
+        except TimeoutError as error:
+            raise queue.Full from error
+        finally:
+            place.cancel()
 
     def get(self, block: bool = True, timeout: float | None = None) -> Item:
         """The oldest item, or `queue.Empty`. The first process that calls it is the getter for good."""

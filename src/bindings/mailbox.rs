@@ -29,6 +29,8 @@ const NAME: &str = "queue";
 struct Page {
     /// Items that were given a place. It wraps, as does `freed`.
     placed: AtomicU32,
+    /// Of those, the ones whose put has ended.
+    settled: AtomicU32,
     tickets: AtomicU64,
     putters_line: [u64; 14],
     freed: AtomicU32,
@@ -90,9 +92,18 @@ impl Mailbox {
         unsafe { &*self.mapping.start().cast() }
     }
 
+    /// Whole items. It is never too high, so the getter can count on that many.
     pub fn len(&self) -> u32 {
-        let freed = self.page().freed.load(SeqCst);
-        self.page().placed.load(SeqCst).wrapping_sub(freed)
+        let settled = self.page().settled.load(SeqCst);
+        (settled.wrapping_sub(self.page().freed.load(SeqCst)) as i32).max(0) as u32
+    }
+
+    /// Ends the put that took a place.
+    pub fn settle(&self, was_sent: bool) {
+        if !was_sent {
+            self.free_place();
+        }
+        self.page().settled.fetch_add(1, SeqCst);
     }
 
     /// Counts an item in, once fewer than `most` are. Zero is no limit. False if the time ran out.

@@ -152,7 +152,7 @@ def _view_on_gpu(memory: _GpuBytes, kind: int, dtype: str, shape: tuple[int, ...
 
 def parse_dtype(dtype: Any, gpu: int) -> tuple[int, str]:
     """The kind and the name of a type that a caller gives: PyTorch's, NumPy's, or a name."""
-    if "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype):
+    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
         return TORCH, tensors().NAMES[dtype]
     if isinstance(dtype, str) and dtype in ITEM_BYTES:
         return PLAIN, dtype

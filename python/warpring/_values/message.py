@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._native import Getter, Mismatch, Putter, Receiver, Sender
+from .._native import Getter, Mismatch, Place, Receiver, Sender
 from . import kinds, tree
 from .kinds import CONVERTERS
 from .leaf import CODES, DTYPES, ITEM_BYTES, MOST_DIMS, TORCH, TREE, Leaf, describe
@@ -35,7 +35,7 @@ def entry_of(form: _Form) -> tree.Entry:
     return kind, dtype, (nbytes // ITEM_BYTES.get(dtype or "", 1),) if shape is None else tuple(shape), nbytes
 
 
-def send(end: Sender | Putter, value: Any, tag: int | None, streams: Streams, room: int, timeout: float | None) -> None:
+def send(end: Sender | Place, value: Any, tag: int | None, streams: Streams, room: int, timeout: float | None) -> None:
     """`room` is the ring's size, which a manifest must fit: it is read before any slot is released."""
     if leaf := single_leaf(value, streams.gpu, False):
         return end.send(form_of(leaf, tag), [leaf.part], streams.claim((leaf,)), timeout)
@@ -59,7 +59,7 @@ def take_leaf(end: Receiver | Getter, form: _Form, streams: Streams, timeout: fl
     if streams.gpu < 0:
         end.recv(form, [leaf.part], 0, timeout)
     else:
-        _receive(end, form, 0, [leaf], streams, timeout)
+        fill_leaves(end, form, 0, [leaf], streams, timeout)
     return leaf.value if kind == TORCH else kinds.finished(kind, leaf)
 
 
@@ -67,7 +67,7 @@ def take_tree(
     end: Receiver | Getter, form: _Form, manifest: tree.Manifest, streams: Streams, timeout: float | None
 ) -> Any:
     leaves = [kinds.empty(*entry, streams.gpu) for entry in manifest.entries]
-    _receive(end, form, manifest.head_bytes, leaves, streams, timeout)
+    fill_leaves(end, form, manifest.head_bytes, leaves, streams, timeout)
     values = [kinds.finished(entry[0], leaf) for entry, leaf in zip(manifest.entries, leaves, strict=True)]
     return tree.build(manifest.root, values)
 
@@ -77,19 +77,18 @@ def fill_tree(
 ) -> None:
     if form[0] != TREE:
         raise Mismatch(f"expected a {type(target).__name__}, but the message is {describe(*entry_of(form)[1:])}")
-    leaves, scalars = manifest.match(target, streams.gpu)
-    _receive(end, form, manifest.head_bytes, leaves, streams, timeout)
+    leaves, scalars, replaced = manifest.match(target, streams.gpu)
+    fill_leaves(end, form, manifest.head_bytes, leaves, streams, timeout)
     for leaf in leaves:
         if leaf.write_back:
             leaf.write_back()
     for container, key, scalar in scalars:
         container[key] = scalar
+    for container, key, index in replaced:
+        container[key] = kinds.finished(manifest.entries[index][0], leaves[index])
 
 
-def _receive(
+def fill_leaves(
     end: Receiver | Getter, form: _Form, skip: int, leaves: Sequence[Leaf], streams: Streams, timeout: float | None
 ) -> None:
-    if timeout is not None and streams.gpu >= 0:
-        # The rest of the message may be in flight, and a timeout on the GPU is final.
-        timeout = max(timeout, 1.0)
     end.recv(form, tree.lay_out(skip, skip, leaves)[0], streams.claim(leaves), timeout)

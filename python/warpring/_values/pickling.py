@@ -17,6 +17,10 @@ def _dress(tensor: Any, cls: type, requires_grad: bool) -> Any:
     return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
 
 
+def _storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage()
+
+
 def as_message(item: Any) -> tuple[Any, list[Any]] | None:
     """The form and the parts of an item that is just a dense CPU tensor, and so needs no pickle."""
     return tensors().bare_message(item) if type(item) is getattr(sys.modules.get("torch"), "Tensor", None) else None
@@ -31,6 +35,10 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, item: Any) -> Any:
         torch = sys.modules.get("torch")
+        if type(item) is getattr(sys.modules.get("numpy"), "ndarray", None) and not item.flags.writeable:
+            return item.copy(order="A").__reduce_ex__(5)
+        if torch and type(item) is torch.UntypedStorage:
+            return _storage_of, (torch.empty(0, dtype=torch.uint8, device=item.device).set_(item),)
         # torch.multiprocessing would share these through this process, and they must outlive it.
         if not torch or not isinstance(item, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
             return NotImplemented
@@ -38,7 +46,7 @@ class _Pickler(ForkingPickler):
         if is_plain and type(item) is torch.Tensor and not (item.requires_grad or vars(item)):
             self.tensors.append(item)
             return _tensor_number, (len(self.tensors) - 1,)
-        if is_plain:
+        if is_plain and not torch.nn.parameter.is_lazy(item):
             bare = item.detach().as_subclass(torch.Tensor)
             return _dress, (bare, type(item), item.requires_grad), vars(item) or None, None, None, _set_attributes
         return item.__reduce_ex__(5)

@@ -22,7 +22,7 @@ def current_stream(gpu: int) -> int:
         from .tensors import current_stream
 
         return int(current_stream(gpu))
-    return int(_cupy_stream(gpu).ptr) if "cupy" in sys.modules else 0
+    return int(_cupy_stream(gpu).ptr) if sys.modules.get("cupy") else 0
 
 
 class Streams:
@@ -39,7 +39,7 @@ class Streams:
     def current(self) -> int:
         if self.gpu < 0:
             return 0
-        if "cupy" in sys.modules:
+        if sys.modules.get("cupy"):
             self._keep_cupy_stream()
         return current_stream(self.gpu)
 

@@ -5,13 +5,14 @@ The manifest is [node, entries]. An entry is a leaf's [kind, dtype, shape, nbyte
 """
 
 import json
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._native import Error, Mismatch
-from .kinds import CONVERTERS
+from .kinds import CONVERTERS, empty
 from .leaf import Leaf, describe
 
 LENGTH_BYTES = 8
@@ -19,6 +20,8 @@ LENGTH_BYTES = 8
 _ALIGNMENT = 16
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 Entry = tuple[int, str | None, tuple[int, ...], int]
+# A container, a key, and a scalar or a leaf's index.
+Assignment = tuple[Any, Any, Any]
 
 
 def lay_out(head: Any, head_bytes: int, leaves: Sequence[Leaf]) -> tuple[list[Any], int]:
@@ -97,10 +100,11 @@ class Manifest:
             end = offsets[-1] + nbytes
         return offsets
 
-    def match(self, target: Any, gpu: int) -> tuple[list[Leaf], list[tuple[Any, Any, Any]]]:
-        """The target's leaves in the message's order, and the (container, key, scalar)s to assign."""
+    def match(self, target: Any, gpu: int) -> tuple[list[Leaf], list[Assignment], list[Assignment]]:
+        """The target's leaves in the message's order, the scalars to assign, and the leaves that are new."""
         leaves: dict[int, Leaf] = {}
-        scalars: list[tuple[Any, Any, Any]] = []
+        scalars: list[Assignment] = []
+        replaced: list[Assignment] = []
 
         def visit(node: Any, item: Any, path: str, parent: Any, key: Any) -> None:
             convert = CONVERTERS[type(item)]
@@ -108,6 +112,9 @@ class Manifest:
                 _, dtype, shape, nbytes = self.entries[node]
                 if not convert:
                     raise mismatch(path, f"a {type(item).__name__}", describe(dtype, shape, nbytes))
+                if _is_immutable(item) and isinstance(parent, (MutableMapping, list)):
+                    leaves[node] = empty(*self.entries[node], gpu)
+                    return replaced.append((parent, key, node))
                 leaf = leaves[node] = convert(item, gpu, True)
                 if leaf.nbytes != nbytes or (dtype and leaf.dtype and (leaf.dtype, leaf.shape) != (dtype, shape)):
                     raise mismatch(path, describe(leaf.dtype, leaf.shape, leaf.nbytes), describe(dtype, shape, nbytes))
@@ -137,4 +144,8 @@ class Manifest:
             return Mismatch(f"at {path}: expected {expected}, but the message has {found}")
 
         visit(self.root, target, "target", None, None)
-        return [leaves[index] for index in range(len(self.entries))], scalars
+        return [leaves[index] for index in range(len(self.entries))], scalars, replaced
+
+
+def _is_immutable(item: Any) -> bool:
+    return isinstance(item, (bytes, getattr(sys.modules.get("numpy"), "generic", bytes)))

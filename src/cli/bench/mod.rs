@@ -64,7 +64,7 @@ pub(super) struct Arguments {
     /// Run both processes under a private MPS daemon
     #[arg(long)]
     mps: bool,
-    /// The most thread blocks for each stream call [default: half the GPU's SMs]
+    /// The most thread blocks for each stream call [default: half the GPU's SMs, or all when parked]
     #[arg(long, value_name = "N")]
     blocks: Option<u32>,
     /// Also draw the round trips as a chart
