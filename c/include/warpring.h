@@ -221,6 +221,12 @@ typedef struct warpring_event {
 
 #define WARPRING_BOOL 15
 
+// Complex: two `F32`.
+#define WARPRING_C64 16
+
+// Complex: two `F64`.
+#define WARPRING_C128 17
+
 #define WARPRING_MEMORY_HOST 0
 
 // On a GPU, shared by VMM handle where the GPU has them and by legacy IPC handle elsewhere.

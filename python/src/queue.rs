@@ -138,8 +138,8 @@ impl Getter {
 
     fn recv(&self, py: Python, form: Form, parts: &Bound<PyList>, _stream: usize, _timeout: Timeout) -> Outcome {
         let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
-        // SAFETY: the caller holds the parts' owners.
         self.0.run(py, Duration::MAX, |inbox| {
+            // SAFETY: the caller holds the parts' owners.
             Ok(unsafe { recv_parts(inbox.chosen()?, &expected, &parts, Duration::ZERO) }
                 .map(|()| self.1.free_place())?)
         })

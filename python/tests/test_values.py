@@ -273,3 +273,22 @@ def test_immutable_leaves_of_a_target_are_replaced(ring):
     tx.send({"loss": numpy.float64(1), "name": b"xyz"})
     rx.recv_into(target := {"loss": numpy.float64(0), "name": b""})
     assert target == {"loss": 1, "name": b"xyz"} and type(target["loss"]) is numpy.float64
+
+
+def test_a_tensor_that_is_used_again_goes_as_it_is_now(ring, device):
+    tx, rx = ring(device)
+    tensor, target = torch.arange(6.0, device=device), torch.zeros(6, device=device)
+    changes = [
+        lambda t: t.add_(1),
+        lambda t: t.resize_(2, 3),
+        lambda t: t.t_(),
+        lambda t: t.set_(t.contiguous()),
+        lambda t: setattr(t, "data", t.view(torch.int32)),
+    ]
+    for change in changes:
+        for tag in None, None, 7:
+            tx.send(tensor, tag)
+            assert rx.peek().tag == tag
+            rx.recv_into(target.zero_(), tag=tag)
+            assert torch.equal(target, tensor)
+        change(tensor), change(target)

@@ -72,6 +72,9 @@ class Consumer(End[Receiver]):
         with no wait on the CPU; a failure then comes from a later call or from `synchronize`."""
         timeout = self._take_turn(timeout)
         try:
+            if repeated := self._last_call.arguments_for(target, tag):
+                kinds.tensors().mark_overwritten(target)
+                return self._native.recv(repeated[0], repeated[1], repeated[2], timeout)
             leaf = message.single_leaf(target, self._streams.gpu, True)
             if leaf is None:
                 form = self._peek(tag, timeout)
@@ -82,7 +85,9 @@ class Consumer(End[Receiver]):
                 self._peek(tag, timeout)
                 self._finish(message.fill_leaves, form, timeout, 0, [leaf])
             else:
-                self._native.recv(form, [leaf.part], self._streams.claim((leaf,)), timeout)
+                stream = self._streams.claim((leaf,))
+                self._last_call.keep(target, leaf, form, stream)
+                self._native.recv(form, [leaf.part], stream, timeout)
             if leaf.write_back:
                 leaf.write_back()
         finally:

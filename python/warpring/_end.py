@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from ._native import Receiver, Sender
+from ._values.repeat import LastCall
 from ._values.streams import Streams
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class End(Generic[Native]):
         self._native: Native = native
         _, slots, slot_bytes, ring_is_on_gpu, _, gpu = native.facts
         self._streams = Streams(gpu)
+        self._last_call = LastCall(gpu)
         self._room = slots * slot_bytes
         # The CPU cannot see a GPU ring's slots, so there "in place" is a copy.
         self._sees_slots = gpu >= 0 or not ring_is_on_gpu

@@ -49,9 +49,13 @@ class Producer(End[Sender]):
 
     def send(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
         """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
+        timeout = self.timeout if timeout is None else timeout
         if tag is not None:
             tag = whole_number("a tag", tag)
-        message.send(self._native, value, tag, self._streams, self._room, self.timeout if timeout is None else timeout)
+        if repeated := self._last_call.arguments_for(value, tag):
+            self._native.send(repeated[0], repeated[1], repeated[2], timeout)
+        else:
+            message.send(self._native, value, tag, self._streams, self._room, timeout, self._last_call)
         self._has_sent = True
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from .._native import Getter, Mismatch, Place, Receiver, Sender
 from . import kinds, tree
 from .kinds import CONVERTERS
 from .leaf import CODES, DTYPES, ITEM_BYTES, MOST_DIMS, TORCH, TREE, Leaf, describe
+from .repeat import LastCall
 from .streams import Streams
 
 if TYPE_CHECKING:
@@ -35,10 +36,21 @@ def entry_of(form: _Form) -> tree.Entry:
     return kind, dtype, (nbytes // ITEM_BYTES.get(dtype or "", 1),) if shape is None else tuple(shape), nbytes
 
 
-def send(end: Sender | Place, value: Any, tag: int | None, streams: Streams, room: int, timeout: float | None) -> None:
+def send(
+    end: Sender | Place,
+    value: Any,
+    tag: int | None,
+    streams: Streams,
+    room: int,
+    timeout: float | None,
+    last_call: LastCall | None = None,
+) -> None:
     """`room` is the ring's size, which a manifest must fit: it is read before any slot is released."""
     if leaf := single_leaf(value, streams.gpu, False):
-        return end.send(form_of(leaf, tag), [leaf.part], streams.claim((leaf,)), timeout)
+        form, stream = form_of(leaf, tag), streams.claim((leaf,))
+        if last_call:
+            last_call.keep(value, leaf, form, stream)
+        return end.send(form, [leaf.part], stream, timeout)
     head, leaves = tree.flatten(value, streams.gpu)
     if len(head) > room:
         raise ValueError(f"this value's keys, shapes and scalars take {len(head)} bytes, and the ring holds {room}")

@@ -11,6 +11,8 @@ DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).valu
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CODES = {dtype: CODES.get(name) for dtype, name in NAMES.items()}
 _CPU = torch.device("cpu")
+# So that autograd refuses a saved tensor that a receive has changed.
+mark_overwritten = torch.autograd.graph.increment_version
 
 
 @functools.cache
@@ -45,8 +47,7 @@ def leaf_of(tensor: torch.Tensor, gpu: int, is_target: bool) -> Leaf:
         else:
             dense.copy_(tensor)
     elif is_target:
-        # So that autograd refuses a saved tensor that was overwritten.
-        torch.autograd.graph.increment_version(tensor)
+        mark_overwritten(tensor)
     nbytes, is_on_gpu = dense.nbytes, place >= 0
     part = (dense.data_ptr(), nbytes, is_on_gpu)
     return Leaf(TORCH, NAMES[dense.dtype], dense.shape, nbytes, part, dense, is_on_gpu, write_back)

@@ -17,6 +17,8 @@ const MOST_TEAMS: usize = 4;
 const MOST_THREADS: usize = 512;
 /// `DEPTH` in the kernel.
 const DEPTH: u64 = 4;
+/// What one block holds in its registers.
+pub(super) const LEAN_BLOCK_BYTES: usize = MOST_THREADS * 16 * DEPTH as usize;
 /// Keeps a launch's piece numbers within 32 bits.
 const MOST_PIECES: u64 = 1 << 30;
 

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use cudarc::driver::sys;
 
-use super::plan::{Launch, Plan, Span, span_lists};
+use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan, Span, span_lists};
 use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
 use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
 use crate::memory::RingMemory;
@@ -21,8 +21,8 @@ pub(super) struct Launcher {
     blocks: u32,
     /// For a parked stream, whose peer has no grid running beside it.
     parked_blocks: u32,
-    /// The largest grid that may overlap its neighbours on a stream.
-    overlap_blocks: u32,
+    /// The largest grid that may start before the kernel ahead of it has ended.
+    early_blocks: u32,
 }
 
 impl Launcher {
@@ -35,7 +35,7 @@ impl Launcher {
             return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
         }
         let kernels = gpu.kernels()?;
-        Ok(Self { kernels, blocks, parked_blocks, overlap_blocks: if kernels.can_overlap { half } else { 0 } })
+        Ok(Self { kernels, blocks, parked_blocks, early_blocks: if kernels.can_overlap { half } else { 0 } })
     }
 }
 
@@ -88,17 +88,18 @@ impl Queue<'_> {
         unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
     }
 
-    /// Two grids that overlap must together leave as much room as one of the largest.
+    /// The largest grid behind which the next may start. A kernel with another shared memory size needs
+    /// an SM to itself, so the two must leave some empty, or the peer's work would never run.
     #[inline]
-    fn overlaps(&self, blocks: u32) -> bool {
-        self.parked == 0 && blocks <= self.launcher.overlap_blocks
+    fn overlap_blocks(&self) -> u32 {
+        if self.parked == 0 { self.launcher.early_blocks / 2 } else { 0 }
     }
 
     /// # Safety
     /// As for `Kernel::launch`.
     #[inline]
     unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
-        if self.overlaps(grid.blocks) {
+        if self.parked == 0 && grid.blocks <= self.launcher.early_blocks {
             // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
             unsafe { kernel.launch_early(self.stream, grid, arguments) }
         } else {
@@ -119,11 +120,15 @@ impl Queue<'_> {
             _ => (kernels.recv_small, kernels.recv_lean, kernels.recv, kernels.scatter),
         };
         let geometry = self.geometry;
-        let blocks = if self.parked != 0 { self.launcher.parked_blocks } else { self.launcher.blocks };
+        let blocks = match self.overlap_blocks() {
+            _ if self.parked != 0 => self.launcher.parked_blocks,
+            few @ 1.. if header.len() <= few as usize * LEAN_BLOCK_BYTES => few.min(self.launcher.blocks),
+            _ => self.launcher.blocks,
+        };
         let plan = Plan::new(geometry, header, self.parked != 0, blocks);
         let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
             self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
-            launch.transfer.overlaps = self.overlaps(launch.grid.blocks).into();
+            launch.transfer.overlaps = (launch.grid.blocks <= self.overlap_blocks()).into();
             let arguments = [argument(&self.config), spans, argument(&launch.transfer)];
             // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
             unsafe { self.launch(kernel, launch.grid, &arguments) }
