@@ -1,0 +1,231 @@
+"""Each collective against a reference that every rank computes for itself."""
+
+import datetime
+import functools
+import logging
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from backend_ranks import meet, on_ranks, retire_ranks, same, values  # noqa: F401
+
+from warpring.torch._layout import islands_of, machine_identity
+
+# One machine, and two with uneven shares of the ranks.
+WORLDS = (3, "abb")
+Op = dist.ReduceOp
+FOLDS = [(Op.SUM, torch.add), (Op.PRODUCT, torch.mul), (Op.MIN, torch.minimum), (Op.MAX, torch.maximum)]
+BITWISE_FOLDS = [(Op.BAND, torch.bitwise_and), (Op.BOR, torch.bitwise_or), (Op.BXOR, torch.bitwise_xor)]
+
+
+def everyones(size, shape, device, dtype=torch.float32):
+    return [values(rank, shape, device, dtype) for rank in range(size)]
+
+
+@on_ranks(1, *WORLDS)
+def test_all_reduce(rank, size, device):
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        inputs = everyones(size, 1001, device, dtype)
+        for op, fold in FOLDS + (BITWISE_FOLDS if dtype is torch.int64 else []):
+            dist.all_reduce(tensor := inputs[rank].clone(), op)
+            same(tensor, functools.reduce(fold, inputs))
+    inputs = everyones(size, (700, 1000), device)
+    dist.all_reduce(tensor := inputs[rank].clone(), Op.AVG)
+    torch.testing.assert_close(tensor, sum(inputs) / size)
+    dist.all_reduce(tensor := inputs[rank].clone(), dist._make_nccl_premul_sum(0.25))
+    same(tensor, sum(inputs) / 4)
+    dist.all_reduce(flags := torch.tensor([rank == 0, True, False], device=device))
+    assert flags.view(torch.uint8).tolist() == [1, 1, 0]
+
+
+@on_ranks(*WORLDS)
+def test_strided_empty_and_trainable_tensors(rank, size, device):
+    inputs = everyones(size, (6, 10), device)
+    tensor, expected = inputs[rank].clone(), inputs[rank].clone()
+    dist.all_reduce(tensor[:, ::2])
+    expected[:, ::2] = sum(inputs)[:, ::2]
+    same(tensor, expected)
+    dist.all_reduce(torch.empty(0, device=device))
+    dist.broadcast(parameter := torch.nn.Parameter(inputs[rank].clone().t()), size - 1)
+    same(parameter.data, inputs[-1].t())
+    dist.all_gather_into_tensor(whole := torch.zeros(10, size * 6, device=device).t(), inputs[rank])
+    same(whole, torch.cat(inputs))
+    with torch.inference_mode():
+        dist.all_reduce(tensor := inputs[rank].short().t(), async_op=True).wait()
+    same(tensor, sum(inputs).short().t())
+
+
+@on_ranks(*WORLDS)
+def test_collectives_with_a_root(rank, size, device):
+    inputs = everyones(size, (5, 7), device)
+    for root in (0, size - 1):
+        dist.broadcast(tensor := inputs[rank].clone(), root)
+        same(tensor, inputs[root])
+        dist.reduce(tensor := inputs[rank].clone(), root)
+        same(tensor, sum(inputs) if rank == root else inputs[rank])
+        dist.scatter(tensor := torch.zeros_like(tensor), inputs if rank == root else None, root)
+        same(tensor, inputs[rank])
+        parts = [torch.zeros_like(tensor) for _ in inputs] if rank == root else None
+        dist.gather(inputs[rank], parts, root)
+        same(parts, inputs if rank == root else None)
+        if hasattr(dist, "gather_single"):
+            whole = torch.zeros(size * 5, 7, device=device) if rank == root else None
+            dist.gather_single(inputs[rank], whole, root)
+            same(whole, torch.cat(inputs) if rank == root else None)
+
+
+@on_ranks(*WORLDS)
+def test_all_gather(rank, size, device):
+    uneven = [values(other, 3 * other + 1, device) for other in range(size)]
+    dist.all_gather(parts := [torch.zeros_like(part) for part in uneven], uneven[rank])
+    same(parts, uneven)
+    parts = [part * (other == rank) for other, part in enumerate(uneven)]
+    dist.all_gather(parts, parts[rank])
+    same(parts, uneven)
+    inputs, whole = everyones(size, 9, device), torch.zeros(size * 9, device=device)
+    dist.all_gather_into_tensor(whole, whole.chunk(size)[rank].copy_(inputs[rank]))
+    same(whole, torch.cat(inputs))
+    dist.all_gather_object(objects := [None] * size, {"rank": rank})
+    assert objects == [{"rank": other} for other in range(size)]
+
+
+@on_ranks(*WORLDS)
+def test_reduce_scatter(rank, size, device):
+    inputs = everyones(size, size * (size + 1) * 2, device)
+    dist.reduce_scatter_tensor(output := torch.zeros((size + 1) * 2, device=device), inputs[rank], Op.AVG)
+    torch.testing.assert_close(output, (sum(inputs) / size).chunk(size)[rank])
+    lengths = [4 * (other + 1) for other in range(size)]
+    dist.reduce_scatter(output := torch.zeros(lengths[rank], device=device), list(inputs[rank].split(lengths)))
+    same(output, sum(inputs).split(lengths)[rank])
+
+
+@on_ranks(*WORLDS)
+def test_all_to_all(rank, size, device):
+    def part(source, destination):
+        return values(source * size + destination, ((source + 2 * destination) % 4, 3), device)
+
+    going, coming = [part(rank, other) for other in range(size)], [part(other, rank) for other in range(size)]
+    dist.all_to_all(parts := [torch.zeros_like(each) for each in coming], going)
+    same(parts, coming)
+    whole = torch.zeros_like(torch.cat(coming))
+    dist.all_to_all_single(whole, torch.cat(going), [*map(len, coming)], [*map(len, going)])
+    same(whole, torch.cat(coming))
+    inputs = everyones(size, (size, 4), device)
+    dist.all_to_all_single(whole := torch.zeros(size, 4, device=device), inputs[rank])
+    same(whole, torch.stack([each[rank] for each in inputs]))
+
+
+@on_ranks(2)
+def test_coalesced_and_functional_collectives(rank, size, device):
+    inputs, world = everyones(size, 8, device), dist.group.WORLD
+    tensors = [inputs[rank].clone(), inputs[rank].long()]
+    with dist._coalescing_manager(device=torch.device(device), async_ops=True) as block:
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+    block.wait()
+    same(tensors, [sum(inputs), sum(inputs).long()])
+    lists = [[torch.zeros(length, device=device) for length in (8, 3)] for _ in inputs]
+    dist.all_gather_coalesced(lists, [inputs[rank], inputs[rank][:3]])
+    same(lists, [[each, each[:3]] for each in inputs])
+    same(functional.all_reduce(inputs[rank], "sum", world) + 0, sum(inputs))
+    same(functional.all_gather_tensor(inputs[rank], 0, world) + 0, torch.cat(inputs))
+    same(functional.reduce_scatter_tensor(inputs[rank], "sum", 0, world) + 0, sum(inputs).chunk(size)[rank])
+    swapped = torch.cat([each.chunk(size)[rank] for each in inputs])
+    same(functional.all_to_all_single(inputs[rank], None, None, world) + 0, swapped)
+
+
+@on_ranks(2)
+def test_async_calls_return_before_the_peer_comes_and_run_in_order(rank, size, device):
+    inputs = everyones(size, 100, device)
+    first, second, total = inputs[rank].clone(), inputs[rank].clone(), sum(inputs)
+    # Joining waits for the peer, and so does a kernel's first launch behind a pending collective.
+    dist.all_reduce(inputs[rank].clone(), async_op=True).wait()
+    dist.broadcast(inputs[rank].clone(), 1)
+    if rank == 1:
+        meet("queued")
+    works = [dist.all_reduce(first, async_op=True), dist.broadcast(second, 1, async_op=True)]
+    if rank == 0:
+        assert not works[0].is_completed()
+        with pytest.raises(TimeoutError):
+            works[0].wait(datetime.timedelta(milliseconds=20))
+        meet("queued")
+    doubled = works[0].get_future().then(lambda future: future.value()[0] * 2)
+    same(doubled.wait(), total * 2)
+    dist.all_reduce(third := inputs[rank].clone())
+    assert works[1].wait()
+    same([first, second, third], [total, inputs[1], total])
+    dist.barrier(async_op=True).wait()
+    assert all(work.is_completed() for work in works)
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_a_collective_of_its_own(rank):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    if rank == 1:
+        meet("chained")
+    future = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
+    if rank == 0:
+        meet("chained")
+    same(future.wait(), torch.full((3,), 4.0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda:0"])
+@pytest.mark.parametrize("is_async", [False, True])
+@on_ranks(2)
+def test_a_graph_replays_a_collective(rank, device, is_async):
+    dist.all_reduce(tensor := torch.zeros(1000, device=device))
+    dist.barrier()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        if work := dist.all_reduce(tensor, async_op=is_async):
+            work.wait()
+    for step in range(3):
+        tensor.fill_(step + rank)
+        graph.replay()
+        assert tensor.tolist() == [2 * step + 1] * 1000
+
+
+@on_ranks(4, "aabb")
+def test_sub_groups(rank, device):
+    members = [[0, 2], [1, 2, 3]]
+    for ranks, group in zip(members, [dist.new_group(ranks) for ranks in members], strict=True):
+        if rank in ranks:
+            dist.all_reduce(tensor := torch.tensor([rank], device=device), group=group)
+            assert tensor.item() == sum(ranks)
+            dist.broadcast(tensor.fill_(rank), ranks[-1], group)
+            assert tensor.item() == ranks[-1]
+            dist.destroy_process_group(group)
+
+
+@on_ranks(9)
+def test_more_ranks_than_one_group_holds(rank, size):
+    dist.all_reduce(tensor := torch.tensor([1 << rank]))
+    assert tensor.item() == (1 << size) - 1
+
+
+@on_ranks("aba")
+def test_the_path_is_logged():
+    records, logger = [], logging.getLogger("warpring.torch")
+    handler = logging.Handler()
+    handler.emit = records.append
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    dist.new_group()
+    logger.removeHandler(handler)
+    assert "warpring inside each of [[0, 2], [1]], and Gloo between them" in records[0].getMessage()
+
+
+def test_a_crowded_machine_is_split_evenly():
+    assert islands_of([*"a" * 9, "b"]) == [[0, 1, 2, 3], [4, 5, 6, 7, 8], [9]]
+
+
+def test_processes_with_different_folders_of_names_are_on_different_machines(tmp_path, monkeypatch):
+    first = machine_identity()
+    (tmp_path / "alias").symlink_to(tmp_path)
+    monkeypatch.setenv("WARPRING_DIR", str(tmp_path / "alias"))
+    assert machine_identity() == first
+    monkeypatch.setenv("WARPRING_DIR", str(tmp_path / "other"))
+    assert machine_identity() != first

@@ -1,0 +1,162 @@
+import datetime
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.distributed as dist
+from backend_ranks import meet, on_ranks, retire_ranks, settle  # noqa: F401
+
+import warpring
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@on_ranks(3)
+def test_a_different_collective_is_named(rank, device):
+    dist.all_reduce(tensor := torch.ones(64, device=device))
+    with pytest.raises(warpring.Mismatch, match="rank 2" if rank != 2 else "rank"):
+        dist.broadcast(tensor, 0) if rank == 2 else dist.all_reduce(tensor)
+        settle(device)
+    meet("raised")
+
+
+@on_ranks(3)
+def test_a_sub_group_s_errors_give_global_ranks(rank):
+    group = dist.new_group([0, 2])
+    if rank != 1:
+        with pytest.raises(warpring.Mismatch, match=r"rank 1 \(global rank 2\)" if rank == 0 else "rank 0"):
+            dist.all_reduce(torch.ones(4 + rank), group=group)
+    meet("raised")
+
+
+@on_ranks(2)
+def test_a_collective_times_out(rank, device):
+    dist.all_reduce(tensor := torch.ones(4, device=device))
+    dist.barrier()
+    if rank == 0:
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.2))
+        with pytest.raises(TimeoutError, match="rank 1"):
+            dist.all_reduce(tensor, async_op=True).wait(datetime.timedelta(seconds=10))
+    meet("timed out")
+
+
+@on_ranks(2)
+def test_a_receive_times_out_and_ends_the_group(rank):
+    if rank == 0:
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.2))
+        with pytest.raises(TimeoutError, match="rank 1 with tag 7"):
+            dist.recv(torch.ones(4), 1, tag=7)
+    else:
+        with pytest.raises(warpring.PeerDied, match="rank 0"):
+            dist.barrier()
+
+
+@on_ranks(2)
+def test_bad_and_unsupported_calls_harm_nothing():
+    with pytest.raises(NotImplementedError, match="warpring.*monitored_barrier"):
+        dist.group.WORLD.monitored_barrier(datetime.timedelta(seconds=1))
+    with pytest.raises(NotImplementedError, match="send.*sparse"):
+        dist.isend(torch.ones(2).to_sparse(), 0)
+    with pytest.raises(ValueError):
+        dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
+    with pytest.raises(ValueError, match="each of 2 ranks"):
+        dist.all_gather([torch.ones(2)], torch.ones(2))
+    dist.all_reduce(tensor := torch.ones(1))
+    assert tensor.item() == 2
+
+
+@on_ranks(2)
+def test_destroying_the_group_ends_transfers_that_nobody_wants(rank):
+    works = [dist.isend(torch.ones(1 << 20), 1 - rank)]
+    meet("sent")
+    dist.group.WORLD.shutdown()
+    works.append(dist.irecv(torch.ones(1), 1 - rank))
+    for work in works:
+        with pytest.raises(warpring.Closed):
+            work.wait()
+
+
+@pytest.mark.kills
+@on_ranks(3, killed=2)
+def test_a_death_in_a_ddp_step_is_named(rank, device):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(device))
+    with pytest.raises(RuntimeError, match="rank 2"):
+        for step in range(1000):
+            loss = model(torch.ones(2, 8, device=device)).sum()
+            if rank == 2 and step == 3:
+                die()
+            loss.backward()
+
+
+@pytest.mark.kills
+@on_ranks(4, killed=3)
+def test_a_death_is_named_to_ranks_that_wait_for_someone_else(rank):
+    meet("joined")
+    if rank == 3:
+        die()
+    with pytest.raises(warpring.PeerDied, match="rank 3"):
+        dist.send(torch.ones(1 << 20), 3) if rank == 2 else dist.recv(torch.ones(1), 1 - rank)
+
+
+@pytest.mark.kills
+@on_ranks("aabb", "abab", killed=3)
+def test_a_death_is_named_on_the_other_machine(rank):
+    dist.barrier()
+    meet("joined")
+    if rank == 3:
+        die()
+    with pytest.raises(warpring.PeerDied, match="global rank 3"):
+        dist.all_reduce(torch.ones(4))
+    # Nobody has learned of it from another's exit.
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"raised/{rank}", "")
+    store.wait([f"raised/{other}" for other in range(3)])
+
+
+def run_script(tmp_path, launcher, source):
+    header = "import os, sys, time, torch, torch.distributed as dist, warpring.torch\n"
+    (script := tmp_path / "script.py").write_text(header + textwrap.dedent(source))
+    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_torchrun_with_a_second_group_and_no_destroy(tmp_path):
+    source = """
+        for _ in range(2):
+            dist.is_initialized() and dist.destroy_process_group()
+            dist.init_process_group("warpring")
+            dist.all_reduce(tensor := torch.ones(1))
+        unanswered = dist.irecv(torch.ones(1), tag=9)
+        os.write(1, b"sum %d;" % tensor.item())
+    """
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    assert run_script(tmp_path, launcher, source).count("sum 2;") == 2
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_completed_send_outlives_its_process(tmp_path, method):
+    source = f"""
+        def main(rank):
+            dist.init_process_group("warpring", "file://{tmp_path}/store", rank=rank, world_size=2)
+            if rank == 0:
+                return dist.send(torch.tensor([os.getpid()]), 1), dist.send(torch.tensor([7]), 1)
+            dist.recv(tensor := torch.tensor([0]), 0)
+            while os.path.exists(f"/proc/{{tensor.item()}}"):
+                time.sleep(0.01)
+            dist.recv(tensor, 0)
+            try:
+                dist.recv(tensor, 0)
+            except warpring.Closed:
+                print("got", tensor.item(), flush=True)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(main, nprocs=2, start_method="{method}")
+    """
+    assert "got 7" in run_script(tmp_path, [], source)

@@ -1,0 +1,152 @@
+import datetime
+import pathlib
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from backend_ranks import meet, on_ranks, retire_ranks, same, values  # noqa: F401
+
+import warpring
+
+# More bytes than any ring of the backend's, and no whole number of pieces.
+LARGE = 10_000_001
+
+
+@on_ranks(2, "ab")
+def test_tags_match_out_of_order_and_each_in_order(rank, device):
+    messages = [(1, 5), (2, 400_000), (1, 6), (3, 7)]
+    if rank == 0:
+        works = [dist.isend(values(length, length, device), 1, tag=tag) for tag, length in messages]
+        assert all(work.wait() for work in works)
+    else:
+        for tag, length in (messages[index] for index in (3, 0, 2, 1)):
+            assert dist.recv(tensor := torch.zeros(length, device=device), 0, tag=tag) == 0
+            same(tensor, values(length, length, device))
+
+
+@on_ranks(2, "ab")
+def test_large_sends_cross_in_a_batch(rank, device):
+    mine, theirs = (torch.arange(LARGE, dtype=torch.int32, device=device) + seed for seed in (rank, 1 - rank))
+    received = torch.zeros_like(mine)
+    batch = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert torch.equal(received, theirs)
+
+
+@on_ranks(2, "ab")
+def test_a_pending_receive_stalls_nothing(rank, device):
+    tensor = torch.zeros(4, device=device)
+    work = dist.irecv(tensor, 1 - rank)
+    assert not work.is_completed()
+    # On a GPU these are a kernel's first launch and a cudaFree.
+    answer = torch.full((4,), rank + 1.0, device=device).cummax(0).values
+    torch.cuda.empty_cache()
+    meet("posted")
+    dist.send(answer, 1 - rank)
+    assert work.get_future().wait()[0].tolist() == [2 - rank] * 4
+
+
+@on_ranks(2)
+def test_strides_empty_tensors_objects_and_mixed_devices(rank, device):
+    whole = values(0, (4, 6), device)
+    if rank == 0:
+        for tensor in (whole.t(), whole[:0], whole[0, 0], whole, whole.cpu()):
+            dist.send(tensor, 1)
+        dist.send_object_list([{"step": 3}], 1)
+        return
+    target = torch.zeros(6, 8, device=device)
+    dist.recv(target[:, ::2], 0)
+    same(target[:, ::2], whole.t())
+    assert not target[:, 1::2].any()
+    for expected in (whole[:0], whole[0, 0], whole.cpu(), whole):
+        dist.recv(tensor := torch.zeros_like(expected), 0)
+        same(tensor, expected)
+    dist.recv_object_list(objects := [None], 0)
+    assert objects == [{"step": 3}]
+
+
+@on_ranks(3)
+def test_receiving_from_any_source(rank, size, device):
+    if rank:
+        for tag in (1, 2):
+            dist.send(torch.tensor([rank, tag], device=device), 0, tag=tag)
+        return
+    for tag in (2, 1):
+        tensors = [torch.zeros(2, dtype=torch.int64, device=device) for _ in range(1, size)]
+        found = {dist.recv(tensor, tag=tag): tensor.tolist() for tensor in tensors}
+        assert found == {source: [source, tag] for source in range(1, size)}
+
+
+@on_ranks(1)
+def test_a_rank_sends_to_itself(device):
+    tensor = torch.zeros(3, device=device)
+    for work in [dist.irecv(tensor, 0), dist.isend(values(0, 3, device), 0)]:
+        work.wait()
+    same(tensor, values(0, 3, device))
+
+
+@on_ranks(2)
+def test_a_wrong_receive_fails_alone(rank, device):
+    if rank == 0:
+        for length in (4, 5, 6):
+            dist.send(values(0, length, device), 1)
+        return
+    for wrong in (torch.zeros(3, device=device), torch.zeros(5, dtype=torch.int32, device=device)):
+        with pytest.raises(warpring.Mismatch, match="rank 0 sent .. bytes of torch.float32"):
+            dist.recv(wrong, 0)
+    dist.recv(tensor := torch.zeros(6, device=device), 0)
+    same(tensor, values(0, 6, device))
+
+
+@on_ranks(2)
+def test_a_wait_with_its_own_timeout_can_be_repeated(rank):
+    if rank == 0:
+        meet("timed out")
+        return dist.send(torch.ones(1), 1)
+    work = dist.irecv(tensor := torch.zeros(1), 0)
+    with pytest.raises(TimeoutError):
+        work.wait(datetime.timedelta(milliseconds=20))
+    meet("timed out")
+    assert work.wait() and tensor.item() == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda:0"])
+@pytest.mark.parametrize("can_open", [True, False])
+@on_ranks(2)
+def test_cuda_tensors_use_a_gpu_ring_if_it_opens_and_the_host_if_not(rank, device, can_open):
+    expected = torch.arange(LARGE, dtype=torch.int32, device=device)
+    if rank == 0:
+        dist.send(expected, 1)
+        assert (dist.group.WORLD._peers._outbound[1]._ring is not None) == can_open
+        return
+    opener = warpring.Consumer.open if can_open else mock.Mock(side_effect=warpring.Error("no peer access"))
+    with mock.patch.object(warpring.Consumer, "open", opener):
+        dist.recv(tensor := torch.zeros_like(expected), 0)
+    assert torch.equal(tensor, expected)
+
+
+def resident_bytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+
+
+@on_ranks(2)
+def test_memory_is_bounded_by_the_rings(rank, device):
+    tensor = torch.full((32 << 20,), rank + 1.0, device=device)
+    if device == "cpu":
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        before = resident_bytes("VmRSS")
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    # The send is queued well before its receive.
+    work = dist.isend(tensor, 1) if rank == 0 else None
+    dist.barrier()
+    work.wait() if work else dist.recv(tensor, 0)
+    dist.all_reduce(tensor, async_op=True).wait()
+    peak = resident_bytes("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated()
+    assert peak - before < tensor.nbytes // 4, peak - before
+    assert tensor.min() == tensor.max() == 2

@@ -1,0 +1,101 @@
+"""When and where a collective runs: inline or on a thread for the CPU, and on which stream for a GPU."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+
+from .. import Group
+from ._errors import FINAL, with_global_ranks
+from ._hierarchy import Hierarchy
+from ._layout import Layout
+from ._work import StreamWork, Tensors, ThreadWork, Work
+from ._worker import Worker
+
+Engine = Group | Hierarchy
+# A collective, given its engine and its timeout in seconds.
+Call = Callable[[Engine, float], object]
+
+log = logging.getLogger("warpring.torch")
+
+
+class _Collectives:
+    def __init__(self, layout: Layout, suffix: str, device: str, timeout: float, use_nccl: bool) -> None:
+        self._layout = layout
+        place, size = layout.island.index(layout.rank), len(layout.island)
+        try:
+            self.group = Group.join(layout.name + suffix, place, size, timeout, device=device)
+        except FINAL as error:
+            raise with_global_ranks(error, layout.island_global_ranks) from None
+        self.engine: Engine = self.group
+        path = "warpring alone"
+        if len(layout.islands) > 1:
+            self.engine = Hierarchy(self.group, layout, timeout, use_nccl)
+            islands = [[layout.global_ranks[rank] for rank in island] for island in layout.islands]
+            path = f"warpring inside each of {islands}, and {'NCCL' if use_nccl else 'Gloo'} between them"
+        log.info("%s tensors of ranks %s go through %s", device, layout.global_ranks, path)
+
+    def perform(self, call: Call, timeout: float) -> None:
+        try:
+            call(self.engine, timeout)
+        except FINAL as error:
+            if self.engine is not self.group:
+                raise
+            raise with_global_ranks(error, self._layout.global_ranks) from None
+
+    def check(self) -> None:
+        self.perform(lambda engine, _: engine.check(), 0)
+
+    def close(self, timeout: float) -> None:
+        # A failure has been raised by the calls that it spoiled, and must not stop the rest from closing.
+        with contextlib.suppress(*FINAL):
+            self.engine.close(timeout)
+
+
+class CpuCollectives(_Collectives):
+    def __init__(self, layout: Layout, timeout: float) -> None:
+        super().__init__(layout, "", "cpu", timeout, False)
+        self.worker = Worker("collectives")
+
+    def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
+        if not (is_async or self.worker.unfinished):
+            self.perform(call, timeout)
+            return Work(outputs)
+        work = ThreadWork(outputs)
+        job = functools.partial(work.run, functools.partial(self.perform, call, timeout))
+        # A future's callback may wait for a collective of its own, which must not queue behind that callback.
+        job() if self.worker.is_this_thread() else self.worker.submit(job)
+        return work
+
+
+class GpuCollectives(_Collectives):
+    def __init__(self, cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> None:
+        # A rank that has died is named by this collective, where joining would only time out.
+        use_nccl = _can_all_use_nccl(cpu, layout, device, timeout)
+        super().__init__(layout, "-gpu", str(device), timeout, use_nccl)
+        self.device = device
+        self._side = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:
+        if not is_async:
+            self.perform(call, timeout)
+            return Work(outputs)
+        self._side.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._side):
+            self.perform(call, timeout)
+            for tensor in (*outputs, *inputs):
+                if tensor.is_cuda:
+                    tensor.record_stream(self._side)
+            return StreamWork(outputs, self.device, self.check)
+
+
+def _can_all_use_nccl(cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> bool:
+    """NCCL refuses two ranks on one GPU."""
+    uuid = str(torch.cuda.get_device_properties(device).uuid).encode()
+    mine = torch.tensor([torch.distributed.is_nccl_available(), *uuid], dtype=torch.uint8, device="cpu")
+    everyones = mine.new_empty(layout.size, len(mine))
+    cpu.run(lambda engine, limit: engine.all_gather(everyones, mine, timeout=limit), [], False, timeout).wait()
+    rows = everyones.tolist()
+    return all(row[0] for row in rows) and len(set(map(tuple, rows))) == len(rows)

@@ -1,0 +1,195 @@
+"""A `Group`'s collectives over several islands: warpring inside each, and an outer engine between them."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch._C._distributed_c10d import PrefixStore
+
+from .. import Closed, Error, Group, Mismatch, PeerDied
+from .._group import Op
+from ._errors import FINAL, with_global_ranks
+from ._layout import Layout
+from ._outer import Outer, OuterError
+from ._tensors import bytes_of, fill
+
+Tensor = torch.Tensor
+_KINDS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (Closed, Mismatch, PeerDied, TimeoutError)}
+# How long a rank that has only the outer engine's word waits for one that knows who failed.
+_PATIENCE_FOR_A_REPORT = 0.3
+
+
+class Hierarchy:
+    def __init__(self, inner: Group, layout: Layout, timeout: float, use_nccl: bool) -> None:
+        self._inner, self._layout, self._device = inner, layout, torch.device(inner.device)
+        self._store = PrefixStore(self._device.type, layout.store)
+        self._stages_through_host = self._device.type == "cuda" and not use_nccl
+        self._failure: Exception | None = None
+        self._last_on_gpu: torch.cuda.Event | None = None
+        self.everyone = Outer(PrefixStore("everyone", self._store), layout.rank, layout.size, timeout, use_nccl)
+        self._leaders = None
+        if inner.rank == 0:
+            store, place = PrefixStore("leaders", self._store), layout.islands.index(layout.island)
+            self._leaders = Outer(store, place, len(layout.islands), timeout, use_nccl)
+
+    def barrier(self, timeout: float) -> None:
+        with self._step():
+            self._inner.barrier(timeout)
+            if self._leaders:
+                self._leaders.barrier(timeout)
+            self._inner.barrier(timeout)
+
+    def broadcast(self, value: Tensor, root: int, *, timeout: float) -> None:
+        island = self._layout.island
+        source = next(place for place, ranks in enumerate(self._layout.islands) if root in ranks)
+        with self._step():
+            if root in island:
+                self._inner.broadcast(value, island.index(root), timeout=timeout)
+            if self._leaders:
+                self._hold_back_failures(timeout)
+                self._leaders.broadcast(value, source, root in island, timeout)
+            if root not in island:
+                self._inner.broadcast(value, 0, timeout=timeout)
+
+    def all_reduce(self, value: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
+        self.everyone.check_reduction(value, op)
+        divides_last = op == "avg" and not value.is_floating_point()
+        if op == "avg":
+            # Scaling first keeps a sum of 16-bit floats in range.
+            op, scale = "sum", None if divides_last else 1 / self._layout.size
+        with self._step():
+            self._inner.reduce(value, 0, op, scale=scale, timeout=timeout)
+            if self._leaders:
+                self._hold_back_failures(timeout)
+                self._leaders.all_reduce(value, op, timeout)
+                if divides_last:
+                    value.div_(self._layout.size, rounding_mode="trunc")
+            self._inner.broadcast(value, 0, timeout=timeout)
+
+    def reduce(self, value: Tensor, root: int, op: Op, *, scale: float | None, timeout: float) -> None:
+        self.all_reduce(
+            value if root == self._layout.rank else value.detach().clone(), op, scale=scale, timeout=timeout
+        )
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
+        self.reduce_scatter_parts(output, self._split(input, None), op, scale=scale, timeout=timeout)
+
+    def reduce_scatter_parts(
+        self, output: Tensor, inputs: Sequence[Tensor], op: Op, *, scale: float | None, timeout: float
+    ) -> None:
+        rank = self._layout.rank
+        _require_fit(output, inputs[rank], 1)
+        whole = torch.cat([part.detach().reshape(-1) for part in inputs])
+        self.all_reduce(whole, op, scale=scale, timeout=timeout)
+        fill(output, bytes_of(torch.split(whole, [part.numel() for part in inputs])[rank]))
+
+    def all_gather(self, output: Tensor, input: Tensor, *, timeout: float) -> None:
+        _require_fit(output, input, self._layout.size)
+        with self._step():
+            self.everyone.all_gather(output, input, timeout)
+
+    def gather(self, output: Tensor | None, input: Tensor, root: int, *, timeout: float) -> None:
+        size = self._layout.size
+        self.all_gather(input.new_empty(size * input.numel()) if output is None else output, input, timeout=timeout)
+
+    def all_to_all(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_counts: list[int] | None,
+        input_counts: list[int] | None,
+        *,
+        timeout: float,
+    ) -> None:
+        dense = output.detach().contiguous()
+        self.all_to_all_parts(self._split(dense, output_counts), self._split(input, input_counts), timeout=timeout)
+        if not output.is_contiguous():
+            fill(output, bytes_of(dense))
+
+    def all_to_all_parts(
+        self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], *, timeout: float
+    ) -> None:
+        with self._step():
+            self.everyone.exchange(list(outputs), list(inputs), self._device, timeout)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+        try:
+            self._inner.check()
+        except FINAL as error:
+            raise self._fail(error) from None
+
+    def synchronize(self, timeout: float) -> None:
+        try:
+            self._inner.synchronize(timeout)
+        except FINAL as error:
+            raise self._failure or self._fail(error) from None
+        if self._last_on_gpu:
+            self._last_on_gpu.synchronize()
+        self.check()
+
+    def close(self, timeout: float) -> None:
+        try:
+            self._inner.close(timeout)
+        finally:
+            self._close_engines(False)
+
+    def abort(self) -> None:
+        self._inner.abort()
+        self._close_engines(True)
+
+    def _hold_back_failures(self, timeout: float) -> None:
+        """A spoiled CUDA tensor should not leave the island. Only Gloo waits for the GPU anyway."""
+        if self._stages_through_host:
+            self._inner.synchronize(timeout)
+
+    def _close_engines(self, has_failed: bool) -> None:
+        for engine in filter(None, (self._leaders, self.everyone)):
+            engine.close(has_failed)
+
+    def _split(self, whole: Tensor, counts: list[int] | None) -> Sequence[Tensor]:
+        size = self._layout.size
+        counts = [whole.numel() // size] * size if counts is None else counts
+        if len(counts) != size or sum(counts) != whole.numel():
+            raise ValueError(f"cannot split {whole.numel()} elements among {size} ranks as {counts}")
+        return torch.split(whole.detach().reshape(-1), counts)
+
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[None]:
+        self.check()
+        # The engines have streams of their own, which know nothing of a call made on another stream.
+        is_eager_on_gpu = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        if is_eager_on_gpu and self._last_on_gpu:
+            torch.cuda.current_stream(self._device).wait_event(self._last_on_gpu)
+        try:
+            with torch.inference_mode():
+                yield
+        except FINAL as error:
+            raise self._fail(error) from None
+        if is_eager_on_gpu:
+            self._last_on_gpu = torch.cuda.current_stream(self._device).record_event()
+
+    def _fail(self, error: Exception) -> Exception:
+        """Passes the failure on. The first report in the store is everyone's error, since the rest follow from it."""
+        is_hearsay = isinstance(error, OuterError)
+        error = error if is_hearsay else with_global_ranks(error, self._layout.island_global_ranks)
+        kind = "TimeoutError" if is_hearsay and "Timed out" in str(error) else type(error).__name__
+        report = f"{kind} {error}"
+        # The store may have gone with the rank that failed.
+        with contextlib.suppress(RuntimeError):
+            deadline = time.monotonic() + _PATIENCE_FOR_A_REPORT
+            while is_hearsay and not self._store.check(["failure"]) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            report = self._store.compare_set("failure", "", report).decode()
+        kind, text = report.split(" ", 1)
+        self._failure = _KINDS.get(kind, Error)(text)
+        self.abort()
+        return self._failure
+
+
+def _require_fit(output: Tensor, input: Tensor, times: int) -> None:
+    if output.dtype != input.dtype or output.numel() != times * input.numel():
+        expected = f"{times * input.numel()} of {input.dtype}"
+        raise ValueError(f"the output must have {expected}, not {output.numel()} of {output.dtype}")

@@ -1,0 +1,120 @@
+"""Gloo or NCCL, between islands."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from .. import Error
+from ._errors import unsupported
+from ._tensors import bytes_of, fill, is_dense
+
+_OPS = {
+    "sum": dist.ReduceOp.SUM, "product": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX,
+    "and": dist.ReduceOp.BAND, "or": dist.ReduceOp.BOR, "xor": dist.ReduceOp.BXOR,
+}  # fmt: skip
+# The engines take a bool for a byte, and a sum of bytes is not 0 or 1.
+_OPS_ON_BOOLS = {"sum": "max", "or": "max", "product": "min", "and": "min"}
+
+
+class OuterError(Error):
+    """The engine failed, and does not say which rank is to blame."""
+
+
+class Outer:
+    """Calls block with Gloo, which gets CUDA tensors through the host. With NCCL they are on the current stream."""
+
+    def __init__(self, store: c10d.Store, rank: int, size: int, timeout: float, use_nccl: bool) -> None:
+        self._uses_nccl = use_nccl
+        self._engine: Any
+        if use_nccl:
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = timedelta(seconds=timeout)
+            self._engine = c10d.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            self._engine = c10d.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+
+    def check_reduction(self, value: torch.Tensor, op: str) -> None:
+        if self._uses_nccl and op in ("and", "or", "xor"):
+            raise unsupported(f"the bitwise {op}", "of CUDA tensors between machines, because NCCL has none")
+        if op in ("and", "or", "xor") and value.is_floating_point():
+            raise TypeError(f"the bitwise {op} needs integers, not {value.dtype}")
+
+    def all_reduce(self, value: torch.Tensor, op: str, timeout: float) -> None:
+        staged, options = self._staged(value), c10d.AllreduceOptions()
+        # Neither engine reduces 16-bit integers.
+        staged = staged.int() if value.dtype is torch.int16 else staged
+        options.reduceOp = _OPS[_OPS_ON_BOOLS.get(op, op) if value.dtype is torch.bool else op]
+        self._finish(lambda engine: engine.allreduce([staged], options), options, timeout)
+        if staged is not value:
+            value.detach().copy_(staged)
+
+    def broadcast(self, value: torch.Tensor, root: int, is_root: bool, timeout: float) -> None:
+        staged, options = self._staged(value), c10d.BroadcastOptions()
+        options.rootRank = root
+        self._finish(lambda engine: engine.broadcast([bytes_of(staged)], options), options, timeout)
+        if staged is not value and not is_root:
+            value.detach().copy_(staged)
+
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, timeout: float) -> None:
+        staged, sent, options = self._staged(output), bytes_of(self._staged(input)), c10d.AllgatherOptions()
+        self._finish(lambda engine: engine._allgather_base(bytes_of(staged), sent, options), options, timeout)
+        if staged is not output:
+            output.detach().copy_(staged)
+
+    def exchange(
+        self,
+        outputs: list[torch.Tensor | None],
+        inputs: list[torch.Tensor | None],
+        device: torch.device,
+        timeout: float,
+    ) -> None:
+        coming, going = ([0 if part is None else part.nbytes for part in parts] for parts in (outputs, inputs))
+        nothing = torch.empty(0, dtype=torch.uint8, device=device)
+        sent = self._staged(torch.cat([nothing if part is None else bytes_of(part) for part in inputs]))
+        received, options = sent.new_empty(sum(coming)), c10d.AllToAllOptions()
+        self._finish(lambda engine: engine.alltoall_base(received, sent, coming, going, options), options, timeout)
+        for output, data in zip(outputs, torch.split(received, coming), strict=True):
+            if output is not None:
+                fill(output, data)
+
+    def barrier(self, timeout: float) -> None:
+        options = c10d.BarrierOptions()
+        self._finish(lambda engine: engine.barrier(options), options, timeout)
+
+    def send(self, data: torch.Tensor, rank: int, tag: int) -> Any:
+        return self._open_engine().send([data], rank, tag)
+
+    def recv(self, data: torch.Tensor, rank: int, tag: int) -> Any:
+        return self._open_engine().recv([data], rank, tag)
+
+    def close(self, has_failed: bool) -> None:
+        """Gloo closes its sockets when it is dropped, which is how its peers learn of a failure."""
+        engine, self._engine = self._engine, None
+        if engine is not None and self._uses_nccl:
+            engine.abort() if has_failed else engine.shutdown()
+
+    def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_dense(tensor) and tensor.is_cuda == self._uses_nccl:
+            return tensor
+        device = tensor.device if self._uses_nccl else "cpu"
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+
+    def _open_engine(self) -> Any:
+        if self._engine is None:
+            raise OuterError("the group is closed")
+        return self._engine
+
+    def _finish(self, start: Callable[[Any], Any], options: Any, timeout: float) -> None:
+        options.timeout = timedelta(seconds=timeout)
+        try:
+            start(self._open_engine()).wait()
+        except RuntimeError as error:
+            text = f"{'NCCL' if self._uses_nccl else 'Gloo'} failed: {error}"
+        else:
+            return
+        # Raised out here, so that it does not hold the engine's frames, and with them its sockets.
+        raise OuterError(text)

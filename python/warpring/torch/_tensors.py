@@ -1,0 +1,21 @@
+"""Tensors as plain bytes."""
+
+import torch
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view if the tensor is dense, and otherwise a copy."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element can have any stride, which `view` would refuse.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def fill(target: torch.Tensor, data: torch.Tensor) -> None:
+    """`data` is as many bytes as `target` has, aligned for its dtype, on any device."""
+    if target.numel():
+        with torch.inference_mode():
+            target.detach().copy_(data.view(target.dtype).view(target.shape))

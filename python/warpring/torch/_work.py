@@ -1,0 +1,172 @@
+"""The handles that calls return. DDP crashes on a missing handle or a future without a value."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+Tensors = list[torch.Tensor]
+
+
+def seconds_of(timeout: timedelta | None) -> float | None:
+    """PyTorch says "none given" with zero or a negative time."""
+    return None if timeout is None or (seconds := timeout.total_seconds()) <= 0 else seconds
+
+
+class Work(dist.Work):
+    """A call that has finished, or that is on the caller's own stream."""
+
+    def __init__(self, outputs: Tensors) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> Exception | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def result(self) -> Tensors:
+        return self._outputs
+
+    def get_future(self) -> Future[Tensors]:
+        future: Future[Tensors] = Future(devices=list({output.device for output in self._outputs if output.is_cuda}))
+        future.set_result(self._outputs)
+        return future
+
+
+class ThreadWork(Work):
+    """A call that another thread finishes."""
+
+    def __init__(self, outputs: Tensors) -> None:
+        super().__init__(outputs)
+        self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+        self._futures: list[Future[Tensors]] = []
+
+    def run(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.finish(error)
+        else:
+            self.finish()
+
+    def finish(self, error: Exception | None = None) -> None:
+        with self._lock:
+            self._error = error
+            self._done.set()
+            futures, self._futures = self._futures, []
+        for future in futures:
+            self._settle(future)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._done.wait(seconds := seconds_of(timeout)):
+            raise TimeoutError(f"the call has not finished after {seconds} s")
+        if self._error:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def get_future(self) -> Future[Tensors]:
+        future: Future[Tensors] = Future()
+        # C++ takes the exception of `set_exception` for a value, and DDP crashes on it. One from a callback is real.
+        checked: Future[Tensors] = future.then(lambda settled: settled.value())
+        with self._lock:
+            if not self._done.is_set():
+                self._futures.append(future)
+                return checked
+        self._settle(future)
+        return checked
+
+    def _settle(self, future: Future[Tensors]) -> None:
+        if self._error:
+            future.set_exception(self._error)  # type: ignore[arg-type]
+        else:
+            future.set_result(self._outputs)
+
+
+class StreamWork(Work):
+    """The call that was just queued on the current stream, for other streams to wait for."""
+
+    def __init__(self, outputs: Tensors, device: torch.device, check: Callable[[], None]) -> None:
+        super().__init__(outputs)
+        self._device, self._check = device, check
+        self._done = torch.cuda.current_stream(device).record_event()
+        # Setting the result marks the stream, so it cannot be left until the future is asked for.
+        self._future: Future[Tensors] = Future(devices=[device])
+        self._future.set_result(outputs)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """As with NCCL, the CPU waits too only if there is a timeout."""
+        torch.cuda.current_stream(self._device).wait_event(self._done)
+        if seconds := seconds_of(timeout):
+            deadline = time.monotonic() + seconds
+            while not self.is_completed():
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the call has not finished after {seconds} s")
+                time.sleep(1e-4)
+        self._check()
+        return True
+
+    def is_completed(self) -> bool:
+        is_done = bool(self._done.query())
+        self._check()
+        return is_done
+
+    def exception(self) -> Exception | None:
+        try:
+            self._check()
+        except Exception as error:
+            return error
+        return None
+
+    def get_future(self) -> Future[Tensors]:
+        return self._future
+
+
+class Batch(Work):
+    """The calls of one coalescing block."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__([output for work in works for output in work.result()])
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        deadline = time.monotonic() + (seconds_of(timeout) or math.inf)
+        for work in self._works:
+            work.wait(None if deadline == math.inf else timedelta(seconds=max(deadline - time.monotonic(), 1e-3)))
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> Exception | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def get_future(self) -> Future[Tensors]:
+        self.wait()
+        return super().get_future()
