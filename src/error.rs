@@ -44,6 +44,11 @@ pub enum Error {
     #[non_exhaustive]
     Mismatch { ring: String, expected: Box<Header>, found: Box<Header> },
 
+    /// The ranks of a group called different collectives.
+    #[error("group `{group}`: {detail}")]
+    #[non_exhaustive]
+    Disagreement { group: String, detail: String },
+
     /// A live process holds this name.
     #[error("the name `{name}` is in use by a live process")]
     #[non_exhaustive]

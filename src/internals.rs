@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use crate::ends::{FORCE_PEER_PATH, Handover, Owner, config_for};
+use crate::ends::{FORCE_HOST_PATH, FORCE_PEER_PATH, Handover, Owner, config_for};
 use crate::layout::{Driver, End, EndState, Geometry, Identity};
 use crate::meet::{HangUp, Note};
 use crate::memory::RingMemory;
@@ -28,6 +28,11 @@ pub fn starting_at(mut spec: RingSpec, start: u64) -> RingSpec {
 /// Makes device ends take the two-GPU path, with its proof, on one card.
 pub fn force_peer_path() {
     FORCE_PEER_PATH.store(true, Relaxed);
+}
+
+/// Makes groups keep their rings in host memory.
+pub fn force_host_path() {
+    FORCE_HOST_PATH.store(true, Relaxed);
 }
 
 /// The peer-access proof on one card. Two different words stand for a link that drops stores.

@@ -2,7 +2,7 @@
 //!
 //! One process creates a ring under a name and another opens it. Each end is then driven by a CPU
 //! thread ([`Producer`], [`Consumer`]), by CUDA streams ([`StreamProducer`], [`StreamConsumer`]) or by
-//! your own kernels ([`KernelProducer`], [`KernelConsumer`]), in any pairing.
+//! your own kernels ([`KernelProducer`], [`KernelConsumer`]), in any pairing. A [`Group`] adds collectives.
 //!
 //! ```
 //! use std::time::Duration;
@@ -43,6 +43,7 @@ mod cuda;
 mod dtype;
 mod ends;
 mod error;
+mod group;
 mod header;
 mod layout;
 mod limits;
@@ -73,6 +74,7 @@ pub use ends::{Consumer, Lease, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
 pub use error::{Error, Result};
+pub use group::{Group, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
 pub use listener::{Event, Listener};
@@ -90,5 +92,5 @@ pub const CUDA_HEADER: &str = concat!(
 );
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"))]
 struct Manual;

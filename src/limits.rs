@@ -18,6 +18,7 @@ pub(crate) const DIMS: Limit = Limit { what: "the number of dimensions", most: 1
 pub(crate) const NAME_BYTES: Limit = Limit { what: "the name's length in bytes", most: 200 };
 /// One bit each in the word of seats.
 pub(crate) const CONSUMERS: Limit = Limit { what: "the number of consumers", most: 64 };
+pub(crate) const RANKS: Limit = Limit { what: "the number of ranks", most: 8 };
 pub(crate) const CLIENTS: Limit = Limit { what: "the number of clients of one listener", most: 4096 };
 pub(crate) const HANDSHAKE_BYTES: Limit = Limit { what: "the size of a handshake message in bytes", most: 1024 };
 

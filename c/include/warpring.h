@@ -41,6 +41,12 @@
 // The receiving end of a ring. The CPU drives it until it is handed to streams or kernels.
 typedef struct warpring_consumer warpring_consumer;
 
+// One rank of a group of up to 8, on the CPU or on a GPU. All make the same collectives in the same order.
+//
+// Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
+// terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
+typedef struct warpring_group warpring_group;
+
 // A message that is read in place. Leases may be held together, released in any order, and outlive
 // their consumer.
 typedef struct warpring_lease warpring_lease;
@@ -129,6 +135,9 @@ typedef struct warpring_event {
   struct warpring_channel channel;
 } warpring_event;
 
+// How a reduction combines values.
+typedef uint32_t warpring_op;
+
 #define WARPRING_OK 0
 
 // The library panicked. Free the handles that the call was given.
@@ -152,7 +161,7 @@ typedef struct warpring_event {
 // A call that never waits found no message.
 #define WARPRING_EMPTY 7
 
-// The next message is not the one that was asked for.
+// The next message is not the one that was asked for, or the ranks of a group called different collectives.
 #define WARPRING_MISMATCH 8
 
 // A live process holds the name.
@@ -242,6 +251,25 @@ typedef struct warpring_event {
 #define WARPRING_WAIT_SPIN 1
 
 #define WARPRING_WAIT_PARK 2
+
+#define WARPRING_SUM 0
+
+// Each rank first multiplies its values by its `factor`, which the other operations ignore.
+#define WARPRING_PRE_MUL_SUM 1
+
+#define WARPRING_AVERAGE 2
+
+#define WARPRING_PRODUCT 3
+
+#define WARPRING_MIN 4
+
+#define WARPRING_MAX 5
+
+#define WARPRING_AND 6
+
+#define WARPRING_OR 7
+
+#define WARPRING_XOR 8
 
 #ifdef __cplusplus
 extern "C" {
@@ -438,6 +466,117 @@ warpring_status warpring_listener_wait(struct warpring_listener *listener,
 
 // Frees the name and the handle, which may be NULL. Its channels go on.
 void warpring_listener_free(struct warpring_listener *listener);
+
+// Waits until all `size` ranks have joined under `name`. `timeout` also bounds each of the group's waits.
+warpring_status warpring_group_join(const char *name,
+                                    uint32_t rank,
+                                    uint32_t size,
+                                    double timeout,
+                                    struct warpring_group **group);
+
+// Makes a group of the same ranks for CUDA streams, this one on the GPU with this ordinal. It is a collective.
+warpring_status warpring_group_for_streams(struct warpring_group *group, uint32_t gpu, struct warpring_group **on_gpu);
+
+// How long one wait for another rank may last, from now on.
+warpring_status warpring_group_set_timeout(struct warpring_group *group, double timeout);
+
+// Sends `length` bytes to one rank, apart from the collectives.
+warpring_status warpring_group_send(struct warpring_group *group,
+                                    const void *data,
+                                    size_t length,
+                                    uint32_t to,
+                                    void *stream);
+
+// Receives that rank's next send, which must be `length` bytes long.
+warpring_status warpring_group_recv(struct warpring_group *group,
+                                    void *buffer,
+                                    size_t length,
+                                    uint32_t from,
+                                    void *stream);
+
+// Waits, or holds the stream, until every rank has come this far.
+warpring_status warpring_barrier(struct warpring_group *group, void *stream);
+
+// Gives every rank the root's `count` elements.
+warpring_status warpring_broadcast(struct warpring_group *group,
+                                   void *buffer,
+                                   size_t count,
+                                   warpring_dtype dtype,
+                                   uint32_t root,
+                                   void *stream);
+
+// Gives every rank the reduction of the inputs' `count` elements.
+warpring_status warpring_all_reduce(struct warpring_group *group,
+                                    void *output,
+                                    const void *input,
+                                    size_t count,
+                                    warpring_dtype dtype,
+                                    warpring_op op,
+                                    double factor,
+                                    void *stream);
+
+// Gives the root the reduction of the inputs' `count` elements. Other ranks' outputs may be NULL.
+warpring_status warpring_reduce(struct warpring_group *group,
+                                void *output,
+                                const void *input,
+                                size_t count,
+                                warpring_dtype dtype,
+                                warpring_op op,
+                                double factor,
+                                uint32_t root,
+                                void *stream);
+
+// Gives rank r the reduction of part r of the inputs, which hold `count` elements for each rank.
+warpring_status warpring_reduce_scatter(struct warpring_group *group,
+                                        void *output,
+                                        const void *input,
+                                        size_t count,
+                                        warpring_dtype dtype,
+                                        warpring_op op,
+                                        double factor,
+                                        void *stream);
+
+// Gives every rank each input's `count` elements, in rank order.
+warpring_status warpring_all_gather(struct warpring_group *group,
+                                    void *output,
+                                    const void *input,
+                                    size_t count,
+                                    warpring_dtype dtype,
+                                    void *stream);
+
+// Gives the root each input's `count` elements, in rank order. Other ranks' outputs may be NULL.
+warpring_status warpring_gather(struct warpring_group *group,
+                                void *output,
+                                const void *input,
+                                size_t count,
+                                warpring_dtype dtype,
+                                uint32_t root,
+                                void *stream);
+
+// Gives rank r part r of the root's input, `count` elements. Other ranks' inputs may be NULL.
+warpring_status warpring_scatter(struct warpring_group *group,
+                                 void *output,
+                                 const void *input,
+                                 size_t count,
+                                 warpring_dtype dtype,
+                                 uint32_t root,
+                                 void *stream);
+
+// Sends part r of the input to rank r, and puts what rank r sends in part r of the output. Each array of counts has
+// one for each rank, and the two buffers must not overlap.
+warpring_status warpring_all_to_all(struct warpring_group *group,
+                                    void *output,
+                                    const size_t *output_counts,
+                                    const void *input,
+                                    const size_t *input_counts,
+                                    warpring_dtype dtype,
+                                    void *stream);
+
+// Waits for everything that a group on a GPU has enqueued, and reports its first failure.
+warpring_status warpring_group_synchronize(struct warpring_group *group);
+
+// Leaves the group, and fails the work that it still has queued. The handle may be NULL.
+void warpring_group_free(struct warpring_group *group);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -25,3 +25,5 @@ mod kernel;
 mod device;
 
 mod channel;
+
+mod group;

@@ -25,7 +25,7 @@ pub const WARPRING_TIMED_OUT: warpring_status = 5;
 pub const WARPRING_FULL: warpring_status = 6;
 /// A call that never waits found no message.
 pub const WARPRING_EMPTY: warpring_status = 7;
-/// The next message is not the one that was asked for.
+/// The next message is not the one that was asked for, or the ranks of a group called different collectives.
 pub const WARPRING_MISMATCH: warpring_status = 8;
 /// A live process holds the name.
 pub const WARPRING_NAME_IN_USE: warpring_status = 9;
@@ -76,7 +76,7 @@ impl From<Error> for Failure {
             Error::TimedOut { .. } => WARPRING_TIMED_OUT,
             Error::Full => WARPRING_FULL,
             Error::Empty => WARPRING_EMPTY,
-            Error::Mismatch { .. } => WARPRING_MISMATCH,
+            Error::Mismatch { .. } | Error::Disagreement { .. } => WARPRING_MISMATCH,
             Error::NameInUse { .. } => WARPRING_NAME_IN_USE,
             Error::Refused { .. } => WARPRING_REFUSED,
             Error::LayoutVersion { .. } => WARPRING_LAYOUT_VERSION,

@@ -145,6 +145,25 @@ void ask_on_the_cpu() {
   hang_up(peer);
 }
 
+template <uint32_t rank>
+void reduce_on_a_stream() {
+  warpring_group *host, *group;
+  OK(warpring_group_join(name.c_str(), rank, 2, PATIENCE, &host));
+  OK(warpring_group_for_streams(host, 0, &group));
+  float values[3] = {rank + 1.0f}, *on_gpu;
+  CHECK(cudaMalloc(&on_gpu, sizeof values) == cudaSuccess);
+  CHECK(cudaMemcpy(on_gpu, values, sizeof values, cudaMemcpyDefault) == cudaSuccess);
+  OK(warpring_all_reduce(group, on_gpu + 1, on_gpu, 1, WARPRING_F32, WARPRING_SUM, 0, nullptr));
+  OK(warpring_group_send(group, on_gpu, sizeof(float), 1 - rank, nullptr));
+  OK(warpring_group_recv(group, on_gpu + 2, sizeof(float), 1 - rank, nullptr));
+  OK(warpring_group_synchronize(group));
+  CHECK(cudaMemcpy(values, on_gpu, sizeof values, cudaMemcpyDefault) == cudaSuccess);
+  CHECK(values[1] == 3 && values[2] == 2 - rank);
+  OK(warpring_barrier(host, nullptr));
+  warpring_group_free(group);
+  warpring_group_free(host);
+}
+
 // Both sides are children, since CUDA cannot start in the child of a process that used it.
 void pair_up(const char* what, void (*one)(), void (*other)()) {
   name = "c-gpu-test-" + std::to_string(getpid()) + "-" + what + std::to_string(memory);
@@ -157,6 +176,7 @@ void pair_up(const char* what, void (*one)(), void (*other)()) {
 }  // namespace
 
 int main() {
+  pair_up("group", reduce_on_a_stream<0>, reduce_on_a_stream<1>);
   for (const warpring_memory kind : {WARPRING_MEMORY_GPU, WARPRING_MEMORY_GPU_IPC, WARPRING_MEMORY_HOST}) {
     memory = kind;
     pair_up("streams", ask_on_a_stream, echo_on_a_stream);

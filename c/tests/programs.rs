@@ -49,6 +49,11 @@ fn broadcasts_channels_and_listeners_serve_many_peers() {
 }
 
 #[test]
+fn every_collective_works_between_three_processes() {
+    run(&C99, "groups.c", "libwarpring.so");
+}
+
+#[test]
 fn timeouts_lost_peers_and_panics_are_statuses() {
     run(&C99, "failures.c", "libwarpring.so");
 }

@@ -9,7 +9,7 @@ use pyo3::{PyTypeInfo, create_exception};
 create_exception!(warpring, Error, PyRuntimeError, "A failure that no built-in exception describes.");
 create_exception!(warpring, Closed, Error, "The ring was closed, and all that it held has been received.");
 create_exception!(warpring, PeerDied, Error, "The peer exited without closing, or gave up.");
-create_exception!(warpring, Mismatch, Error, "The next message is not the one that was asked for.");
+create_exception!(warpring, Mismatch, Error, "The next message is not the one that was asked for, or ranks disagree.");
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
@@ -43,7 +43,7 @@ impl From<warpring::Error> for Failure {
         Self(match error {
             Cause::Closed { .. } => Closed::new_err(text),
             Cause::PeerDied { .. } => PeerDied::new_err(text),
-            Cause::Mismatch { .. } => Mismatch::new_err(text),
+            Cause::Mismatch { .. } | Cause::Disagreement { .. } => Mismatch::new_err(text),
             Cause::TimedOut { .. } => PyTimeoutError::new_err(text),
             Cause::Invalid { .. } | Cause::Limit { .. } => PyValueError::new_err(text),
             Cause::OutOfMemory { .. } => PyMemoryError::new_err(text),

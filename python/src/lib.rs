@@ -4,6 +4,7 @@
 mod arguments;
 mod dlpack;
 mod errors;
+mod group;
 mod guarded;
 mod meeting;
 mod queue;
@@ -41,8 +42,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_function(wrap_pyfunction!(blank_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(group::address_of, module)?)?;
     module.add_function(wrap_pyfunction!(slot::overwrite, module)?)?;
     module.add_function(wrap_pyfunction!(meeting::open_channel, module)?)?;
+    module.add_class::<group::Links>()?;
     module.add_class::<meeting::Listener>()?;
     module.add_class::<queue::Mailbox>()?;
     module.add_class::<queue::Place>()?;

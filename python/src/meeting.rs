@@ -9,13 +9,13 @@ use crate::guarded::{Guarded, waiting};
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 
-type Ends = (Sender, Receiver);
+pub type Ends = (Sender, Receiver);
 
 fn place_of(spec: &Spec) -> Outcome<Place> {
     Place::new(Some(spec.2.map_or(-1, |ordinal| ordinal as i32)))
 }
 
-fn ends_of(channel: Channel, place: Place) -> Outcome<Ends> {
+pub fn ends_of(channel: Channel, place: Place) -> Outcome<Ends> {
     let (producer, consumer) = channel.split();
     Ok((Sender::new(producer, place)?, Receiver::new(consumer, place)?))
 }

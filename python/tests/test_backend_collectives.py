@@ -35,6 +35,8 @@ def test_all_reduce(rank, size, device):
     torch.testing.assert_close(tensor, sum(inputs) / size)
     dist.all_reduce(tensor := inputs[rank].clone(), dist._make_nccl_premul_sum(0.25))
     same(tensor, sum(inputs) / 4)
+    dist.all_reduce(tensor := torch.tensor([7 * (rank == 0)], device=device), Op.AVG)
+    assert tensor.item() == 7 // size
     dist.all_reduce(flags := torch.tensor([rank == 0, True, False], device=device))
     assert flags.view(torch.uint8).tolist() == [1, 1, 0]
 

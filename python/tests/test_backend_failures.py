@@ -17,12 +17,19 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@on_ranks(3)
+@on_ranks(3, "aab")
 def test_a_different_collective_is_named(rank, device):
     dist.all_reduce(tensor := torch.ones(64, device=device))
     with pytest.raises(warpring.Mismatch, match="rank 2" if rank != 2 else "rank"):
         dist.broadcast(tensor, 0) if rank == 2 else dist.all_reduce(tensor)
         settle(device)
+    meet("raised")
+
+
+@on_ranks("abb")
+def test_a_different_length_is_named_on_the_other_machine(rank):
+    with pytest.raises(warpring.Mismatch, match="global rank 2 called .* 5 of torch.float32"):
+        dist.all_reduce(torch.ones(5 if rank == 2 else 4))
     meet("raised")
 
 

@@ -22,6 +22,7 @@ WAITS = {
     "flush": "tx.send(b'x'); tx.flush()",
     "get": "warpring.Queue().get()",
     "put": "q = warpring.Queue(1); q.put(1); q.put(2)",
+    "join": 'warpring.Group.join("nobody", 0, 2)',
 }
 ON_GPU = ["empty receive", "full send", "inside a long message"]
 

@@ -3,6 +3,7 @@
 from ._channel import Channel, Event, Listener
 from ._consumer import Consumer, Header
 from ._context import get_context
+from ._group import Group
 from ._native import Closed, Error, Mismatch, PeerDied, __version__
 from ._producer import Producer
 from ._queue import Queue
@@ -13,6 +14,7 @@ __all__ = [
     "Consumer",
     "Error",
     "Event",
+    "Group",
     "Header",
     "Listener",
     "Mismatch",

@@ -1,4 +1,4 @@
-//! Hooks for this repository's Python package. They may change in any release.
+//! Hooks for this repository's Python package and C library. They may change in any release.
 #![allow(missing_docs, clippy::len_without_is_empty)]
 
 mod inbox;
@@ -14,10 +14,11 @@ pub use mailbox::Mailbox;
 pub use outbox::Outbox;
 
 pub use crate::ends::mixed::Mixed;
+pub use crate::group::{Collective, DeviceLinks, HostLinks, Kind, Span};
 use crate::header::KIND_SHIFT;
 pub use crate::os::interrupt::{interrupt_after, interruptible};
 use crate::os::{fork, interrupt};
-use crate::{Consumer, DType, Error, Gpu, Header, Producer, Result, RingInfo};
+use crate::{Consumer, DType, Error, Gpu, Group, Header, Producer, RawStream, Result, RingInfo, StreamGroup};
 
 /// Keeps a ring's slots mapped, and nothing else.
 pub type Keeper = Arc<dyn Any + Send + Sync>;
@@ -84,6 +85,20 @@ pub unsafe fn recv_parts(end: &mut Consumer, expected: &Header, parts: &[Part], 
 /// The start of the next message, which stays in the ring. `to` must fit the message and the ring.
 pub fn peek_payload(end: &mut Consumer, to: &mut [u8], timeout: Duration) -> Result<()> {
     end.peek_payload(to, timeout)
+}
+
+/// # Safety
+/// As for `HostLinks::run`.
+pub unsafe fn run_on_cpu(group: &mut Group, collective: &Collective, timeout: Duration) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { group.links.run(collective, timeout) }
+}
+
+/// # Safety
+/// As for `DeviceLinks::run`.
+pub unsafe fn run_on_stream(group: &mut StreamGroup, stream: &RawStream, collective: &Collective) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { group.links.run(stream, collective) }
 }
 
 pub fn producer_keeper(end: &Producer) -> Keeper {

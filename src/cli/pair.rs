@@ -12,7 +12,7 @@ use super::Outcome;
 use super::mps::AlreadyReported;
 use crate::meet::Name;
 use crate::os::fork;
-use crate::{Channel, Error, Listener, RingSpec};
+use crate::{Channel, Error, Group, Listener, RingSpec};
 
 const SECOND: &str = "WARPRING_SECOND_PROCESS";
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
@@ -76,6 +76,12 @@ impl Pair {
                 return Err(format!("the second process ended early ({status})").into());
             }
         }
+    }
+
+    /// A fresh group of the two, in which the first is rank 0.
+    pub fn group(&mut self) -> Outcome<Group> {
+        self.channels += 1;
+        Ok(Group::join(&format!("{}-{}", self.name, self.channels), (!self.is_first()).into(), 2, TIMEOUT)?)
     }
 
     /// Watches for a millisecond. The first process holds this one's standard input open.

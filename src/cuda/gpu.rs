@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{Kernels, StreamHandle, call, driver};
+use super::{GroupKernels, Kernels, StreamHandle, call, driver};
 use crate::layout::Identity;
 use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
@@ -25,6 +25,7 @@ struct Device {
     utility: StreamHandle,
     mps: bool,
     kernels: OnceLock<Result<Kernels>>,
+    group_kernels: OnceLock<Result<GroupKernels>>,
 }
 
 // SAFETY: a context may be made current on any thread.
@@ -106,6 +107,12 @@ impl Gpu {
         unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.0.handle, other.0.handle)) }.is_ok() && can != 0
     }
 
+    /// Whether it can use a ring on the GPU with that UUID.
+    pub(crate) fn reaches(&self, uuid: &[u8; 16]) -> bool {
+        let ordinal = || Self::visible().ok()?.iter().position(|visible| visible == uuid);
+        *uuid == self.uuid() || ordinal().and_then(|at| Self::new(at).ok()).is_some_and(|other| self.can_access(&other))
+    }
+
     /// A `CUmemLocation`, whose field names differ between cudarc's CUDA versions.
     pub(super) fn location(&self) -> sys::CUmemLocation {
         // SAFETY: in every version it is a 32-bit kind, where 1 is a device, and then the device.
@@ -124,6 +131,11 @@ impl Gpu {
     pub(crate) fn kernels(&self) -> Result<&'static Kernels> {
         let load = || self.enter_aside().and_then(|_entered| Kernels::load(*self));
         self.0.kernels.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn group_kernels(&self) -> Result<&'static GroupKernels> {
+        let load = || self.enter_aside().and_then(|_entered| GroupKernels::load(*self));
+        self.0.group_kernels.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     /// Makes its context current until the guard drops.
@@ -181,7 +193,17 @@ impl Device {
         unsafe { call!(cuStreamCreate(&mut utility, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
         let mps = attribute_of(handle, Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0;
         let (uuid, utility) = (uuid_of(handle)?, StreamHandle(utility));
-        Ok(Self { ordinal, handle, uuid, name, context, utility, mps, kernels: OnceLock::new() })
+        Ok(Self {
+            ordinal,
+            handle,
+            uuid,
+            name,
+            context,
+            utility,
+            mps,
+            kernels: OnceLock::new(),
+            group_kernels: OnceLock::new(),
+        })
     }
 }
 

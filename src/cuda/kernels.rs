@@ -1,4 +1,4 @@
-//! The library's kernels, from the checked-in PTX of `cuda/kernels/stream.cu`.
+//! The library's kernels, from the checked-in PTX of `cuda/kernels/stream.cu` and `group.cu`.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -8,7 +8,8 @@ use cudarc::driver::sys;
 use super::{Gpu, StreamHandle, call};
 use crate::Result;
 
-const PTX: &str = concat!(include_str!("../../cuda/ptx/stream.ptx"), "\0");
+const STREAM_PTX: &str = concat!(include_str!("../../cuda/ptx/stream.ptx"), "\0");
+const GROUP_PTX: &str = concat!(include_str!("../../cuda/ptx/group.ptx"), "\0");
 
 /// `blocks` blocks of `teams` rows of `threads` threads.
 #[derive(Clone, Copy)]
@@ -49,27 +50,61 @@ pub(crate) struct Kernels {
     pub relay: Kernel,
 }
 
-impl Kernels {
-    /// Loads every kernel into the current context now: a lazy load would stall behind a pending wait.
+pub(crate) struct GroupKernels {
+    pub can_overlap: bool,
+    pub copy: Kernel,
+    pub reduce_f64: Kernel,
+    pub reduce_f32: Kernel,
+    pub reduce_f16: Kernel,
+    pub reduce_bf16: Kernel,
+    pub reduce_integers: Kernel,
+    pub pair_f32: Kernel,
+    pub pair_f16: Kernel,
+    pub pair_bf16: Kernel,
+}
+
+/// Loads a module into the current context. Says whether its launches may overlap, and gives a way to load
+/// each kernel now: a lazy load would stall behind a pending wait.
+fn load_module(gpu: Gpu, ptx: &str) -> Result<(bool, impl Fn(&CStr) -> Result<Kernel>)> {
+    let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
+    // See `follow_last_kernel` in cuda/kernels/transfer.cuh.
+    let ptx =
+        if can_overlap { ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "") } else { ptx.into() };
+    let mut module = null_mut();
+    // SAFETY: the text ends in a NUL.
+    unsafe { call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+    let get = move |name: &CStr| {
+        let mut function = null_mut();
+        // SAFETY: the module is never unloaded.
+        unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+        // SAFETY: the function was just found.
+        unsafe { call!(cuFuncLoad(function)) }?;
+        Ok(Kernel(function))
+    };
+    Ok((can_overlap, get))
+}
+
+impl GroupKernels {
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
-        let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
-        // See `follow_last_kernel` in cuda/kernels/transfer.cuh.
-        let ptx = if can_overlap {
-            PTX.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
-        } else {
-            PTX.into()
-        };
-        let mut module = null_mut();
-        // SAFETY: the text ends in a NUL.
-        unsafe { call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
-        let get = |name: &CStr| -> Result<Kernel> {
-            let mut function = null_mut();
-            // SAFETY: the module was just loaded.
-            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
-            // SAFETY: the function was just found.
-            unsafe { call!(cuFuncLoad(function)) }?;
-            Ok(Kernel(function))
-        };
+        let (can_overlap, get) = load_module(gpu, GROUP_PTX)?;
+        Ok(Self {
+            can_overlap,
+            copy: get(c"warpring_group_copy")?,
+            reduce_f64: get(c"warpring_group_f64")?,
+            reduce_f32: get(c"warpring_group_f32")?,
+            reduce_f16: get(c"warpring_group_f16")?,
+            reduce_bf16: get(c"warpring_group_bf16")?,
+            reduce_integers: get(c"warpring_group_integers")?,
+            pair_f32: get(c"warpring_group_pair_f32")?,
+            pair_f16: get(c"warpring_group_pair_f16")?,
+            pair_bf16: get(c"warpring_group_pair_bf16")?,
+        })
+    }
+}
+
+impl Kernels {
+    pub(super) fn load(gpu: Gpu) -> Result<Self> {
+        let (can_overlap, get) = load_module(gpu, STREAM_PTX)?;
         Ok(Self {
             can_overlap,
             send_lean: get(c"warpring_send_lean")?,

@@ -19,5 +19,5 @@ pub(crate) use driver::driver_version;
 pub(crate) use driver::{StreamHandle, call, outcome};
 pub(crate) use event::Event;
 pub use gpu::Gpu;
-pub(crate) use kernels::{Grid, Kernel, Kernels, argument};
+pub(crate) use kernels::{Grid, GroupKernels, Kernel, Kernels, argument};
 pub(crate) use scratch::{Pinned, Scratch};

@@ -203,6 +203,11 @@ impl Consumer {
         self.reader.peek_payload(self.memory(), to, timeout).map_err(|stop| self.fail(stop, false, timeout))
     }
 
+    #[inline]
+    pub(crate) fn owner(&self) -> &super::owner::Owner {
+        &self.cpu.owner
+    }
+
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
         Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, owner: self.cpu.owner })

@@ -40,13 +40,13 @@ struct Resources {
 }
 
 /// What keeps the GPU's addresses of the slots valid.
-pub(super) struct Mapped {
+pub(crate) struct Mapped {
     _reach: Option<Arc<Allocation>>,
     _memory: Arc<RingMemory>,
     _pinned: Pinned,
 }
 
-pub(super) struct DeviceEnd {
+pub(crate) struct DeviceEnd {
     pub gpu: Gpu,
     pub config: RingConfig,
     /// A failure on the host that cut a message short.

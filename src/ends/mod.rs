@@ -14,6 +14,7 @@ mod reservation;
 mod stream;
 
 pub use consumer::Consumer;
+pub(crate) use device::DeviceEnd;
 #[cfg(feature = "internals")]
 pub(crate) use device::{Handover, config_for};
 pub use kernel::{KernelConsumer, KernelProducer};
@@ -22,6 +23,7 @@ pub use message::Message;
 #[cfg(feature = "internals")]
 pub(crate) use owner::Owner;
 pub use producer::Producer;
+pub(crate) use reach::FORCE_HOST_PATH;
 #[cfg(feature = "internals")]
 pub(crate) use reach::{FORCE_PEER_PATH, stores_arrive};
 pub use reservation::Reservation;

@@ -162,6 +162,11 @@ impl Producer {
         &self.cpu.owner.attachment
     }
 
+    #[inline]
+    pub(crate) fn owner(&self) -> &super::owner::Owner {
+        &self.cpu.owner
+    }
+
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
         Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, owner: self.cpu.owner })

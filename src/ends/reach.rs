@@ -13,6 +13,8 @@ use crate::{Gpu, Result};
 
 /// Takes the two-GPU path on one card.
 pub(crate) static FORCE_PEER_PATH: AtomicBool = AtomicBool::new(false);
+/// Makes a group act as if its GPUs could not reach each other.
+pub(crate) static FORCE_HOST_PATH: AtomicBool = AtomicBool::new(false);
 
 /// The ring's memory as `gpu` addresses it.
 pub(super) fn reach(memory: &RingMemory, end: End, allocation: &Arc<Allocation>, gpu: Gpu) -> Result<Arc<Allocation>> {

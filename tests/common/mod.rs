@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod chaos;
+pub mod collectives;
 pub mod conformance;
 mod scene;
 

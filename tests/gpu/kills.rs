@@ -101,3 +101,10 @@ fn chaos_on_gpu_rings() {
     chaos::run(&scene, faults, on_gpu(), Duration::from_millis(800), || Some(super::tools()));
     eventually("the GPU's memory is back", || free() >= baseline);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_killed_rank_is_named_to_all() {
+    time_sliced();
+    collectives::a_killed_rank_is_named(true);
+}

@@ -7,6 +7,7 @@ mod cli;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod groups;
 mod messages;
 mod names;
 mod ptx;

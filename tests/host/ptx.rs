@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-const PTX: [&str; 2] = [include_str!("../../cuda/ptx/stream.ptx"), include_str!("../../cuda/ptx/tools.ptx")];
+const PTX: [&str; 3] = [
+    include_str!("../../cuda/ptx/stream.ptx"),
+    include_str!("../../cuda/ptx/tools.ptx"),
+    include_str!("../../cuda/ptx/group.ptx"),
+];
 /// `detail::Edge` in cuda/warpring/atomics.cuh.
 const EDGES: [&str; 8] = ["", "FILLED", "DRAINED", "CLOSED", "GONE", "WAKE", "SEATED", "UNSEATED"];
 
@@ -31,7 +35,7 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
     let sends = [&WAITS[..], &TAKES_CREDIT, &PUBLISHES].concat();
     let receives = [&WAITS[..], &READS, &RELEASES].concat();
     let mut checked = 0;
-    for (name, body) in PTX.into_iter().flat_map(kernels) {
+    for (name, body) in PTX[..2].iter().copied().flat_map(kernels) {
         let expected = match name.trim_start_matches("warpring_") {
             "send" | "send_lean" | "send_small" | "send_one" | "gather" => sends.clone(),
             "recv" | "recv_lean" | "recv_small" | "recv_one" | "scatter" => receives.clone(),
@@ -59,8 +63,21 @@ fn nothing_traps_or_reads_through_the_non_coherent_cache() {
 
 #[test]
 fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
-    for (name, body) in kernels(PTX[0]).filter(|(name, _)| !["warpring_leave", "warpring_relay"].contains(name)) {
+    for (name, body) in
+        kernels(PTX[0]).chain(kernels(PTX[2])).filter(|(name, _)| !["warpring_leave", "warpring_relay"].contains(name))
+    {
         let (before, _) = body.split_once("griddepcontrol.wait").unwrap_or_else(|| panic!("{name} never waits"));
         assert!(!before.lines().any(|line| line.contains(".global") && !line.contains("cvta")), "{name}");
     }
+}
+
+#[test]
+fn every_collective_stamps_and_waits_at_system_scope() {
+    let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
+    // The slow paths are functions between the kernels.
+    let own_edges = |body: &str| edges_in(body.split(".func").next().unwrap());
+    let kernels =
+        kernels(PTX[2]).inspect(|(name, body)| assert_eq!(own_edges(body), edges(&[&PUBLISHES, &READS]), "{name}"));
+    assert_eq!(kernels.count(), 9);
+    assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

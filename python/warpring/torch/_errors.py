@@ -17,7 +17,7 @@ def with_global_ranks(error: Exception, global_ranks: Sequence[int]) -> Exceptio
         is_renumbered = rank < len(global_ranks) and global_ranks[rank] != rank
         return f"{found[0]} (global rank {global_ranks[rank]})" if is_renumbered else found[0]
 
-    text = re.sub(r"\brank (\d+)", annotate, str(error))
+    text = re.sub(r"(?<!global )\brank (\d+)", annotate, str(error))
     return type(error)(text) if isinstance(error, FINAL) and text != str(error) else error
 
 

@@ -18,13 +18,15 @@ Tensor = torch.Tensor
 _KINDS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (Closed, Mismatch, PeerDied, TimeoutError)}
 # How long a rank that has only the outer engine's word waits for one that knows who failed.
 _PATIENCE_FOR_A_REPORT = 0.3
+# Room for the longest description of a call.
+_CALL_BYTES = 96
 
 
 class Hierarchy:
     def __init__(self, inner: Group, layout: Layout, timeout: float, use_nccl: bool) -> None:
         self._inner, self._layout, self._device = inner, layout, torch.device(inner.device)
         self._store = PrefixStore(self._device.type, layout.store)
-        self._stages_through_host = self._device.type == "cuda" and not use_nccl
+        self._uses_nccl = use_nccl
         self._failure: Exception | None = None
         self._last_on_gpu: torch.cuda.Event | None = None
         self.everyone = Outer(PrefixStore("everyone", self._store), layout.rank, layout.size, timeout, use_nccl)
@@ -34,16 +36,14 @@ class Hierarchy:
             self._leaders = Outer(store, place, len(layout.islands), timeout, use_nccl)
 
     def barrier(self, timeout: float) -> None:
-        with self._step():
-            self._inner.barrier(timeout)
-            if self._leaders:
-                self._leaders.barrier(timeout)
-            self._inner.barrier(timeout)
+        with self._step("barrier", timeout):
+            # Comparing calls has waited for every rank. Only the CPU's group, which always compares, is asked for this.
+            pass
 
     def broadcast(self, value: Tensor, root: int, *, timeout: float) -> None:
         island = self._layout.island
         source = next(place for place, ranks in enumerate(self._layout.islands) if root in ranks)
-        with self._step():
+        with self._step(f"broadcast of {_describe(value)} from global rank {self._layout.global_ranks[root]}", timeout):
             if root in island:
                 self._inner.broadcast(value, island.index(root), timeout=timeout)
             if self._leaders:
@@ -54,18 +54,16 @@ class Hierarchy:
 
     def all_reduce(self, value: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
         self.everyone.check_reduction(value, op)
-        divides_last = op == "avg" and not value.is_floating_point()
-        if op == "avg":
-            # Scaling first keeps a sum of 16-bit floats in range.
-            op, scale = "sum", None if divides_last else 1 / self._layout.size
-        with self._step():
-            self._inner.reduce(value, 0, op, scale=scale, timeout=timeout)
-            if self._leaders:
-                self._hold_back_failures(timeout)
-                self._leaders.all_reduce(value, op, timeout)
-                if divides_last:
-                    value.div_(self._layout.size, rounding_mode="trunc")
-            self._inner.broadcast(value, 0, timeout=timeout)
+        size = self._layout.size
+        with self._step(f"a reduction ({op}) of {_describe(value)}", timeout):
+            if op != "avg":
+                self._all_reduce(value, op, scale, timeout)
+            elif value.is_floating_point():
+                # Scaling first keeps a sum of 16-bit floats in range.
+                self._all_reduce(value, "sum", 1 / size, timeout)
+            else:
+                self._all_reduce(value, "sum", None, timeout)
+                value.div_(size, rounding_mode=None if value.is_complex() else "trunc")
 
     def reduce(self, value: Tensor, root: int, op: Op, *, scale: float | None, timeout: float) -> None:
         self.all_reduce(
@@ -86,7 +84,7 @@ class Hierarchy:
 
     def all_gather(self, output: Tensor, input: Tensor, *, timeout: float) -> None:
         _require_fit(output, input, self._layout.size)
-        with self._step():
+        with self._step(f"a gather of {_describe(input)}", timeout):
             self.everyone.all_gather(output, input, timeout)
 
     def gather(self, output: Tensor | None, input: Tensor, root: int, *, timeout: float) -> None:
@@ -110,7 +108,7 @@ class Hierarchy:
     def all_to_all_parts(
         self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], *, timeout: float
     ) -> None:
-        with self._step():
+        with self._step("an exchange of parts", timeout):
             self.everyone.exchange(list(outputs), list(inputs), self._device, timeout)
 
     def check(self) -> None:
@@ -140,9 +138,30 @@ class Hierarchy:
         self._inner.abort()
         self._close_engines(True)
 
+    def _all_reduce(self, value: Tensor, op: Op, scale: float | None, timeout: float) -> None:
+        self._inner.reduce(value, 0, op, scale=scale, timeout=timeout)
+        if self._leaders:
+            self._hold_back_failures(timeout)
+            self._leaders.all_reduce(value, op, timeout)
+        self._inner.broadcast(value, 0, timeout=timeout)
+
+    def _compare_calls(self, call: str, timeout: float) -> None:
+        """Given different calls, Gloo hangs, aborts the process or gives wrong numbers."""
+        table = torch.zeros(self._layout.size, _CALL_BYTES, dtype=torch.uint8, device="cpu")
+        table[self._layout.rank] = torch.frombuffer(bytearray(call.ljust(_CALL_BYTES), "ascii"), dtype=torch.uint8)
+        table = table.to(self._device)
+        self._all_reduce(table, "max", None, timeout)
+        self._hold_back_failures(timeout)
+        calls = [bytes(row).decode().rstrip() for row in table.tolist()]
+        usual = max(calls, key=calls.count)
+        for rank, other in zip(self._layout.global_ranks, calls, strict=True):
+            if other != usual:
+                witness = self._layout.global_ranks[calls.index(usual)]
+                raise Mismatch(f"global rank {rank} called {other}, but global rank {witness} called {usual}")
+
     def _hold_back_failures(self, timeout: float) -> None:
         """A spoiled CUDA tensor should not leave the island. Only Gloo waits for the GPU anyway."""
-        if self._stages_through_host:
+        if self._device.type == "cuda" and not self._uses_nccl:
             self._inner.synchronize(timeout)
 
     def _close_engines(self, has_failed: bool) -> None:
@@ -157,7 +176,7 @@ class Hierarchy:
         return torch.split(whole.detach().reshape(-1), counts)
 
     @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
+    def _step(self, call: str, timeout: float) -> Iterator[None]:
         self.check()
         # The engines have streams of their own, which know nothing of a call made on another stream.
         is_eager_on_gpu = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
@@ -165,6 +184,9 @@ class Hierarchy:
             torch.cuda.current_stream(self._device).wait_event(self._last_on_gpu)
         try:
             with torch.inference_mode():
+                # With NCCL this would make the CPU wait for the GPU.
+                if not self._uses_nccl:
+                    self._compare_calls(call, timeout)
                 yield
         except FINAL as error:
             raise self._fail(error) from None
@@ -187,6 +209,10 @@ class Hierarchy:
         self._failure = _KINDS.get(kind, Error)(text)
         self.abort()
         return self._failure
+
+
+def _describe(value: Tensor) -> str:
+    return f"{value.numel()} of {value.dtype}"
 
 
 def _require_fit(output: Tensor, input: Tensor, times: int) -> None:

@@ -81,10 +81,6 @@ class Outer:
             if output is not None:
                 fill(output, data)
 
-    def barrier(self, timeout: float) -> None:
-        options = c10d.BarrierOptions()
-        self._finish(lambda engine: engine.barrier(options), options, timeout)
-
     def send(self, data: torch.Tensor, rank: int, tag: int) -> Any:
         return self._open_engine().send([data], rank, tag)
 

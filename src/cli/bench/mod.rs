@@ -1,5 +1,6 @@
 //! `bench`: every path over a sweep of sizes, between two processes on GPU 0.
 
+mod all_reduce;
 mod bulk;
 mod chart;
 mod streams;
@@ -38,6 +39,8 @@ enum Case {
     Bandwidth,
     /// CPU threads fill a host ring in place, and a stream receives
     HostToGpu,
+    /// A sum of f32 between two ranks, replayed from a graph; in host memory if there is no GPU
+    AllReduce,
 }
 
 impl Case {
@@ -52,6 +55,7 @@ impl Case {
             Self::Stream | Self::StreamGraph => &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB],
             Self::InPlace => &[4 * KIB, 64 * MIB],
             Self::Bandwidth | Self::HostToGpu => &[1024 * MIB],
+            Self::AllReduce => &[4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB],
         }
     }
 }
@@ -77,6 +81,7 @@ pub(super) struct Arguments {
 #[derive(Clone, Copy)]
 enum Figure {
     RoundTripUs(f64),
+    CollectiveUs(f64),
     Gbps(f64),
 }
 
@@ -98,9 +103,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     if let Some(outcome) = mps::rerun_if(arguments.mps) {
         return outcome;
     }
-    let cases = choose_cases(&arguments.cases)?;
+    let (cases, uses_gpu) = choose_cases(&arguments.cases)?;
     let mut pair = Pair::start()?;
-    let tools = cases.iter().any(|&case| case != Case::Host).then(|| Toolbox::new(0)).transpose()?;
+    let tools = uses_gpu.then(|| Toolbox::new(0)).transpose()?;
     let options = arguments.blocks.map_or(StreamOptions::new(), |blocks| StreamOptions::new().blocks(blocks));
     let mut bench = Bench { control: pair.channel(RingSpec::new().slot_bytes(16))?, pair, options };
     let steps: Vec<_> = cases.iter().flat_map(|&case| case.sizes().iter().map(move |&bytes| (case, bytes))).collect();
@@ -126,22 +131,27 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
     arguments.svg.as_ref().map_or(Ok(()), |path| chart::draw(path, &rows, &setting))
 }
 
-fn choose_cases(asked: &[Case]) -> Outcome<Vec<Case>> {
+/// Says too whether they use a GPU.
+fn choose_cases(asked: &[Case]) -> Outcome<(Vec<Case>, bool)> {
     let mut cases = Case::value_variants().to_vec();
     cases.retain(|case| asked.is_empty() || asked.contains(case));
     match cases.iter().any(|&case| case != Case::Host).then(gpu_count) {
         Some(Err(error)) if asked.is_empty() => {
             note(format!("Running only the `host` case ({error})."));
-            Ok(vec![Case::Host])
+            Ok((vec![Case::Host], false))
+        }
+        Some(Err(error)) if cases.iter().all(|case| matches!(case, Case::Host | Case::AllReduce)) => {
+            note(format!("Running `all-reduce` in host memory ({error})."));
+            Ok((cases, false))
         }
         Some(Err(error)) => Err(error.into()),
-        _ => Ok(cases),
+        found => Ok((cases, found.is_some())),
     }
 }
 
 fn report(format: &Format, rows: &[Row], setting: &str) -> Outcome {
     let to_json = |row: &Row| match row.figure {
-        Figure::RoundTripUs(us) => {
+        Figure::RoundTripUs(us) | Figure::CollectiveUs(us) => {
             json!({ "case": row.case.name(), "bytes": row.bytes, "us": (us * 1e3).round() / 1e3 })
         }
         Figure::Gbps(gbps) => {
@@ -151,6 +161,7 @@ fn report(format: &Format, rows: &[Row], setting: &str) -> Outcome {
     let to_line = |row: &Row| {
         let figure = match row.figure {
             Figure::RoundTripUs(us) => format!("{us:10.3} µs a round trip"),
+            Figure::CollectiveUs(us) => format!("{us:10.3} µs a call"),
             Figure::Gbps(gbps) => format!("{gbps:10.1} GB/s"),
         };
         format!("{:<13}{:>8}{figure}", row.case.name(), show_size(row.bytes))
@@ -162,6 +173,9 @@ fn report(format: &Format, rows: &[Row], setting: &str) -> Outcome {
 
 impl Bench {
     fn measure(&mut self, case: Case, bytes: usize, tools: Option<&Toolbox>) -> Outcome<Figure> {
+        if case == Case::AllReduce {
+            return self.all_reduce(tools, bytes);
+        }
         let Some(tools) = tools.filter(|_| case != Case::Host) else { return self.resident(case, bytes, None) };
         match case {
             Case::Stream | Case::StreamGraph => self.stream_round_trip(tools, bytes, case == Case::StreamGraph),

@@ -12,10 +12,10 @@ fn rounds_for(tools: &Toolbox, bytes: usize) -> usize {
 }
 
 /// The first pass only warms up.
-fn median_us(rounds: usize, pass: impl FnMut(u64) -> Outcome<f64>) -> Outcome<Figure> {
+pub(super) fn median_us(rounds: usize, pass: impl FnMut(u64) -> Outcome<f64>) -> Outcome<f64> {
     let mut seconds = (0..=PASSES).map(pass).collect::<Outcome<Vec<_>>>()?.split_off(1);
     seconds.sort_by(f64::total_cmp);
-    Ok(Figure::RoundTripUs(seconds[seconds.len() / 2] * 1e6 / rounds as f64))
+    Ok(seconds[seconds.len() / 2] * 1e6 / rounds as f64)
 }
 
 impl Bench {
@@ -50,6 +50,7 @@ impl Bench {
             unsafe { tools.check(tools.address(&echo), bytes, seed) }?;
             tools.verdict().map(|()| seconds)
         })
+        .map(Figure::RoundTripUs)
     }
 
     /// Only the hand-over is timed. One more round after each pass writes and checks the slots.
@@ -72,12 +73,12 @@ impl Bench {
             }
             Ok(())
         };
-        let figure = median_us(rounds, |seed| {
+        let us = median_us(rounds, |seed| {
             let seconds = self.time(tools, || (0..rounds).try_for_each(|_| round(None)))?;
             round(Some(seed))?;
             tools.verdict().map(|()| seconds)
         })?;
         tx.check().and(rx.check())?;
-        Ok(figure)
+        Ok(Figure::RoundTripUs(us))
     }
 }

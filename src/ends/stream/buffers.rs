@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-pub(super) mod sealed {
+pub(crate) mod sealed {
     use std::any::Any;
     use std::ffi::c_void;
     use std::sync::Arc;
@@ -94,6 +94,7 @@ impl sealed::Stream for RawStream {
 pub struct RawBuffer {
     address: u64,
     len: usize,
+    dtype: Option<crate::DType>,
 }
 
 impl RawBuffer {
@@ -101,7 +102,13 @@ impl RawBuffer {
     /// The end's GPU must be able to read those bytes, and to write them in a receive, until every
     /// call given this buffer has run, graph replays included. Nothing may race with those calls.
     pub unsafe fn new(address: u64, len: usize) -> Self {
-        Self { address, len }
+        Self { address, len, dtype: None }
+    }
+
+    /// Says what the bytes are, as a reduction needs.
+    #[must_use]
+    pub fn with_dtype(self, dtype: crate::DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
     }
 }
 
@@ -114,7 +121,7 @@ impl sealed::Buffer for RawBuffer {
     }
 
     fn dtype(&self) -> Option<crate::DType> {
-        None
+        self.dtype
     }
 
     fn context(&self) -> Option<*mut c_void> {

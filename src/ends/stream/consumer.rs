@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use super::buffers::header_of;
 use super::buffers::sealed::{self, Phase};
-use super::lane::{Capture, IN_PLACE, Lane};
+use super::lane::{IN_PLACE, Lane};
+use super::order::Capture;
 use super::{AsStream, StreamOptions, Target, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
@@ -44,7 +45,7 @@ impl StreamConsumer {
         parts: &mut [&mut dyn Target],
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(|part| part.bytes()))?;
-        let capture = self.lane.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        let capture = self.lane.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
         let slots = self.info().geometry.slots_for(expected.len());
         self.lane.enqueue(stream, capture, slots, |queue| {
             let spans = parts.iter_mut().map(|part| (part.write_on(stream, Phase::Before), part.bytes()));

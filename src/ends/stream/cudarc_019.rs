@@ -61,7 +61,7 @@ impl sealed::Stream for Arc<CudaStream> {
 }
 
 fn tracked(stream: &dyn sealed::Stream) -> &CudaStream {
-    stream.cudarc().expect("`Lane::check_buffers` refuses a cudarc buffer on a raw stream")
+    stream.cudarc().expect("`Order::check_buffers` refuses a cudarc buffer on a raw stream")
 }
 
 /// Dropping `record` records an event, which is wanted only after the launch.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::buffers::sealed;
-use super::lane::{Capture, Lane};
+use super::lane::Lane;
+use super::order::Capture;
 use super::{RawBuffer, RawStream, Source, StreamConsumer, StreamProducer, Target, consumer, producer};
 use crate::bindings::{Keeper, Part};
 use crate::cuda::reclaim::{self, Until};

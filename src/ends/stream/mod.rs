@@ -10,6 +10,7 @@ mod lane;
 #[allow(missing_docs)]
 pub(crate) mod mixed;
 mod options;
+mod order;
 mod park;
 mod plan;
 mod producer;
@@ -21,6 +22,11 @@ pub use consumer::{StreamConsumer, StreamLease};
 pub use cudarc_019::Element;
 pub use options::{StreamOptions, Wait};
 pub use producer::{StreamProducer, StreamReservation};
+pub(crate) use {
+    buffers::sealed,
+    order::{Capture, Order},
+    park::ParkWatch,
+};
 
 /// The methods that both stream ends have.
 macro_rules! stream_end {

@@ -19,44 +19,48 @@ use crate::protocol::peer_status;
 /// Well inside the 100 ms in which a death must be reported, and far under 1% of a core.
 const TICK: Duration = Duration::from_millis(20);
 
-pub(super) struct ParkWatch {
+/// A stream that parks on several rings at once is let go from all of them together.
+pub(crate) struct ParkWatch {
     timer: Watched,
-    memory: Arc<RingMemory>,
     end: End,
-    /// The `park` word, and since when it has been that.
-    seen: (u64, Instant),
+    /// Each ring with its `park` word, and since when it has been that.
+    rings: Vec<(Arc<RingMemory>, u64, Instant)>,
 }
 
 impl ParkWatch {
-    pub fn start(memory: Arc<RingMemory>, end: End) -> Result<Watch<Self>> {
+    pub fn start(rings: Vec<Arc<RingMemory>>, end: End) -> Result<Watch<Self>> {
+        let rings = rings.into_iter().map(|memory| (memory, 0, Instant::now())).collect();
         let timer = Fd::open(|| -> std::io::Result<_> {
             let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
             timer.set(Expiration::Interval(TimeSpec::from(TICK)), TimerSetTimeFlags::empty())?;
             timer.as_fd().try_clone_to_owned()
         })
         .during("create a timer")?;
-        Watch::start(|token| Ok(Self { timer: token.watch(timer)?, memory, end, seen: (0, Instant::now()) }))
+        Watch::start(|token| Ok(Self { timer: token.watch(timer)?, end, rings }))
     }
 }
 
 impl Watcher for ParkWatch {
     fn on_event(&mut self, _: RawFd) {
         _ = nix::unistd::read(&self.timer, &mut [0; 8]);
-        let page = self.memory.page(self.end);
-        let park = page.park.load(Relaxed);
-        if park != self.seen.0 {
-            self.seen = (park, Instant::now());
-        }
-        let timeout_ms = park as u32;
-        let overdue = timeout_ms != 0 && self.seen.1.elapsed() >= Duration::from_millis(timeout_ms.into());
-        if overdue != (page.overdue.load(Relaxed) != 0) {
-            page.overdue.store(overdue.into(), Relaxed);
+        let mut lets_go = false;
+        for (memory, seen, since) in &mut self.rings {
+            let page = memory.page(self.end);
+            let park = page.park.load(Relaxed);
+            if park != *seen {
+                (*seen, *since) = (park, Instant::now());
+            }
+            let timeout_ms = park as u32;
+            let overdue = timeout_ms != 0 && since.elapsed() >= Duration::from_millis(timeout_ms.into());
+            if overdue != (page.overdue.load(Relaxed) != 0) {
+                page.overdue.store(overdue.into(), Relaxed);
+            }
+            let has_left = page.abort.load(Relaxed) | page.state.load(Relaxed) != 0;
+            lets_go |= overdue || has_left || peer_status(&**memory, self.end).is_err();
         }
         // Again and again, since each kernel that still finds a message lowers the doorbell after it.
-        let is_over =
-            page.abort.load(Relaxed) | page.state.load(Relaxed) != 0 || peer_status(&*self.memory, self.end).is_err();
-        if overdue || is_over {
-            page.doorbell.store(RUNG, Release);
+        if lets_go {
+            self.rings.iter().for_each(|(memory, ..)| memory.page(self.end).doorbell.store(RUNG, Release));
         }
     }
 }

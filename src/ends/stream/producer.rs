@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use super::buffers::header_of;
 use super::buffers::sealed::{self, Phase};
-use super::lane::{Capture, IN_PLACE, Lane};
+use super::lane::{IN_PLACE, Lane};
+use super::order::Capture;
 use super::{AsStream, Source, StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
@@ -34,7 +35,7 @@ impl StreamProducer {
     /// Sends `parts`, back to back, as one message that `header` describes.
     pub fn send_with(&mut self, stream: &impl AsStream, header: &Header, parts: &[&dyn Source]) -> Result<()> {
         header.check_parts(parts.iter().map(|part| part.bytes()))?;
-        let capture = self.lane.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        let capture = self.lane.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
         self.check_both()?;
         let slots = self.info().geometry.slots_for(header.len());
         self.lane.enqueue(stream, capture, slots, |queue| {

@@ -1,0 +1,53 @@
+// Every collective between three processes, on the CPU.
+#include "check.h"
+
+static uint32_t rank;
+
+static void play(void) {
+  warpring_group* group;
+  OK(warpring_group_join("group", rank, 3, PATIENCE, &group));
+  const float own = rank + 1, parts[3] = {own, 10 * own, 100 * own}, tens[3] = {1, 10, 100};
+  float one = own, three[3] = {0};
+
+  OK(warpring_all_reduce(group, &one, &one, 1, WARPRING_F32, WARPRING_PRE_MUL_SUM, 0.5, NULL));
+  CHECK(one == 3);
+  OK(warpring_reduce(group, rank == 1 ? &one : NULL, &own, 1, WARPRING_F32, WARPRING_PRODUCT, 0, 1, NULL));
+  CHECK(one == (rank == 1 ? 6 : 3));
+  OK(warpring_broadcast(group, &one, 1, WARPRING_F32, 1, NULL));
+  CHECK(one == 6);
+  OK(warpring_reduce_scatter(group, &one, parts, 1, WARPRING_F32, WARPRING_MAX, 0, NULL));
+  CHECK(one == 3 * tens[rank]);
+  three[rank] = own;
+  OK(warpring_all_gather(group, three, three + rank, 1, WARPRING_F32, NULL));
+  CHECK(three[0] == 1 && three[1] == 2 && three[2] == 3);
+  OK(warpring_gather(group, rank == 2 ? three : NULL, parts + 1, 1, WARPRING_F32, 2, NULL));
+  OK(warpring_scatter(group, &one, rank == 2 ? three : NULL, 1, WARPRING_F32, 2, NULL));
+  CHECK(one == 10 * own);
+  const size_t ones[3] = {1, 1, 1};
+  OK(warpring_all_to_all(group, three, ones, parts, ones, WARPRING_F32, NULL));
+  CHECK(three[0] == tens[rank] && three[2] == 3 * tens[rank]);
+  OK(warpring_group_send(group, &rank, sizeof rank, (rank + 1) % 3, NULL));
+  uint32_t previous;
+  OK(warpring_group_recv(group, &previous, sizeof previous, (rank + 2) % 3, NULL));
+  CHECK(previous == (rank + 2) % 3);
+
+  FAILS(warpring_all_reduce(group, NULL, &own, 1, WARPRING_F32, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "`output`");
+  FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, 9, 0, NULL), WARPRING_INVALID, "not an operation");
+  FAILS(warpring_all_reduce(group, &one, &own, 4, WARPRING_UNTYPED, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "dtype");
+  FAILS(warpring_all_reduce(group, three, three + 1, 2, WARPRING_F32, WARPRING_SUM, 0, NULL), WARPRING_INVALID,
+        "overlap");
+  FAILS(warpring_all_gather(group, three, &own, SIZE_MAX / 2, WARPRING_F32, NULL), WARPRING_INVALID, "bytes long");
+  FAILS(warpring_all_to_all(group, three, NULL, parts, ones, WARPRING_F32, NULL), WARPRING_INVALID, "output_counts");
+  OK(warpring_group_set_timeout(group, PATIENCE));
+  OK(warpring_barrier(group, NULL));
+  OK(warpring_group_synchronize(group));
+
+  FAILS(warpring_broadcast(group, &one, 1, WARPRING_F32, rank == 2, NULL), WARPRING_MISMATCH, "rank 2 called");
+  warpring_group_free(group);
+}
+
+int main(void) {
+  pid_t ranks[3];
+  for (rank = 0; rank < 3; rank++) ranks[rank] = spawn(play);
+  for (rank = 0; rank < 3; rank++) CHECK(join(ranks[rank]) == 0);
+}

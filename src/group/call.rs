@@ -1,0 +1,84 @@
+//! What two ranks must agree on, in one word.
+
+use std::fmt;
+
+use super::Op;
+use crate::DType;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Barrier,
+    Broadcast,
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Gather,
+    Scatter,
+    AllToAll,
+    UnevenReduceScatter,
+}
+
+impl Kind {
+    #[allow(missing_docs)]
+    pub const ALL: [(Self, &str); 10] = [
+        (Self::Barrier, "barrier"),
+        (Self::Broadcast, "broadcast"),
+        (Self::AllReduce, "all_reduce"),
+        (Self::Reduce, "reduce"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::AllGather, "all_gather"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::UnevenReduceScatter, "reduce_scatter_parts"),
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub(super) fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::UnevenReduceScatter)
+    }
+
+    pub(super) fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+}
+
+/// From the top: 4 bits of kind, 4 of operation, 5 of dtype, 3 of root, and 48 of length in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Call(pub u64);
+
+impl Call {
+    pub fn new(kind: Kind, op: Op, dtype: DType, root: usize, len: usize) -> Self {
+        let op = if kind.reduces() { op.code() } else { 0 };
+        let root = if kind.has_root() { root } else { 0 };
+        Self((kind as u64) << 60 | u64::from(op) << 56 | (dtype as u64) << 51 | (root as u64) << 48 | len as u64)
+    }
+
+    fn field(self, shift: u32, bits: u32) -> usize {
+        (self.0 >> shift & ((1 << bits) - 1)) as usize
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, op) = (Kind::ALL.get(self.field(60, 4)), Op::NAMES.get(self.field(56, 4)));
+        let (Some(&(kind, name)), Some(op), Some(dtype)) = (kind, op, DType::from_code(self.field(51, 5) as u8)) else {
+            return f.write_str("something unknown");
+        };
+        f.write_str(name)?;
+        if kind.reduces() {
+            write!(f, " ({op})")?;
+        }
+        match self.field(0, 48) {
+            _ if kind == Kind::Barrier => {}
+            0 => f.write_str(" of nothing")?,
+            len => write!(f, " of {} {dtype}", len / dtype.size())?,
+        }
+        if kind.has_root() { write!(f, " with root {}", self.field(48, 3)) } else { Ok(()) }
+    }
+}

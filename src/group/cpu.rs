@@ -1,0 +1,160 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::call::Kind;
+use super::exchange::{Collective, Span};
+use super::host_links::HostLinks;
+use super::mesh::ByPeer;
+use super::{Number, Op, StreamGroup};
+use crate::{Channel, DType, Gpu, Header, Result};
+
+/// Up to 8 ranks on one machine, driven by a CPU thread each.
+///
+/// All ranks make the same collectives in the same order. A `timeout` bounds each wait for another rank.
+/// A bad argument harms nothing. Any other failure of a collective ends the group, and every rank gets
+/// an error that names the rank at fault.
+///
+/// ```no_run
+/// # use warpring::{Group, Op};
+/// # let (rank, timeout) = (0, std::time::Duration::from_secs(30));
+/// let mut group = Group::join("trainers", rank, 4, timeout)?;
+/// let mut gradients = vec![1.0f32; 1024];
+/// group.all_reduce(&mut gradients, Op::Average, timeout)?;
+/// # Ok::<(), warpring::Error>(())
+/// ```
+pub struct Group {
+    pub(crate) links: HostLinks,
+    direct: ByPeer<Channel>,
+}
+
+fn read<T>(values: &[T]) -> Span {
+    Span { address: values.as_ptr() as u64, len: size_of_val(values) }
+}
+
+fn written<T>(values: &mut [T]) -> Span {
+    Span { len: size_of_val(values), address: values.as_mut_ptr() as u64 }
+}
+
+/// `u8` is plain bytes, which match any type.
+fn header_of<T: Number>(values: &[T]) -> Result<Header> {
+    if T::DTYPE == DType::U8 { Ok(Header::bytes(values.len())) } else { Header::elements(T::DTYPE, values.len()) }
+}
+
+impl Group {
+    /// Waits until all `size` ranks have joined under `name`.
+    pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
+        HostLinks::join(name, rank, size, timeout).map(|(links, direct)| Self { links, direct: ByPeer(direct) })
+    }
+
+    /// This rank, counted from 0.
+    pub fn rank(&self) -> usize {
+        self.links.member.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.links.member.size
+    }
+
+    /// Makes a group of the same ranks for CUDA streams, this one on `gpu`. It is a collective, and
+    /// `timeout` also bounds the new group's waits.
+    pub fn for_streams(&mut self, gpu: &Gpu, timeout: Duration) -> Result<StreamGroup> {
+        StreamGroup::new(&mut self.links, *gpu, timeout)
+    }
+
+    /// Sends to one rank, apart from the collectives. It waits only once 1 MiB or 16 messages are unread.
+    pub fn send<T: Number>(&mut self, to: usize, values: &[T], timeout: Duration) -> Result<()> {
+        let (header, bytes) = (header_of(values)?, bytemuck::cast_slice(values));
+        self.direct.of(to)?.producer().send_with(&header, &[bytes], timeout).map_err(self.links.member.naming(to))
+    }
+
+    /// Receives that rank's next `send`, which must have this type and length.
+    pub fn recv<T: Number>(&mut self, from: usize, values: &mut [T], timeout: Duration) -> Result<()> {
+        let (header, bytes) = (header_of(values)?, bytemuck::cast_slice_mut(values));
+        let received = self.direct.of(from)?.consumer().recv_with(&header, &mut [bytes], timeout);
+        received.map(drop).map_err(self.links.member.naming(from))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self, timeout: Duration) -> Result<()> {
+        self.run::<u8>(Kind::Barrier, Op::Sum, 0, &[], &[], timeout)
+    }
+
+    /// Gives every rank the root's values.
+    pub fn broadcast<T: Number>(&mut self, values: &mut [T], root: usize, timeout: Duration) -> Result<()> {
+        let values = [written(values)];
+        self.run::<T>(Kind::Broadcast, Op::Sum, root, &values, &values, timeout)
+    }
+
+    /// Replaces every rank's values with their reduction.
+    pub fn all_reduce<T: Number>(&mut self, values: &mut [T], op: Op, timeout: Duration) -> Result<()> {
+        let values = [written(values)];
+        self.run::<T>(Kind::AllReduce, op, 0, &values, &values, timeout)
+    }
+
+    /// Replaces the root's values with the reduction, and leaves the others'.
+    pub fn reduce<T: Number>(&mut self, values: &mut [T], root: usize, op: Op, timeout: Duration) -> Result<()> {
+        let values = [written(values)];
+        self.run::<T>(Kind::Reduce, op, root, &values, &values, timeout)
+    }
+
+    /// Gives rank r the reduction of part r of the inputs, which are `size` times as long as the output.
+    pub fn reduce_scatter<T: Number>(
+        &mut self,
+        output: &mut [T],
+        input: &[T],
+        op: Op,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.run::<T>(Kind::ReduceScatter, op, 0, &[read(input)], &[written(output)], timeout)
+    }
+
+    /// Gives every rank all the inputs, in rank order.
+    pub fn all_gather<T: Number>(&mut self, output: &mut [T], input: &[T], timeout: Duration) -> Result<()> {
+        self.run::<T>(Kind::AllGather, Op::Sum, 0, &[read(input)], &[written(output)], timeout)
+    }
+
+    /// Gives the root all the inputs, in rank order. Other ranks' outputs are not used.
+    pub fn gather<T: Number>(&mut self, output: &mut [T], input: &[T], root: usize, timeout: Duration) -> Result<()> {
+        self.run::<T>(Kind::Gather, Op::Sum, root, &[read(input)], &[written(output)], timeout)
+    }
+
+    /// Gives rank r part r of the root's input. Other ranks' inputs are not used.
+    pub fn scatter<T: Number>(&mut self, output: &mut [T], input: &[T], root: usize, timeout: Duration) -> Result<()> {
+        self.run::<T>(Kind::Scatter, Op::Sum, root, &[read(input)], &[written(output)], timeout)
+    }
+
+    /// Sends part r of the input to rank r, and puts what rank r sends in part r of the output. The counts
+    /// give each part's elements.
+    pub fn all_to_all<T: Number>(
+        &mut self,
+        output: &mut [T],
+        output_counts: &[usize],
+        input: &[T],
+        input_counts: &[usize],
+        timeout: Duration,
+    ) -> Result<()> {
+        let inputs = read(input).split(input_counts, self.size(), T::DTYPE)?;
+        let outputs = written(output).split(output_counts, self.size(), T::DTYPE)?;
+        self.run::<T>(Kind::AllToAll, Op::Sum, 0, &inputs, &outputs, timeout)
+    }
+
+    fn run<T: Number>(
+        &mut self,
+        kind: Kind,
+        op: Op,
+        root: usize,
+        inputs: &[Span],
+        outputs: &[Span],
+        timeout: Duration,
+    ) -> Result<()> {
+        // SAFETY: every caller has borrowed the spans' slices, and any bits are a valid `T`.
+        unsafe { self.links.run(&Collective { kind, dtype: T::DTYPE, op, root, inputs, outputs }, timeout) }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rank {} of {} in group `{}`", self.rank(), self.size(), self.links.member.name)
+    }
+}

@@ -1,0 +1,54 @@
+//! loom's check of the rounds in cuda/kernels/meeting.cuh, for one lane of two ranks. It is a model of
+//! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU32;
+
+#[derive(Default)]
+struct Slot {
+    stamp: AtomicU32,
+    payload: UnsafeCell<u32>,
+}
+
+// SAFETY: loom reports every unordered access to a payload.
+unsafe impl Sync for Slot {}
+
+fn explore(slots: u32, store: Ordering, load: Ordering) {
+    loom::model(move || {
+        let inboxes: Arc<[[Slot; 2]; 2]> = Arc::default();
+        let rank = |rank: usize| {
+            let inboxes = inboxes.clone();
+            move || {
+                for count in 1..=3 {
+                    let [inbound, outbound] = [rank, 1 - rank].map(|owner| &inboxes[owner][(count % slots) as usize]);
+                    // SAFETY: loom checks it.
+                    outbound.payload.with_mut(|payload| unsafe { *payload = count });
+                    outbound.stamp.store(count, store);
+                    while inbound.stamp.load(load) < count {
+                        loom::thread::yield_now();
+                    }
+                    // SAFETY: loom checks it.
+                    assert_eq!(inbound.payload.with(|payload| unsafe { *payload }), count);
+                }
+            }
+        };
+        let other = loom::thread::spawn(rank(1));
+        rank(0)();
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_stamp_frees_the_slot_of_the_round_before() {
+    explore(2, Release, Acquire);
+}
+
+#[test]
+fn one_slot_or_a_weaker_stamp_is_a_race() {
+    for (slots, store, load) in [(1, Release, Acquire), (2, Relaxed, Acquire), (2, Release, Relaxed)] {
+        assert!(std::panic::catch_unwind(|| explore(slots, store, load)).is_err(), "{slots} {store:?} {load:?}");
+    }
+}

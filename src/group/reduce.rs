@@ -1,0 +1,185 @@
+//! Reductions on the CPU. cuda/kernels/numbers.cuh has the same rules.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::Op;
+use super::exchange::Span;
+use super::op::Reduction;
+use crate::DType;
+
+/// Elements at a time, so that the accumulator stays in L1.
+const BLOCK: usize = 512;
+
+/// An accumulator.
+trait Wide: Copy + Default {
+    /// Combines `values` into `totals`.
+    fn fold(op: Op, totals: &mut [Self], values: &[Self]);
+    fn divided(self, ranks: usize) -> Self;
+    fn times(self, _factor: f64) -> Self {
+        self
+    }
+}
+
+#[inline]
+fn fold_with<T: Copy>(totals: &mut [T], values: &[T], combine: impl Fn(T, T) -> T) {
+    totals.iter_mut().zip(values).for_each(|(total, &value)| *total = combine(*total, value));
+}
+
+macro_rules! wide_floats {
+    ($($type:ty),*) => {$(
+        impl Wide for $type {
+            fn fold(op: Op, totals: &mut [Self], values: &[Self]) {
+                match op {
+                    Op::Product => fold_with(totals, values, |a, b| a * b),
+                    Op::Min => fold_with(totals, values, |a, b| if a.is_nan() || a < b { a } else { b }),
+                    Op::Max => fold_with(totals, values, |a, b| if a.is_nan() || a > b { a } else { b }),
+                    _ => fold_with(totals, values, |a, b| a + b),
+                }
+            }
+
+            fn divided(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+
+            fn times(self, factor: f64) -> Self {
+                self * factor as Self
+            }
+        }
+    )*};
+}
+
+macro_rules! wide_integers {
+    ($($type:ty),*) => {$(
+        impl Wide for $type {
+            fn fold(op: Op, totals: &mut [Self], values: &[Self]) {
+                match op {
+                    Op::Product => fold_with(totals, values, Self::wrapping_mul),
+                    Op::Min => fold_with(totals, values, Ord::min),
+                    Op::Max => fold_with(totals, values, Ord::max),
+                    Op::And => fold_with(totals, values, |a, b| a & b),
+                    Op::Or => fold_with(totals, values, |a, b| a | b),
+                    Op::Xor => fold_with(totals, values, |a, b| a ^ b),
+                    _ => fold_with(totals, values, Self::wrapping_add),
+                }
+            }
+
+            fn divided(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+        }
+    )*};
+}
+
+wide_floats!(f32, f64);
+wide_integers!(i64, u64);
+
+trait Item: Copy {
+    type Wide: Wide;
+
+    fn widen(items: &[Self], to: &mut [Self::Wide]);
+    fn narrow(totals: &[Self::Wide], to: &mut [Self]);
+
+    /// The items themselves where they are wide already.
+    #[inline]
+    fn widened<'a>(items: &'a [Self], spare: &'a mut [Self::Wide]) -> &'a [Self::Wide] {
+        Self::widen(items, spare);
+        spare
+    }
+}
+
+macro_rules! items {
+    (wide: $($wide:ty),*; half: $($half:ty),*; narrow: $($narrow:ty),*) => {
+        $(impl Item for $wide {
+            type Wide = Self;
+
+            fn widen(items: &[Self], to: &mut [Self]) {
+                to.copy_from_slice(items);
+            }
+
+            fn narrow(totals: &[Self], to: &mut [Self]) {
+                to.copy_from_slice(totals);
+            }
+
+            fn widened<'a>(items: &'a [Self], _: &'a mut [Self]) -> &'a [Self] {
+                items
+            }
+        })*
+        $(impl Item for $half {
+            type Wide = f32;
+
+            fn widen(items: &[Self], to: &mut [f32]) {
+                items.convert_to_f32_slice(to);
+            }
+
+            fn narrow(totals: &[f32], to: &mut [Self]) {
+                to.convert_from_f32_slice(totals);
+            }
+        })*
+        $(impl Item for $narrow {
+            type Wide = i64;
+
+            fn widen(items: &[Self], to: &mut [i64]) {
+                to.iter_mut().zip(items).for_each(|(to, &item)| *to = item.into());
+            }
+
+            fn narrow(totals: &[i64], to: &mut [Self]) {
+                to.iter_mut().zip(totals).for_each(|(to, &total)| *to = total as Self);
+            }
+        })*
+    };
+}
+
+items!(wide: f32, f64, i64, u64; half: f16, bf16; narrow: i8, i16, i32, u8, u16, u32);
+
+impl Reduction {
+    /// Combines `sources` in order into `output`, after multiplying by `factor` if there is one.
+    ///
+    /// # Safety
+    /// Each source must be readable for the output's length, and the output writable. All are aligned for
+    /// the dtype, and the output either is a source or overlaps none.
+    pub unsafe fn apply(&self, sources: &[u64], factor: Option<f64>, output: Span) {
+        let apply = match self.dtype {
+            DType::F64 => apply::<f64>,
+            DType::F32 => apply::<f32>,
+            DType::F16 => apply::<f16>,
+            DType::BF16 => apply::<bf16>,
+            DType::I8 => apply::<i8>,
+            DType::I16 => apply::<i16>,
+            DType::I32 => apply::<i32>,
+            DType::I64 => apply::<i64>,
+            DType::U16 => apply::<u16>,
+            DType::U32 => apply::<u32>,
+            DType::U64 => apply::<u64>,
+            _ => apply::<u8>,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { apply(self.op, sources, factor, output) }
+    }
+}
+
+/// # Safety
+/// As for `Reduction::apply`.
+unsafe fn apply<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span) {
+    let (mut totals, mut spare) = ([T::Wide::default(); BLOCK], [T::Wide::default(); BLOCK]);
+    let count = output.len / size_of::<T>();
+    for at in (0..count).step_by(BLOCK) {
+        let len = BLOCK.min(count - at);
+        let totals = &mut totals[..len];
+        // SAFETY: the caller's promise. No such slice is left when the output is written.
+        let block = |&address: &u64| unsafe { from_raw_parts((address as *const T).add(at), len) };
+        T::widen(block(&sources[0]), totals);
+        for source in &sources[1..] {
+            T::Wide::fold(op, totals, T::widened(block(source), &mut spare[..len]));
+        }
+        if let Some(factor) = factor {
+            totals.iter_mut().for_each(|total| *total = total.times(factor));
+        } else if op == Op::Average {
+            totals.iter_mut().for_each(|total| *total = total.divided(sources.len()));
+        }
+        // SAFETY: the caller's promise.
+        T::narrow(totals, unsafe { from_raw_parts_mut((output.address as *mut T).add(at), len) });
+    }
+}

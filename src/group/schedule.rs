@@ -1,0 +1,125 @@
+//! How GPU ranks share out an exchange. Every rank works it out from the same facts, so all agree.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::exchange::Exchange;
+use crate::cuda::topology::sharing;
+use crate::layout::Identity;
+
+/// A lane is one block of each rank, with two slots of each ring to itself.
+pub(super) const MOST_LANES: usize = 128;
+const MOST_THREADS: usize = 512;
+const SMALLEST_PIECE: usize = 4 << 10;
+/// What a block holds in its registers while it waits. The `all-reduce` benchmark set these.
+const SPINNING_PIECE: usize = 32 << 10;
+/// Each window of a piece for every lane costs a context switch.
+const PARKED_PIECE: usize = 256 << 10;
+const LANES_BETWEEN_GPUS: usize = 32;
+const LANES_THROUGH_HOST: usize = 16;
+const HALVE_FROM: usize = 256 << 10;
+
+/// What a rank tells the others.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Facts {
+    pub identity: Identity,
+    pub multiprocessors: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Schedule {
+    pub parks: bool,
+    pub reason: &'static str,
+    pub lanes: usize,
+    /// This many may spin while a rank on the same GPU still has other kernels to run.
+    few_lanes: usize,
+    pub slot_bytes: usize,
+}
+
+pub(super) struct Shape {
+    pub lanes: usize,
+    pub piece_bytes: usize,
+    pub threads: usize,
+    /// The grid fills the GPU, so one block must first see that every rank has come.
+    pub is_large: bool,
+}
+
+fn power_of_two_within(most: usize) -> usize {
+    1 << most.clamp(1, MOST_LANES).ilog2()
+}
+
+impl Schedule {
+    pub fn new(ranks: &[Facts], through_host: bool) -> Self {
+        let others = |rank: usize| ranks.iter().enumerate().filter(move |&(other, _)| other != rank);
+        let pairs = (0..ranks.len()).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
+        let worst =
+            pairs.map(|(one, other)| sharing(&one.identity, Some(&other.identity))).max_by_key(|pair| pair.time_sliced);
+        let parks = worst.is_some_and(|pair| pair.time_sliced);
+        let beside =
+            |rank: usize| others(rank).filter(|(_, other)| other.identity.gpu == ranks[rank].identity.gpu).count();
+        let neighbours = (0..ranks.len()).map(beside).max().unwrap_or(0);
+        let multiprocessors = ranks.iter().map(|rank| rank.multiprocessors as usize).min().unwrap_or(1);
+        let (lanes, few_lanes) = match neighbours {
+            _ if parks => (MOST_LANES / (ranks.len() - 1), MOST_LANES),
+            0 => (LANES_BETWEEN_GPUS.min(multiprocessors), MOST_LANES),
+            // The ranks that wait must leave the last one some empty SMs.
+            _ => (multiprocessors.saturating_sub(2) / neighbours, multiprocessors / 4 / neighbours),
+        };
+        let lanes = power_of_two_within(if through_host { lanes.min(LANES_THROUGH_HOST) } else { lanes });
+        let reason = match (through_host, parks, neighbours) {
+            (true, ..) => "some rank cannot reach another's GPU, so the rings are in host memory",
+            (_, true, _) => "some ranks share a GPU without MPS",
+            (.., 0) => "each rank has a GPU of its own",
+            _ => "the ranks that share a GPU run together",
+        };
+        let slot_bytes = if parks { PARKED_PIECE } else { SPINNING_PIECE };
+        Self { parks, reason, lanes, few_lanes: power_of_two_within(few_lanes).min(lanes), slot_bytes }
+    }
+
+    /// Time-sliced, a second exchange pays only if it saves a window.
+    pub fn halve_from(&self) -> usize {
+        if self.parks { 2 * self.lanes * self.slot_bytes } else { HALVE_FROM }
+    }
+
+    #[inline]
+    pub fn shape(&self, exchange: &Exchange) -> Shape {
+        let is_large = self.lanes > self.few_lanes
+            && exchange.longest.is_some_and(|len| len > 2 * self.few_lanes * self.slot_bytes);
+        let lanes = if is_large { self.lanes } else { self.few_lanes };
+        let share = exchange.longest.map_or(self.slot_bytes, |len| len.div_ceil(lanes).next_power_of_two());
+        let piece_bytes = share.clamp(SMALLEST_PIECE, self.slot_bytes);
+        let threads = piece_bytes.min(exchange.longest.unwrap_or(piece_bytes)).div_ceil(16).next_multiple_of(32);
+        Shape { lanes, piece_bytes, threads: threads.clamp(32, MOST_THREADS), is_large }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn schedule(gpus: &[u8], mps: u64, through_host: bool) -> Schedule {
+        let facts = |(process, &gpu): (usize, &u8)| Facts {
+            identity: Identity { process: process as u64, mps, gpu: [gpu; 16] },
+            multiprocessors: 132,
+        };
+        Schedule::new(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
+    }
+
+    #[test]
+    fn a_group_parks_if_any_two_ranks_take_turns() {
+        assert!(schedule(&[1, 2, 3, 1], 0, false).parks);
+        assert!(!schedule(&[1, 2, 3, 1], 1, false).parks);
+        assert!(!schedule(&[1, 2, 3, 4], 0, false).parks);
+        assert!(!schedule(&[1], 0, false).parks);
+        assert!(schedule(&[1, 2], 0, true).reason.contains("host memory"));
+    }
+
+    #[test]
+    fn ranks_that_spin_on_one_gpu_leave_room_for_the_last() {
+        for size in 2..=8 {
+            let Schedule { lanes, few_lanes, .. } = schedule(&vec![1; size], 1, false);
+            assert!((size - 1) * lanes < 132 && size * lanes <= 2 * 132, "{size} ranks of {lanes} lanes");
+            assert!((size - 1) * 2 * few_lanes <= 66, "{size} ranks of two overlapping grids of {few_lanes}");
+        }
+    }
+}

@@ -1,0 +1,237 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::Op;
+use super::call::Kind;
+use super::device_links::DeviceLinks;
+use super::exchange::{Collective, Span};
+use super::host_links::HostLinks;
+use super::mesh::ByPeer;
+use crate::ends::sealed::Phase;
+use crate::{AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait};
+
+/// A [`Group`](crate::Group) driven by CUDA streams, whose calls mean the same. Each enqueues its work and
+/// returns, and calls on raw streams and buffers can be captured in a graph.
+///
+/// Collectives run in the order they were made, also across streams. A failure is final, and surfaces at
+/// the next call or at [`synchronize`](Self::synchronize). The part of the output that a failed
+/// collective did not finish is filled with 0xFF bytes, which read as NaN.
+///
+/// Dropping it fails the work that is still queued, so synchronise first.
+pub struct StreamGroup {
+    pub(crate) links: DeviceLinks,
+    direct: ByPeer<(StreamProducer, StreamConsumer)>,
+}
+
+/// What a call does, apart from its buffers.
+struct Job<'a> {
+    kind: Kind,
+    op: Op,
+    root: usize,
+    /// Of the output's parts and the input's.
+    counts: Option<(&'a [usize], &'a [usize])>,
+}
+
+impl Job<'_> {
+    fn of(kind: Kind) -> Self {
+        Self { kind, op: Op::Sum, root: 0, counts: None }
+    }
+}
+
+impl StreamGroup {
+    pub(super) fn new(host: &mut HostLinks, gpu: Gpu, timeout: Duration) -> Result<Self> {
+        let (links, direct) = DeviceLinks::join(host, gpu, timeout)?;
+        let options = StreamOptions::new().timeout(timeout);
+        let direct = ByPeer(direct).try_map(|channel| {
+            let (to, from) = channel.split();
+            Ok((to.for_streams_with(&gpu, options)?, from.for_streams_with(&gpu, options)?))
+        })?;
+        // Each end then knows where its peer runs.
+        host.all_gather(0u8, timeout).map(|_| Self { links, direct })
+    }
+
+    /// This rank, counted from 0.
+    pub fn rank(&self) -> usize {
+        self.links.member.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.links.member.size
+    }
+
+    /// How collectives wait, and why.
+    pub fn wait_mode(&self) -> (Wait, &'static str) {
+        self.links.wait_mode()
+    }
+
+    /// How long one wait on the GPU may last, for calls from now on.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.links.set_timeout(timeout);
+        for (to, from) in self.direct.0.iter_mut().flatten() {
+            to.set_timeout(timeout);
+            from.set_timeout(timeout);
+        }
+    }
+
+    /// The first failure so far. It does not wait for the GPU.
+    pub fn check(&self) -> Result<()> {
+        self.links.check()?;
+        let mut pairs = self.direct.0.iter().enumerate().filter_map(|(peer, ends)| Some((peer, ends.as_ref()?)));
+        pairs.try_for_each(|(peer, (to, from))| to.check().and(from.check()).map_err(self.links.member.naming(peer)))
+    }
+
+    /// Waits for everything this rank has enqueued, and reports its first failure. For graph replays, wait
+    /// for their stream first.
+    pub fn synchronize(&mut self) -> Result<()> {
+        let mut waited = self.links.synchronize();
+        for (to, from) in self.direct.0.iter_mut().flatten() {
+            waited = waited.and(to.synchronize()).and(from.synchronize());
+        }
+        self.check().and(waited)
+    }
+
+    /// Sends to one rank, apart from the collectives. It waits only once 8 MiB or 512 messages are unread.
+    pub fn send(&mut self, stream: &impl AsStream, to: usize, buffer: &impl Source) -> Result<()> {
+        self.direct.of(to)?.0.send(stream, buffer).map_err(self.links.member.naming(to))
+    }
+
+    /// Receives that rank's next `send`, which must have this type and length.
+    pub fn recv(&mut self, stream: &impl AsStream, from: usize, buffer: &mut impl Target) -> Result<()> {
+        self.direct.of(from)?.1.recv_into(stream, buffer).map_err(self.links.member.naming(from))
+    }
+
+    /// Holds the stream until every rank's has come this far.
+    pub fn barrier(&mut self, stream: &impl AsStream) -> Result<()> {
+        // SAFETY: it has no spans.
+        unsafe { self.links.enqueue(stream, crate::ends::Capture::Allowed, &Collective::BARRIER) }
+    }
+
+    /// Gives every rank the root's values.
+    pub fn broadcast(&mut self, stream: &impl AsStream, buffer: &mut impl Target, root: usize) -> Result<()> {
+        self.run(stream, buffer, None, Job { root, ..Job::of(Kind::Broadcast) })
+    }
+
+    /// Replaces every rank's values with their reduction.
+    pub fn all_reduce(&mut self, stream: &impl AsStream, buffer: &mut impl Target, op: Op) -> Result<()> {
+        self.run(stream, buffer, None, Job { op, ..Job::of(Kind::AllReduce) })
+    }
+
+    /// As [`all_reduce`](Self::all_reduce), but leaves the input as it is.
+    pub fn all_reduce_into(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        input: &impl Source,
+        op: Op,
+    ) -> Result<()> {
+        self.run(stream, output, Some(input), Job { op, ..Job::of(Kind::AllReduce) })
+    }
+
+    /// Replaces the root's values with the reduction, and leaves the others'.
+    pub fn reduce(&mut self, stream: &impl AsStream, buffer: &mut impl Target, root: usize, op: Op) -> Result<()> {
+        self.run(stream, buffer, None, Job { op, root, ..Job::of(Kind::Reduce) })
+    }
+
+    /// Gives rank r the reduction of part r of the inputs, which are `size` times as long as the output.
+    pub fn reduce_scatter(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        input: &impl Source,
+        op: Op,
+    ) -> Result<()> {
+        self.run(stream, output, Some(input), Job { op, ..Job::of(Kind::ReduceScatter) })
+    }
+
+    /// Gives every rank all the inputs, in rank order.
+    pub fn all_gather(&mut self, stream: &impl AsStream, output: &mut impl Target, input: &impl Source) -> Result<()> {
+        self.run(stream, output, Some(input), Job::of(Kind::AllGather))
+    }
+
+    /// Gives the root all the inputs, in rank order. Other ranks' outputs are not used.
+    pub fn gather(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        input: &impl Source,
+        root: usize,
+    ) -> Result<()> {
+        self.run(stream, output, Some(input), Job { root, ..Job::of(Kind::Gather) })
+    }
+
+    /// Gives rank r part r of the root's input. Other ranks' inputs are not used.
+    pub fn scatter(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        input: &impl Source,
+        root: usize,
+    ) -> Result<()> {
+        self.run(stream, output, Some(input), Job { root, ..Job::of(Kind::Scatter) })
+    }
+
+    /// Sends part r of the input to rank r, and puts what rank r sends in part r of the output. The counts
+    /// give each part's elements.
+    pub fn all_to_all(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        output_counts: &[usize],
+        input: &impl Source,
+        input_counts: &[usize],
+    ) -> Result<()> {
+        self.run(
+            stream,
+            output,
+            Some(input),
+            Job { counts: Some((output_counts, input_counts)), ..Job::of(Kind::AllToAll) },
+        )
+    }
+
+    /// With no `input` it works in place.
+    fn run(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut dyn Target,
+        input: Option<&dyn Source>,
+        job: Job,
+    ) -> Result<()> {
+        let Job { kind, op, root, counts } = job;
+        let dtype = match (output.dtype(), input.map_or(output.dtype(), |input| input.dtype())) {
+            (Some(to), Some(from)) if to != from => {
+                return Err(Error::invalid(format!("{}: the input is {from} and the output {to}", kind.name())));
+            }
+            (None, None) if kind.reduces() && output.context().is_none() => {
+                return Err(Error::invalid(format!(
+                    "{} needs a type; give it by `RawBuffer::with_dtype`",
+                    kind.name()
+                )));
+            }
+            (to, from) => to.or(from).unwrap_or(DType::U8),
+        };
+        let contexts = [output.context(), input.and_then(|input| input.context())];
+        let capture = self.links.order.check_buffers(stream, contexts.into_iter())?;
+        let to = Span { address: output.write_on(stream, Phase::Before), len: output.bytes() };
+        let from = input.map_or(to, |input| Span { address: input.read_on(stream, Phase::Before), len: input.bytes() });
+        let size = self.size();
+        let parts = counts.map(|(outputs, inputs)| {
+            Ok::<_, Error>((to.split(outputs, size, dtype)?, from.split(inputs, size, dtype)?))
+        });
+        let (parts, whole) = (parts.transpose()?, ([to], [from]));
+        let (outputs, inputs) = parts.as_ref().map_or((&whole.0[..], &whole.1[..]), |parts| (&parts.0, &parts.1));
+        // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
+        let queued =
+            unsafe { self.links.enqueue(stream, capture, &Collective { kind, dtype, op, root, inputs, outputs }) };
+        output.write_on(stream, Phase::After);
+        input.map(|input| input.read_on(stream, Phase::After));
+        queued
+    }
+}
+
+impl fmt::Debug for StreamGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.links.member.name;
+        write!(f, "Rank {} of {} in group `{name}`, on {:?}", self.rank(), self.size(), self.links.order.gpu)
+    }
+}

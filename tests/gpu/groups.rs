@@ -1,0 +1,101 @@
+//! Groups on one GPU. They park without MPS, and spin under it.
+
+use warpring::{DType, Op, RawBuffer};
+
+use super::collectives::*;
+use super::*;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_collective_and_operation_gives_every_rank_the_same_right_bits() {
+    on_every_rank(&[2, 3], true, |join| {
+        let mut group = join();
+        let (gpu, tools) = group.gpu.as_ref().unwrap();
+        assert_eq!(gpu.wait_mode().0, if tools.gpu.is_under_mps() { Wait::Spin } else { Wait::Park });
+        for (skew, len) in [(0, 0), (0, 1), (1, 1001), (0, 70_000), (3, 700_001), (0, 1 << 20)] {
+            group.skew = skew;
+            moves(&mut group, len);
+        }
+        // More than a parked window, and enough to be halved.
+        let ((rank, size), len) = (group.place(), 9 << 20);
+        group.expect(
+            Call::AllReduce(Op::Sum),
+            floats(rank, len),
+            &[],
+            &sum_in_rank_order(size, |rank| floats(rank, len)),
+        );
+        [5, 4096].into_iter().for_each(|len| operations(&mut group, len));
+        sends(&mut group);
+        if size == 3 {
+            edges_of_the_numbers(&mut group);
+            bad_arguments(&mut group);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_smallest_and_the_largest_group_work() {
+    on_every_rank(&[1, 8], true, |join| {
+        let mut group = join();
+        [1001, 150_000].into_iter().for_each(|len| moves(&mut group, len));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpus_that_cannot_reach_each_other_go_through_host_memory_and_say_so() {
+    on_every_rank(&[2], true, |join| {
+        warpring::internals::force_host_path();
+        let mut group = join();
+        assert!(group.gpu.as_ref().unwrap().0.wait_mode().1.contains("host memory"));
+        moves(&mut group, 300_001);
+        sends(&mut group);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_replay_with_fresh_data_between_eager_calls_on_another_stream() {
+    on_every_rank(&[2], true, |join| {
+        let mut member = join();
+        let (rank, size) = member.place();
+        let (group, tools) = member.gpu.as_mut().unwrap();
+        let other = tools.stream.context().new_stream().unwrap();
+        for len in [1024, 1 << 20] {
+            let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
+            // SAFETY: both outlive the graph, which runs on that stream.
+            let (stream, raw) = unsafe { (tools.raw_stream(), RawBuffer::new(tools.address(&values), 4 * len)) };
+            fails!(group.all_reduce(&stream, &mut raw.clone(), Op::Sum), Invalid, "with_dtype");
+            let graph =
+                tools.capture(|| Ok(group.all_reduce(&stream, &mut raw.with_dtype(DType::F32), Op::Sum)?)).unwrap();
+            // More rounds than the stamps count.
+            for lap in 0..if len == 1024 { 140 } else { 3 } {
+                tools.stream.memcpy_htod(&floats(rank + lap, len), &mut values).unwrap();
+                match lap % 3 {
+                    2 => group.all_reduce(&other, &mut values, Op::Sum).unwrap(),
+                    _ => graph.launch().unwrap(),
+                }
+                let expected = sum_in_rank_order(size, |rank| floats(rank + lap, len));
+                assert!(tools.stream.clone_dtoh(&values).unwrap() == expected, "lap {lap} of {len}");
+            }
+        }
+        group.synchronize().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_disagrees_or_is_late_is_named_to_all() {
+    on_every_rank(&[3], true, |join| {
+        disagreements(join);
+        a_late_rank(join);
+        let mut member = join();
+        let len = 100 + member.place().0;
+        let (group, tools) = member.gpu.as_mut().unwrap();
+        let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
+        group.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+        fails!(group.synchronize(), Disagreement);
+        assert!(tools.stream.clone_dtoh(&values).unwrap().iter().all(|value| value.is_nan()));
+    });
+}
