@@ -1,0 +1,136 @@
+"""The torch.distributed backend: all-reduce of CPU tensors beside Gloo, and how soon a rank's death is noticed.
+
+Do not run `kill` under MPS, where killing one client can take the others down.
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import warpring.torch  # noqa: F401
+
+# Bytes, and calls in a round.
+SIZES = {"4 KiB": (4 << 10, 300), "1 MiB": (1 << 20, 60), "64 MiB": (64 << 20, 4)}
+
+
+def separate_cores() -> list[int]:
+    """One hardware thread of each core that this process may use."""
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
+                cores.setdefault(siblings.read(), cpu)
+        except OSError:
+            cores[str(cpu)] = cpu
+    return list(cores.values()) if len(cores) > 1 else sorted(os.sched_getaffinity(0))
+
+
+def time_round(tensor: torch.Tensor, calls: int, group: Any) -> list[float]:
+    """Every call doubles the values, so a wrong one shows at the end. They start again before they overflow."""
+    times = []
+    start = torch.arange(len(tensor)).remainder(251).float()
+    for done in range(0, calls, 100):
+        count = min(100, calls - done)
+        torch.add(start, dist.get_rank(), out=tensor)
+        dist.barrier(group)
+        for _ in range(count):
+            started = time.perf_counter()
+            dist.all_reduce(tensor, group=group)
+            times.append(time.perf_counter() - started)
+        if not torch.equal(tensor, (2 * start + 1) * 2.0 ** (count - 1)):
+            sys.exit(f"{dist.get_backend(group)} gave a wrong sum")
+    return times
+
+
+def compare(rank: int, arguments: argparse.Namespace, folder: str) -> None:
+    cores = separate_cores()
+    # Gloo's threads inherit this, so each rank has one core for everything.
+    os.sched_setaffinity(0, {cores[rank - 2]})
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("warpring", f"file://{folder}/store", rank=rank, world_size=2)
+    groups = {"warpring": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    if rank == 0:
+        print(f"PyTorch {torch.__version__}, f32, 2 ranks on CPUs {cores[-2:]}; median of each round's median call")
+    for label, (nbytes, calls) in SIZES.items():
+        tensor = torch.empty(nbytes // 4)
+        rounds: dict[str, list[float]] = {name: [] for name in groups}
+        for _ in range(1 + arguments.rounds):
+            for name, group in groups.items():
+                rounds[name].append(statistics.median(time_round(tensor, calls, group)) * 1e6)
+        ours, theirs = (statistics.median(times[1:]) for times in rounds.values())
+        if rank == 0:
+            print(f"{label:>7}: warpring {ours:9.1f} µs, Gloo {theirs:9.1f} µs, {theirs / ours:5.1f}x", flush=True)
+    dist.destroy_process_group()
+
+
+def kill(rank: int, arguments: argparse.Namespace, folder: str) -> None:
+    dist.init_process_group("warpring", f"file://{folder}/store", rank=rank, world_size=arguments.ranks)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))).to(arguments.device)
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+    inputs = torch.ones(8, 512, device=arguments.device)
+
+    def die(_: torch.Tensor) -> None:
+        with open(f"{folder}/death", "w") as record:
+            record.write(str(time.monotonic()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        for step in range(1000):
+            if step == 10 and rank == arguments.ranks - 1:
+                # Halfway through the backward pass, with some buckets reduced and some not.
+                layers[4].get_parameter("weight").register_hook(die)  # type: ignore[no-untyped-call]
+            model(inputs).sum().backward()
+    except RuntimeError as error:
+        raised = time.monotonic()
+        with open(f"{folder}/death") as record:
+            delay = (raised - float(record.read())) * 1e3
+        # One write, so that the ranks' lines stay apart.
+        sys.stdout.write(
+            f"rank {rank} raised after {delay:.0f} ms on {arguments.device}: {str(error).splitlines()[0]}\n"
+        )
+    else:
+        sys.exit(f"rank {rank} never raised")
+
+
+def start(case: Callable[..., None], *arguments: object) -> None:
+    torch.set_num_threads(1)
+    case(*arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    cases = parser.add_subparsers()
+    parser.set_defaults(case=compare, ranks=2, rounds=7)
+    cases.add_parser("compare", help="the default").add_argument("--rounds", type=int, default=7)
+    killing = cases.add_parser("kill")
+    killing.set_defaults(case=kill)
+    killing.add_argument("--device", default="cpu")
+    killing.add_argument("--ranks", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.case is compare and len(separate_cores()) < 2:
+        sys.exit("This needs two cores.")
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            multiprocessing.get_context("spawn").Process(target=start, args=(arguments.case, rank, arguments, folder))
+            for rank in range(arguments.ranks)
+        ]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+    survivors = ranks[:-1] if arguments.case is kill else ranks
+    sys.exit(any(process.exitcode for process in survivors))
+
+
+if __name__ == "__main__":
+    main()
