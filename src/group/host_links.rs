@@ -11,9 +11,9 @@ use crate::layout::{End, Status};
 use crate::protocol::peer_status;
 use crate::{Channel, Consumer, Error, Header, Lease, Producer, Result, RingSpec};
 
-/// Two ranks are never more than a piece apart, so a send never waits. These pieces stay in L2.
+/// Two ranks are never more than a piece apart, so a send never waits. `benches/all_reduce.py` set the sizes.
 const SLOTS: usize = 4;
-const PIECE_BYTES: usize = 64 << 10;
+const PIECE_BYTES: usize = 256 << 10;
 const HALVE_FROM: usize = 32 << 10;
 const DIRECT_SLOTS: usize = 16;
 /// While it waits for one rank, it looks this often whether another has died.

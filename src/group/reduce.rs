@@ -10,8 +10,8 @@ use super::exchange::Span;
 use super::op::Reduction;
 use crate::DType;
 
-/// Elements at a time, so that the accumulator stays in L1.
-const BLOCK: usize = 512;
+/// Elements at a time. So few keep every rank's loads in flight together; `benches/all_reduce.py` set it.
+const BLOCK: usize = 32;
 
 /// An accumulator.
 trait Wide: Copy + Default {
@@ -31,6 +31,7 @@ fn fold_with<T: Copy>(totals: &mut [T], values: &[T], combine: impl Fn(T, T) -> 
 macro_rules! wide_floats {
     ($($type:ty),*) => {$(
         impl Wide for $type {
+            #[inline(always)]
             fn fold(op: Op, totals: &mut [Self], values: &[Self]) {
                 match op {
                     Op::Product => fold_with(totals, values, |a, b| a * b),
@@ -54,6 +55,7 @@ macro_rules! wide_floats {
 macro_rules! wide_integers {
     ($($type:ty),*) => {$(
         impl Wide for $type {
+            #[inline(always)]
             fn fold(op: Op, totals: &mut [Self], values: &[Self]) {
                 match op {
                     Op::Product => fold_with(totals, values, Self::wrapping_mul),
@@ -163,23 +165,39 @@ impl Reduction {
 /// # Safety
 /// As for `Reduction::apply`.
 unsafe fn apply<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span) {
-    let (mut totals, mut spare) = ([T::Wide::default(); BLOCK], [T::Wide::default(); BLOCK]);
     let count = output.len / size_of::<T>();
-    for at in (0..count).step_by(BLOCK) {
-        let len = BLOCK.min(count - at);
-        let totals = &mut totals[..len];
-        // SAFETY: the caller's promise. No such slice is left when the output is written.
-        let block = |&address: &u64| unsafe { from_raw_parts((address as *const T).add(at), len) };
-        T::widen(block(&sources[0]), totals);
-        for source in &sources[1..] {
-            T::Wide::fold(op, totals, T::widened(block(source), &mut spare[..len]));
+    let whole = count / BLOCK * BLOCK;
+    // SAFETY: the caller's promise. The plain sum has a loop of its own, with no choice left in it.
+    unsafe {
+        match (op, factor) {
+            (Op::Sum, None) => {
+                (0..whole).step_by(BLOCK).for_each(|at| block::<T>(Op::Sum, sources, None, output, at, BLOCK))
+            }
+            _ => (0..whole).step_by(BLOCK).for_each(|at| block::<T>(op, sources, factor, output, at, BLOCK)),
         }
-        if let Some(factor) = factor {
-            totals.iter_mut().for_each(|total| *total = total.times(factor));
-        } else if op == Op::Average {
-            totals.iter_mut().for_each(|total| *total = total.divided(sources.len()));
+        if whole < count {
+            block::<T>(op, sources, factor, output, whole, count - whole);
         }
-        // SAFETY: the caller's promise.
-        T::narrow(totals, unsafe { from_raw_parts_mut((output.address as *mut T).add(at), len) });
     }
+}
+
+/// # Safety
+/// As for `Reduction::apply`, which must cover `len` elements from `at`.
+#[inline(always)]
+unsafe fn block<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span, at: usize, len: usize) {
+    let (mut totals, mut spare) = ([T::Wide::default(); BLOCK], [T::Wide::default(); BLOCK]);
+    let totals = &mut totals[..len];
+    // SAFETY: the caller's promise. No such slice is left when the output is written.
+    let items = |&address: &u64| unsafe { from_raw_parts((address as *const T).add(at), len) };
+    T::widen(items(&sources[0]), totals);
+    for source in &sources[1..] {
+        T::Wide::fold(op, totals, T::widened(items(source), &mut spare[..len]));
+    }
+    if let Some(factor) = factor {
+        totals.iter_mut().for_each(|total| *total = total.times(factor));
+    } else if op == Op::Average {
+        totals.iter_mut().for_each(|total| *total = total.divided(sources.len()));
+    }
+    // SAFETY: the caller's promise.
+    T::narrow(totals, unsafe { from_raw_parts_mut((output.address as *mut T).add(at), len) });
 }

@@ -10,7 +10,7 @@ use crate::fails;
 fn every_collective_gives_every_rank_the_same_right_bits() {
     on_every_rank(&[1, 2, 3, 8], false, |join| {
         let mut group = join();
-        [0, 1, 1001, 16 << 10, 70_001].into_iter().for_each(|len| moves(&mut group, len));
+        [0, 1, 1001, 64 << 10, 140_001].into_iter().for_each(|len| moves(&mut group, len));
         if group.place().1 > 1 {
             sends(&mut group);
         }
