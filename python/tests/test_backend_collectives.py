@@ -231,3 +231,11 @@ def test_processes_with_different_folders_of_names_are_on_different_machines(tmp
     assert machine_identity() == first
     monkeypatch.setenv("WARPRING_DIR", str(tmp_path / "other"))
     assert machine_identity() != first
+
+
+@on_ranks(2)
+def test_a_saved_tensor_may_be_reduced_and_received_as_with_the_other_backends(rank):
+    saved = torch.ones(2, requires_grad=True).exp()
+    dist.all_reduce(saved.detach())
+    dist.recv(saved.detach(), 0) if rank else dist.send(saved.detach(), 1)
+    saved.sum().backward()

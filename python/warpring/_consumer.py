@@ -88,8 +88,7 @@ class Consumer(End[Receiver]):
                 stream = self._streams.claim((leaf,))
                 self._last_call.keep(target, leaf, form, stream)
                 self._native.recv(form, [leaf.part], stream, timeout)
-            if leaf.write_back:
-                leaf.write_back()
+            kinds.deliver(leaf)
         finally:
             self._turn.release()
 

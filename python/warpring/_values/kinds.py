@@ -116,6 +116,14 @@ def finished(kind: int, leaf: Leaf) -> Any:
     return leaf.value
 
 
+def deliver(target: Leaf) -> None:
+    """Completes a receive into the caller's own value."""
+    if target.write_back:
+        target.write_back()
+    elif target.kind == TORCH:
+        tensors().mark_overwritten(target.value)
+
+
 class _GpuBytes:
     def __init__(self, slot: Slot, offset: int, nbytes: int) -> None:
         self._slot = slot

@@ -92,8 +92,7 @@ def fill_tree(
     leaves, scalars, replaced = manifest.match(target, streams.gpu)
     fill_leaves(end, form, manifest.head_bytes, leaves, streams, timeout)
     for leaf in leaves:
-        if leaf.write_back:
-            leaf.write_back()
+        kinds.deliver(leaf)
     for container, key, scalar in scalars:
         container[key] = scalar
     for container, key, index in replaced:

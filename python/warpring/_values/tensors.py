@@ -46,8 +46,6 @@ def leaf_of(tensor: torch.Tensor, gpu: int, is_target: bool) -> Leaf:
             write_back = functools.partial(_write_back, tensor, dense)
         else:
             dense.copy_(tensor)
-    elif is_target:
-        mark_overwritten(tensor)
     nbytes, is_on_gpu = dense.nbytes, place >= 0
     part = (dense.data_ptr(), nbytes, is_on_gpu)
     return Leaf(TORCH, NAMES[dense.dtype], dense.shape, nbytes, part, dense, is_on_gpu, write_back)

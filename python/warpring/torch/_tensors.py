@@ -9,7 +9,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """A view if the tensor is dense, and otherwise a copy."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # As with the other backends, autograd does not see a write through `data`.
+    dense = tensor.data.resolve_conj().resolve_neg().contiguous()
     # A contiguous tensor of one element can have any stride, which `view` would refuse.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -18,4 +19,4 @@ def fill(target: torch.Tensor, data: torch.Tensor) -> None:
     """`data` is as many bytes as `target` has, aligned for its dtype, on any device."""
     if target.numel():
         with torch.inference_mode():
-            target.detach().copy_(data.view(target.dtype).view(target.shape))
+            target.data.copy_(data.view(target.dtype).view(target.shape))
