@@ -11,8 +11,9 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn message(&self, chunk: &Chunk) -> Vec<u8> {
-        let mut message = Vec::with_capacity(chunk.bytes);
+    pub fn write_message(&self, chunk: &Chunk, message: &mut Vec<u8>) {
+        message.clear();
+        message.reserve(chunk.bytes);
         for (rows, row_bytes, stride) in [
             (&self.keys, self.job.keys.row_bytes(), chunk.key_stride),
             (&self.values, self.job.value_bytes(), chunk.value_stride),
@@ -23,6 +24,5 @@ impl Cache {
                 message.resize(end, 0);
             }
         }
-        message
     }
 }

@@ -71,7 +71,7 @@ fn as_fp16(format: Format, rows: &[u8], codebook: &[f32]) -> Vec<u8> {
         let values = reference::decode(format, row, codebook);
         for (index, half) in to.chunks_mut(2).enumerate() {
             let mirrored = if format == Format::Qjl { values[SKETCH_DIM - 1 - index] } else { 0.0 };
-            half.copy_from_slice(&f16::from_f64(values[index] + mirrored).to_le_bytes());
+            half.copy_from_slice(&f16::from_f32((values[index] + mirrored) as f32).to_le_bytes());
         }
     });
     halves

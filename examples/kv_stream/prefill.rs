@@ -59,11 +59,12 @@ pub fn with_decoder(device: Option<&Device>, spec: RingSpec, work: impl FnOnce(&
 
 impl Prefill {
     pub fn load(&self, cache: &Cache) -> Outcome<Resident> {
-        let mut messages = Vec::new();
+        let (mut messages, mut bytes) = (Vec::new(), Vec::new());
         for chunk in cache.job.chunks() {
-            let payload = match (&self.rows, cache.message(&chunk)) {
-                (Rows::Host(_), bytes) => Payload::Host(bytes),
-                (Rows::Gpu(_, stream), bytes) => Payload::Gpu(stream.clone_htod(&bytes)?),
+            cache.write_message(&chunk, &mut bytes);
+            let payload = match &self.rows {
+                Rows::Host(_) => Payload::Host(bytes.clone()),
+                Rows::Gpu(_, stream) => Payload::Gpu(stream.clone_htod(&bytes)?),
             };
             messages.push((chunk.header(), payload));
         }

@@ -34,13 +34,12 @@ fn attend(cache: &Cache, head: usize, attention: Attention) -> Vec<f64> {
     let logits: Vec<f64> = scores(cache, head, visible).iter().map(|score| scale * score).collect();
     let max = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let total: f64 = logits.iter().map(|logit| (logit - max).exp()).sum();
-    let mut output = vec![0.0; HEAD_DIM];
-    for (token, logit) in logits.iter().enumerate() {
-        let (weight, row) =
-            ((logit - max).exp() / total, decode_token(cache, attention.values, &cache.values, head, token));
-        output.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
-    }
-    output
+    let weighted = logits.par_iter().enumerate().map(|(token, logit)| {
+        let weight = (logit - max).exp() / total;
+        let row = decode_token(cache, attention.values, &cache.values, head, token);
+        row.into_iter().map(|value| weight * value).collect()
+    });
+    weighted.reduce(|| vec![0.0; HEAD_DIM], |sums, row| sums.into_iter().zip(row).map(|(a, b)| a + b).collect())
 }
 
 fn decode_token(cache: &Cache, format: Format, rows: &[u8], head: usize, token: usize) -> Vec<f64> {
@@ -51,7 +50,10 @@ fn decode_token(cache: &Cache, format: Format, rows: &[u8], head: usize, token: 
 
 /// The vector whose dot product with the query is the row's score. For qjl that is the scaled signs.
 pub fn decode(format: Format, row: &[u8], codebook: &[f32]) -> Vec<f64> {
-    row.chunks(format.block_bytes()).flat_map(|block| decode_block(format, block, codebook)).collect()
+    let mut blocks = row.chunks(format.block_bytes()).map(|block| decode_block(format, block, codebook));
+    let mut values = blocks.next().unwrap_or_default();
+    blocks.for_each(|block| values.extend(block));
+    values
 }
 
 fn decode_block(format: Format, block: &[u8], codebook: &[f32]) -> Vec<f64> {
