@@ -142,7 +142,7 @@ fn pause_in_upload(client: &mut Client<Cpu>) -> Outcome {
 }
 
 fn pause_before_replies(client: &mut Client<Cpu>) -> Outcome {
-    // Tiny requests for 1 MiB each. The server stops at the 17th, and the rest fit its own ring.
+    // Tiny requests for 1 MiB each. The server stops after the 16th, and the rest fit its own ring.
     let dims = Dims { m: 512, k: 1, n: 512 };
     let problems: Vec<_> = (0..20).map(|_| Problem::new(None, dims)).collect();
     for Problem { a, b, .. } in &problems {

@@ -38,10 +38,20 @@ impl StreamRing {
             stream: device.stream.clone(),
         })
     }
+
+    fn wait_for_free_slot(&mut self) -> Outcome {
+        if self.free_slots == 0 {
+            self.outbound.flush(TIMEOUT)?;
+            self.free_slots = self.outbound.info().slots();
+        }
+        Ok(())
+    }
 }
 
 impl Link<Cuda> for StreamRing {
     fn next(&mut self, timeout: Duration) -> Outcome<Option<Frame>> {
+        // Now, while the peer is busy, rather than between the next matmul and its reply.
+        self.wait_for_free_slot()?;
         poll_ring(timeout, |timeout| self.inbound.peek(&self.stream, timeout))
     }
 
@@ -57,10 +67,7 @@ impl Link<Cuda> for StreamRing {
     }
 
     fn send(&mut self, frame: Frame, from: &CudaSlice<f32>, start: usize) -> Outcome {
-        if self.free_slots == 0 {
-            self.outbound.flush(TIMEOUT)?;
-            self.free_slots = self.outbound.info().slots();
-        }
+        self.wait_for_free_slot()?;
         self.free_slots -= 1;
         let header = frame.to_header()?;
         Ok(match frame.range_from(start) {
