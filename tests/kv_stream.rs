@@ -211,7 +211,12 @@ fn a_missing_or_bad_codebook_is_named() {
 
 #[test]
 fn a_file_that_holds_no_fixture_is_refused() {
-    for (text, complaint) in [("", "not JSON"), ("{\"kernel\":", "line 1"), ("[]", "JSON object")] {
+    for (text, complaint) in [
+        ("", "not JSON"),
+        ("{\"kernel\":", "line 1"),
+        ("[]", "JSON object"),
+        ("{\"n_kv\": 8,\n\"q\": [1, NaN], \"kernel\": 0}", "`q`"),
+    ] {
         let (passed, output) = run_text(text, None);
         assert!(!passed && output.contains(complaint), "{output}");
     }

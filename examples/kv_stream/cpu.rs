@@ -1,12 +1,14 @@
 //! Scores rows on one CPU thread, where they lie in a host ring.
 
+use std::array::from_fn;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use warpring::Consumer;
 
 use crate::common::{Outcome, TIMEOUT};
 use crate::decode::Scorer;
-use crate::format::{BLOCK_DIM, Format, HEAD_DIM};
+use crate::format::{BLOCK_DIM, CODEBOOK_LEN, Format, HEAD_DIM};
 use crate::job::{Chunk, Job};
 use crate::softmax::Partial;
 use crate::tables::Tables;
@@ -64,12 +66,22 @@ impl Scorer for CpuScorer<'_> {
 fn score(format: Format, row: &[u8], table: &[f32], codebook: &[f32]) -> f32 {
     match format {
         Format::Turbo3 => blockwise::<14, { 8 * BLOCK_DIM }>(row, table, |block, table| {
-            sum::<BLOCK_DIM>(|j| table[8 * j + field(&block[2..], 2 * j, 2) + 4 * field(&block[10..], j, 1)])
+            sum_octets::<BLOCK_DIM>(|octet| {
+                let (low_bits, top_bits) = (word::<2>(&block[2..], 2 * octet), usize::from(block[10 + octet]));
+                from_fn(|j| table[8 * (8 * octet + j) + (low_bits >> (2 * j) & 3) + 4 * (top_bits >> j & 1)])
+            })
         }),
         Format::Turbo4 => blockwise::<18, { 16 * BLOCK_DIM }>(row, table, |block, table| {
             sum::<16>(|j| table[16 * j + low(block[2 + j])] + table[16 * (16 + j) + high(block[2 + j])])
         }),
-        Format::Turbo3Tcq => scale(row) * sum::<HEAD_DIM>(|i| table[i] * codebook[field(&row[2..], 3 * i, 9)]),
+        Format::Turbo3Tcq => {
+            let (table, codebook) = (&table[..HEAD_DIM], &codebook[..CODEBOOK_LEN]);
+            let products = |octet| {
+                let indices = word::<4>(&row[2..], 3 * octet);
+                from_fn(|j| table[8 * octet + j] * codebook[indices >> (3 * j) & 511])
+            };
+            scale(row) * sum_octets::<HEAD_DIM>(products)
+        }
         Format::Qjl => bf16::from_le_bytes([row[32], row[33]]).to_f32() * nibbles::<32>(row, table),
         Format::Polar | Format::PolarResidual => {
             scale(row) * (nibbles::<64>(&row[2..], table) + residual_sign(row) * table[16 * HEAD_DIM])
@@ -92,7 +104,10 @@ fn attend(format: Format, scores: &[f32], softmax_scale: f32, rows: &[u8], level
             Format::Tbq => {
                 for (block, sums) in row.as_chunks::<14>().0.iter().zip(partial.values.as_chunks_mut::<BLOCK_DIM>().0) {
                     let weight = weight * scale(block);
-                    (0..BLOCK_DIM).for_each(|j| sums[j] += weight * levels[field(&block[2..], 3 * j, 3)]);
+                    for (octet, sums) in sums.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                        let (codes, levels) = (word::<3>(&block[2..], 3 * octet), &levels[..8]);
+                        *sums = from_fn(|j| sums[j] + weight * levels[codes >> (3 * j) & 7]);
+                    }
                 }
             }
             Format::Polar | Format::PolarResidual => {
@@ -124,23 +139,21 @@ fn nibbles<const BYTES: usize>(codes: &[u8], table: &[f32]) -> f32 {
     sum::<BYTES>(|i| table[32 * i + low(codes[i])] + table[32 * i + 16 + high(codes[i])])
 }
 
-/// In eight chains, since one would wait on every addition.
 #[inline(always)]
 fn sum<const TERMS: usize>(term: impl Fn(usize) -> f32) -> f32 {
-    let mut chains = [0.0; 8];
-    for round in 0..TERMS / 8 {
-        for (index, chain) in chains.iter_mut().enumerate() {
-            *chain += term(8 * round + index);
-        }
-    }
-    chains.iter().sum()
+    sum_octets::<TERMS>(|octet| from_fn(|j| term(8 * octet + j)))
 }
 
-/// `width` bits, which lie in at most two bytes.
+/// Eight terms at a time: their codes are whole bytes, and their additions do not wait on one another.
 #[inline(always)]
-fn field(bytes: &[u8], first: usize, width: usize) -> usize {
-    let next = if first % 8 + width > 8 { bytes[first / 8 + 1] } else { 0 };
-    usize::from(u16::from_le_bytes([bytes[first / 8], next])) >> (first % 8) & ((1 << width) - 1)
+fn sum_octets<const TERMS: usize>(octet: impl Fn(usize) -> [f32; 8]) -> f32 {
+    (0..TERMS / 8).map(octet).fold([0.0; 8], |sums, terms| from_fn(|j| sums[j] + terms[j])).iter().sum()
+}
+
+/// That many bytes as a little-endian number.
+#[inline(always)]
+fn word<const BYTES: usize>(bytes: &[u8], first: usize) -> usize {
+    bytes[first..][..BYTES].iter().rev().fold(0, |word, &byte| word << 8 | usize::from(byte))
 }
 
 fn low(byte: u8) -> usize {

@@ -33,13 +33,24 @@ pub fn read_codebook(path: &Path) -> Outcome<Vec<f32>> {
 fn in_file<T>(path: &Path, interpret: impl FnOnce(&Fields) -> Outcome<T>) -> Outcome<T> {
     let read = || {
         let text = std::fs::read_to_string(path)?;
-        match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        let text = text.trim_start_matches('\u{feff}');
+        match serde_json::from_str(text) {
             Ok(Value::Object(fields)) => interpret(&Fields(fields)),
             Ok(other) => Err(format!("it must hold a JSON object, but holds {}", describe(&other)).into()),
-            Err(error) => Err(format!("it is not JSON: {error}").into()),
+            Err(error) => {
+                let place = field_before(text, &error).map_or(String::new(), |name| format!(", in or after `{name}`"));
+                Err(format!("it is not JSON: {error}{place}").into())
+            }
         }
     };
     read().map_err(|error| format!("{}: {error}", path.display()).into())
+}
+
+/// Python writes a bare NaN, which is a syntax error, and often the whole file on one line.
+fn field_before<'a>(text: &'a str, error: &serde_json::Error) -> Option<&'a str> {
+    let earlier_lines: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+    let (through_name, _) = text.get(..earlier_lines + error.column())?.rsplit_once("\":")?;
+    Some(through_name.rsplit_once('"')?.1)
 }
 
 fn fixture(fields: &Fields, codebook: Option<&[f32]>) -> Outcome<Fixture> {

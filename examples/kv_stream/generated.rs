@@ -19,7 +19,7 @@ const SLOTS: usize = 16;
 pub fn run(device: Option<&Device>, tokens: Option<usize>, codebook: Option<Vec<f32>>) -> Outcome {
     // On a GPU, a message must be megabytes before its bytes outweigh its launches.
     let (slot_bytes, default_tokens, repeats) =
-        if device.is_some() { (32 << 20, 1 << 17, 32) } else { (256 << 10, 1 << 12, 4) };
+        if device.is_some() { (32 << 20, 1 << 16, 64) } else { (256 << 10, 1 << 12, 4) };
     let tokens = tokens.unwrap_or(default_tokens);
     let timed = Shape { heads: TIMED_HEADS, kv_heads: TIMED_HEADS, tokens, tokens_per_message: tokens, repeats };
     let mut rng = Rng::with_seed(7);

@@ -41,7 +41,7 @@ struct Arguments {
     /// Use host memory even if there is a GPU
     #[arg(long)]
     host: bool,
-    /// Tokens in each timed cache [default: 131072 on a GPU, 4096 on the host]
+    /// Tokens in each timed cache [default: 65536 on a GPU, 4096 on the host]
     #[arg(long, conflicts_with = "fixture", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     tokens: Option<u32>,
     /// Be the decode process of this ring
