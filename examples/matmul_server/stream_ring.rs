@@ -14,6 +14,9 @@ use crate::cuda::Cuda;
 use crate::link::{Link, poll_ring};
 use crate::protocol::{Frame, MESSAGE_FLOATS};
 
+/// This program's timing set it: a one-token request takes 6 µs less than with the default of 16.
+const BLOCKS: u32 = 1;
+
 pub struct StreamRing {
     outbound: StreamProducer,
     inbound: StreamConsumer,
@@ -25,7 +28,7 @@ pub struct StreamRing {
 impl StreamRing {
     pub fn new(device: &Device, channel: Channel) -> Outcome<Self> {
         // With nothing to wait for, parking would only add its doorbell's cost.
-        let options = StreamOptions::new().wait(Wait::Spin);
+        let options = StreamOptions::new().wait(Wait::Spin).blocks(BLOCKS);
         let (outbound, inbound) = channel.split();
         // The peer chose this ring, and `free_slots` counts one slot for each message.
         if outbound.info().slot_bytes() < 4 * MESSAGE_FLOATS {
