@@ -98,7 +98,8 @@ fn qjl() -> Value {
     let score =
         |head: u32, token| f64::from((head + 1) * (head / 2 * 4 + token + 1)) * std::f64::consts::FRAC_PI_2.sqrt();
     json!({
-        "kernel": "qjl", "head_dim": 128, "proj_dim": 256, "n_heads": 4, "n_kv_heads": 2, "n_tokens": 4, "block_bytes": 34,
+        "kernel": "qjl", "head_dim": 128, "proj_dim": 256, "n_heads": 4, "n_kv_heads": 2, "n_tokens": 4,
+        "block_bytes": 34,
         "q_sketch": (1..=4).flat_map(|value| [value; 256]).collect::<Value>(),
         "k_blocks": (1..=8).flat_map(row).collect::<Value>(),
         "expected_scores": (0..4).flat_map(|head| (0..4).map(move |token| score(head, token))).collect::<Value>(),

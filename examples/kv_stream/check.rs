@@ -20,7 +20,8 @@ pub fn compare(job: &Job, got: &[f32], expected: &[f64], tolerance: f64) -> Outc
     let Some(first) = errors().position(is_wrong) else { return Ok(errors().fold(0.0, f64::max)) };
     let (wrong, per_head) = (errors().filter(|&error| is_wrong(error)).count(), got.len() / job.shape.heads);
     Err(format!(
-        "{job}: {wrong} of {} results are off by more than {tolerance:.1e}; the first is head {}, {} {}: got {}, expected {}",
+        "{job}: {wrong} of {} results are off by more than {tolerance:.1e}; \
+         the first is head {}, {} {}: got {}, expected {}",
         got.len(),
         first / per_head,
         if job.attention.is_some() { "value" } else { "token" },
