@@ -1,4 +1,5 @@
-//! A channel that the CPU drives. The engine copies straight between its buffers and the slots.
+//! A channel that the CPU drives. An engine on a GPU goes through pinned staging, which its copy engines
+//! reach with no kernel, and so with no context switch.
 
 use std::time::Duration;
 
@@ -7,16 +8,21 @@ use warpring::Channel;
 use crate::common::{Outcome, TIMEOUT};
 use crate::engine::Engine;
 use crate::link::{Link, poll_ring};
-use crate::protocol::Frame;
+use crate::protocol::{Frame, MESSAGE_FLOATS};
 
-pub struct CpuRing<E> {
+pub struct CpuRing<E: Engine> {
     engine: E,
     channel: Channel,
+    /// Inbound and outbound.
+    staging: Option<[E::Staging; 2]>,
 }
 
-impl<E> CpuRing<E> {
-    pub fn new(engine: E, channel: Channel) -> Self {
-        Self { engine, channel }
+impl<E: Engine> CpuRing<E> {
+    pub fn new(engine: E, channel: Channel) -> Outcome<Self> {
+        let is_on_gpu = E::on_host(&engine.buffer(1)?).is_none();
+        let staging =
+            if is_on_gpu { Some([engine.staging(MESSAGE_FLOATS)?, engine.staging(MESSAGE_FLOATS)?]) } else { None };
+        Ok(Self { engine, channel, staging })
     }
 }
 
@@ -27,8 +33,13 @@ impl<E: Engine> Link<E> for CpuRing<E> {
 
     fn take(&mut self, _: Frame, to: &mut E::Buffer, start: usize) -> Outcome {
         let slot = self.channel.consumer().try_borrow()?;
-        // The slot is not pinned, so even a GPU's upload has read it by the time it returns.
-        self.engine.upload(bytemuck::cast_slice(&slot), to, start)?;
+        let mut floats: &[f32] = bytemuck::cast_slice(&slot);
+        if let Some([staging, _]) = &mut self.staging {
+            let staged = staging.as_mut().get_mut(..floats.len()).ok_or("the message is too long")?;
+            staged.copy_from_slice(floats);
+            floats = staged;
+        }
+        self.engine.upload(floats, to, start)?;
         Ok(slot.release()?)
     }
 
@@ -38,7 +49,14 @@ impl<E: Engine> Link<E> for CpuRing<E> {
 
     fn send(&mut self, frame: Frame, from: &E::Buffer, start: usize) -> Outcome {
         let mut slot = self.channel.producer().reserve(frame.to_header()?, TIMEOUT)?;
-        self.engine.download(from, frame.range_from(start), bytemuck::cast_slice_mut(&mut slot))?;
+        let (range, floats) = (frame.range_from(start), bytemuck::cast_slice_mut(&mut slot));
+        if let Some([_, staging]) = &mut self.staging {
+            let staged = &mut staging.as_mut()[..floats.len()];
+            self.engine.download(from, range, staged)?;
+            floats.copy_from_slice(staged);
+        } else {
+            self.engine.download(from, range, floats)?;
+        }
         Ok(slot.publish()?)
     }
 

@@ -79,6 +79,6 @@ impl Engine for Cpu {
     }
 
     fn attach(&self, channel: Channel) -> Outcome<Box<dyn Link<Self>>> {
-        Ok(Box::new(CpuRing::new(Self, channel)))
+        Ok(Box::new(CpuRing::new(Self, channel)?))
     }
 }

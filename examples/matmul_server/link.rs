@@ -78,7 +78,7 @@ impl Address {
         let socket = |port| TcpStream::connect((Ipv4Addr::LOCALHOST, port));
         Ok(match route {
             Route::Ring => engine.attach(self.channel()?)?,
-            Route::RingWithCopies => Box::new(CpuRing::new(engine.clone(), self.channel()?)),
+            Route::RingWithCopies => Box::new(CpuRing::new(engine.clone(), self.channel()?)?),
             Route::Tcp => Box::new(Tcp::new(engine, socket(self.port)?, Duration::ZERO)?),
             Route::TcpPolling => Box::new(Tcp::new(engine, socket(self.polling_port)?, POLL_FOR)?),
         })

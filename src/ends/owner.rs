@@ -95,6 +95,23 @@ impl Owner {
             .map_err(|stop| self.explain(stop, timeout, Awaited::Drain { blocked_at: writer.blocked_at() }))
     }
 
+    /// Waits until a message of `len` bytes fits at `cursor`.
+    pub fn wait_for_room(&self, cursor: u64, len: usize, timeout: Duration) -> Result<()> {
+        let (mut writer, geometry) = (Writer::new(cursor), &self.memory().info.geometry);
+        if geometry.slots_for(len) > geometry.capacity {
+            return Err(Error::invalid(format!(
+                "a message of {len} bytes is larger than the ring, so it never has room"
+            )));
+        }
+        writer.wait_for_credit(self.memory(), geometry.slots_for(len), timeout).map_err(|stop| {
+            self.explain(
+                stop,
+                timeout,
+                Awaited::Room { number: crate::layout::UNKNOWN, blocked_at: writer.blocked_at() },
+            )
+        })
+    }
+
     /// A producer's orderly end, once everything below `cursor` has been published.
     pub fn close(&self, cursor: u64, timeout: Duration) -> Result<()> {
         let memory = self.memory();

@@ -242,3 +242,18 @@ fn bad_arguments_are_refused_and_the_end_goes_on() {
 fn the_proof_of_peer_access_fails_when_stores_go_astray() {
     assert_eq!([true, false].map(|same_word| warpring::internals::link_is_proved(&tools(), same_word)), [true, false]);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn waiting_for_room_counts_queued_sends_and_its_timeout_is_not_final() {
+    let tools = tools();
+    let (stream, mut data) = (&tools.stream, upload(&tools, 600, 1));
+    for spec in [small(), on_gpu()] {
+        let (mut tx, mut rx) = stream_ends(&tools, spec, Wait::Spin);
+        fails!(tx.wait_for_room(stream, 1025, LONG), Invalid, "larger than the ring");
+        tx.send(stream, &data).and_then(|()| tx.wait_for_room(stream, 256, LONG)).unwrap();
+        fails!(tx.wait_for_room(stream, 257, SHORT), TimedOut, "the ring is full");
+        rx.recv_into(stream, &mut data).and_then(|()| tx.wait_for_room(stream, 1024, LONG)).unwrap();
+        tx.synchronize().and(rx.synchronize()).unwrap();
+    }
+}

@@ -79,6 +79,15 @@ impl StreamProducer {
         self.lane.end.owner().wait_for_consumers(count, timeout)
     }
 
+    /// Waits on the CPU until a send of `len` bytes would not hold its stream up, which matters on a stream
+    /// that others share. A timeout here is not final. It waits for `stream` only once this end has been captured.
+    pub fn wait_for_room(&mut self, stream: &impl AsStream, len: usize, timeout: Duration) -> Result<()> {
+        let cursor = self.lane.position(stream, "it reads the ring from the CPU")?;
+        let waited = self.lane.end.owner().wait_for_room(cursor, len, timeout);
+        // The cursor means nothing after a failure of queued work.
+        self.check().and(waited)
+    }
+
     /// Synchronises, then waits on the CPU until everything sent has been received and released.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
         self.synchronize()?;

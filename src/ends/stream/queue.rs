@@ -23,6 +23,8 @@ pub(super) struct Launcher {
     parked_blocks: u32,
     /// The largest grid that may start before the kernel ahead of it has ended.
     early_blocks: u32,
+    /// One block moves up to this much. Over PCIe, blocks that share a slot cost more than they save.
+    lone_bytes: usize,
 }
 
 impl Launcher {
@@ -35,7 +37,14 @@ impl Launcher {
             return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
         }
         let kernels = gpu.kernels()?;
-        Ok(Self { kernels, blocks, parked_blocks, early_blocks: if kernels.can_overlap { half } else { 0 } })
+        let lone_bytes = if memory.device.is_some() { 0 } else { memory.info.slot_bytes().min(LEAN_BLOCK_BYTES) };
+        Ok(Self {
+            kernels,
+            blocks,
+            parked_blocks,
+            lone_bytes,
+            early_blocks: if kernels.can_overlap { half } else { 0 },
+        })
     }
 }
 
@@ -121,6 +130,7 @@ impl Queue<'_> {
         };
         let geometry = self.geometry;
         let blocks = match self.overlap_blocks() {
+            _ if header.len() <= self.launcher.lone_bytes => 1,
             _ if self.parked != 0 => self.launcher.parked_blocks,
             few @ 1.. if header.len() <= few as usize * LEAN_BLOCK_BYTES => few.min(self.launcher.blocks),
             _ => self.launcher.blocks,
