@@ -11,13 +11,13 @@ fn conv_stream(arguments: &str) -> (bool, String) {
 fn it_says_where_it_runs_and_reports_the_column_bytes_saved() {
     let (succeeded, printed) = conv_stream("--cpu --messages 10");
     assert!(succeeded && printed.contains("On the CPU") && printed.contains("match the reference"), "{printed}");
-    let row = printed.lines().find(|line| line.contains("32x32")).unwrap();
+    let row = printed.lines().find(|line| line.contains("column bytes")).unwrap();
     assert!(row.contains(&(9 * 32 * 32 * 32 * 2).to_string()), "{row}");
 }
 
 #[test]
 fn batches_of_several_shapes_share_one_ring() {
-    let (succeeded, printed) = conv_stream("--cpu --messages 6 --batch 3 --shape 16x96 --shape 48x32");
+    let (succeeded, printed) = conv_stream("--cpu --messages 10 --batch 3 --shape 16x96 --shape 48x32");
     assert!(succeeded && printed.contains("16x96") && printed.contains("48x32"), "{printed}");
 }
 

@@ -7,6 +7,7 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::common::{Outcome, TIMEOUT};
 use crate::feed::Feed;
+use crate::path::Path;
 use crate::reference::Reference;
 use crate::report::{self, Times};
 use crate::shape::{Batch, Shape, TAPS};
@@ -18,45 +19,34 @@ pub fn compare(batches: &[Batch], options: &Options) -> Outcome {
     for &batch in batches {
         let weights = filter::weights(batch.shape);
         let (reference, mut layer) = (Reference::new(batch, &weights), Layer::new(batch.shape, &weights));
-        let (mut own, mut output) = (vec![f16::ZERO; batch.values()], vec![f16::ZERO; batch.values()]);
-        let mut time = |path, messages: std::ops::Range<u64>, convolve: &mut dyn FnMut(&mut [f16]) -> Outcome<u64>| {
-            let mut spent = Duration::ZERO;
+        let (mut resident, mut output) = (vec![f16::ZERO; batch.values()], vec![f16::ZERO; batch.values()]);
+        frames::paint(0, 0, &mut resident);
+        let mut measure = |path| {
+            let seconds_a_frame = |spent: Duration| spent.as_secs_f64() / (options.messages * batch.frames) as f64;
+            let started = Instant::now();
+            (0..options.messages).for_each(|_| layer.convolve(path, &resident, &mut output));
+            let resident = seconds_a_frame(started.elapsed());
+            reference.check_samples(path, 0, &output)?;
+
+            let (messages, mut spent) = (feed.order(batch, options.messages)?, Duration::ZERO);
             for message in messages.clone() {
                 output.fill(f16::NAN);
                 let started = Instant::now();
-                let received = convolve(&mut output)?;
+                layer.convolve(path, bytemuck::cast_slice(&rx.borrow(TIMEOUT)?), &mut output);
                 spent += started.elapsed();
-                reference.check_samples(path, received, &output)?;
-                if message + 1 == messages.end {
-                    reference.check_last_frame(path, received, &output)?;
-                }
+                reference.check_samples(path, message, &output)?;
             }
-            Outcome::Ok(spent.as_secs_f64() / (options.messages * batch.frames) as f64)
+            reference.check_last_frame(path, messages.end - 1, &output)?;
+            Outcome::Ok(Times { resident, ring: seconds_a_frame(spent) })
         };
-
-        frames::paint(0, 0, &mut own);
-        let resident = time("resident", 0..options.messages as u64, &mut |output| {
-            layer.implicit(&own, output);
-            Ok(0)
-        })?;
-        let implicit = time("implicit", feed.order(batch, options.messages)?, &mut |output| {
-            let slot = rx.borrow(TIMEOUT)?;
-            layer.implicit(bytemuck::cast_slice(&slot), output);
-            Ok(slot.header().tag().ok_or("a message has no number")?)
-        })?;
-        let explicit = time("explicit", feed.order(batch, options.messages)?, &mut |output| {
-            let header = rx.recv_into(bytemuck::cast_slice_mut(&mut own), TIMEOUT)?;
-            layer.explicit(&own, output);
-            Ok(header.tag().ok_or("a message has no number")?)
-        })?;
-        report::print_row(batch, "sgemm", Times { resident, implicit, explicit });
+        report::print_rows(batch, "sgemm", &measure(Path::Implicit)?, &measure(Path::Explicit)?);
     }
     feed.finish()?;
     report::print_verdict();
     Ok(())
 }
 
-/// The CPU multiplies in f32, so both paths widen what they read.
+/// The CPU multiplies in f32, so both paths copy a frame out as they widen it.
 struct Layer {
     shape: Shape,
     weights: Vec<f32>,
@@ -74,36 +64,39 @@ impl Layer {
         Self { shape, weights: weights.to_f32_vec(), padded, columns, sums }
     }
 
-    /// Three taps side by side are adjacent in memory, so each row of taps is a product with overlapping rows.
-    fn implicit(&mut self, input: &[f16], output: &mut [f16]) {
-        let Shape { side, channels } = self.shape;
-        let (pitch, rows) = ((side + 2) * channels, (side + 2) * side - 2);
+    fn convolve(&mut self, path: Path, input: &[f16], output: &mut [f16]) {
         for (frame, output) in input.chunks(self.shape.values()).zip(output.chunks_mut(self.shape.values())) {
             self.widen(frame);
             self.sums.fill(0.0);
-            for down in 0..3 {
-                let (pixels, weights) = (&self.padded[down * pitch..], &self.weights[down * 3 * channels..]);
-                multiply_add(self.shape, pixels, channels, weights, 3 * channels, &mut self.sums[..rows * channels]);
-            }
-            for (row, sums) in output.chunks_mut(side * channels).zip(self.sums.chunks(pitch)) {
-                row.convert_from_f32_slice(&sums[..row.len()]);
+            match path {
+                Path::Implicit => self.implicit(output),
+                Path::Explicit => self.explicit(output),
             }
         }
     }
 
-    fn explicit(&mut self, input: &[f16], output: &mut [f16]) {
-        let (Shape { side, channels }, depth) = (self.shape, self.shape.depth());
-        for (frame, output) in input.chunks(self.shape.values()).zip(output.chunks_mut(self.shape.values())) {
-            self.widen(frame);
-            for (at, taps) in self.columns.chunks_mut(3 * channels).enumerate() {
-                let (y, x) = (at / 3 / side + at % 3, at / 3 % side);
-                taps.copy_from_slice(&self.padded[(y * (side + 2) + x) * channels..][..taps.len()]);
-            }
-            let sums = &mut self.sums[..output.len()];
-            sums.fill(0.0);
-            multiply_add(self.shape, &self.columns, depth, &self.weights, depth, sums);
-            output.convert_from_f32_slice(sums);
+    /// Three taps side by side are adjacent in memory, so each row of taps is a product with overlapping rows.
+    fn implicit(&mut self, output: &mut [f16]) {
+        let Shape { side, channels } = self.shape;
+        let (pitch, rows) = ((side + 2) * channels, (side + 2) * side - 2);
+        for down in 0..3 {
+            let (pixels, weights) = (&self.padded[down * pitch..], &self.weights[down * 3 * channels..]);
+            multiply_add(self.shape, pixels, channels, weights, 3 * channels, &mut self.sums[..rows * channels]);
         }
+        for (row, sums) in output.chunks_mut(side * channels).zip(self.sums.chunks(pitch)) {
+            row.convert_from_f32_slice(&sums[..row.len()]);
+        }
+    }
+
+    fn explicit(&mut self, output: &mut [f16]) {
+        let (Shape { side, channels }, depth) = (self.shape, self.shape.depth());
+        for (at, taps) in self.columns.chunks_mut(3 * channels).enumerate() {
+            let (y, x) = (at / 3 / side + at % 3, at / 3 % side);
+            taps.copy_from_slice(&self.padded[(y * (side + 2) + x) * channels..][..taps.len()]);
+        }
+        let sums = &mut self.sums[..output.len()];
+        multiply_add(self.shape, &self.columns, depth, &self.weights, depth, sums);
+        output.convert_from_f32_slice(sums);
     }
 
     fn widen(&mut self, frame: &[f16]) {

@@ -8,6 +8,7 @@ use cudarc::driver::{CudaFunction, CudaSlice, CudaStream, DevicePtrMut, LaunchCo
 use half::f16;
 
 use crate::common::{Device, Outcome};
+use crate::errand::{self, Errand};
 use crate::shape::{Batch, TAPS};
 
 const THREADS: u32 = 256;
@@ -26,10 +27,11 @@ pub struct Explicit {
 
 impl Explicit {
     pub fn new(device: &Device, batch: Batch, weights: &[f16]) -> Outcome<Self> {
-        let (stream, [side, channels]) = (device.stream.clone(), batch.shape.defines());
+        let stream = device.stream.clone();
         Ok(Self {
             batch,
-            im2col: device.compile(include_str!("im2col.cu"), &[&side, &channels])?.load_function("im2col")?,
+            im2col: errand::compile(device, include_str!("im2col.cu"), &batch.shape.defines())?
+                .load_function("im2col")?,
             blas: CudaBlas::new(stream.clone())?,
             weights: stream.clone_htod(weights)?,
             copy: stream.alloc_zeros(batch.values())?,
@@ -42,21 +44,21 @@ impl Explicit {
     /// # Safety
     ///
     /// `input` must hold a batch until the stream has done the work.
-    pub unsafe fn copy_from(&mut self, input: u64) -> Outcome {
-        let (copy, _written) = self.copy.device_ptr_mut(&self.stream);
+    pub unsafe fn convolve(&mut self, input: u64, output: &mut CudaSlice<f16>, errand: Errand) -> Outcome {
+        let copy = self.copy.device_ptr_mut(&self.stream).0;
         // SAFETY: `copy` holds a batch, and the caller vouches for `input`.
-        Ok(unsafe { result::memcpy_dtod_async(copy, input, self.batch.bytes(), self.stream.cu_stream()) }?)
-    }
+        unsafe { result::memcpy_dtod_async(copy, input, self.batch.bytes(), self.stream.cu_stream()) }?;
 
-    pub fn convolve_copy(&mut self, output: &mut CudaSlice<f16>) -> Outcome {
         let (shape, step) = (self.batch.shape, self.frames_at_once * self.batch.shape.values());
         for start in (0..self.batch.values()).step_by(step) {
             let part = start..self.batch.values().min(start + step);
             let (input, mut output) = (self.copy.slice(part.clone()), output.slice_mut(part));
-            let grid_dim = (input.len() as u32 / 8 / THREADS, 1, 1);
+            let grid_dim = (1 + input.len() as u32 / 8 / THREADS, 1, 1);
+            let errand = if start == 0 { errand } else { Errand::NONE };
             let launch = LaunchConfig { grid_dim, block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
+            let mut im2col = self.stream.launch_builder(&self.im2col);
             // SAFETY: those are the kernel's parameters. A frame fills whole blocks, and `columns` has room for all.
-            unsafe { self.stream.launch_builder(&self.im2col).arg(&input).arg(&mut self.columns).launch(launch) }?;
+            unsafe { im2col.arg(&input).arg(&mut self.columns).arg(&errand).launch(launch) }?;
 
             let (channels, depth) = (shape.channels as i32, shape.depth() as i32);
             // cudarc has fp16 products accumulate in f32.

@@ -9,7 +9,7 @@ use warpring::{Channel, Consumer, Producer, RingSpec};
 use crate::common::{self, Outcome, TIMEOUT};
 use crate::shape::{Batch, Shape};
 
-pub const SLOTS: usize = 4;
+pub const SLOTS: usize = 8;
 
 /// Asks for the messages numbered from `first` up to `end`.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -8,7 +8,12 @@ use cudarc::driver::{CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use half::f16;
 
 use crate::common::{Device, Outcome};
+use crate::errand::{self, Errand};
 use crate::shape::Batch;
+
+/// Unused. One block with this much fits beside the convolution, and only a few on an SM that it leaves empty, where
+/// they would otherwise all gather.
+const SHARED_BYTES: u32 = 40 << 10;
 
 fn seed_of(message: u64) -> u32 {
     fastrand::Rng::with_seed(message).u32(..)
@@ -38,21 +43,36 @@ pub struct Painter {
 
 impl Painter {
     pub fn new(device: &Device) -> Outcome<Self> {
-        let kernel = device.compile(include_str!("frames.cu"), &[])?.load_function("paint")?;
+        let kernel = errand::compile(device, include_str!("frames.cu"), &[])?.load_function("paint")?;
         // An SM keeps its split between cache and shared memory while it runs a block, so ask for the convolution's.
         kernel.set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
         let sms = device.stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let launch = LaunchConfig { grid_dim: (sms as u32, 1, 1), block_dim: (128, 1, 1), shared_mem_bytes: 0 };
+        let launch = LaunchConfig {
+            grid_dim: (sms.max(2) as u32, 1, 1),
+            block_dim: (128, 1, 1),
+            shared_mem_bytes: SHARED_BYTES,
+        };
         Ok(Self { stream: device.stream.clone(), kernel, launch })
+    }
+
+    /// Does the errand and writes nothing.
+    pub fn skip(&self, errand: Errand) -> Outcome {
+        // SAFETY: no address is used.
+        unsafe { self.launch(0, 0, 0, errand) }
     }
 
     /// # Safety
     ///
     /// `address` must be aligned to 16 bytes and have room for `batch` until the stream has done the work.
-    pub unsafe fn paint(&self, message: u64, batch: Batch, address: u64) -> Outcome {
-        let (vectors, seed) = (batch.bytes() as u32 / 16, seed_of(message));
+    pub unsafe fn paint(&self, message: u64, batch: Batch, address: u64, errand: Errand) -> Outcome {
+        // SAFETY: the caller vouches for the address.
+        unsafe { self.launch(address, batch.bytes() as u32 / 16, seed_of(message), errand) }
+    }
+
+    unsafe fn launch(&self, address: u64, vectors: u32, seed: u32, errand: Errand) -> Outcome {
+        let mut launch = self.stream.launch_builder(&self.kernel);
         // SAFETY: those are the kernel's parameters, and the caller vouches for the address.
-        unsafe { self.stream.launch_builder(&self.kernel).arg(&address).arg(&vectors).arg(&seed).launch(self.launch) }?;
+        unsafe { launch.arg(&address).arg(&vectors).arg(&seed).arg(&errand).launch(self.launch) }?;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The consumer on a GPU: it times the three paths in turn and checks what each timed pass gave.
+//! The consumer on a GPU: it times each path on resident data and through the ring, and checks the results.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,13 +6,15 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, result};
 use half::f16;
-use warpring::StreamConsumer;
 
 use crate::common::{Device, Outcome};
+use crate::ends::Receiver;
+use crate::errand::Errand;
 use crate::explicit::Explicit;
 use crate::feed::{Feed, SLOTS};
 use crate::frames::Painter;
 use crate::implicit::Implicit;
+use crate::path::Path;
 use crate::reference::Reference;
 use crate::report::{self, Times};
 use crate::shape::Batch;
@@ -37,30 +39,48 @@ pub fn find() -> Outcome<Device> {
 
 pub fn compare(device: &Device, batches: &[Batch], options: &Options) -> Outcome {
     let (mut feed, rx) = Feed::start(batches, Some(device.gpu.ordinal()), options.stale)?;
-    let (mut rx, painter) = (rx.for_streams(&device.gpu)?, Painter::new(device)?);
+    let (mut rx, painter) = (Receiver::new(device, rx)?, Painter::new(device)?);
     report::print_heading();
     for &batch in batches {
         let mut bench = Bench::new(device, batch, &painter, options)?;
         bench.warm_up()?;
-        let rounds = (1..=ROUNDS).map(|round| bench.round(&mut feed, &mut rx, round == ROUNDS));
-        let rounds = rounds.collect::<Outcome<Vec<_>>>()?;
-        let median = |time: fn(&Times) -> f64| {
-            let mut times: Vec<_> = rounds.iter().map(time).collect();
-            times.sort_by(f64::total_cmp);
-            times[ROUNDS / 2]
-        };
-        let [resident, implicit, explicit] = [median(|t| t.resident), median(|t| t.implicit), median(|t| t.explicit)];
-        report::print_row(batch, &bench.implicit.name, Times { resident, implicit, explicit });
+        let implicit = bench.measure(Path::Implicit, &mut feed, &mut rx)?;
+        let explicit = bench.measure(Path::Explicit, &mut feed, &mut rx)?;
+        report::print_rows(batch, &bench.layer.implicit.name, &implicit, &explicit);
     }
     feed.finish()?;
     report::print_verdict();
     Ok(())
 }
 
-/// Everything for one shape.
-struct Bench {
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
+
+struct Layer {
     implicit: Implicit,
     explicit: Explicit,
+}
+
+impl Layer {
+    /// # Safety
+    ///
+    /// As for [`Implicit::convolve`].
+    unsafe fn convolve(&mut self, path: Path, input: u64, output: &mut CudaSlice<f16>, errand: Errand) -> Outcome {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            match path {
+                Path::Implicit => self.implicit.convolve(input, output, errand),
+                Path::Explicit => self.explicit.convolve(input, output, errand),
+            }
+        }
+    }
+}
+
+/// Everything for one shape.
+struct Bench {
+    layer: Layer,
     /// Messages 0 to `SLOTS`. Taken in turn, they are as far out of the cache as the ring's slots.
     resident: Vec<CudaSlice<f16>>,
     passes: Passes,
@@ -73,12 +93,12 @@ impl Bench {
         let (mut resident, outputs) = (buffers()?, buffers()?);
         for (buffer, message) in resident.iter_mut().zip(0..) {
             // SAFETY: the buffer holds a batch, and is freed on the same stream.
-            unsafe { painter.paint(message, batch, buffer.device_ptr_mut(&stream).0) }?;
+            unsafe { painter.paint(message, batch, buffer.device_ptr_mut(&stream).0, Errand::NONE) }?;
         }
         let reference = Reference::new(batch, &weights);
+        let implicit = Implicit::new(device, batch, &weights, options.portable)?;
         Ok(Self {
-            implicit: Implicit::new(device, batch, &weights, options.portable)?,
-            explicit: Explicit::new(device, batch, &weights)?,
+            layer: Layer { implicit, explicit: Explicit::new(device, batch, &weights)? },
             resident,
             passes: Passes { stream, batch, timed_messages: options.messages, outputs, reference },
         })
@@ -87,67 +107,55 @@ impl Bench {
     /// Runs every kernel before the first wait on the ring, since a first launch would stall behind one. It also
     /// finds how many frames the explicit path should take at once.
     fn warm_up(&mut self) -> Outcome {
-        self.time_resident()?;
-        let (frames, input) = (self.passes.batch.frames, self.resident[0].device_ptr(&self.passes.stream).0);
+        self.time_resident(Path::Implicit, 3 * SLOTS)?;
+        let frames = self.passes.batch.frames;
         let mut best = (f64::INFINITY, frames);
         for at_once in (0..=frames.next_power_of_two().ilog2()).map(|power| frames.min(1 << power)) {
-            self.explicit.frames_at_once = at_once;
-            let time = self.passes.time(0..3 * SLOTS as u64, |_, output| {
-                // SAFETY: the buffer holds a batch, and is freed on the same stream.
-                unsafe { self.explicit.copy_from(input) }?;
-                self.explicit.convolve_copy(output)
-            })?;
+            self.layer.explicit.frames_at_once = at_once;
+            let time = self.time_resident(Path::Explicit, 3 * SLOTS)?;
             if time < best.0 {
                 best = (time, at_once);
             }
         }
-        self.explicit.frames_at_once = best.1;
+        self.layer.explicit.frames_at_once = best.1;
         Ok(())
     }
 
-    fn time_resident(&mut self) -> Outcome<f64> {
+    /// The two kinds of pass take turns, so that a drift in the GPU's clock falls on both.
+    fn measure(&mut self, path: Path, feed: &mut Feed, rx: &mut Receiver) -> Outcome<Times> {
+        let (length, mut resident, mut ring) = (self.passes.length(), Vec::new(), Vec::new());
+        for round in 1..=ROUNDS {
+            resident.push(self.time_resident(path, length)?);
+            if round == ROUNDS {
+                self.passes.check(path, SLOTS as u64)?;
+            }
+            let messages = feed.order(self.passes.batch, length)?;
+            ring.push(self.time_ring(path, rx, &messages)?);
+            if round == ROUNDS {
+                self.passes.check(path, messages.end)?;
+            }
+        }
+        Ok(Times { resident: median(resident), ring: median(ring) })
+    }
+
+    fn time_resident(&mut self, path: Path, messages: usize) -> Outcome<f64> {
         let stream = self.passes.stream.clone();
-        self.passes.time(0..self.passes.length() as u64, |message, output| {
+        self.passes.time(0..messages as u64, |message, output| {
             let input = self.resident[message as usize % SLOTS].device_ptr(&stream).0;
             // SAFETY: both buffers hold a batch, and are freed on the same stream.
-            unsafe { self.implicit.convolve(input, output) }
+            unsafe { self.layer.convolve(path, input, output, Errand::NONE) }
         })
     }
 
-    fn round(&mut self, feed: &mut Feed, rx: &mut StreamConsumer, is_checked: bool) -> Outcome<Times> {
-        let (stream, batch) = (self.passes.stream.clone(), self.passes.batch);
-        let header = batch.header()?;
-
-        let resident = self.time_resident()?;
-        if is_checked {
-            self.passes.check("resident", SLOTS as u64)?;
-        }
-
-        let messages = feed.order(batch, self.passes.length())?;
-        let implicit = self.passes.time(messages.clone(), |message, output| {
-            let slot = rx.borrow(&stream, header.with_tag(message))?;
-            // SAFETY: the slot holds a batch until its release, which follows on the same stream.
-            unsafe { self.implicit.convolve(slot.address(), output) }?;
-            Ok(slot.release()?)
+    fn time_ring(&mut self, path: Path, rx: &mut Receiver, messages: &Range<u64>) -> Outcome<f64> {
+        let batch = self.passes.batch;
+        let time = self.passes.time(messages.clone(), |message, output| {
+            // SAFETY: the slot holds a batch, and is ours during this work.
+            let convolve = |slot, errand| unsafe { self.layer.convolve(path, slot, output, errand) };
+            rx.receive(batch, messages, message, convolve)
         })?;
-        rx.synchronize()?;
-        if is_checked {
-            self.passes.check("implicit", messages.end)?;
-        }
-
-        let messages = feed.order(batch, self.passes.length())?;
-        let explicit = self.passes.time(messages.clone(), |message, output| {
-            let slot = rx.borrow(&stream, header.with_tag(message))?;
-            // SAFETY: as above.
-            unsafe { self.explicit.copy_from(slot.address()) }?;
-            slot.release()?;
-            self.explicit.convolve_copy(output)
-        })?;
-        rx.synchronize()?;
-        if is_checked {
-            self.passes.check("explicit", messages.end)?;
-        }
-        Ok(Times { resident, implicit, explicit })
+        rx.check()?;
+        Ok(time)
     }
 }
 
@@ -191,7 +199,7 @@ impl Passes {
     }
 
     /// Checks the messages just before number `end`.
-    fn check(&self, path: &str, end: u64) -> Outcome {
+    fn check(&self, path: Path, end: u64) -> Outcome {
         for message in end - SLOTS as u64..end {
             let output = self.stream.clone_dtoh(&self.outputs[message as usize % SLOTS])?;
             self.reference.check_samples(path, message, &output)?;

@@ -7,15 +7,18 @@ use cudarc::driver::{CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKern
 use half::f16;
 
 use crate::common::{Device, Outcome};
+use crate::errand::{self, Errand};
 use crate::shape::{Batch, Shape, TAPS};
 
 // As in wgmma.cu.
+const THREADS: u32 = 256;
 const TILE_SIDE: usize = 16;
 const CHUNK_CHANNELS: usize = 16;
 const TILE_CHANNEL_CHOICES: [usize; 2] = [160, 64];
 
 /// A fourth would leave no shared memory for the producer's block.
 const STAGES: usize = 3;
+const SM_SHARED_BYTES: u32 = 228 << 10;
 const LARGEST_CLUSTER: usize = 8;
 
 pub struct Implicit {
@@ -35,9 +38,8 @@ impl Implicit {
     }
 
     fn portable(device: &Device, Batch { shape, frames }: Batch, weights: &[f16]) -> Outcome<Self> {
-        let [side, channels] = shape.defines();
-        let kernel = device.compile(include_str!("mma.cu"), &[&side, &channels])?.load_function("convolve")?;
-        let grid_dim = (shape.channels as u32 / 32, shape.pixels() as u32 / 256, frames as u32);
+        let kernel = errand::compile(device, include_str!("mma.cu"), &shape.defines())?.load_function("convolve")?;
+        let grid_dim = (shape.channels as u32 / 32, shape.pixels() as u32 / 256, 1 + frames as u32);
         let launch = LaunchConfig { grid_dim, block_dim: (128, 1, 1), shared_mem_bytes: 0 };
         let (stream, weights) = (device.stream.clone(), device.stream.clone_htod(weights)?);
         Ok(Self { name: "mma.sync".into(), stream, kernel, launch, weights })
@@ -46,26 +48,35 @@ impl Implicit {
     /// Where there are fewer tiles than SMs, a cluster of blocks splits each tile's input channels. It takes the
     /// largest split whose clusters all run at once.
     fn for_hopper(device: &Device, batch: Batch, weights: &[f16], tile_channels: usize) -> Outcome<Self> {
-        let (Batch { shape, frames }, stream) = (batch, device.stream.clone());
-        let (channel_tiles, pixel_tiles) = (shape.channels / tile_channels, shape.pixels() / TILE_SIDE.pow(2));
-        let tiles = channel_tiles * pixel_tiles * frames;
+        let (shape, stream) = (batch.shape, device.stream.clone());
+        let tiles = batch.values() / (TILE_SIDE.pow(2) * tile_channels);
         let sms = stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let stage_bytes = (TAPS * tile_channels + (TILE_SIDE + 2).pow(2)) * CHUNK_CHANNELS * 2;
         let shared_mem_bytes = (STAGES * (stage_bytes + size_of::<u64>())) as u32;
 
-        let mut split = (sms / tiles).clamp(1, LARGEST_CLUSTER.min(shape.channels / CHUNK_CHANNELS));
+        // Blocks that wait for an SM would hold up the producer's grid, so launch only as many as fit at once, with
+        // the errand's. Of those, take the fewest that finish as soon.
+        let room = sms * (SM_SHARED_BYTES / shared_mem_bytes) as usize - 1;
+        let workers = tiles.div_ceil(tiles.div_ceil(room));
+
+        let mut split = (sms / (tiles + 1)).clamp(1, LARGEST_CLUSTER.min(shape.channels / CHUNK_CHANNELS));
         loop {
-            let [side, channels] = shape.defines();
-            let tuning = [("TILE_CHANNELS", tile_channels), ("STAGES", STAGES), ("SPLIT", split)];
-            let [tile, stages, cluster] = tuning.map(|(name, value)| format!("-D{name}={value}"));
-            let module = device.compile(include_str!("wgmma.cu"), &[&side, &channels, &tile, &stages, &cluster])?;
-            let kernel = module.load_function("convolve")?;
+            let tuning = [
+                ("TILES", tiles),
+                ("WORKERS", workers),
+                ("TILE_CHANNELS", tile_channels),
+                ("STAGES", STAGES),
+                ("SPLIT", split),
+            ];
+            let mut defines = shape.defines();
+            defines.extend(tuning.map(|(name, value)| format!("-D{name}={value}")));
+            let kernel = errand::compile(device, include_str!("wgmma.cu"), &defines)?.load_function("convolve")?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             kernel.set_attribute(limit, shared_mem_bytes as i32)?;
             kernel.set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
-            let grid_dim = ((channel_tiles * split) as u32, pixel_tiles as u32, frames as u32);
-            let launch = LaunchConfig { grid_dim, block_dim: (256, 1, 1), shared_mem_bytes };
-            if split == 1 || kernel.occupancy_max_active_clusters(launch, &stream)? as usize >= tiles {
+            let grid_dim = (((workers + 1) * split) as u32, 1, 1);
+            let launch = LaunchConfig { grid_dim, block_dim: (THREADS, 1, 1), shared_mem_bytes };
+            if split == 1 || kernel.occupancy_max_active_clusters(launch, &stream)? as usize > tiles {
                 let name = if split == 1 { "wgmma".into() } else { format!("wgmma, split {split}") };
                 let weights = stream.clone_htod(&pack(shape, weights, tile_channels))?;
                 return Ok(Self { name, stream, kernel, launch, weights });
@@ -77,10 +88,10 @@ impl Implicit {
     /// # Safety
     ///
     /// `input` must be aligned to 16 bytes. It and `output` must hold a batch until the stream has done the work.
-    pub unsafe fn convolve(&self, input: u64, output: &mut CudaSlice<f16>) -> Outcome {
+    pub unsafe fn convolve(&self, input: u64, output: &mut CudaSlice<f16>, errand: Errand) -> Outcome {
         let mut launch = self.stream.launch_builder(&self.kernel);
         // SAFETY: those are both kernels' parameters, and the caller vouches for their sizes.
-        unsafe { launch.arg(&input).arg(&self.weights).arg(output).launch(self.launch) }?;
+        unsafe { launch.arg(&input).arg(&self.weights).arg(output).arg(&errand).launch(self.launch) }?;
         Ok(())
     }
 }

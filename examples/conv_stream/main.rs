@@ -4,12 +4,15 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod cpu;
+mod ends;
+mod errand;
 mod explicit;
 mod feed;
 mod filter;
 mod frames;
 mod gpu;
 mod implicit;
+mod path;
 mod producer;
 mod reference;
 mod report;
@@ -32,11 +35,11 @@ struct Options {
     /// An image's side and channels, such as 64x320. May be repeated
     #[arg(long, value_name = "SIDExCHANNELS")]
     shape: Vec<Shape>,
-    /// Frames in a message [default: as many as fit 40 MiB on a GPU, and 1 on the CPU]
-    #[arg(long, value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
-    batch: Option<usize>,
+    /// Frames in a message
+    #[arg(long, default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    batch: usize,
     /// Timed messages in each pass
-    #[arg(long, default_value_t = 100, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
+    #[arg(long, default_value_t = 200, value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
     messages: usize,
     /// Use host memory even if there is a GPU
     #[arg(long)]
@@ -53,10 +56,9 @@ struct Options {
 }
 
 impl Options {
-    fn batches(&self, default_shapes: &[Shape], default_bytes: usize) -> Outcome<Vec<Batch>> {
+    fn batches(&self, default_shapes: &[Shape]) -> Outcome<Vec<Batch>> {
         let shapes = if self.shape.is_empty() { default_shapes } else { &self.shape };
-        let frames = |shape: Shape| self.batch.unwrap_or((default_bytes / shape.bytes()).max(1));
-        shapes.iter().map(|&shape| Batch::new(shape, frames(shape))).collect()
+        shapes.iter().map(|&shape| Batch::new(shape, self.batch)).collect()
     }
 }
 
@@ -71,11 +73,11 @@ fn run(options: &Options) -> Outcome {
         (Some(name), device) => producer::serve_from_gpu(name, &device?),
         (None, Ok(device)) => {
             println!("On the GPU: {}", device.describe());
-            gpu::compare(&device, &options.batches(&GPU_SHAPES, 40 << 20)?, options)
+            gpu::compare(&device, &options.batches(&GPU_SHAPES)?, options)
         }
         (None, Err(reason)) => {
             println!("On the CPU, with a ring in host memory: {reason}");
-            cpu::compare(&options.batches(&CPU_SHAPES, 0)?, options)
+            cpu::compare(&options.batches(&CPU_SHAPES)?, options)
         }
     }
 }

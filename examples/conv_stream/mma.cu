@@ -2,8 +2,6 @@
 //
 // A warp computes 64 pixels by 32 output channels, loading its operands straight into registers. A sum does not
 // depend on the order of its terms, so each thread takes 8 adjacent input channels and feeds them to four products.
-using u32 = unsigned;
-using u64 = unsigned long long;
 
 constexpr int WARPS = 4, ROW_GROUPS = 8, COLUMN_GROUPS = 4, TAPS = 9, VECTORS = CHANNELS / 8;
 
@@ -23,10 +21,15 @@ __device__ __forceinline__ u32 two_halves(float2 pair) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    convolve(const uint4* input, const uint4* weights, u32* output) {
+    convolve(const uint4* input, const uint4* weights, u32* output, const __grid_constant__ Errand errand) {
+  // The grid's first layer is spare.
+  if (blockIdx.z == 0) {
+    if (blockIdx.x + blockIdx.y == 0) release_and_wait(errand);
+    return;
+  }
   const int row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first_channel = blockIdx.x * COLUMN_GROUPS * 8;
   const int first_pixel = (blockIdx.y * WARPS + threadIdx.x / 32) * ROW_GROUPS * 8 + row;
-  const u64 frame_start = u64(blockIdx.z) * SIDE * SIDE;
+  const u64 frame_start = u64(blockIdx.z - 1) * SIDE * SIDE;
   input += frame_start * VECTORS;
   float2 sums[ROW_GROUPS][COLUMN_GROUPS] = {};
 

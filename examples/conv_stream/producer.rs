@@ -3,6 +3,8 @@
 use warpring::{Channel, Consumer, Error, RingSpec};
 
 use crate::common::{Device, Outcome, TIMEOUT};
+use crate::ends::Sender;
+use crate::errand::Errand;
 use crate::feed::Order;
 use crate::frames::{self, Painter};
 
@@ -23,17 +25,22 @@ pub fn serve_from_cpu(name: &str) -> Outcome {
 pub fn serve_from_gpu(name: &str, device: &Device) -> Outcome {
     let painter = Painter::new(device)?;
     let (tx, mut orders) = Channel::open(name, RingSpec::new(), TIMEOUT)?.split();
-    let mut tx = tx.for_streams(&device.gpu)?;
+    let mut tx = Sender::new(device, tx)?;
+    // A kernel's first launch would stall behind a wait.
+    painter.skip(Errand::NONE)?;
     while let Some(order) = next_order(&mut orders)? {
-        for message in order.first..order.end {
-            let slot = tx.reserve(&device.stream, order.batch().header()?.with_tag(message))?;
-            if message != order.stale {
-                // SAFETY: the slot was reserved for this batch, on the painter's stream.
-                unsafe { painter.paint(message, order.batch(), slot.address()) }?;
-            }
-            slot.publish()?;
+        let (batch, pass) = (order.batch(), order.first..order.end);
+        for message in pass.clone() {
+            tx.send(batch, &pass, message, |slot, errand| {
+                if message == order.stale {
+                    return painter.skip(errand);
+                }
+                // SAFETY: the slot has room for the batch, and is ours during this work.
+                unsafe { painter.paint(message, batch, slot, errand) }
+            })?;
         }
-        tx.synchronize()?;
+        device.stream.synchronize()?;
+        tx.check()?;
     }
     Ok(())
 }

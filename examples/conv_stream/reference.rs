@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use crate::common::Outcome;
 use crate::frames;
+use crate::path::Path;
 use crate::shape::Batch;
 
 /// Times `1 + |expected|`. Rounding to fp16 takes a quarter of it at most.
@@ -24,13 +25,13 @@ impl Reference {
     }
 
     /// Checks all of the message's last frame.
-    pub fn check_last_frame(&self, path: &str, message: u64, output: &[f16]) -> Outcome {
+    pub fn check_last_frame(&self, path: Path, message: u64, output: &[f16]) -> Outcome {
         let check = |pixel| self.check_pixel(path, message, self.batch.frames - 1, pixel, output);
         (0..self.batch.shape.pixels()).into_par_iter().try_for_each(check)
     }
 
     /// Checks the corners and some random pixels of every frame.
-    pub fn check_samples(&self, path: &str, message: u64, output: &[f16]) -> Outcome {
+    pub fn check_samples(&self, path: Path, message: u64, output: &[f16]) -> Outcome {
         let (side, pixels) = (self.batch.shape.side, self.batch.shape.pixels());
         (0..self.batch.frames).into_par_iter().try_for_each(|frame| {
             let mut random = fastrand::Rng::with_seed((message << 16) + frame as u64);
@@ -40,7 +41,7 @@ impl Reference {
         })
     }
 
-    fn check_pixel(&self, path: &str, message: u64, frame: usize, pixel: usize, output: &[f16]) -> Outcome {
+    fn check_pixel(&self, path: Path, message: u64, frame: usize, pixel: usize, output: &[f16]) -> Outcome {
         let shape = self.batch.shape;
         let (y, x) = (pixel / shape.side, pixel % shape.side);
         let start_of = |y, x| frame * shape.values() + (y * shape.side + x) * shape.channels;
@@ -94,9 +95,9 @@ mod tests {
     #[test]
     fn a_known_result_passes_only_for_its_own_message() {
         let (reference, output) = shifted();
-        reference.check_last_frame("shift", 7, &output).unwrap();
-        reference.check_samples("shift", 7, &output).unwrap();
-        assert!(reference.check_samples("shift", 8, &output).is_err());
+        reference.check_last_frame(Path::Implicit, 7, &output).unwrap();
+        reference.check_samples(Path::Implicit, 7, &output).unwrap();
+        assert!(reference.check_samples(Path::Implicit, 8, &output).is_err());
     }
 
     #[test]
@@ -104,7 +105,7 @@ mod tests {
         for error in [0.01, f32::NAN] {
             let (reference, mut output) = shifted();
             output[(5 * 16 + 9) * 32 + 3] += f16::from_f32(error);
-            let complaint = reference.check_last_frame("shift", 7, &output).unwrap_err().to_string();
+            let complaint = reference.check_last_frame(Path::Implicit, 7, &output).unwrap_err().to_string();
             assert!(complaint.contains("row 5, column 9, channel 3"), "{complaint}");
         }
     }

@@ -45,8 +45,8 @@ impl Shape {
     }
 
     /// The compiler options that give a kernel this shape.
-    pub fn defines(self) -> [String; 2] {
-        [format!("-DSIDE={}", self.side), format!("-DCHANNELS={}", self.channels)]
+    pub fn defines(self) -> Vec<String> {
+        vec![format!("-DSIDE={}", self.side), format!("-DCHANNELS={}", self.channels)]
     }
 }
 

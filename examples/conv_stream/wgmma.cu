@@ -1,13 +1,12 @@
-// The implicit GEMM for Hopper. The host defines SIDE, CHANNELS, TILE_CHANNELS, STAGES and SPLIT.
+// The implicit GEMM for Hopper. The host defines SIDE, CHANNELS, TILES, WORKERS, TILE_CHANNELS, STAGES and SPLIT.
 //
-// A block computes 16 x 16 pixels by TILE_CHANNELS output channels. A stage holds 16 input channels of those pixels
+// A tile is 16 x 16 pixels by TILE_CHANNELS output channels. A stage holds 16 input channels of those pixels
 // and their border, as two planes of 16 bytes a pixel. Eight neighbours in a row then form one of wgmma's core
 // matrices wherever they start, so the nine taps are nine addresses in the same patch.
-using u32 = unsigned;
-using u64 = unsigned long long;
 
 constexpr int THREADS = 256, TILE_SIDE = 16, PATCH_SIDE = TILE_SIDE + 2, TAPS = 9, CHUNK_CHANNELS = 16;
 constexpr int CHUNKS = CHANNELS / CHUNK_CHANNELS, TILES_ACROSS = SIDE / TILE_SIDE;
+constexpr int CHANNEL_TILES = CHANNELS / TILE_CHANNELS;
 constexpr int PLANE_BYTES = PATCH_SIDE * PATCH_SIDE * 16, PATCH_COPIES = 2 * PATCH_SIDE * PATCH_SIDE;
 constexpr int TAP_BYTES = TILE_CHANNELS * CHUNK_CHANNELS * 2, WEIGHT_BYTES = TAPS * TAP_BYTES;
 constexpr int STAGE_BYTES = WEIGHT_BYTES + 2 * PLANE_BYTES;
@@ -18,6 +17,14 @@ constexpr int SUMS = TILE_CHANNELS / 2;
 constexpr int PIECES = 2 * SUMS / 8;
 
 #define INLINE __device__ __forceinline__
+
+// This block's share of a tile's input channels.
+INLINE u32 first_chunk() { return blockIdx.x % SPLIT * CHUNKS / SPLIT; }
+INLINE u32 end_chunk() { return (blockIdx.x % SPLIT + 1) * CHUNKS / SPLIT; }
+
+// Steps count the chunks of all the block's tiles.
+INLINE u32 stage_of(u32 stages, u32 step) { return stages + step % STAGES * STAGE_BYTES; }
+INLINE u32 barrier_of(u32 stages, u32 step) { return stages + STAGES * STAGE_BYTES + step % STAGES * 8; }
 
 // For an operand without swizzling. The strides lie between core matrices.
 INLINE u64 descriptor(u32 address, u32 depth_stride, u32 row_stride) {
@@ -54,6 +61,12 @@ INLINE void multiply_taps(float (&sums)[2][SUMS], u32 stage, int from, int to) {
     for (int square = 0; square < 2; square++)
       multiply_add(sums[square], pixels + tap / 3 * PATCH_SIDE + tap % 3 + 8 * square, weights + tap * TAP_BYTES / 16);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Keeps the compiler from moving a use of the sums in among the products.
+INLINE void pin(float (&sums)[2][SUMS]) {
+#pragma unroll
+  for (int at = 0; at < 2 * SUMS; at++) asm volatile("" : "+f"(sums[at / SUMS][at % SUMS])::"memory");
 }
 
 INLINE void wait_for_barrier(u32 barrier, u32 parity) {
@@ -114,79 +127,112 @@ INLINE void total_and_store(const float (&sums)[2][SUMS], float4* shared, unsign
   sync_cluster();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-#if SPLIT > 1
-    __cluster_dims__(SPLIT, 1, 1)
-#endif
-        convolve(const unsigned short* input, const char* packed_weights, unsigned short* output) {
-  extern __shared__ __align__(128) float4 shared[];
-  const u32 stages = __cvta_generic_to_shared(shared), barriers = stages + STAGES * STAGE_BYTES;
-  const int share = blockIdx.x % SPLIT, channel_tile = blockIdx.x / SPLIT;
-  const int first_chunk = share * CHUNKS / SPLIT, chunks = (share + 1) * CHUNKS / SPLIT - first_chunk;
-  const int top = blockIdx.y / TILES_ACROSS * TILE_SIDE, left = blockIdx.y % TILES_ACROSS * TILE_SIDE;
-  const u64 frame_start = u64(blockIdx.z) * SIDE * SIDE * CHANNELS;
-  input += frame_start + first_chunk * CHUNK_CHANNELS;
-  packed_weights += u64(channel_tile * CHUNKS + first_chunk) * WEIGHT_BYTES;
+// Where a tile lies. Neighbours in the count share their pixels, which are then still in L2.
+struct Tile {
+  int channel_tile, top, left, frame_start;
 
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < STAGES; stage++)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers + 8 * stage) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+  INLINE explicit Tile(u32 number)
+      : channel_tile(number % CHANNEL_TILES),
+        top(number / (CHANNEL_TILES * TILES_ACROSS) % TILES_ACROSS * TILE_SIDE),
+        left(number / CHANNEL_TILES % TILES_ACROSS * TILE_SIDE),
+        frame_start(number / (CHANNEL_TILES * TILES_ACROSS * TILES_ACROSS) * SIDE * SIDE * CHANNELS) {}
+};
+
+// Starts the copies that fill a stage. It runs ahead of the products, into the block's next tile too.
+struct Loader {
+  const unsigned short* input;
+  const char* packed_weights;
+  u32 tile, chunk = first_chunk();
   int sources[COPIES_EACH];
+
+  INLINE void find_sources() {
+    const Tile at(tile);
 #pragma unroll
-  for (int copy = 0; copy < COPIES_EACH; copy++) {
-    const int pixel = (copy * THREADS + threadIdx.x) / 2;
-    const u32 y = top + pixel / PATCH_SIDE - 1, x = left + pixel % PATCH_SIDE - 1;
-    sources[copy] = y < SIDE && x < SIDE ? int((y * SIDE + x) * CHANNELS + threadIdx.x % 2 * 8) : OUTSIDE;
+    for (int copy = 0; copy < COPIES_EACH; copy++) {
+      const int pixel = (copy * THREADS + threadIdx.x) / 2, first_value = at.frame_start + threadIdx.x % 2 * 8;
+      const u32 y = at.top + pixel / PATCH_SIDE - 1, x = at.left + pixel % PATCH_SIDE - 1;
+      sources[copy] = y < SIDE && x < SIDE ? first_value + int(y * SIDE + x) * CHANNELS : OUTSIDE;
+    }
   }
 
-  const auto start_loading = [&](int chunk) {
-    const u32 stage = stages + chunk % STAGES * STAGE_BYTES, barrier = barriers + chunk % STAGES * 8;
-    if (chunk < chunks && threadIdx.x == 0)
+  INLINE void start_copies(u32 stage, u32 barrier) {
+    if (threadIdx.x == 0)
       asm volatile(
           "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(barrier),
-          "r"(stage), "l"(packed_weights + chunk * WEIGHT_BYTES), "n"(WEIGHT_BYTES)
+          "r"(stage), "l"(packed_weights + (tile % CHANNEL_TILES * CHUNKS + chunk) * WEIGHT_BYTES), "n"(WEIGHT_BYTES)
           : "memory");
     const u32 target = stage + WEIGHT_BYTES + threadIdx.x % 2 * PLANE_BYTES + threadIdx.x / 2 * 16;
 #pragma unroll
     for (int copy = 0; copy < COPIES_EACH; copy++)
-      if (chunk < chunks && copy * THREADS + threadIdx.x < PATCH_COPIES)
+      if (copy * THREADS + threadIdx.x < PATCH_COPIES)
         // A copy of no bytes writes zeros, which is the padding.
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target + copy * THREADS / 2 * 16),
-                     "l"(input + max(sources[copy], 0) + chunk * CHUNK_CHANNELS), "r"(sources[copy] == OUTSIDE ? 0 : 16)
+                     "l"(input + (max(sources[copy], 0) + chunk * CHUNK_CHANNELS)),
+                     "r"(sources[copy] == OUTSIDE ? 0 : 16)
                      : "memory");
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-
-  for (int chunk = 0; chunk < STAGES - 1; chunk++) start_loading(chunk);
-  float sums[2][SUMS] = {};
-#pragma unroll 1
-  for (int chunk = 0; chunk < chunks; chunk++) {
-    asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(STAGES - 2) : "memory");
-    __syncthreads();
-    wait_for_barrier(barriers + chunk % STAGES * 8, chunk / STAGES % 2);
-    // The first taps keep the tensor cores busy while the last chunk's stage is handed over.
-    const u32 stage = stages + chunk % STAGES * STAGE_BYTES;
-    multiply_taps(sums, stage, 0, 3);
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    __syncthreads();
-    start_loading(chunk + STAGES - 1);
-    multiply_taps(sums, stage, 3, TAPS);
   }
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  // Keeps the compiler from reading a sum before that wait.
-#pragma unroll
-  for (int at = 0; at < 2 * SUMS; at++) asm volatile("" : "+f"(sums[at / SUMS][at % SUMS])::"memory");
 
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pixel = (top + 2 * warp) * SIDE + left + lane / 4;
-  unsigned short* first_piece = output + frame_start + pixel * CHANNELS + channel_tile * TILE_CHANNELS + lane % 4 * 8;
-  if constexpr (SPLIT > 1) {
-    total_and_store(sums, shared, first_piece);
-  } else {
+  INLINE void fill(u32 stages, u32 step) {
+    if (tile < TILES) {
+      if (chunk == first_chunk()) find_sources();
+      start_copies(stage_of(stages, step), barrier_of(stages, step));
+      if (++chunk == end_chunk()) chunk = first_chunk(), tile += WORKERS;
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+};
+
+// The grid is WORKERS clusters and one more for the errand. With a split, each worker has one tile.
+extern "C" __global__ void __launch_bounds__(THREADS)
+#if SPLIT > 1
+    __cluster_dims__(SPLIT, 1, 1)
+#endif
+        convolve(const unsigned short* input, const char* packed_weights, unsigned short* output,
+                 const __grid_constant__ Errand errand) {
+  if (blockIdx.x >= WORKERS * SPLIT) {
+    if (blockIdx.x % SPLIT == 0) release_and_wait(errand);
+    return;
+  }
+  extern __shared__ __align__(128) float4 shared[];
+  const u32 stages = __cvta_generic_to_shared(shared);
+  if (threadIdx.x == 0) {
+    for (int step = 0; step < STAGES; step++)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier_of(stages, step)) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  Loader loader{input, packed_weights, blockIdx.x / SPLIT};
+  for (int step = 0; step < STAGES - 1; step++) loader.fill(stages, step);
+
+#pragma unroll 1
+  for (u32 tile = blockIdx.x / SPLIT, step = 0; tile < TILES; tile += WORKERS) {
+    float sums[2][SUMS] = {};
+    pin(sums);
+#pragma unroll 1
+    for (u32 chunk = first_chunk(); chunk < end_chunk(); chunk++, step++) {
+      asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(STAGES - 2) : "memory");
+      __syncthreads();
+      wait_for_barrier(barrier_of(stages, step), step / STAGES % 2);
+      // The first taps keep the tensor cores busy while the last step's stage is handed over.
+      multiply_taps(sums, stage_of(stages, step), 0, 3);
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      __syncthreads();
+      loader.fill(stages, step + STAGES - 1);
+      multiply_taps(sums, stage_of(stages, step), 3, TAPS);
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+
+    const Tile at(tile);
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pixel = (at.top + 2 * warp) * SIDE + at.left + lane / 4;
+    unsigned short* first_piece =
+        output + (at.frame_start + pixel * CHANNELS + at.channel_tile * TILE_CHANNELS + lane % 4 * 8);
+    if constexpr (SPLIT > 1) {
+      return total_and_store(sums, shared, first_piece);
+    } else {
 #pragma unroll
-    for (int piece = 0; piece < PIECES; piece++)
-      store_piece(first_piece, piece, half_of_piece(sums, piece, 0), half_of_piece(sums, piece, 1));
+      for (int piece = 0; piece < PIECES; piece++)
+        store_piece(first_piece, piece, half_of_piece(sums, piece, 0), half_of_piece(sums, piece, 1));
+    }
   }
 }
