@@ -43,10 +43,10 @@ pub fn compare(device: &Device, batches: &[Batch], options: &Options) -> Outcome
     report::print_heading();
     for &batch in batches {
         let mut bench = Bench::new(device, batch, &painter, options)?;
-        bench.warm_up()?;
+        bench.tune()?;
         let implicit = bench.measure(Path::Implicit, &mut feed, &mut rx)?;
         let explicit = bench.measure(Path::Explicit, &mut feed, &mut rx)?;
-        report::print_rows(batch, &bench.layer.implicit.name, &implicit, &explicit);
+        report::print_rows(batch, &bench.layer.implicit().name, &implicit, &explicit);
     }
     feed.finish()?;
     report::print_verdict();
@@ -59,11 +59,16 @@ fn median(mut times: Vec<f64>) -> f64 {
 }
 
 struct Layer {
-    implicit: Implicit,
+    candidates: Vec<Implicit>,
+    chosen: usize,
     explicit: Explicit,
 }
 
 impl Layer {
+    fn implicit(&self) -> &Implicit {
+        &self.candidates[self.chosen]
+    }
+
     /// # Safety
     ///
     /// As for [`Implicit::convolve`].
@@ -71,7 +76,7 @@ impl Layer {
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             match path {
-                Path::Implicit => self.implicit.convolve(input, output, errand),
+                Path::Implicit => self.implicit().convolve(input, output, errand),
                 Path::Explicit => self.explicit.convolve(input, output, errand),
             }
         }
@@ -96,28 +101,39 @@ impl Bench {
             unsafe { painter.paint(message, batch, buffer.device_ptr_mut(&stream).0, Errand::NONE) }?;
         }
         let reference = Reference::new(batch, &weights);
-        let implicit = Implicit::new(device, batch, &weights, options.portable)?;
+        let candidates = Implicit::candidates(device, batch, &weights, options.portable)?;
         Ok(Self {
-            layer: Layer { implicit, explicit: Explicit::new(device, batch, &weights)? },
+            layer: Layer { candidates, chosen: 0, explicit: Explicit::new(device, batch, &weights)? },
             resident,
             passes: Passes { stream, batch, timed_messages: options.messages, outputs, reference },
         })
     }
 
-    /// Runs every kernel before the first wait on the ring, since a first launch would stall behind one. It also
-    /// finds how many frames the explicit path should take at once.
-    fn warm_up(&mut self) -> Outcome {
-        self.time_resident(Path::Implicit, 3 * SLOTS)?;
+    /// Gives each path its fastest setting. That also runs every kernel before the first wait on the ring, behind
+    /// which a first launch would stall.
+    fn tune(&mut self) -> Outcome {
+        self.keep_fastest(Path::Implicit, 0..self.layer.candidates.len(), |layer, index| layer.chosen = index)?;
         let frames = self.passes.batch.frames;
-        let mut best = (f64::INFINITY, frames);
-        for at_once in (0..=frames.next_power_of_two().ilog2()).map(|power| frames.min(1 << power)) {
-            self.layer.explicit.frames_at_once = at_once;
-            let time = self.time_resident(Path::Explicit, 3 * SLOTS)?;
+        let counts = (0..=frames.next_power_of_two().ilog2()).map(|power| frames.min(1 << power));
+        self.keep_fastest(Path::Explicit, counts, |layer, count| layer.explicit.frames_at_once = count)
+    }
+
+    fn keep_fastest(
+        &mut self,
+        path: Path,
+        settings: impl Iterator<Item = usize>,
+        apply: fn(&mut Layer, usize),
+    ) -> Outcome {
+        let mut best = (f64::INFINITY, 0);
+        for setting in settings {
+            apply(&mut self.layer, setting);
+            let times = (0..3).map(|_| self.time_resident(path, 4 * SLOTS));
+            let time = median(times.collect::<Outcome<_>>()?);
             if time < best.0 {
-                best = (time, at_once);
+                best = (time, setting);
             }
         }
-        self.layer.explicit.frames_at_once = best.1;
+        apply(&mut self.layer, best.1);
         Ok(())
     }
 

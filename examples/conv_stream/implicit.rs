@@ -8,18 +8,8 @@ use half::f16;
 
 use crate::common::{Device, Outcome};
 use crate::errand::{self, Errand};
-use crate::shape::{Batch, Shape, TAPS};
-
-// As in wgmma.cu.
-const THREADS: u32 = 256;
-const TILE_SIDE: usize = 16;
-const CHUNK_CHANNELS: usize = 16;
-const TILE_CHANNEL_CHOICES: [usize; 2] = [160, 64];
-
-/// A fourth would leave no shared memory for the producer's block.
-const STAGES: usize = 3;
-const SM_SHARED_BYTES: u32 = 228 << 10;
-const LARGEST_CLUSTER: usize = 8;
+use crate::shape::{Batch, Shape};
+use crate::tiling::Tiling;
 
 pub struct Implicit {
     pub name: String,
@@ -30,11 +20,20 @@ pub struct Implicit {
 }
 
 impl Implicit {
-    pub fn new(device: &Device, batch: Batch, weights: &[f16], is_portable: bool) -> Outcome<Self> {
-        match TILE_CHANNEL_CHOICES.into_iter().find(|&tile| batch.shape.channels.is_multiple_of(tile)) {
-            Some(tile) if !is_portable && device.capability()? == 90 => Self::for_hopper(device, batch, weights, tile),
-            _ => Self::portable(device, batch, weights),
+    /// The kernels worth timing for this batch: at least one.
+    pub fn candidates(device: &Device, batch: Batch, weights: &[f16], is_portable: bool) -> Outcome<Vec<Self>> {
+        let mut candidates = Vec::new();
+        if !is_portable && device.capability()? == 90 {
+            let sms =
+                device.stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+            for tiling in Tiling::all(batch, sms as usize) {
+                candidates.push(Self::for_hopper(device, batch.shape, weights, tiling)?);
+            }
         }
+        if candidates.is_empty() {
+            candidates.push(Self::portable(device, batch, weights)?);
+        }
+        Ok(candidates)
     }
 
     fn portable(device: &Device, Batch { shape, frames }: Batch, weights: &[f16]) -> Outcome<Self> {
@@ -45,43 +44,22 @@ impl Implicit {
         Ok(Self { name: "mma.sync".into(), stream, kernel, launch, weights })
     }
 
-    /// Where there are fewer tiles than SMs, a cluster of blocks splits each tile's input channels. It takes the
-    /// largest split whose clusters all run at once.
-    fn for_hopper(device: &Device, batch: Batch, weights: &[f16], tile_channels: usize) -> Outcome<Self> {
-        let (shape, stream) = (batch.shape, device.stream.clone());
-        let tiles = batch.values() / (TILE_SIDE.pow(2) * tile_channels);
-        let sms = stream.context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        let stage_bytes = (TAPS * tile_channels + (TILE_SIDE + 2).pow(2)) * CHUNK_CHANNELS * 2;
-        let shared_mem_bytes = (STAGES * (stage_bytes + size_of::<u64>())) as u32;
-
-        // Blocks that wait for an SM would hold up the producer's grid, so launch only as many as fit at once, with
-        // the errand's. Of those, take the fewest that finish as soon.
-        let room = sms * (SM_SHARED_BYTES / shared_mem_bytes) as usize - 1;
-        let workers = tiles.div_ceil(tiles.div_ceil(room));
-
-        let mut split = (sms / (tiles + 1)).clamp(1, LARGEST_CLUSTER.min(shape.channels / CHUNK_CHANNELS));
+    /// Lowers the split until all the clusters fit at once, which depends on how this GPU groups its SMs.
+    fn for_hopper(device: &Device, shape: Shape, weights: &[f16], mut tiling: Tiling) -> Outcome<Self> {
+        let stream = device.stream.clone();
         loop {
-            let tuning = [
-                ("TILES", tiles),
-                ("WORKERS", workers),
-                ("TILE_CHANNELS", tile_channels),
-                ("STAGES", STAGES),
-                ("SPLIT", split),
-            ];
-            let mut defines = shape.defines();
-            defines.extend(tuning.map(|(name, value)| format!("-D{name}={value}")));
+            let (defines, launch) = ([shape.defines(), tiling.defines()].concat(), tiling.launch());
             let kernel = errand::compile(device, include_str!("wgmma.cu"), &defines)?.load_function("convolve")?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            kernel.set_attribute(limit, shared_mem_bytes as i32)?;
+            kernel.set_attribute(limit, launch.shared_mem_bytes as i32)?;
             kernel.set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
-            let grid_dim = (((workers + 1) * split) as u32, 1, 1);
-            let launch = LaunchConfig { grid_dim, block_dim: (THREADS, 1, 1), shared_mem_bytes };
-            if split == 1 || kernel.occupancy_max_active_clusters(launch, &stream)? as usize > tiles {
-                let name = if split == 1 { "wgmma".into() } else { format!("wgmma, split {split}") };
-                let weights = stream.clone_htod(&pack(shape, weights, tile_channels))?;
+            if tiling.split == 1 || kernel.occupancy_max_active_clusters(launch, &stream)? as usize >= tiling.clusters()
+            {
+                let name = format!("wgmma, {} wide, split {}", tiling.channels, tiling.split);
+                let weights = stream.clone_htod(&tiling.pack(shape, weights))?;
                 return Ok(Self { name, stream, kernel, launch, weights });
             }
-            split -= 1;
+            tiling.split -= 1;
         }
     }
 
@@ -94,21 +72,4 @@ impl Implicit {
         unsafe { launch.arg(&input).arg(&self.weights).arg(output).arg(&errand).launch(self.launch) }?;
         Ok(())
     }
-}
-
-/// Lays the weights out as the stages hold them: `[tile][chunk][tap][half of the chunk][column][8 input channels]`.
-fn pack(shape: Shape, weights: &[f16], tile_channels: usize) -> Vec<f16> {
-    // Of each 32 columns a thread holds four pairs, 8 apart. This order makes them 8 adjacent channels.
-    let channel_in = |column: usize| column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
-    let mut packed = Vec::with_capacity(weights.len());
-    for tile in weights.chunks(tile_channels * shape.depth()) {
-        for chunk in (0..shape.channels).step_by(CHUNK_CHANNELS) {
-            for term in (0..TAPS).flat_map(|tap| [0, 8].map(|half| tap * shape.channels + chunk + half)) {
-                for column in 0..tile_channels {
-                    packed.extend_from_slice(&tile[channel_in(column) * shape.depth() + term..][..8]);
-                }
-            }
-        }
-    }
-    packed
 }

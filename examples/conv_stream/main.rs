@@ -17,6 +17,7 @@ mod producer;
 mod reference;
 mod report;
 mod shape;
+mod tiling;
 
 use std::process::ExitCode;
 

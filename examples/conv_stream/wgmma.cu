@@ -37,11 +37,11 @@ INLINE u64 descriptor(u32 address, u32 depth_stride, u32 row_stride) {
   "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens \
   "8,%" #tens "9"
 #define THIRTY TEN() "," TEN(1) "," TEN(2)
+#define EIGHTY THIRTY "," TEN(3) "," TEN(4) "," TEN(5) "," TEN(6) "," TEN(7)
 
 INLINE void multiply_add(float (&sums)[SUMS], u64 pixels, u64 weights) {
 #if TILE_CHANNELS == 160
-  asm volatile("wgmma.mma_async.sync.aligned.m64n160k16.f32.f16.f16 {" THIRTY
-               "," TEN(3) "," TEN(4) "," TEN(5) "," TEN(6) "," TEN(7) "}, %80, %81, 1, 1, 1, 0, 0;"
+  asm volatile("wgmma.mma_async.sync.aligned.m64n160k16.f32.f16.f16 {" EIGHTY "}, %80, %81, 1, 1, 1, 0, 0;"
                : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64)
                : "l"(pixels), "l"(weights));
 #elif TILE_CHANNELS == 64
@@ -183,13 +183,16 @@ struct Loader {
   }
 };
 
-// The grid is WORKERS clusters and one more for the errand. With a split, each worker has one tile.
-extern "C" __global__ void __launch_bounds__(THREADS)
 #if SPLIT > 1
-    __cluster_dims__(SPLIT, 1, 1)
+#define CLUSTERED __cluster_dims__(SPLIT, 1, 1)
+#else
+#define CLUSTERED
 #endif
-        convolve(const unsigned short* input, const char* packed_weights, unsigned short* output,
-                 const __grid_constant__ Errand errand) {
+
+// The grid is WORKERS clusters and one more for the errand. With a split, each worker has one tile.
+extern "C" __global__ void __launch_bounds__(THREADS) CLUSTERED
+    convolve(const unsigned short* input, const char* packed_weights, unsigned short* output,
+             const __grid_constant__ Errand errand) {
   if (blockIdx.x >= WORKERS * SPLIT) {
     if (blockIdx.x % SPLIT == 0) release_and_wait(errand);
     return;
