@@ -39,9 +39,4 @@ __device__ __forceinline__ void publish_and_wait(const Errand& errand) {
 
 #ifdef ALONE
 extern "C" __global__ void errand_alone(const __grid_constant__ Errand errand) { ALONE(errand); }
-
-extern "C" __global__ void find_slots(warpring::RingConfig ring, u64* addresses) {
-  for (u32 slot = threadIdx.x; slot < ring.capacity; slot += blockDim.x)
-    addresses[slot] = u64(warpring::make_slot_view(ring, slot).data);
-}
 #endif

@@ -50,19 +50,18 @@ pub struct Errands {
 
 impl Errands {
     pub fn of_producer(device: &Device, tx: &KernelProducer) -> Outcome<Self> {
-        Self::new(device, tx.config(), tx.info().slots(), "publish_and_wait")
+        let slots = (0..tx.info().slots() as u64).map(|slot| tx.slot_address(slot)).collect();
+        Self::new(device, tx.config(), slots, "publish_and_wait")
     }
 
     pub fn of_consumer(device: &Device, rx: &KernelConsumer) -> Outcome<Self> {
-        Self::new(device, rx.config(), rx.info().slots(), "release_and_wait")
+        let slots = (0..rx.info().slots() as u64).map(|slot| rx.slot_address(slot)).collect();
+        Self::new(device, rx.config(), slots, "release_and_wait")
     }
 
-    fn new(device: &Device, ring: RingConfig, slots: usize, steps: &str) -> Outcome<Self> {
+    fn new(device: &Device, ring: RingConfig, slots: Vec<u64>, steps: &str) -> Outcome<Self> {
         let (module, stream) = (compile(device, "", &[format!("-DALONE={steps}")])?, device.stream.clone());
-        let (find_slots, mut slots) = (module.load_function("find_slots")?, stream.alloc_zeros::<u64>(slots)?);
-        // SAFETY: those are the kernel's parameters, with an address for each of the ring's slots.
-        unsafe { stream.launch_builder(&find_slots).arg(&ring).arg(&mut slots).launch(TWO_WARPS) }?;
-        Ok(Self { ring, slots: stream.clone_dtoh(&slots)?, alone: module.load_function("errand_alone")?, stream })
+        Ok(Self { ring, slots, alone: module.load_function("errand_alone")?, stream })
     }
 
     /// Gives `enqueue` the slot of `message`, and an errand for one of its kernels. A pass's first wait and last

@@ -235,7 +235,24 @@ def test_processes_with_different_folders_of_names_are_on_different_machines(tmp
 
 @on_ranks(2)
 def test_a_saved_tensor_may_be_reduced_and_received_as_with_the_other_backends(rank):
-    saved = torch.ones(2, requires_grad=True).exp()
+    saved = torch.ones(2, 2, requires_grad=True).exp()
     dist.all_reduce(saved.detach())
+    dist.broadcast(saved.detach().t(), 0)
     dist.recv(saved.detach(), 0) if rank else dist.send(saved.detach(), 1)
     saved.sum().backward()
+
+
+@on_ranks(2, "ab")
+def test_averages_do_not_wrap_and_a_nan_wins(rank, device):
+    dist.all_reduce(small := torch.tensor([100], dtype=torch.int8, device=device), dist.ReduceOp.AVG)
+    dist.all_reduce(most := torch.tensor([torch.nan, 1.0, 2.0], device=device).roll(rank), dist.ReduceOp.MAX)
+    assert small.item() == 100 and most.isnan().tolist() == [True, True, False] and most[2] == 2
+
+
+@on_ranks(2)
+def test_the_group_s_short_forms_work_and_rows_are_not_cut(rank):
+    dist.group.WORLD.allreduce(total := torch.ones(3)).wait()
+    dist.group.WORLD.allreduce([most := torch.tensor([rank])], dist.ReduceOp.MAX).wait()
+    assert total.tolist() == [2] * 3 and most.item() == 1
+    with pytest.raises(ValueError, match="3 rows do not divide"):
+        dist.all_to_all_single(torch.zeros(3, 2), torch.zeros(3, 2))

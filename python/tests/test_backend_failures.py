@@ -167,3 +167,18 @@ def test_a_completed_send_outlives_its_process(tmp_path, method):
             torch.multiprocessing.start_processes(main, nprocs=2, start_method="{method}")
     """
     assert "got 7" in run_script(tmp_path, [], source)
+
+
+@pytest.mark.parametrize("odd", ["all_to_all", "scatter", "root", "reduce_scatter"])
+@on_ranks(2, "ab")
+def test_calls_that_move_the_same_bytes_do_not_pass_for_each_other(rank, odd):
+    one, pair = torch.ones(2), [torch.ones(2), torch.ones(2)]
+    calls = {
+        "all_to_all": [lambda: dist.all_gather(pair, one), lambda: dist.all_to_all(pair, [one, one])],
+        "scatter": [lambda: dist.gather(one, pair, 0), lambda: dist.scatter(one, pair, 1)],
+        "root": [lambda: dist.reduce(one, 1), lambda: dist.reduce(one, 0)],
+        "reduce_scatter": [lambda: dist.all_reduce(torch.ones(4)), lambda: dist.reduce_scatter(one, pair)],
+    }
+    with pytest.raises(warpring.Mismatch, match=odd.replace("root", "reduce")):
+        calls[odd][rank]()
+    meet("raised")

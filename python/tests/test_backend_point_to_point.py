@@ -88,7 +88,7 @@ def test_a_rank_sends_to_itself(device):
     same(tensor, values(0, 3, device))
 
 
-@on_ranks(2)
+@on_ranks(2, "ab")
 def test_a_wrong_receive_fails_alone(rank, device):
     if rank == 0:
         for length in (4, 5, 6):

@@ -10,7 +10,7 @@ from ._channel import Channel
 from ._end import Name, ordinal_of, whole_number
 from ._native import Links, address_of
 from ._values.kinds import CONVERTERS
-from ._values.leaf import CODES, ITEM_BYTES, Leaf
+from ._values.leaf import CODES, ITEM_BYTES, TORCH, Leaf
 from ._values.streams import Streams
 
 Op = Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
@@ -19,6 +19,7 @@ Counts = Sequence[int] | None
 # In the order of the Rust crate's `Kind`.
 _BARRIER, _BROADCAST, _ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _ALL_GATHER, _GATHER, _SCATTER = range(8)
 _ALL_TO_ALL, _REDUCE_SCATTER_PARTS = 8, 9
+_LIST_FORMS = {"all_to_all": _ALL_TO_ALL, "all_gather": 10, "gather": 11, "scatter": 12}
 _REDUCING = (_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _REDUCE_SCATTER_PARTS)
 
 
@@ -140,7 +141,13 @@ class Group:
 
     def all_to_all_parts(self, outputs: Sequence[Any], inputs: Sequence[Any], *, timeout: float | None = None) -> None:
         """`inputs[r]` goes to rank r, and `outputs[r]` comes from it. None is an empty part."""
-        self._run(_ALL_TO_ALL, self._by_rank(outputs), self._by_rank(inputs), timeout)
+        self._exchange("all_to_all", 0, outputs, inputs, timeout)
+
+    def _exchange(
+        self, call: str, root: int, outputs: Sequence[Any], inputs: Sequence[Any], timeout: float | None
+    ) -> None:
+        """For the backend's list forms, which all move so but must not pass for each other."""
+        self._run(_LIST_FORMS[call], self._by_rank(outputs), self._by_rank(inputs), timeout, root=root)
 
     def check(self) -> None:
         """Raises the first failure of a collective so far."""
@@ -194,6 +201,9 @@ class Group:
         if not convert:
             raise TypeError(f"a collective takes an array or a tensor, not a {type(value).__name__}")
         leaf = convert(value, gpu, is_target)
+        if leaf.write_back and leaf.kind == TORCH:
+            # Autograd does not see a collective's write to a dense tensor, so it must not see this one.
+            leaf = convert(value.data, gpu, is_target)
         if leaf.is_on_gpu != (gpu >= 0):
             raise ValueError(f"this group is on {self.device}, and the {type(value).__name__} is in host memory")
         if type(leaf.part) is not tuple:

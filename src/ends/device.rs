@@ -136,6 +136,10 @@ impl DeviceEnd {
         RingConfig { flags: self.config.flags | if quiet { layout::PEER_QUIET } else { 0 }, ..self.config }
     }
 
+    pub fn slot_address(&self, position: u64) -> u64 {
+        self.config.data + position % u64::from(self.config.capacity) * self.config.slot_stride
+    }
+
     /// The cursor as the last finished kernel left it.
     pub fn read_state(&self) -> Result<EndState> {
         let mut state = EndState::zeroed();

@@ -30,6 +30,12 @@ macro_rules! kernel_end {
                 self.0.current_config()
             }
 
+            /// The device address of a position's slot, for kernels that take a plain pointer. Touch it only
+            /// between that position's wait and its publish or release.
+            pub fn slot_address(&self, position: u64) -> u64 {
+                self.0.slot_address(position)
+            }
+
             /// The ring's name, geometry and memory.
             pub fn info(&self) -> &RingInfo {
                 &self.0.owner().memory().info

@@ -18,11 +18,15 @@ pub enum Kind {
     Scatter,
     AllToAll,
     UnevenReduceScatter,
+    // These move as an all-to-all does, and differ only in what a rank says that it called.
+    AllGatherList,
+    GatherList,
+    ScatterList,
 }
 
 impl Kind {
     #[allow(missing_docs)]
-    pub const ALL: [(Self, &str); 10] = [
+    pub const ALL: [(Self, &str); 13] = [
         (Self::Barrier, "barrier"),
         (Self::Broadcast, "broadcast"),
         (Self::AllReduce, "all_reduce"),
@@ -33,6 +37,9 @@ impl Kind {
         (Self::Scatter, "scatter"),
         (Self::AllToAll, "all_to_all"),
         (Self::UnevenReduceScatter, "reduce_scatter_parts"),
+        (Self::AllGatherList, "all_gather into a list"),
+        (Self::GatherList, "gather into a list"),
+        (Self::ScatterList, "scatter from a list"),
     ];
 
     pub(super) fn name(self) -> &'static str {
@@ -44,7 +51,14 @@ impl Kind {
     }
 
     pub(super) fn has_root(self) -> bool {
-        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+        matches!(
+            self,
+            Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter | Self::GatherList | Self::ScatterList
+        )
+    }
+
+    pub(super) fn is_all_to_all(self) -> bool {
+        matches!(self, Self::AllToAll | Self::AllGatherList | Self::GatherList | Self::ScatterList)
     }
 }
 

@@ -119,7 +119,9 @@ impl Collective<'_> {
             Kind::AllGather => ([input; _], outputs()?, Some(input.len)),
             Kind::Gather => (root_only(input), if is_root { outputs()? } else { none }, Some(input.len)),
             Kind::Scatter => (if is_root { inputs()? } else { none }, root_only(output), Some(output.len)),
-            Kind::AllToAll => (inputs()?, outputs()?, None),
+            Kind::AllToAll | Kind::AllGatherList | Kind::GatherList | Kind::ScatterList => {
+                (inputs()?, outputs()?, None)
+            }
         };
         let (from, to) = (sends[rank], receives[rank]);
         if from.len != to.len {
@@ -130,7 +132,7 @@ impl Collective<'_> {
         }
         // A piece is written only after the same piece of this rank's own part has been read.
         let clashes = |(read, written): (Span, Span)| {
-            read.overlaps(written) && (kind == Kind::AllToAll || (read, written) != (from, to) || from != to)
+            read.overlaps(written) && (kind.is_all_to_all() || (read, written) != (from, to) || from != to)
         };
         if sends[..size].iter().any(|&read| receives[..size].iter().any(|&written| clashes((read, written)))) {
             return Err(Error::invalid("the input and the output overlap, other than by this rank's own part"));
@@ -167,7 +169,7 @@ impl Collective<'_> {
     }
 
     fn parts(&self, what: &str, spans: &[Span], size: usize) -> Result<Parts> {
-        let may_differ = matches!(self.kind, Kind::AllToAll | Kind::UnevenReduceScatter);
+        let may_differ = self.kind.is_all_to_all() || self.kind == Kind::UnevenReduceScatter;
         match *spans {
             [whole] if whole.len.is_multiple_of(size * self.dtype.size()) => {
                 Ok(from_fn(|peer| whole.cut(peer * (whole.len / size), whole.len / size)))

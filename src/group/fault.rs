@@ -1,7 +1,7 @@
 //! Why a group ended. A rank that fails leaves this record on each of its outbound rings before it gives
 //! up, so the others can follow the records back to the first cause.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -50,6 +50,15 @@ impl Fault {
             let earlier = page_of(self.culprit).and_then(Self::read).filter(|_| self.status == Status::PeerDied);
             let Some(earlier) = earlier else { break };
             (witness, self) = (self.culprit, earlier);
+        }
+        // A rank that left and gave no reason may have seen a death outside the collectives.
+        let has_died = |&rank: &usize| {
+            let is_gone = inbound(rank).is_some_and(|ring| ring.page(End::CONSUMER).peer_gone.load(Acquire) != 0);
+            is_gone && page_of(rank).is_some_and(|page| page.state.load(Relaxed) == 0)
+        };
+        let dead = [self.culprit].into_iter().chain(0..member.size).find(has_died);
+        if let (Some(dead), Status::Closed | Status::PeerDied | Status::Aborted) = (dead, self.status) {
+            (self.status, self.culprit) = (Status::PeerDied, dead);
         }
         let Self { culprit, expected, found, timeout, .. } = self;
         let (ring, peer) = (member.name.clone(), format!("rank {culprit}"));

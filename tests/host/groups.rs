@@ -72,3 +72,25 @@ fn a_join_that_cannot_work_says_why() {
     fails!(Group::join(&scene.name("g"), 0, 2, SHORT), TimedOut, "rank 1 of 2 to join");
     fails!(Group::join(&scene.name("g"), 1, 2, SHORT), TimedOut, "rank 0 of 2 to join");
 }
+
+#[test]
+fn a_death_is_named_before_a_rank_that_left_because_of_it() {
+    let scene = Scene::new();
+    let role = scene.role(|rank| {
+        let mut group = Rank::join(&scene.name("g"), rank.parse().unwrap(), 3, false);
+        say("joined");
+        if rank == "1" {
+            return fails!(group.call(Call::Recv(2), vec![0u8], &[]), PeerDied, "rank 2");
+        }
+        pause();
+    });
+    let (mut witness, mut victim) = (role.start(1), role.start(2));
+    let mut group = Group::join(&scene.name("g"), 0, 3, LONG).unwrap();
+    _ = (witness.hear(), victim.hear());
+    victim.kill();
+    witness.finish();
+    fails!(group.recv(2, &mut [0u8], LONG), PeerDied);
+    // The collectives' rings hang up a moment apart from that one.
+    std::thread::sleep(SHORT);
+    fails!(group.barrier(LONG), PeerDied, "rank 2 died");
+}

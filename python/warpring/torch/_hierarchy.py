@@ -30,6 +30,12 @@ class Hierarchy:
         self._failure: Exception | None = None
         self._last_on_gpu: torch.cuda.Event | None = None
         self.everyone = Outer(PrefixStore("everyone", self._store), layout.rank, layout.size, timeout, use_nccl)
+        # A transfer's payload goes apart from its description, whose tag is the user's.
+        self.payloads = (
+            None
+            if inner.device != "cpu"
+            else Outer(PrefixStore("payloads", self._store), layout.rank, layout.size, timeout, False)
+        )
         self._leaders = None
         if inner.rank == 0:
             store, place = PrefixStore("leaders", self._store), layout.islands.index(layout.island)
@@ -52,23 +58,25 @@ class Hierarchy:
             if root not in island:
                 self._inner.broadcast(value, 0, timeout=timeout)
 
-    def all_reduce(self, value: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
+    def all_reduce(
+        self, value: Tensor, op: Op, *, scale: float | None, timeout: float, call: str = "all_reduce"
+    ) -> None:
         self.everyone.check_reduction(value, op)
         size = self._layout.size
-        with self._step(f"a reduction ({op}) of {_describe(value)}", timeout):
+        with self._step(f"{call} ({op}) of {_describe(value)}", timeout):
             if op != "avg":
                 self._all_reduce(value, op, scale, timeout)
             elif value.is_floating_point():
                 # Scaling first keeps a sum of 16-bit floats in range.
                 self._all_reduce(value, "sum", 1 / size, timeout)
             else:
-                self._all_reduce(value, "sum", None, timeout)
-                value.div_(size, rounding_mode=None if value.is_complex() else "trunc")
+                total = value.clone() if value.is_complex() else value.to(torch.int64, copy=True)
+                self._all_reduce(total, "sum", None, timeout)
+                value.data.copy_(total.div_(size, rounding_mode=None if value.is_complex() else "trunc"))
 
     def reduce(self, value: Tensor, root: int, op: Op, *, scale: float | None, timeout: float) -> None:
-        self.all_reduce(
-            value if root == self._layout.rank else value.detach().clone(), op, scale=scale, timeout=timeout
-        )
+        target = value if root == self._layout.rank else value.detach().clone()
+        self.all_reduce(target, op, scale=scale, timeout=timeout, call=f"reduce to rank {root}")
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
         self.reduce_scatter_parts(output, self._split(input, None), op, scale=scale, timeout=timeout)
@@ -79,17 +87,17 @@ class Hierarchy:
         rank = self._layout.rank
         _require_fit(output, inputs[rank], 1)
         whole = torch.cat([part.detach().reshape(-1) for part in inputs])
-        self.all_reduce(whole, op, scale=scale, timeout=timeout)
+        self.all_reduce(whole, op, scale=scale, timeout=timeout, call="reduce_scatter")
         fill(output, bytes_of(torch.split(whole, [part.numel() for part in inputs])[rank]))
 
-    def all_gather(self, output: Tensor, input: Tensor, *, timeout: float) -> None:
+    def all_gather(self, output: Tensor, input: Tensor, *, timeout: float, call: str = "all_gather") -> None:
         _require_fit(output, input, self._layout.size)
-        with self._step(f"a gather of {_describe(input)}", timeout):
+        with self._step(f"{call} of {_describe(input)}", timeout):
             self.everyone.all_gather(output, input, timeout)
 
     def gather(self, output: Tensor | None, input: Tensor, root: int, *, timeout: float) -> None:
-        size = self._layout.size
-        self.all_gather(input.new_empty(size * input.numel()) if output is None else output, input, timeout=timeout)
+        output = input.new_empty(self._layout.size * input.numel()) if output is None else output
+        self.all_gather(output, input, timeout=timeout, call=f"gather to rank {root}")
 
     def all_to_all(
         self,
@@ -101,14 +109,14 @@ class Hierarchy:
         timeout: float,
     ) -> None:
         dense = output.detach().contiguous()
-        self.all_to_all_parts(self._split(dense, output_counts), self._split(input, input_counts), timeout=timeout)
+        self._exchange("all_to_all", 0, self._split(dense, output_counts), self._split(input, input_counts), timeout)
         if not output.is_contiguous():
             fill(output, bytes_of(dense))
 
-    def all_to_all_parts(
-        self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], *, timeout: float
+    def _exchange(
+        self, call: str, root: int, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], timeout: float
     ) -> None:
-        with self._step("an exchange of parts", timeout):
+        with self._step(f"{call} with root {root}" if call in ("gather", "scatter") else call, timeout):
             self.everyone.exchange(list(outputs), list(inputs), self._device, timeout)
 
     def check(self) -> None:
@@ -165,7 +173,7 @@ class Hierarchy:
             self._inner.synchronize(timeout)
 
     def _close_engines(self, has_failed: bool) -> None:
-        for engine in filter(None, (self._leaders, self.everyone)):
+        for engine in filter(None, (self._leaders, self.everyone, self.payloads)):
             engine.close(has_failed)
 
     def _split(self, whole: Tensor, counts: list[int] | None) -> Sequence[Tensor]:

@@ -150,7 +150,7 @@ class Inbound:
         receive = self._postbox.claim(envelope)
         if receive is None:
             return self._postbox.stash(envelope, self._read_to_host(kind, nbytes))
-        if mismatch := self._postbox.mismatch(receive, envelope):
+        if mismatch := self._postbox.mismatch(receive.tensor, envelope):
             receive.finish(mismatch)
             self._read_to_host(kind, nbytes)
             return

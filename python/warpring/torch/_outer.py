@@ -48,22 +48,27 @@ class Outer:
         # Neither engine reduces 16-bit integers.
         staged = staged.int() if value.dtype is torch.int16 else staged
         options.reduceOp = _OPS[_OPS_ON_BOOLS.get(op, op) if value.dtype is torch.bool else op]
+        # The engines' min and max can lose a NaN.
+        is_nan = staged.isnan().to(torch.uint8) if op in ("min", "max") and value.is_floating_point() else None
         self._finish(lambda engine: engine.allreduce([staged], options), options, timeout)
+        if is_nan is not None:
+            self.all_reduce(is_nan, "max", timeout)
+            staged.data.masked_fill_(is_nan.bool(), torch.nan)
         if staged is not value:
-            value.detach().copy_(staged)
+            value.data.copy_(staged)
 
     def broadcast(self, value: torch.Tensor, root: int, is_root: bool, timeout: float) -> None:
         staged, options = self._staged(value), c10d.BroadcastOptions()
         options.rootRank = root
         self._finish(lambda engine: engine.broadcast([bytes_of(staged)], options), options, timeout)
         if staged is not value and not is_root:
-            value.detach().copy_(staged)
+            value.data.copy_(staged)
 
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, timeout: float) -> None:
         staged, sent, options = self._staged(output), bytes_of(self._staged(input)), c10d.AllgatherOptions()
         self._finish(lambda engine: engine._allgather_base(bytes_of(staged), sent, options), options, timeout)
         if staged is not output:
-            output.detach().copy_(staged)
+            output.data.copy_(staged)
 
     def exchange(
         self,

@@ -90,8 +90,11 @@ class PointToPoint:
             raise unsupported(call, "in a CUDA graph")
 
     def _remote(self, tensor: torch.Tensor, peer: int, tag: int, is_send: bool) -> Work:
-        assert isinstance(self._cpu.engine, Hierarchy)
-        return RemoteTransfer(self._cpu.engine.everyone, tensor, peer, tag, is_send, self._layout.describe(peer))
+        engine = self._cpu.engine
+        assert isinstance(engine, Hierarchy) and engine.payloads
+        transfer = RemoteTransfer(engine.everyone, engine.payloads, tensor, peer, self._layout.describe(peer))
+        transfer.send(tag) if is_send else transfer.recv(tag, functools.partial(self._postbox.mismatch, tensor))
+        return transfer
 
     def _watch(self, transfer: Transfer, waited: float) -> None:
         """The peer may itself be waiting for a rank that has died."""

@@ -115,8 +115,7 @@ class Postbox:
             else:
                 self._stash.append((envelope, data))
 
-    def mismatch(self, receive: Transfer, envelope: Envelope) -> Mismatch | None:
-        tensor = receive.tensor
+    def mismatch(self, tensor: torch.Tensor, envelope: Envelope) -> Mismatch | None:
         if (envelope.dtype_code, envelope.nbytes) == (DTYPE_CODES[tensor.dtype], tensor.nbytes):
             return None
         dtype = next((dtype for dtype, code in DTYPE_CODES.items() if code == envelope.dtype_code), "another dtype")
@@ -156,7 +155,7 @@ class Postbox:
 
     def _deliver(self, receive: Transfer, envelope: Envelope, data: torch.Tensor) -> None:
         def copy() -> None:
-            if mismatch := self.mismatch(receive, envelope):
+            if mismatch := self.mismatch(receive.tensor, envelope):
                 raise mismatch
             receive.wait_for_tensor()
             use_own_stream(receive.tensor.device)

@@ -1,6 +1,6 @@
 """PyTorch's calls, in the terms of a `Group`. Where releases name a method differently, it has each name."""
 
-# PyTorch declares each method with overloads that it never sends to a backend.
+# PyTorch declares each method with more overloads than its own functions use.
 # mypy: disable-error-code="override, assignment"
 
 import math
@@ -58,7 +58,12 @@ class ProcessGroup(dist.ProcessGroup):
         self._is_closed = False
         _exit.end_at_exit(self, lambda has_failed: self._close(_GRACE_AT_EXIT, has_failed))
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS) -> Work:
+        # DDP's `join` gives a bare tensor.
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
+            given, opts = opts, c10d.AllreduceOptions()
+            opts.reduceOp = given
         (tensor,), (op, scale) = tensors, _reduction(opts)
         return self._run(lambda group, limit: group.all_reduce(tensor, op, scale=scale, timeout=limit), tensors, opts)
 
@@ -80,7 +85,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return self._exchange([(parts, [input] * self._layout.size) for parts, input in pairs], opts)
+        return self._exchange("all_gather", 0, [(parts, [input] * self._layout.size) for parts, input in pairs], opts)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         # These outputs are listed by rank first.
@@ -120,7 +125,7 @@ class ProcessGroup(dist.ProcessGroup):
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         (input,), root = inputs, self._root(opts)
         coming = outputs[0] if root == self._layout.rank else [None] * self._layout.size
-        return self._exchange([(coming, self._only_at(root, input))], opts)
+        return self._exchange("gather", root, [(coming, self._only_at(root, input))], opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         root = self._root(opts)
@@ -130,15 +135,15 @@ class ProcessGroup(dist.ProcessGroup):
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS) -> Work:
         (output,), root = outputs, self._root(opts)
         going = inputs[0] if root == self._layout.rank else [None] * self._layout.size
-        return self._exchange([(self._only_at(root, output), going)], opts)
+        return self._exchange("scatter", root, [(self._only_at(root, output), going)], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
-        return self._exchange([(outputs, inputs)], opts)
+        return self._exchange("all_to_all", 0, [(outputs, inputs)], opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = _DEFAULTS
     ) -> Work:
-        coming, going = _counts(output, output_rows), _counts(input, input_rows)
+        coming, going = _counts(output, output_rows, self._layout.size), _counts(input, input_rows, self._layout.size)
         return self._run(
             lambda group, limit: group.all_to_all(output, input, coming, going, timeout=limit), [output], opts, [input]
         )
@@ -230,7 +235,7 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"this rank's collectives in this group are on {gpu.device}, not {first.device}")
         return self._noted(gpu.run(call, outputs, inputs, opts.asyncOp, timeout))
 
-    def _exchange(self, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
+    def _exchange(self, call: str, root: int, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
         """Each round has what comes from each rank and what goes to each, with None for nothing."""
         rounds = [(self._one_for_each_rank(coming), self._one_for_each_rank(going)) for coming, going in rounds]
         outputs = [part for coming, _ in rounds for part in coming if part is not None]
@@ -241,7 +246,7 @@ class ProcessGroup(dist.ProcessGroup):
             if coming[rank] is not None and going[rank] is not None and coming[rank].is_set_to(going[rank]):
                 coming[rank] = going[rank] = None
         return self._run(
-            lambda group, limit: [group.all_to_all_parts(*each, timeout=limit) for each in rounds],
+            lambda group, limit: [group._exchange(call, root, coming, going, limit) for coming, going in rounds],
             outputs,
             opts,
             inputs,
@@ -315,6 +320,8 @@ def _reduction(opts: Any) -> tuple[Op, float | None]:
     return "sum", float(reduction.__getstate__()[1])
 
 
-def _counts(tensor: Tensor, rows: list[int] | None) -> list[int] | None:
+def _counts(tensor: Tensor, rows: list[int] | None, size: int) -> list[int] | None:
     """PyTorch splits by rows, and a `Group` by elements."""
+    if not rows and tensor.dim() and len(tensor) % size:
+        raise ValueError(f"{len(tensor)} rows do not divide among {size} ranks")
     return [count * math.prod(tensor.shape[1:]) for count in rows] if rows else None

@@ -1,67 +1,77 @@
-"""Tensors between ranks of different islands, through Gloo and host memory."""
+"""Tensors between ranks of different islands, through Gloo and host memory.
 
+Gloo aborts the process on a receive that is too short. So a description goes first, under the user's tag, and names
+the tag under which the payload follows.
+"""
+
+import itertools
 import threading
-from datetime import timedelta
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.futures import Future
 
-from .. import Error
+from .. import Error, Mismatch
 from ._outer import Outer
+from ._postbox import DTYPE_CODES, Envelope
 from ._tensors import bytes_of, fill, is_dense
-from ._work import Tensors, ThreadWork, seconds_of
+from ._work import ThreadWork
+from ._worker import finish_own_stream, use_own_stream
+
+_payload_tags = itertools.count()
 
 
 class RemoteTransfer(ThreadWork):
-    """Gloo moves the bytes by itself, but says that it has done so only to a thread that waits."""
+    """Gloo says that it has moved the bytes only to a thread that waits, so each transfer has one."""
 
-    def __init__(self, outer: Outer, tensor: torch.Tensor, peer: int, tag: int, is_send: bool, who: str) -> None:
+    def __init__(self, descriptions: Outer, payloads: Outer, tensor: torch.Tensor, peer: int, who: str) -> None:
         super().__init__([tensor])
-        self._peer, self._who = peer, who
-        self._waiting = threading.Lock()
-        self._is_staged = not is_send and not (tensor.is_cpu and is_dense(tensor))
-        if self._is_staged:
-            self._data = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
-        else:
-            self._data = bytes_of(tensor).cpu()
-        try:
-            self._pending = (outer.send if is_send else outer.recv)(self._data, peer, tag)
-        except RuntimeError as error:
-            raise self._explain(error) from None
+        self._descriptions, self._payloads = descriptions, payloads
+        self._tensor, self._peer, self._who = tensor, peer, who
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._conclude(timeout)
-        return super().wait()
+    def send(self, tag: int) -> None:
+        data, payload_tag = bytes_of(self._tensor).cpu(), next(_payload_tags) % (1 << 31)
+        description = torch.tensor([payload_tag, DTYPE_CODES[self._tensor.dtype], len(data)], device="cpu")
+        pending = [
+            self._in_gloo(lambda: self._descriptions.send(description, self._peer, tag)),
+            self._in_gloo(lambda: self._payloads.send(data, self._peer, payload_tag)),
+        ]
+        self._finish_aside(lambda: [self._in_gloo(pending.pop(0).wait) for _ in range(2)])
 
-    def is_completed(self) -> bool:
-        if not super().is_completed() and not self._waiting.locked():
-            threading.Thread(target=self._conclude, args=(None,), name="warpring remote", daemon=True).start()
-        return super().is_completed()
+    def recv(self, tag: int, mismatch_of: Callable[[Envelope], Mismatch | None]) -> None:
+        tensor, description = self._tensor, torch.empty(3, dtype=torch.int64, device="cpu")
+        pending = [self._in_gloo(lambda: self._descriptions.recv(description, self._peer, tag))]
+        ready = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def get_future(self) -> Future[Tensors]:
-        self.is_completed()
-        return super().get_future()
+        def receive() -> None:
+            self._in_gloo(pending.pop().wait)
+            payload_tag, dtype_code, nbytes = description.tolist()
+            mismatch = mismatch_of(Envelope(self._peer, tag, dtype_code, nbytes))
+            is_direct = not mismatch and tensor.is_cpu and is_dense(tensor)
+            data = bytes_of(tensor) if is_direct else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            self._in_gloo(lambda: self._payloads.recv(data, self._peer, payload_tag).wait())
+            if mismatch:
+                raise mismatch
+            if ready:
+                ready.synchronize()
+            if not is_direct:
+                use_own_stream(tensor.device)
+                fill(tensor, data)
+                finish_own_stream(tensor.device)
+
+        self._finish_aside(receive)
 
     def _source_rank(self) -> int:
         return self._peer
 
     source_rank = _source_rank
 
-    def _conclude(self, timeout: timedelta | None) -> None:
-        def complete() -> None:
-            try:
-                self._pending.wait(timeout) if seconds_of(timeout) else self._pending.wait()
-            except RuntimeError as error:
-                raise self._explain(error) from None
-            finally:
-                self._pending = None
-            if self._is_staged:
-                fill(self._outputs[0], self._data)
+    def _finish_aside(self, action: Callable[[], object]) -> None:
+        threading.Thread(target=self.run, args=(action,), name="warpring remote", daemon=True).start()
 
-        with self._waiting:
-            if not self._done.is_set():
-                self.run(complete)
-
-    def _explain(self, error: RuntimeError) -> Exception:
-        kind = TimeoutError if "Timed out" in str(error) else Error
-        return kind(f"a transfer with {self._who} failed in Gloo: {error}")
+    def _in_gloo(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except RuntimeError as error:
+            kind = TimeoutError if "Timed out" in str(error) else Error
+            raise kind(f"a transfer with {self._who} failed in Gloo: {error}") from None

@@ -102,7 +102,7 @@ impl StreamConsumer {
             // SAFETY: that is the kernel's parameter.
             unsafe { queue.launch_thread(queue.launcher.kernels.borrow, &[argument(expected.label())]) }
         })?;
-        Ok(StreamLease { address: self.lane.slot_address(position), lane: Some(&mut self.lane), stream })
+        Ok(StreamLease { address: self.lane.end.slot_address(position), lane: Some(&mut self.lane), stream })
     }
 
     pub(super) fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {

@@ -100,11 +100,6 @@ impl Lane {
         Ok(self.cursor)
     }
 
-    pub fn slot_address(&self, position: u64) -> u64 {
-        let config = &self.end.config;
-        config.data + position % u64::from(config.capacity) * config.slot_stride
-    }
-
     /// Waits for the eager work. Every wait in it has a deadline.
     pub fn synchronize(&self) -> Result<()> {
         self.end.owner().refuse_forked()?;

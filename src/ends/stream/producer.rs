@@ -66,7 +66,7 @@ impl StreamProducer {
             // SAFETY: that is the kernel's parameter.
             unsafe { queue.launch_thread(queue.launcher.kernels.reserve, &[argument(&position)]) }
         })?;
-        Ok(StreamReservation { address: self.lane.slot_address(position), lane: &mut self.lane, stream, header })
+        Ok(StreamReservation { address: self.lane.end.slot_address(position), lane: &mut self.lane, stream, header })
     }
 
     /// How many consumers will see the next message.
