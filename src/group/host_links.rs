@@ -1,4 +1,8 @@
-//! Exchanges between CPU threads, over ordinary host rings. A piece is one message, tagged with its call.
+//! Exchanges between CPU threads. An empty message, tagged with its call, announces each piece.
+//!
+//! The piece lies in the slots of one of the pair's two rings, and the two ranks swap those every round.
+//! So a rank fills the buffer that it has just read, which is still in its own cache, and which the other
+//! rank leaves alone until the next message.
 
 use std::time::{Duration, Instant};
 
@@ -8,12 +12,14 @@ use super::exchange::{Collective, Exchange, Span};
 use super::fault::Fault;
 use super::mesh::{ByPeer, Member};
 use crate::layout::{End, Status};
+use crate::memory::RingMemory;
 use crate::protocol::peer_status;
-use crate::{Channel, Consumer, Error, Header, Lease, Producer, Result, RingSpec};
+use crate::{Channel, Consumer, Error, Header, Producer, Result, RingSpec};
 
-/// Two ranks are never more than a piece apart, so a send never waits. `benches/all_reduce.py` set the sizes.
-const SLOTS: usize = 4;
-const PIECE_BYTES: usize = 256 << 10;
+/// Two ranks are never more than a piece apart, so a send never waits.
+const SLOTS: usize = 2;
+/// `benches/all_reduce.py` set it.
+const PIECE_BYTES: usize = 128 << 10;
 const HALVE_FROM: usize = 32 << 10;
 const DIRECT_SLOTS: usize = 16;
 /// While it waits for one rank, it looks this often whether another has died.
@@ -22,6 +28,28 @@ const GLANCE: Duration = Duration::from_millis(25);
 struct Link {
     to: Producer,
     from: Consumer,
+    /// The addresses to fill and to read in this round.
+    buffers: [u64; 2],
+}
+
+impl Link {
+    fn new(channel: Channel) -> Result<Self> {
+        let (to, from) = channel.split();
+        let buffer = |ring: &RingMemory| {
+            let has_room = ring.info.slots() * ring.info.slot_bytes() >= PIECE_BYTES;
+            let start = ring.host_slot(0).filter(|_| has_room);
+            start
+                .map(|start| start as u64)
+                .ok_or_else(|| Error::corrupt(ring.info.name(), "a ring that holds no piece"))
+        };
+        Ok(Self { buffers: [buffer(to.owner().memory())?, buffer(from.owner().memory())?], to, from })
+    }
+
+    /// The call of the peer's next piece.
+    #[inline]
+    fn hear(&mut self, timeout: Duration) -> Result<Call> {
+        Ok(Call(self.from.recv_into(&mut [], timeout)?.tag().unwrap_or_default()))
+    }
 }
 
 #[allow(missing_docs)]
@@ -41,8 +69,8 @@ impl HostLinks {
     /// Returns each pair's own channel too.
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<(Self, Vec<Option<Channel>>)> {
         let member = Member::new(name, rank, size)?;
-        let channels = member.connect("all", RingSpec::new().slots(SLOTS).slot_bytes(PIECE_BYTES), timeout)?;
-        let links = channels.try_map(|channel| Ok(channel.split()).map(|(to, from)| Link { to, from }))?;
+        let channels = member.connect("all", RingSpec::new().slots(SLOTS).slot_bytes(PIECE_BYTES / SLOTS), timeout)?;
+        let links = channels.try_map(Link::new)?;
         let mut links = Self { member, links, scaled: Vec::new(), broken: None };
         let sizes = links.all_gather(size as u8, timeout)?;
         if let Some(peer) = sizes.iter().position(|&theirs| usize::from(theirs) != size) {
@@ -91,12 +119,11 @@ impl HostLinks {
     unsafe fn send(&mut self, exchange: &Exchange, piece: usize) -> Result<(), Stumble> {
         for peer in meeting(exchange, piece) {
             let from = exchange.sends[peer].cut(piece * PIECE_BYTES, PIECE_BYTES);
-            let header = Header::bytes(from.len).with_tag(exchange.calls[peer].0);
             let send = |link: &mut Link| {
-                let mut slot = link.to.reserve(header, Duration::ZERO)?;
-                // SAFETY: the caller vouches for the input, and the slot has its length.
-                unsafe { contribute(exchange, from, slot.as_mut_ptr() as u64) };
-                slot.publish()
+                // SAFETY: the caller vouches for the input, and the buffer holds a piece.
+                unsafe { contribute(exchange, from, link.buffers[0]) };
+                // FILLED: the piece, and the reads of the last, come before the message's stamp.
+                link.to.send_with(&Header::bytes(0).with_tag(exchange.calls[peer].0), &[], Duration::ZERO)
             };
             self.links.of(peer).and_then(send).map_err(|error| (peer, Err(error)))?;
         }
@@ -106,20 +133,20 @@ impl HostLinks {
     unsafe fn receive(&mut self, exchange: &Exchange, piece: usize, timeout: Duration) -> Result<(), Stumble> {
         let cut = |span: Span| span.cut(piece * PIECE_BYTES, PIECE_BYTES);
         let (own, output) = (cut(exchange.sends[exchange.rank]), cut(exchange.receives[exchange.rank]));
-        let (mut leases, mut sources): ([Option<Lease>; MOST_RANKS], _) =
-            (Default::default(), [own.address; MOST_RANKS]);
+        let mut sources = [own.address; MOST_RANKS];
         for peer in meeting(exchange, piece) {
-            let lease = self.borrow(peer, meeting(exchange, piece).filter(|&later| later > peer), timeout)?;
-            let (found, to) = (Call(lease.header().tag().unwrap_or_default()), cut(exchange.receives[peer]));
-            if found != exchange.expected[peer] || lease.len() != to.len {
+            let found = self.hear(peer, meeting(exchange, piece).filter(|&later| later > peer), timeout)?;
+            if found != exchange.expected[peer] {
                 return Err((peer, Ok(found)));
             }
-            sources[peer] = lease.as_ptr() as u64;
+            let link = self.links.of(peer).map_err(|error| (peer, Err(error)))?;
+            sources[peer] = link.buffers[1];
+            link.buffers.reverse();
             if exchange.reduction.is_none() {
-                // SAFETY: the caller vouches for the output, and the lease has its length.
+                let to = cut(exchange.receives[peer]);
+                // SAFETY: the caller vouches for the output, and the buffer holds a piece.
                 unsafe { copy(Span { address: sources[peer], len: to.len }, to.address) };
             }
-            leases[peer] = Some(lease);
         }
         let Some(reduction) = exchange.reduction else {
             // SAFETY: the caller vouches for both, and the plan gave them one length.
@@ -132,21 +159,21 @@ impl HostLinks {
             // SAFETY: the caller vouches for the input, and a piece fits.
             unsafe { contribute(exchange, own, sources[exchange.rank]) };
         }
-        // SAFETY: every rank takes part in a piece that has an output, with that length. Slots are aligned.
+        // SAFETY: every rank takes part in a piece that has an output, and buffers are aligned.
         unsafe { reduction.apply(&sources[..exchange.size], None, output) };
         Ok(())
     }
 
     #[inline]
-    fn borrow(&mut self, peer: usize, later: impl Iterator<Item = usize>, timeout: Duration) -> Result<Lease, Stumble> {
-        match self.links.of(peer).and_then(|link| link.from.borrow(timeout.min(GLANCE))) {
-            Err(Error::TimedOut { .. }) if timeout > GLANCE => self.borrow_patiently(peer, later.collect(), timeout),
-            lease => lease.map_err(|error| (peer, Err(error))),
+    fn hear(&mut self, peer: usize, later: impl Iterator<Item = usize>, timeout: Duration) -> Result<Call, Stumble> {
+        match self.links.of(peer).and_then(|link| link.hear(timeout.min(GLANCE))) {
+            Err(Error::TimedOut { .. }) if timeout > GLANCE => self.hear_patiently(peer, later.collect(), timeout),
+            heard => heard.map_err(|error| (peer, Err(error))),
         }
     }
 
     #[cold]
-    fn borrow_patiently(&mut self, peer: usize, later: Vec<usize>, timeout: Duration) -> Result<Lease, Stumble> {
+    fn hear_patiently(&mut self, peer: usize, later: Vec<usize>, timeout: Duration) -> Result<Call, Stumble> {
         let started = Instant::now();
         loop {
             for &other in &later {
@@ -157,9 +184,9 @@ impl HostLinks {
                 self.links.of(other).and_then(look).map_err(|error| (other, Err(error)))?;
             }
             let left = (timeout - GLANCE).saturating_sub(started.elapsed());
-            match self.links.of(peer).and_then(|link| link.from.borrow(left.min(GLANCE))) {
+            match self.links.of(peer).and_then(|link| link.hear(left.min(GLANCE))) {
                 Err(Error::TimedOut { .. }) if left > GLANCE => {}
-                lease => return lease.map_err(|error| (peer, Err(error))),
+                heard => return heard.map_err(|error| (peer, Err(error))),
             }
         }
     }
@@ -169,7 +196,7 @@ impl HostLinks {
     fn fail(&mut self, exchange: &Exchange, (culprit, found): Stumble, timeout: Duration) -> Error {
         let expected = exchange.expected[culprit];
         let status = match found {
-            Ok(found) if found != expected => Status::Mismatch,
+            Ok(_) => Status::Mismatch,
             Err(Error::Closed { .. }) => Status::Closed,
             Err(Error::PeerDied { .. }) => Status::PeerDied,
             Err(Error::TimedOut { .. }) => Status::TimedOut,

@@ -1,5 +1,6 @@
 //! loom's check of the rounds in cuda/kernels/meeting.cuh, for one lane of two ranks. It is a model of
-//! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings.
+//! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings. With `swaps`
+//! it has the two buffers of `host_links` instead.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
@@ -16,7 +17,7 @@ struct Slot {
 // SAFETY: loom reports every unordered access to a payload.
 unsafe impl Sync for Slot {}
 
-fn explore(slots: u32, store: Ordering, load: Ordering) {
+fn explore(slots: u32, swaps: bool, store: Ordering, load: Ordering) {
     loom::model(move || {
         let inboxes: Arc<[[Slot; 2]; 2]> = Arc::default();
         let rank = |rank: usize| {
@@ -24,14 +25,19 @@ fn explore(slots: u32, store: Ordering, load: Ordering) {
             move || {
                 for count in 1..=3 {
                     let [inbound, outbound] = [rank, 1 - rank].map(|owner| &inboxes[owner][(count % slots) as usize]);
+                    let [read, filled] = if swaps {
+                        [0, 1].map(|turn| &inboxes[(rank + turn + count as usize) % 2][0])
+                    } else {
+                        [inbound, outbound]
+                    };
                     // SAFETY: loom checks it.
-                    outbound.payload.with_mut(|payload| unsafe { *payload = count });
+                    filled.payload.with_mut(|payload| unsafe { *payload = count });
                     outbound.stamp.store(count, store);
                     while inbound.stamp.load(load) < count {
                         loom::thread::yield_now();
                     }
                     // SAFETY: loom checks it.
-                    assert_eq!(inbound.payload.with(|payload| unsafe { *payload }), count);
+                    assert_eq!(read.payload.with(|payload| unsafe { *payload }), count);
                 }
             }
         };
@@ -43,12 +49,13 @@ fn explore(slots: u32, store: Ordering, load: Ordering) {
 
 #[test]
 fn a_stamp_frees_the_slot_of_the_round_before() {
-    explore(2, Release, Acquire);
+    explore(2, false, Release, Acquire);
+    explore(2, true, Release, Acquire);
 }
 
 #[test]
 fn one_slot_or_a_weaker_stamp_is_a_race() {
     for (slots, store, load) in [(1, Release, Acquire), (2, Relaxed, Acquire), (2, Release, Relaxed)] {
-        assert!(std::panic::catch_unwind(|| explore(slots, store, load)).is_err(), "{slots} {store:?} {load:?}");
+        assert!(std::panic::catch_unwind(|| explore(slots, false, store, load)).is_err(), "{slots} {store:?} {load:?}");
     }
 }
