@@ -12,7 +12,7 @@ pub(crate) use config::{BROADCAST, EndState, PEER_QUIET, Status};
 pub(crate) use geometry::Geometry;
 pub(crate) use page::*;
 
-/// Raise it with any change to this module or to the handshake.
+/// Raise it with any change to this module, to the handshake or to a group's rounds.
 pub(crate) const LAYOUT_VERSION: u32 = 1;
 
 /// Which end of a ring: the producer, or the consumer in one seat.
