@@ -100,7 +100,7 @@ impl Inbox {
             if let Some(index) = self.posted.iter().position(|posted| !posted.is_on_gpu()) {
                 let ring = self.posted[index].attach()?;
                 self.posted.swap_remove(index);
-                self.sleepers.add(ring.attachment());
+                self.sleepers.add(&ring.owner().attachment);
                 self.rings.push(ring);
             } else if let Some(posted) = self.mailbox.collect()? {
                 self.posted.push(posted);

@@ -102,11 +102,11 @@ pub unsafe fn run_on_stream(group: &mut StreamGroup, stream: &RawStream, collect
 }
 
 pub fn producer_keeper(end: &Producer) -> Keeper {
-    end.attachment().memory.mapping.clone()
+    end.owner().attachment.memory.mapping.clone()
 }
 
 pub fn consumer_keeper(end: &Consumer) -> Keeper {
-    end.attachment().memory.mapping.clone()
+    end.owner().attachment.memory.mapping.clone()
 }
 
 /// The GPU that holds a ring, as this process numbers it.

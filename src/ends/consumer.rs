@@ -193,11 +193,6 @@ impl Consumer {
     }
 
     #[cfg(feature = "bindings")]
-    pub(crate) fn attachment(&self) -> &Shared {
-        &self.cpu.owner.attachment
-    }
-
-    #[cfg(feature = "bindings")]
     pub(crate) fn peek_payload(&mut self, to: &mut [u8], timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
         self.reader.peek_payload(self.memory(), to, timeout).map_err(|stop| self.fail(stop, false, timeout))

@@ -157,11 +157,6 @@ impl Producer {
         DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelProducer::new)
     }
 
-    #[cfg(feature = "bindings")]
-    pub(crate) fn attachment(&self) -> &Shared {
-        &self.cpu.owner.attachment
-    }
-
     #[inline]
     pub(crate) fn owner(&self) -> &super::owner::Owner {
         &self.cpu.owner
