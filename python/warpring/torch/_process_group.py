@@ -60,8 +60,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS) -> Work:
         # DDP's `join` gives a bare tensor.
-        tensors = tensors if isinstance(tensors, list) else [tensors]
-        if not hasattr(opts, "asyncOp"):
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
             given, opts = opts, c10d.AllreduceOptions()
             opts.reduceOp = given
         (tensor,), (op, scale) = tensors, _reduction(opts)
