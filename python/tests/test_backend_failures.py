@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from backend_ranks import meet, on_ranks, retire_ranks, settle  # noqa: F401
 
 import warpring
+from warpring.torch import _hierarchy
 
 
 def die():
@@ -87,6 +90,41 @@ def test_destroying_the_group_ends_transfers_that_nobody_wants(rank):
     for work in works:
         with pytest.raises(warpring.Closed):
             work.wait()
+
+
+def after_connecting(engine, action):
+    """Runs `action` once this rank has made the hierarchy's engine number `engine`. A leader's last is 3."""
+    made, make = [], _hierarchy.Outer
+
+    def make_and_act(*arguments):
+        outer = make(*arguments)
+        made.append(None)
+        if len(made) == engine:
+            action()
+        return outer
+
+    return mock.patch.object(_hierarchy, "Outer", make_and_act)
+
+
+@on_ranks("aba", "abc")
+def test_no_rank_can_leave_a_group_while_another_is_connecting(rank):
+    store = dist.distributed_c10d._get_default_store()
+
+    def finish_late():
+        time.sleep(0.3)
+        store.set("connected", "")
+
+    with after_connecting(3 if rank == 1 else None, finish_late):
+        group = dist.new_group()
+    assert store.check(["connected"])
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.kills
+@on_ranks("aba", killed=1)
+def test_a_death_while_connecting_fails_the_others(rank):
+    with after_connecting(3 if rank == 1 else None, die), pytest.raises(warpring.Error, match="Gloo failed"):
+        dist.new_group()
 
 
 @pytest.mark.kills

@@ -29,17 +29,17 @@ class Hierarchy:
         self._uses_nccl = use_nccl
         self._failure: Exception | None = None
         self._last_on_gpu: torch.cuda.Event | None = None
-        self.everyone = Outer(PrefixStore("everyone", self._store), layout.rank, layout.size, timeout, use_nccl)
-        # A transfer's payload goes apart from its description, whose tag is the user's.
-        self.payloads = (
-            None
-            if inner.device != "cpu"
-            else Outer(PrefixStore("payloads", self._store), layout.rank, layout.size, timeout, False)
-        )
-        self._leaders = None
-        if inner.rank == 0:
-            store, place = PrefixStore("leaders", self._store), layout.islands.index(layout.island)
-            self._leaders = Outer(store, place, len(layout.islands), timeout, use_nccl)
+        self._engines: list[Outer] = []
+        try:
+            self.everyone = self._connect("everyone", layout.rank, layout.size, timeout)
+            # A transfer's payload goes apart from its description, whose tag is the user's.
+            is_on_cpu = inner.device == "cpu"
+            self.payloads = self._connect("payloads", layout.rank, layout.size, timeout) if is_on_cpu else None
+            place = layout.islands.index(layout.island)
+            self._leaders = self._connect("leaders", place, len(layout.islands), timeout) if inner.rank == 0 else None
+            self.everyone.wait_until_all_are_connected(timeout)
+        except OuterError as error:
+            raise self._fail(error) from None
 
     def barrier(self, timeout: float) -> None:
         with self._step("barrier", timeout):
@@ -146,6 +146,10 @@ class Hierarchy:
         self._inner.abort()
         self._close_engines(True)
 
+    def _connect(self, purpose: str, rank: int, size: int, timeout: float) -> Outer:
+        self._engines.append(Outer(PrefixStore(purpose, self._store), rank, size, timeout, self._uses_nccl))
+        return self._engines[-1]
+
     def _all_reduce(self, value: Tensor, op: Op, scale: float | None, timeout: float) -> None:
         self._inner.reduce(value, 0, op, scale=scale, timeout=timeout)
         if self._leaders:
@@ -173,7 +177,7 @@ class Hierarchy:
             self._inner.synchronize(timeout)
 
     def _close_engines(self, has_failed: bool) -> None:
-        for engine in filter(None, (self._leaders, self.everyone, self.payloads)):
+        for engine in reversed(self._engines):
             engine.close(has_failed)
 
     def _split(self, whole: Tensor, counts: list[int] | None) -> Sequence[Tensor]:

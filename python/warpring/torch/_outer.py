@@ -29,13 +29,19 @@ class Outer:
 
     def __init__(self, store: c10d.Store, rank: int, size: int, timeout: float, use_nccl: bool) -> None:
         self._uses_nccl = use_nccl
-        self._engine: Any
+        limit = timedelta(seconds=timeout)
         if use_nccl:
             options = c10d.ProcessGroupNCCL.Options()
-            options._timeout = timedelta(seconds=timeout)
-            self._engine = c10d.ProcessGroupNCCL(store, rank, size, options)
+            options._timeout = limit
+            self._engine: Any = self._attempt(lambda: c10d.ProcessGroupNCCL(store, rank, size, options))
         else:
-            self._engine = c10d.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+            self._engine = self._attempt(lambda: c10d.ProcessGroupGloo(store, rank, size, limit))
+
+    def wait_until_all_are_connected(self, timeout: float) -> None:
+        """Gloo's constructor can return before a peer's, which fails if this rank then leaves. NCCL connects later."""
+        if not self._uses_nccl:
+            options = c10d.BarrierOptions()
+            self._finish(lambda engine: engine.barrier(options), options, timeout)
 
     def check_reduction(self, value: torch.Tensor, op: str) -> None:
         if self._uses_nccl and op in ("and", "or", "xor"):
@@ -111,11 +117,12 @@ class Outer:
 
     def _finish(self, start: Callable[[Any], Any], options: Any, timeout: float) -> None:
         options.timeout = timedelta(seconds=timeout)
+        self._attempt(lambda: start(self._open_engine()).wait())
+
+    def _attempt(self, call: Callable[[], Any]) -> Any:
         try:
-            start(self._open_engine()).wait()
+            return call()
         except RuntimeError as error:
             text = f"{'NCCL' if self._uses_nccl else 'Gloo'} failed: {error}"
-        else:
-            return
         # Raised out here, so that it does not hold the engine's frames, and with them its sockets.
         raise OuterError(text)
