@@ -11,6 +11,7 @@ use super::call::{Call, Kind};
 use super::exchange::{Collective, Exchange, Span};
 use super::fault::Fault;
 use super::mesh::{ByPeer, Member};
+use super::reduce::Refill;
 use crate::layout::{End, Status};
 use crate::memory::RingMemory;
 use crate::protocol::peer_status;
@@ -30,6 +31,8 @@ struct Link {
     from: Consumer,
     /// The addresses to fill and to read in this round.
     buffers: [u64; 2],
+    /// The last round's reduction has put this round's piece in place.
+    is_filled: bool,
 }
 
 impl Link {
@@ -42,7 +45,8 @@ impl Link {
                 .map(|start| start as u64)
                 .ok_or_else(|| Error::corrupt(ring.info.name(), "a ring that holds no piece"))
         };
-        Ok(Self { buffers: [buffer(to.owner().memory())?, buffer(from.owner().memory())?], to, from })
+        let buffers = [buffer(to.owner().memory())?, buffer(from.owner().memory())?];
+        Ok(Self { to, from, buffers, is_filled: false })
     }
 
     /// The call of the peer's next piece.
@@ -120,8 +124,10 @@ impl HostLinks {
         for peer in meeting(exchange, piece) {
             let from = exchange.sends[peer].cut(piece * PIECE_BYTES, PIECE_BYTES);
             let send = |link: &mut Link| {
-                // SAFETY: the caller vouches for the input, and the buffer holds a piece.
-                unsafe { contribute(exchange, from, link.buffers[0]) };
+                if !std::mem::take(&mut link.is_filled) {
+                    // SAFETY: the caller vouches for the input, and the buffer holds a piece.
+                    unsafe { contribute(exchange, from, link.buffers[0]) };
+                }
                 // FILLED: the piece, and the reads of the last, come before the message's stamp.
                 link.to.send_with(&Header::bytes(0).with_tag(exchange.calls[peer].0), &[], Duration::ZERO)
             };
@@ -134,6 +140,7 @@ impl HostLinks {
         let cut = |span: Span| span.cut(piece * PIECE_BYTES, PIECE_BYTES);
         let (own, output) = (cut(exchange.sends[exchange.rank]), cut(exchange.receives[exchange.rank]));
         let mut sources = [own.address; MOST_RANKS];
+        let (mut refills, mut refilled) = ([Refill::default(); MOST_RANKS], 0);
         for peer in meeting(exchange, piece) {
             let found = self.hear(peer, meeting(exchange, piece).filter(|&later| later > peer), timeout)?;
             if found != exchange.expected[peer] {
@@ -142,10 +149,18 @@ impl HostLinks {
             let link = self.links.of(peer).map_err(|error| (peer, Err(error)))?;
             sources[peer] = link.buffers[1];
             link.buffers.reverse();
-            if exchange.reduction.is_none() {
-                let to = cut(exchange.receives[peer]);
-                // SAFETY: the caller vouches for the output, and the buffer holds a piece.
-                unsafe { copy(Span { address: sources[peer], len: to.len }, to.address) };
+            let next = exchange.sends[peer].cut((piece + 1) * PIECE_BYTES, PIECE_BYTES);
+            match exchange.reduction {
+                None => {
+                    let to = cut(exchange.receives[peer]);
+                    // SAFETY: the caller vouches for the output, and the buffer holds a piece.
+                    unsafe { copy(Span { address: sources[peer], len: to.len }, to.address) };
+                }
+                Some(reduction) if reduction.factor().is_none() && [next.len, output.len] == [PIECE_BYTES; 2] => {
+                    refills[refilled] = Refill { from: next.address, to: sources[peer] };
+                    (refilled, link.is_filled) = (refilled + 1, true);
+                }
+                Some(_) => {}
             }
         }
         let Some(reduction) = exchange.reduction else {
@@ -159,8 +174,9 @@ impl HostLinks {
             // SAFETY: the caller vouches for the input, and a piece fits.
             unsafe { contribute(exchange, own, sources[exchange.rank]) };
         }
-        // SAFETY: every rank takes part in a piece that has an output, and buffers are aligned.
-        unsafe { reduction.apply(&sources[..exchange.size], None, output) };
+        // SAFETY: every rank takes part in a piece that has an output, and buffers are aligned. The plan lets
+        // this piece's output overlap only the same piece of an input, not the next.
+        unsafe { reduction.apply(&sources[..exchange.size], None, output, &refills[..refilled]) };
         Ok(())
     }
 
@@ -221,7 +237,7 @@ fn meeting(exchange: &Exchange, piece: usize) -> impl Iterator<Item = usize> {
 unsafe fn contribute(exchange: &Exchange, from: Span, to: u64) {
     match exchange.reduction.filter(|reduction| reduction.factor().is_some()) {
         // SAFETY: the caller's promise.
-        Some(scaling) => unsafe { scaling.apply(&[from.address], scaling.factor(), Span { address: to, ..from }) },
+        Some(scaling) => unsafe { scaling.apply(&[from.address], scaling.factor(), Span { address: to, ..from }, &[]) },
         // SAFETY: the caller's promise.
         None => unsafe { copy(from, to) },
     }

@@ -12,6 +12,36 @@ use crate::DType;
 
 /// Elements at a time. So few keep every rank's loads in flight together; `benches/all_reduce.py` set it.
 const BLOCK: usize = 32;
+/// How far a refill prefetches. The CPU's own prefetcher stops at each page's end.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 4 << 10;
+
+/// Overwrites the source at `to` as the reduction leaves it behind, so that the waits for main memory and for
+/// the other core's cache overlap.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Refill {
+    pub from: u64,
+    pub to: u64,
+}
+
+impl Refill {
+    /// # Safety
+    /// Both must hold `len` bytes from `at`, and must not overlap.
+    #[inline(always)]
+    unsafe fn copy(self, at: usize, len: usize) {
+        let (from, to) = ((self.from as *const u8).wrapping_add(at), (self.to as *mut u8).wrapping_add(at));
+        #[cfg(target_arch = "x86_64")]
+        for line in (AHEAD..AHEAD + len).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            for start in [from, to] {
+                // SAFETY: a prefetch may name any address.
+                unsafe { _mm_prefetch(start.wrapping_add(line).cast(), _MM_HINT_T0) };
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
+    }
+}
 
 /// An accumulator.
 trait Wide: Copy + Default {
@@ -141,8 +171,9 @@ impl Reduction {
     ///
     /// # Safety
     /// Each source must be readable for the output's length, and the output writable. All are aligned for
-    /// the dtype, and the output either is a source or overlaps none.
-    pub unsafe fn apply(&self, sources: &[u64], factor: Option<f64>, output: Span) {
+    /// the dtype, and the output either is a source or overlaps none. Each refill copies the output's length, and
+    /// neither of its sides overlaps the other or the output.
+    pub(super) unsafe fn apply(&self, sources: &[u64], factor: Option<f64>, output: Span, refills: &[Refill]) {
         let apply = match self.dtype {
             DType::F64 => apply::<f64>,
             DType::F32 => apply::<f32>,
@@ -158,25 +189,24 @@ impl Reduction {
             _ => apply::<u8>,
         };
         // SAFETY: the caller's promise.
-        unsafe { apply(self.op, sources, factor, output) }
+        unsafe { apply(self.op, sources, factor, output, refills) }
     }
 }
 
 /// # Safety
 /// As for `Reduction::apply`.
-unsafe fn apply<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span) {
+unsafe fn apply<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span, refills: &[Refill]) {
     let count = output.len / size_of::<T>();
     let whole = count / BLOCK * BLOCK;
+    let starts = (0..whole).step_by(BLOCK);
     // SAFETY: the caller's promise. The plain sum has a loop of its own, with no choice left in it.
     unsafe {
         match (op, factor) {
-            (Op::Sum, None) => {
-                (0..whole).step_by(BLOCK).for_each(|at| block::<T>(Op::Sum, sources, None, output, at, BLOCK))
-            }
-            _ => (0..whole).step_by(BLOCK).for_each(|at| block::<T>(op, sources, factor, output, at, BLOCK)),
+            (Op::Sum, None) => starts.for_each(|at| block::<T>(Op::Sum, sources, None, output, refills, at, BLOCK)),
+            _ => starts.for_each(|at| block::<T>(op, sources, factor, output, refills, at, BLOCK)),
         }
         if whole < count {
-            block::<T>(op, sources, factor, output, whole, count - whole);
+            block::<T>(op, sources, factor, output, refills, whole, count - whole);
         }
     }
 }
@@ -184,10 +214,18 @@ unsafe fn apply<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: S
 /// # Safety
 /// As for `Reduction::apply`, which must cover `len` elements from `at`.
 #[inline(always)]
-unsafe fn block<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: Span, at: usize, len: usize) {
+unsafe fn block<T: Item>(
+    op: Op,
+    sources: &[u64],
+    factor: Option<f64>,
+    output: Span,
+    refills: &[Refill],
+    at: usize,
+    len: usize,
+) {
     let (mut totals, mut spare) = ([T::Wide::default(); BLOCK], [T::Wide::default(); BLOCK]);
     let totals = &mut totals[..len];
-    // SAFETY: the caller's promise. No such slice is left when the output is written.
+    // SAFETY: the caller's promise. No such slice is left when anything is written.
     let items = |&address: &u64| unsafe { from_raw_parts((address as *const T).add(at), len) };
     T::widen(items(&sources[0]), totals);
     for source in &sources[1..] {
@@ -200,4 +238,8 @@ unsafe fn block<T: Item>(op: Op, sources: &[u64], factor: Option<f64>, output: S
     }
     // SAFETY: the caller's promise.
     T::narrow(totals, unsafe { from_raw_parts_mut((output.address as *mut T).add(at), len) });
+    for refill in refills {
+        // SAFETY: the caller's promise.
+        unsafe { refill.copy(at * size_of::<T>(), len * size_of::<T>()) };
+    }
 }

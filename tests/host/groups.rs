@@ -1,6 +1,6 @@
 //! Groups on the CPU.
 
-use warpring::Group;
+use warpring::{Group, Op};
 
 use crate::common::collectives::*;
 use crate::common::*;
@@ -22,6 +22,20 @@ fn every_operation_works_on_every_type() {
     on_every_rank(&[2, 3], false, |join| {
         let mut group = join();
         [5, 40_003].into_iter().for_each(|len| operations(&mut group, len));
+    });
+}
+
+#[test]
+fn a_reduction_of_many_pieces_keeps_each_in_its_place() {
+    on_every_rank(&[2, 3], false, |join| {
+        let mut group = join();
+        let (rank, size) = group.place();
+        // Whole pieces only, and then a short one too. The period divides no piece.
+        for len in [size << 18, (size << 18) + 33] {
+            let ramp = |times: usize| (0..len).map(|at| (at % 1021 * times) as u16).collect::<Vec<_>>();
+            group.expect(Call::AllReduce(Op::Sum), ramp(rank + 1), &[], &ramp(size * (size + 1) / 2));
+            group.expect(Call::AllReduce(Op::Max), ramp(rank + 1), &[], &ramp(size));
+        }
     });
 }
 
