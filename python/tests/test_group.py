@@ -78,6 +78,27 @@ def test_arrays_buffers_bools_and_complex_numbers_go():
     on_three_ranks(play)
 
 
+def test_all_reduce_takes_a_contiguous_tensor_as_it_reads():
+    def play(group):
+        # Only rank 0's memory differs from its values, so a reduction of the memory would be wrong.
+        is_odd = group.rank == 0
+        for value, expected in [
+            (torch.tensor([1 - 2j]).conj() if is_odd else torch.tensor([1 + 2j]), [3 + 6j]),
+            (torch.tensor([-2j]).conj().imag if is_odd else torch.tensor([2.0]), [6]),
+            (torch.arange(4.0)[2:], [6, 9]),
+            (torch.ones(1, requires_grad=True), [3]),
+            (torch.tensor(2), 6),
+            (torch.ones(0), []),
+        ]:
+            group.all_reduce(value)
+            assert value.tolist() == expected
+        for odd in torch.ones(2).to_sparse(), torch.ones(2, device="meta"):
+            with pytest.raises(TypeError, match="only dense"):
+                group.all_reduce(odd)
+
+    on_three_ranks(play)
+
+
 def test_a_bad_argument_names_itself_and_a_disagreement_names_the_rank():
     def play(group):
         ones = torch.ones(3)

@@ -3,13 +3,14 @@
 import itertools
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from ._channel import Channel
 from ._end import Name, ordinal_of, whole_number
 from ._native import Links, address_of
-from ._values.kinds import CONVERTERS
+from ._values.kinds import CONVERTERS, tensors
 from ._values.leaf import CODES, ITEM_BYTES, TORCH, Leaf
 from ._values.streams import Streams
 
@@ -89,6 +90,11 @@ class Group:
         self, value: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces every rank's value with the reduction. A sum may first multiply this rank's by `scale`."""
+        # A short call's time is nearly all Python's, so the commonest value skips the general conversion.
+        is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+        if is_tensor and self._streams.gpu < 0 and (code := tensors().bare_code(value)):
+            spans = [(value.data_ptr(), value.nbytes)]
+            return self._links.run((_ALL_REDUCE, code, op, scale, 0), spans, spans, 0, self._limit(timeout))
         self._run_in_place(_ALL_REDUCE, value, True, True, op, scale, 0, timeout)
 
     def reduce(

@@ -51,14 +51,18 @@ def leaf_of(tensor: torch.Tensor, gpu: int, is_target: bool) -> Leaf:
     return Leaf(TORCH, NAMES[dense.dtype], dense.shape, nbytes, part, dense, is_on_gpu, write_back)
 
 
+def bare_code(tensor: torch.Tensor) -> int | None:
+    """The dtype's code, if this tensor, of no subclass, lies in host memory just as it reads."""
+    is_strided = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    if is_strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return _CODES.get(tensor.dtype)
+    return None
+
+
 def bare_message(tensor: torch.Tensor) -> tuple[Any, list[Any]] | None:
     """A queue's short way, for a CPU tensor whose dtype, shape and memory are all there is to it."""
-    code, shape = _CODES.get(tensor.dtype), tensor.shape if not tensor.is_nested else None
-    if not (
-        code and tensor.is_cpu and shape is not None and len(shape) <= MOST_DIMS and tensor.layout is torch.strided
-    ):
-        return None
-    if not tensor.is_contiguous() or tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor):
+    code = bare_code(tensor)
+    if not code or len(shape := tensor.shape) > MOST_DIMS or tensor.requires_grad or vars(tensor):
         return None
     nbytes = tensor.nbytes
     return (TORCH, code, shape, nbytes, None), [(tensor.data_ptr(), nbytes, False)]

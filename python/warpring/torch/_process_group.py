@@ -28,8 +28,9 @@ Tensor = torch.Tensor
 _GRACE_AT_EXIT = 5.0
 # For a caller that gives no options: a sum, rooted at rank 0, asynchronous, with the group's timeout.
 _DEFAULTS = c10d.ReduceOptions()
+_SUM = dist.ReduceOp.SUM
 _OPS: dict[object, Op] = {
-    dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "avg", dist.ReduceOp.PRODUCT: "product", dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.AVG: "avg", dist.ReduceOp.PRODUCT: "product", dist.ReduceOp.MIN: "min",
     dist.ReduceOp.MAX: "max", dist.ReduceOp.BAND: "and", dist.ReduceOp.BOR: "or", dist.ReduceOp.BXOR: "xor",
 }  # fmt: skip
 
@@ -60,8 +61,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS) -> Work:
         # DDP's `join` gives a bare tensor.
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        if isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
+        tensors = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+        if type(opts) is not c10d.AllreduceOptions and isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
             given, opts = opts, c10d.AllreduceOptions()
             opts.reduceOp = given
         (tensor,), (op, scale) = tensors, _reduction(opts)
@@ -312,6 +313,9 @@ for _call in (
 
 def _reduction(opts: Any) -> tuple[Op, float | None]:
     reduction = opts.reduceOp
+    # Hashing an op takes microseconds in older releases.
+    if reduction == _SUM:
+        return "sum", None
     if op := _OPS.get(reduction.op):
         return op, None
     if reduction.op != dist.ReduceOp.PREMUL_SUM:
