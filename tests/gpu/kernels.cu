@@ -10,14 +10,14 @@ __device__ void dawdle(u64 nanoseconds) {
 extern "C" __global__ void delay(u64 nanoseconds) { dawdle(nanoseconds); }
 
 // One message of `count` floats that the blocks write together, doubled on the way in. Block 0 is late.
-extern "C" __global__ void scale_into_ring(RingConfig ring, const float* from, u64 count) {
+extern "C" __global__ void scale_into_ring(RingConfig ring, const float* from, u64 count, u64 late_ns) {
   const u64 first = load_cursor(ring), bytes = count * 4, slots = (bytes + ring.slot_bytes - 1) / ring.slot_bytes;
   const auto twice = [](void* to, const float* from, u64 bytes) {
     for (u32 at = threadIdx.x; at < bytes / 4; at += blockDim.x) ((float*)to)[at] = 2 * from[at];
   };
   for (u64 slot = blockIdx.x; slot < slots; slot += gridDim.x) {
     if (wait_for_credit<Block>(ring, first + slot) != Status::Ok) return;
-    if (blockIdx.x == 0) dawdle(300000);
+    if (blockIdx.x == 0) dawdle(late_ns);
     const u64 at = slot * ring.slot_bytes;
     copy_into_slot<Block>(make_slot_view(ring, first + slot), from + at / 4, min(ring.slot_bytes, bytes - at), twice);
     publish_slot<Block>(ring, first + slot, Header::bytes(bytes).with_dtype(DType::F32), first);

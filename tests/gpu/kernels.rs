@@ -18,12 +18,30 @@ fn blocks_that_finish_out_of_order_fuse_work_into_the_copy_bit_exactly() {
     for spec in [on_gpu().slots(8), small().slots(8), on_gpu().slots(8).broadcast()] {
         let (tx, rx) = ends(&Scene::new().name("r"), starting_at(spec, (1 << 32) - 50));
         let (tx, rx) = (tx.for_kernels(&tools.gpu).unwrap(), rx.for_kernels(&tools.gpu).unwrap());
-        scale.launch(&other, (5, 64), Some(tx.config()), &[from_address, 10_000]);
+        scale.launch(&other, (5, 64), Some(tx.config()), &[from_address, 10_000, 300_000]);
         add.launch(&tools.stream, (1, 96), Some(rx.config()), &[sums_address, 40_000u64.div_ceil(256)]);
         tools.stream.context().synchronize().unwrap();
         tx.check().and(rx.check()).unwrap();
     }
     assert!(tools.stream.clone_dtoh(&sums).unwrap().into_iter().eq(values.iter().map(|value| 1.0 + 6.0 * value)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_wrong_length_is_a_mismatch_even_if_the_first_slot_comes_last() {
+    let tools = tools();
+    let scale = UserKernels::new(&tools).get("scale_into_ring");
+    let (from, other) = (upload(&tools, 1024, 1), tools.stream.context().new_stream().unwrap());
+    for expected in [1008, 1001, 2048] {
+        let (tx, rx) = ends(&Scene::new().name("r"), on_gpu().slots(8));
+        let (tx, mut rx) = (tx.for_kernels(&tools.gpu).unwrap(), receiving(rx, &tools, Wait::Spin));
+        let mut buffer = tools.alloc(expected).unwrap();
+        tools.stream.synchronize().unwrap();
+        scale.launch(&other, (4, 64), Some(tx.config()), &[tools.address(&from), 256, 100_000_000]);
+        rx.recv_into(&tools.stream, &mut buffer).unwrap();
+        fails!(rx.synchronize(), Mismatch, expected, 1024);
+        other.synchronize().unwrap();
+    }
 }
 
 #[test]
