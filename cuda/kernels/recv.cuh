@@ -44,19 +44,21 @@ WARPRING_FN bool has_begun(const RingConfig& ring, u64 first) {
   return poll_slot(ring, first, arrival) || load_relaxed(make_slot_view(ring, first).gating) > first;
 }
 
-// Gives the team with the message's first piece time to fail first. Its slot may be the last to come.
-WARPRING_FN void await_verdict(const RingConfig& ring, const EndState& state) {
-  const u64 first = state.cursor;
-  fail(ring, wait_until(ring, first, [&] { return has_begun(ring, first); }), first, state.messages);
+// Gives the team with the message's first piece time to fail first, counted from when its slot comes.
+WARPRING_FN void await_verdict(const RingConfig& ring, u64 first) {
   const u64 started = clock_ns();
-  while (!load_relaxed(&ring.state->failed) && clock_ns() - started < 20 * CHECK_EVERY_NS) back_off();
+  for (u64 now = started, since = now; !load_relaxed(&ring.state->failed) && now - since < 20 * CHECK_EVERY_NS;) {
+    back_off();
+    now = clock_ns();
+    if (!has_begun(ring, first) && now - started < ring.timeout_ns) since = now;
+  }
 }
 
-// What a close means to a team that waits for a later slot of a message. It is orderly
+// What a close means to a team that waits for a later slot of the message at `first`. It is orderly
 // only if that message never began. If the message is just shorter, a mismatch is on its way.
-WARPRING_FN Status closed_before(const RingConfig& ring, const EndState& state) {
-  if (!has_begun(ring, state.cursor)) return Status::Closed;
-  await_verdict(ring, state);
+WARPRING_FN Status closed_before(const RingConfig& ring, u64 first) {
+  if (!has_begun(ring, first)) return Status::Closed;
+  await_verdict(ring, first);
   return Status::PeerDied;
 }
 
@@ -73,14 +75,14 @@ WARPRING_FN bool belongs(const RingConfig& ring, const Transfer& transfer, const
     return true;
   if (piece.at == 0 && first == position)
     return check_label(ring, position, state.messages, transfer.label, found) == Status::Ok;
-  if (piece.at != 0) await_verdict(ring, state);
+  if (piece.at != 0) await_verdict(ring, state.cursor);
   fail(ring, Status::Corrupt, position, state.messages);
   return false;
 }
 
 template <class Spans>
 WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, const Spans& spans) {
-  __shared__ int packet_lengths[4];
+  __shared__ int packet_lengths[MOST_TEAMS];
   int& packet_length = packet_lengths[threadIdx.y];
   u32 index = Team::index();
   Piece piece = piece_of<Spans>(ring, transfer, index);
@@ -100,7 +102,7 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
       const Status status = await_slot(ring, position, arrival);
       if (status == Status::Ok && arrival.is_packet)
         spill_packet(ring, position, arrival.packet), packet_length = arrival.packet.length;
-      return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state) : status;
+      return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state.cursor) : status;
     };
     // Reads of one host line queue up, so a team looks at a slot's cell only when it must.
     if (position != held && !team_waits(ring, state, position, wait)) return;

@@ -15,10 +15,17 @@ WARPRING_FN void refresh_credit(const RingConfig& ring, u64 credit, u64 wanted) 
   if (Team::rank() % 32 == 0) ring.state->credit = credit;
 }
 
+// Where the ends take turns, a send goes backwards. The end of a buffer that was just written is still
+// in L2, and the start of the message will be when the receiver gets there.
+template <class Spans>
+WARPRING_FN Piece piece_to_send(const RingConfig& ring, const Transfer& transfer, u32 index) {
+  return piece_of<Spans>(ring, transfer, !Spans::is_lean && transfer.parked ? transfer.pieces - 1 - index : index);
+}
+
 template <class Spans>
 WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, const Spans& spans) {
   u32 index = Team::index();
-  Piece piece = piece_of<Spans>(ring, transfer, index);
+  Piece piece = piece_to_send<Spans>(ring, transfer, index);
   const Header header = transfer.label.header;
   follow_last_kernel(transfer.overlaps);
   if (index >= transfer.pieces) return;
@@ -56,7 +63,7 @@ WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, co
     }
     index += Team::count();
     if (Spans::is_lean || index >= transfer.pieces) break;
-    piece = piece_of<Spans>(ring, transfer, index);
+    piece = piece_to_send<Spans>(ring, transfer, index);
   }
   if (owes_ring) ring_last(ring, transfer);
   if (is_doorman<Spans>(transfer)) rearm_producer(ring, state.cursor + transfer.resume);

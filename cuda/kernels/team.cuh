@@ -1,10 +1,13 @@
-// A team is one row of a block: `blockDim.x` threads that move one piece at a time. Small slots give
+// A team is one row of a block: `blockDim.x` threads that move one piece at a time. A long message gives
 // a block several teams, so that one copies while another waits for its fence.
 // A team's first thread waits and stamps; its second warp keeps the books meanwhile.
 #pragma once
 #include "../warpring.cuh"
 
 namespace warpring::detail {
+
+// In one block. src/ends/stream/plan.rs keeps to it.
+constexpr u32 MOST_TEAMS = 8;
 
 struct Team {
   static WARPRING_FN u32 rank() { return threadIdx.x; }

@@ -135,11 +135,13 @@ WARPRING_FN bool team_waits(const RingConfig& ring, const EndState& state, u64 p
   return Team::all(ok);
 }
 
+WARPRING_FN u32 last_team(const Transfer& transfer) { return min(Team::count(), transfer.pieces) - 1; }
+
 // Every thread calls it once its team has used the end's state. The last team to do so moves the
 // cursor, and the result is true in that team's bookkeeping warp.
 WARPRING_FN bool advance(const RingConfig& ring, const Transfer& transfer, const EndState& before) {
   if (!Team::is_bookkeeper()) return false;
-  const u32 others = min(Team::count(), transfer.pieces) - 1;
+  const u32 others = last_team(transfer);
   if (others && !Warp::share(Team::rank() == 32 && atomicInc((u32*)&ring.state->arrivals, others) == others))
     return false;
   if (Team::rank() == 32) {
@@ -158,10 +160,10 @@ WARPRING_FN void ring_last(const RingConfig& ring, const Transfer& transfer) {
     ring_doorbell(ring);
 }
 
-// The one thread of a launch that minds the doorbell.
+// The one thread of a launch that minds the doorbell. Its team has the fewest pieces.
 template <class Spans>
 WARPRING_FN bool is_doorman(const Transfer& transfer) {
-  return !Spans::is_lean && transfer.parked && Team::index() == 0 && Team::rank() == 32;
+  return !Spans::is_lean && transfer.parked && Team::index() == last_team(transfer) && Team::rank() == 32;
 }
 
 }  // namespace warpring::detail

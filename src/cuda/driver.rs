@@ -83,6 +83,26 @@ impl StreamHandle {
         unsafe { call!(cuLaunchHostFunc(self.0, Some(finish::<T>), value)).inspect_err(|_| finish::<T>(value)) }
     }
 
+    /// Stores `value` at `target`, then holds the stream until the 64-bit word at `awaited` is at least `level`.
+    /// The GPU gets through one batch sooner than two calls.
+    ///
+    /// # Safety
+    /// Both addresses must stay mapped until the stream has passed.
+    #[inline]
+    pub unsafe fn write_then_wait(self, target: u64, value: u32, awaited: u64, level: u64) -> Result<()> {
+        use sys::CUstreamBatchMemOpType::{CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_MEM_OP_WRITE_VALUE_32};
+        let [mut write, mut wait] = [sys::CUstreamBatchMemOpParams { pad: [0; 6] }; 2];
+        write.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+        write.writeValue.address = target;
+        write.writeValue.__bindgen_anon_1.value = value;
+        wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
+        wait.waitValue.address = awaited;
+        wait.waitValue.__bindgen_anon_1.value64 = level;
+        wait.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        // SAFETY: the caller's promise. The driver copies the batch, and runs it in order.
+        unsafe { call!(cuStreamBatchMemOp_v2(self.0, 2, [write, wait].as_mut_ptr(), 0)) }
+    }
+
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.0)) }

@@ -34,6 +34,28 @@ fn any_length_at_any_alignment_arrives_and_no_guard_byte_is_touched() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_long_message_arrives_whole_when_every_team_moves_several_pieces() {
+    let tools = tools();
+    let header = Header::tensor(DType::U8, &[3, 1_000_003]).unwrap();
+    for (slots, slot_bytes) in [(1024, 4800), (256, 16384), (64, 65536), (1, 4 << 20)] {
+        for wait in [Wait::Spin, Wait::Park] {
+            let (tx, rx) = ends(&Scene::new().name("r"), on_gpu().slots(slots).slot_bytes(slot_bytes));
+            let mut tx = tx.for_streams_with(&tools.gpu, options(wait).blocks(3)).unwrap();
+            let mut rx = rx.for_streams_with(&tools.gpu, options(wait).blocks(5)).unwrap();
+            // The later ones wrap round the ring.
+            for seed in 0..3 {
+                let mut buffer = tools.alloc(header.len()).unwrap();
+                tx.send_with(&tools.stream, &header, &[&upload(&tools, header.len(), seed)]).unwrap();
+                rx.recv_with(&tools.stream, &header, &mut [&mut buffer]).unwrap();
+                rx.synchronize().unwrap();
+                assert!(is_filled(&download(&tools, &buffer), seed), "{wait:?}, slots of {slot_bytes}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_whole_model_is_one_message() {
     let tools = tools();
     let lengths: Vec<_> =

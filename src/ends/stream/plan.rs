@@ -8,12 +8,17 @@ use crate::layout::{Geometry, Label};
 
 /// As many as fit a kernel's 4 KiB of arguments, so that gathering needs no allocation.
 const MOST_SPANS: usize = 192;
-/// What one block moves between two fences. The `stream-graph` benchmark set these three.
+/// What one team moves between two fences. The `stream-graph` benchmark set these three.
 const LARGEST_PIECE: usize = 64 << 10;
 const SMALLEST_PIECE: usize = 4 << 10;
 /// Teams that share a slot pay for an atomic, which is worth it only above this.
 const UNSHARED_BYTES: usize = 16 << 10;
-const MOST_TEAMS: usize = 4;
+/// `MOST_TEAMS` in the kernel. Each team stands still during its fence, so more of them hide more.
+const MOST_TEAMS: usize = 8;
+/// What one block works on at once. Twice as much measured slower.
+const MOST_BLOCK_BYTES: usize = 256 << 10;
+/// What a grid works on at once while its peer's runs too. The `bandwidth` benchmark set it.
+const MOST_SPINNING_BYTES: usize = 8 << 20;
 const MOST_THREADS: usize = 512;
 /// `DEPTH` in the kernel.
 const DEPTH: u64 = 4;
@@ -118,6 +123,13 @@ impl<'a> Plan<'a> {
         self.geometry.slot_bytes.div_ceil(self.piece_bytes) as u64
     }
 
+    /// More teams than this gain nothing. Ends that run together have half of the ring each.
+    #[inline]
+    fn pieces_at_once(&self) -> u64 {
+        let in_ring = self.geometry.capacity * self.pieces_per_slot();
+        if self.parked { in_ring } else { in_ring.div_ceil(2).min((MOST_SPINNING_BYTES / self.piece_bytes) as u64) }
+    }
+
     #[inline]
     fn launch(&self, begin: u64, end: u64) -> Launch {
         let (slot_bytes, piece_bytes) = (self.geometry.slot_bytes as u64, self.piece_bytes as u64);
@@ -141,8 +153,8 @@ impl<'a> Plan<'a> {
             label: *self.header.label(),
         };
         let blocks = self.blocks.min(transfer.pieces);
-        let teams = (transfer.pieces.div_ceil(blocks) as usize)
-            .min(LARGEST_PIECE / self.piece_bytes)
+        let teams = (pieces.min(self.pieces_at_once()).div_ceil(blocks.into()) as usize)
+            .min(MOST_BLOCK_BYTES / self.piece_bytes)
             .min(MOST_TEAMS)
             .next_power_of_two();
         // One thread for each 16 bytes, and a warp that is free to check the header.
@@ -199,6 +211,9 @@ mod tests {
             for (_, begin, end) in span_lists(lengths.iter().map(|&len| (1, len))) {
                 for launch in plan.launches(begin, end) {
                     prop_assert!(!parked || launch.slots <= geometry.capacity);
+                    let Grid { teams, threads, .. } = launch.grid;
+                    prop_assert!(teams as usize <= MOST_TEAMS && (teams * threads) as usize <= MOST_THREADS);
+                    prop_assert!(threads >= 64 && threads.is_multiple_of(32));
                     for index in 0..launch.transfer.pieces {
                         let (slot, from, to) = piece_of(&geometry, &launch.transfer, index);
                         prop_assert!(from == covered && to > from && slot == from / geometry.slot_bytes as u64);
@@ -211,6 +226,20 @@ mod tests {
             prop_assert_eq!(advanced.pop(), Some(geometry.slots_for(header.len())));
             prop_assert!(advanced.iter().all(|&slots| slots == 0));
         }
+    }
+
+    #[test]
+    fn a_long_message_gets_as_many_teams_as_the_ring_can_keep_busy() {
+        let teams = |slots, slot_bytes, blocks| {
+            let (geometry, header) = (Geometry::new(slots, slot_bytes, false).unwrap(), Header::bytes(64 << 20));
+            let plan = |parked| Plan::new(&geometry, &header, parked, blocks);
+            [false, true].map(|parked| plan(parked).launches(0, 64 << 20).next().unwrap().grid.teams)
+        };
+        assert_eq!(teams(2048, 16 << 10, 66), [8, 8]);
+        assert_eq!(teams(2048, 16 << 10, 132), [4, 8]);
+        assert_eq!(teams(256, 16 << 10, 66), [2, 4]);
+        assert_eq!(teams(8, 4 << 20, 66), [2, 4]);
+        assert_eq!(teams(8, 64 << 10, 66), [1, 1]);
     }
 
     #[test]

@@ -3,8 +3,6 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 
-use cudarc::driver::sys;
-
 use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan, Span, span_lists};
 use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
 use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
@@ -77,11 +75,9 @@ impl Queue<'_> {
         }
         let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
         let (park, doorbell) = (offset_of!(EndPage, park), offset_of!(EndPage, doorbell));
-        // SAFETY: the page stays pinned until queued work is done. The low half comes first.
-        unsafe { call!(cuStreamWriteValue32_v2(self.stream.0, page_address(&self.config, park), timeout_ms, 0)) }?;
-        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        // SAFETY: as above.
-        unsafe { call!(cuStreamWaitValue64_v2(self.stream.0, page_address(&self.config, doorbell), slots, at_least)) }
+        let (park, doorbell) = (page_address(&self.config, park), page_address(&self.config, doorbell));
+        // SAFETY: the page stays pinned until queued work is done. The low half of `park` comes first.
+        unsafe { self.stream.write_then_wait(park, timeout_ms, doorbell, slots) }
     }
 
     /// Launches a one-thread kernel whose parameters are the config, `middle` and whether the end parks.
