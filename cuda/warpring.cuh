@@ -13,7 +13,7 @@
 #ifndef WARPRING_MESSAGE_CUH
 #include "warpring/atomics.cuh"
 #include "warpring/layout.cuh"
-#include "warpring/group.cuh"
+#include "warpring/cooperative.cuh"
 #include "warpring/wait.cuh"
 #include "warpring/packet.cuh"
 #include "warpring/slot.cuh"

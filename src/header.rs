@@ -122,7 +122,7 @@ impl Header {
         if header.len() == length { Ok(header) } else { Err("a length that does not fit its dtype and shape") }
     }
 
-    /// `satisfies` in cuda/kernels/transfer.cuh is the same rule.
+    /// `satisfies` in cuda/kernels/stream/recv.cuh is the same rule.
     #[inline]
     pub(crate) fn satisfies(&self, expected: &Self) -> bool {
         fn agree<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {

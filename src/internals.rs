@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use crate::ends::{FORCE_HOST_PATH, FORCE_PEER_PATH, Handover, Owner, config_for};
+use crate::ends::{EndCore, Handover, config_for};
 use crate::layout::{Driver, End, EndState, Geometry, Identity};
-use crate::meet::{HangUp, Note};
-use crate::memory::RingMemory;
+use crate::memory::{FORCE_HOST_PATH, FORCE_PEER_PATH, RingMemory};
 use crate::os::{Mapping, socket};
+use crate::rendezvous::{HandshakeMessage, HangUp};
 use crate::{Consumer, Producer, RingConfig, RingSpec};
 
 pub use crate::cli::any_end::{AnyConsumer, AnyProducer, Drive};
@@ -41,7 +41,7 @@ pub fn link_is_proved(tools: &Toolbox, same_word: bool) -> bool {
     let near = tools.address(&words);
     tools.stream.synchronize().expect("a working GPU");
     // SAFETY: both words are in that buffer.
-    unsafe { crate::ends::stores_arrive((tools.gpu, near), (tools.gpu, near + if same_word { 0 } else { 8 })) }
+    unsafe { crate::memory::stores_arrive((tools.gpu, near), (tools.gpu, near + if same_word { 0 } else { 8 })) }
         .expect("a working GPU")
 }
 
@@ -49,7 +49,7 @@ pub fn link_is_proved(tools: &Toolbox, same_word: bool) -> bool {
 pub struct HostCodeEnd {
     pub config: RingConfig,
     _state: Box<[u128]>,
-    _owner: Owner,
+    _core: EndCore,
 }
 
 impl HostCodeEnd {
@@ -61,16 +61,16 @@ impl HostCodeEnd {
         Self::new(end.hand_over().expect("a healthy end"))
     }
 
-    fn new(Handover { owner, cursor, messages }: Handover) -> Self {
+    fn new(Handover { core, cursor, messages }: Handover) -> Self {
         let mut state =
             bytemuck::pod_collect_to_vec(&[EndState { cursor, messages, ..EndState::zeroed() }]).into_boxed_slice();
-        let memory = owner.memory();
+        let memory = core.memory();
         assert!(memory.device.is_none(), "host code reaches only host rings");
-        owner.declare(Driver::Kernel, &Identity::zeroed());
-        owner.page().quiet.store(1, Relaxed);
+        core.declare(Driver::Kernel, &Identity::zeroed());
+        core.page().quiet.store(1, Relaxed);
         let (page, body) = (memory.mapping.start() as u64, memory.host_address(0) as u64);
-        let config = config_for(memory, owner.end(), page, body, state.as_mut_ptr() as u64);
-        Self { config, _state: state, _owner: owner }
+        let config = config_for(memory, core.end(), page, body, state.as_mut_ptr() as u64);
+        Self { config, _state: state, _core: core }
     }
 }
 
@@ -109,8 +109,9 @@ impl Tamperable {
 pub fn fuzz_handshake(input: &[u8]) {
     let file = || Mapping::create_file(Geometry::PAGE_BYTES + (16 << 10)).expect("a small file");
     let files = (0..input.last().map_or(0, |byte| byte % 5)).map(|_| file()).collect();
-    if let Ok(Note::Offer(offer) | Note::Connect(offer) | Note::Accept(offer, ..)) = Note::decode(input, files, "fuzz")
-        && offer.description.place == crate::layout::IN_HOST
+    if let Ok(HandshakeMessage::Offer(offer) | HandshakeMessage::Connect(offer) | HandshakeMessage::Accept(offer, ..)) =
+        HandshakeMessage::decode(input, files, "fuzz")
+        && offer.description.body.place == crate::layout::IN_HOST
         && let Ok(memory) = RingMemory::import("fuzz", &offer)
     {
         assert!(Geometry::PAGE_BYTES + memory.info.geometry.body_bytes() <= memory.mapping.len());

@@ -35,10 +35,12 @@
 //! | `cudarc-019` | yes | Stream calls on the streams and buffers of cudarc 0.19 |
 //! | `cli` | yes | The `warpring` command |
 
+// Parts of each layer serve only the Python package, the C library and the command.
+#![cfg_attr(not(feature = "bindings"), allow(dead_code, unused_imports))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("warpring needs 64-bit little-endian Linux");
 
-mod channel;
 mod cuda;
 mod dtype;
 mod ends;
@@ -47,12 +49,15 @@ mod group;
 mod header;
 mod layout;
 mod limits;
-mod listener;
-mod meet;
 mod memory;
 mod os;
 mod protocol;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod queue;
+mod rendezvous;
 mod spec;
+mod stream;
+mod wait;
 
 #[cfg(feature = "bindings")]
 #[doc(hidden)]
@@ -64,12 +69,9 @@ pub mod cli;
 #[doc(hidden)]
 pub mod internals;
 
-pub use channel::Channel;
 pub use cuda::Gpu;
 pub use dtype::DType;
-#[cfg(feature = "cudarc-019")]
-pub use ends::Element;
-pub use ends::{AsStream, RawBuffer, RawStream, Source, Target};
+pub use ends::{Channel, Event, Listener};
 pub use ends::{Consumer, Lease, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
@@ -77,14 +79,16 @@ pub use error::{Error, Result};
 pub use group::{Group, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
-pub use listener::{Event, Listener};
 pub use spec::{Handles, RingInfo, RingSpec};
+#[cfg(feature = "cudarc-019")]
+pub use stream::Element;
+pub use stream::{AsStream, RawBuffer, RawStream, Source, Target};
 
 /// The text of `warpring.cuh` as one file that includes nothing else, for NVRTC and build scripts.
 pub const CUDA_HEADER: &str = concat!(
     include_str!("../cuda/warpring/atomics.cuh"),
     include_str!("../cuda/warpring/layout.cuh"),
-    include_str!("../cuda/warpring/group.cuh"),
+    include_str!("../cuda/warpring/cooperative.cuh"),
     include_str!("../cuda/warpring/wait.cuh"),
     include_str!("../cuda/warpring/packet.cuh"),
     include_str!("../cuda/warpring/slot.cuh"),

@@ -1,7 +1,6 @@
 use std::fmt;
 
 use crate::Result;
-use crate::cuda::topology::uuid_text;
 use crate::layout::Geometry;
 
 const DEFAULT_HOST_SLOT_BYTES: usize = 64 << 10;
@@ -133,4 +132,10 @@ impl fmt::Display for RingInfo {
             Some((uuid, Handles::Ipc)) => write!(f, "on {}, by legacy IPC handle", uuid_text(uuid)),
         }
     }
+}
+
+/// As `nvidia-smi -L` prints it.
+pub(crate) fn uuid_text(uuid: &[u8; 16]) -> String {
+    let hex = |range: std::ops::Range<usize>| uuid[range].iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    format!("GPU-{}-{}-{}-{}-{}", hex(0..4), hex(4..6), hex(6..8), hex(8..10), hex(10..16))
 }

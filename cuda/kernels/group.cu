@@ -1,6 +1,7 @@
 // The kernels behind a group's collectives. `scripts/ptx` turns them into cuda/ptx/group.ptx.
-#include "numbers.cuh"
-#include "transfer.cuh"
+#include "collective/numbers.cuh"
+#include "common/launch.cuh"
+#include "common/team.cuh"
 
 using namespace warpring;
 using namespace warpring::detail;

@@ -1,6 +1,6 @@
 // The kernels behind a stream end. `scripts/ptx` turns them into cuda/ptx/stream.ptx.
-#include "recv.cuh"
-#include "send.cuh"
+#include "stream/recv.cuh"
+#include "stream/send.cuh"
 
 using namespace warpring;
 using namespace warpring::detail;

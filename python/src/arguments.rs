@@ -134,7 +134,7 @@ pub fn parts_of(list: &Bound<PyList>, is_written: bool) -> PyResult<(Vec<Part>, 
     let mut exports = Vec::new();
     let part = |item: Bound<PyAny>| {
         if item.is_exact_instance_of::<PyInt>() {
-            return Ok(Part::Padding(item.extract()?));
+            return Ok(Part::Gap(item.extract()?));
         }
         if item.is_exact_instance_of::<PyTuple>() {
             let (address, len, is_on_gpu): (usize, usize, bool) = item.extract()?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::{getpid, gettid};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use warpring::bindings::{fork_generation, interrupt_after, interruptible, nap};
+use warpring::bindings::{fork_generation, interrupt_after, interruptible, poll_until};
 
 use crate::errors::{Closed, Error, Failure, Outcome};
 
@@ -123,25 +123,20 @@ impl<T: Send> Guarded<T> {
 
     #[inline]
     fn hold(&self, timeout: Duration) -> Outcome<Held<'_, T>> {
-        let mut started = None;
-        loop {
-            let guard = match self.value.try_lock() {
-                Ok(guard) => guard,
-                Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) if self.holder.load(Relaxed) == this_thread() => {
-                    return Err(Error::new_err("a signal handler cannot use the end whose call it interrupted").into());
-                }
-                Err(TryLockError::WouldBlock) => {
-                    let waited = started.get_or_insert_with(Instant::now).elapsed();
-                    if waited > timeout {
-                        return Err(PyTimeoutError::new_err("timed out waiting for another thread's call").into());
-                    }
-                    nap((waited / 8).min(Duration::from_millis(25)))?;
-                    continue;
-                }
-            };
-            self.holder.store(this_thread(), Relaxed);
-            return Ok(Held(guard, &self.holder));
-        }
+        let try_lock = || match self.value.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        };
+        let guard = match try_lock() {
+            Some(guard) => guard,
+            None if self.holder.load(Relaxed) == this_thread() => {
+                return Err(Error::new_err("a signal handler cannot use the end whose call it interrupted").into());
+            }
+            None => poll_until(timeout, || Ok(try_lock()))?
+                .ok_or_else(|| PyTimeoutError::new_err("timed out waiting for another thread's call"))?,
+        };
+        self.holder.store(this_thread(), Relaxed);
+        Ok(Held(guard, &self.holder))
     }
 }

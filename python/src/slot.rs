@@ -6,7 +6,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use warpring::Lease;
-use warpring::bindings::Keeper;
+use warpring::bindings::MappingGuard;
 
 use crate::arguments::Export;
 use crate::errors::Outcome;
@@ -21,16 +21,16 @@ pub struct Slot {
     #[pyo3(get)]
     is_on_gpu: bool,
     lease: Mutex<Option<Lease>>,
-    _keeper: Keeper,
+    _keeper: MappingGuard,
 }
 
 impl Slot {
-    pub fn on_host(bytes: *const [u8], keeper: Keeper, lease: Option<Lease>) -> Self {
+    pub fn on_host(bytes: *const [u8], keeper: MappingGuard, lease: Option<Lease>) -> Self {
         let (address, nbytes) = (bytes.cast::<u8>() as usize, bytes.len());
         Self { address, nbytes, is_on_gpu: false, lease: Mutex::new(lease), _keeper: keeper }
     }
 
-    pub fn on_gpu((address, keeper): (u64, Keeper), nbytes: usize) -> Self {
+    pub fn on_gpu((address, keeper): (u64, MappingGuard), nbytes: usize) -> Self {
         Self { address: address as usize, nbytes, is_on_gpu: true, lease: Mutex::default(), _keeper: keeper }
     }
 }

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::values::gpu_count;
 use super::{Format, Outcome, mps};
-use crate::cuda::topology::uuid_text;
-use crate::meet::Name;
+use crate::rendezvous::Name;
+use crate::spec::uuid_text;
 use crate::{Gpu, limits, os};
 
 /// The facts that the path and the advice depend on.

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 
 use super::Outcome;
 use crate::layout::*;
-use crate::meet::{Caller, Name, Note, Refusal, Role};
 use crate::memory::{Offer, RingMemory};
 use crate::os::{Fd, socket};
 use crate::protocol::{Memory, Word, is_released, peers, poll_slot};
+use crate::rendezvous::{Connector, HandshakeMessage, Name, Refusal, Role};
 use crate::{Error, Handles};
 
 pub(super) struct Sighting {
@@ -29,19 +29,19 @@ pub(super) struct Sighting {
 
 /// `None` if nothing lives under the name. Reading a GPU ring's body costs a CUDA context.
 pub(super) fn look(name: &str, with_gpu: bool) -> Outcome<Option<Sighting>> {
-    let mut caller = Caller::new(name, Duration::ZERO)?;
-    let socket = match caller.connect() {
+    let mut connector = Connector::new(name, Duration::ZERO)?;
+    let socket = match connector.connect() {
         Err(Error::TimedOut { .. }) => return Ok(None),
         socket => socket?,
     };
     let creator = socket::peer(&socket)?.pid();
-    let (offer, responsive, is_listener) = match caller.ask(&socket, Note::Look(Role::Observer)) {
-        Ok(Some(Note::Offer(offer))) => (Some(offer), true, false),
-        Ok(Some(_)) => return Err(caller.out_of_turn().into()),
+    let (offer, responsive, is_listener) = match connector.ask(&socket, HandshakeMessage::Look(Role::Observer)) {
+        Ok(Some(HandshakeMessage::Offer(offer))) => (Some(offer), true, false),
+        Ok(Some(_)) => return Err(connector.out_of_turn().into()),
         Ok(None) => return Ok(None),
         Err(Error::Refused { reason: Refusal::IS_LISTENER, .. }) => (None, true, true),
         Err(Error::TimedOut { .. }) => {
-            let page = std::fs::read_to_string(caller.name.lock_path()).unwrap_or_default();
+            let page = std::fs::read_to_string(connector.name.lock_path()).unwrap_or_default();
             (through_proc(creator, &page), false, page.is_empty())
         }
         Err(error) => return Err(error.into()),
@@ -82,7 +82,7 @@ impl Sighting {
         json!({
             "name": self.name, "kind": kind, "pid": self.creator, "responsive": self.responsive,
             "memory": info.map(|info| if info.gpu_uuid().is_some() { "gpu" } else { "host" }),
-            "gpu": info.and_then(|info| info.gpu_uuid()).map(|uuid| crate::cuda::topology::uuid_text(&uuid)),
+            "gpu": info.and_then(|info| info.gpu_uuid()).map(|uuid| crate::spec::uuid_text(&uuid)),
             "handles": info.and_then(|info| info.handles()).map(|handles| if handles == Handles::Vmm { "vmm" } else { "ipc" }),
             "slots": info.map(|info| info.slots()), "slot_bytes": info.map(|info| info.slot_bytes()),
         })

@@ -10,8 +10,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Outcome;
 use super::mps::AlreadyReported;
-use crate::meet::Name;
 use crate::os::fork;
+use crate::rendezvous::Name;
 use crate::{Channel, Error, Group, Listener, RingSpec};
 
 const SECOND: &str = "WARPRING_SECOND_PROCESS";

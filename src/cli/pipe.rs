@@ -15,8 +15,8 @@ use nix::unistd::linkat;
 
 use super::values::{self, Memory};
 use super::{Outcome, note};
-use crate::meet::Name;
 use crate::os::socket;
+use crate::rendezvous::Name;
 use crate::{Consumer, Error, Header, Producer, RingInfo, RingSpec};
 
 const SLOT_BYTES: usize = 1 << 20;

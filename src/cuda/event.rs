@@ -30,7 +30,6 @@ impl Event {
     }
 
     /// One that was never recorded has passed.
-    #[cfg(feature = "bindings")]
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         super::driver::is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.0.1) })

@@ -67,7 +67,7 @@ pub(crate) struct GroupKernels {
 /// each kernel now: a lazy load would stall behind a pending wait.
 fn load_module(gpu: Gpu, ptx: &str) -> Result<(bool, impl Fn(&CStr) -> Result<Kernel>)> {
     let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
-    // See `follow_last_kernel` in cuda/kernels/transfer.cuh.
+    // See `follow_last_kernel` in cuda/kernels/common/launch.cuh.
     let ptx =
         if can_overlap { ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "") } else { ptx.into() };
     let mut module = null_mut();

@@ -1,13 +1,8 @@
 //! Choices that depend only on who runs where. They take plain facts, so tests can inject any machine.
 
 use crate::layout::Identity;
+use crate::spec::uuid_text;
 use crate::{Error, Result};
-
-/// As `nvidia-smi -L` prints it.
-pub(crate) fn uuid_text(uuid: &[u8; 16]) -> String {
-    let hex = |range: std::ops::Range<usize>| uuid[range].iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    format!("GPU-{}-{}-{}-{}-{}", hex(0..4), hex(4..6), hex(6..8), hex(8..10), hex(10..16))
-}
 
 /// Ordinals differ between processes, so a ring names its GPU by UUID.
 pub(crate) fn find_ordinal(ring: &str, uuid: &[u8; 16], visible: &[[u8; 16]]) -> Result<usize> {

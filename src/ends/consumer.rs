@@ -1,15 +1,15 @@
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use std::{fmt, slice};
 
-use super::cpu::CpuEnd;
+use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::{Awaited, explain};
 use super::message::Buffer;
 use crate::layout::{Driver, End};
-use crate::meet::{self, Role, Shared};
-use crate::memory::RingMemory;
-use crate::protocol::{Arrival, Memory, Reader, Stop, notify, peer_status, poll_slot};
+use crate::memory::{Part, RingMemory};
+use crate::protocol::{Arrival, Memory, Reader, Run, Stop, notify, peer_status, poll_slot};
+use crate::rendezvous::{self, Role, Shared};
 use crate::{
     Error, Gpu, Header, KernelConsumer, Lease, Message, Result, RingInfo, RingSpec, StreamConsumer, StreamOptions,
 };
@@ -27,13 +27,13 @@ pub struct Consumer {
 impl Consumer {
     /// Creates a ring under `name` and takes its receiving end. It does not wait for a producer.
     pub fn create(name: &str, spec: RingSpec) -> Result<Self> {
-        meet::create(name, &spec, End::CONSUMER).map(Self::new)
+        rendezvous::create(name, &spec, End::CONSUMER).map(Self::new)
     }
 
     /// Takes a receiving end of the ring that a producer creates under `name`, waiting for it to
     /// appear. On a broadcast ring it starts at the next message to begin.
     pub fn open(name: &str, timeout: Duration) -> Result<Self> {
-        let attachment = meet::open(name, Role::Consumer, timeout)?;
+        let attachment = rendezvous::open(name, Role::Consumer, timeout)?;
         let (memory, end) = (&*attachment.memory, attachment.end);
         if memory.info.is_broadcast() {
             let reader = Reader::join(memory, end, memory.start, timeout)
@@ -57,7 +57,7 @@ impl Consumer {
     pub fn recv(&mut self, timeout: Duration) -> Result<Message> {
         let (arrival, header) = self.arrive(timeout)?;
         let mut payload = Buffer::try_zeroed(header.len())?;
-        self.copy_out(&arrival, header.len(), &mut [&mut payload], timeout)?;
+        self.copy_out(&arrival, header.len(), [Run::Bytes(&mut *payload)], timeout)?;
         self.announce();
         Ok(Message { header, payload })
     }
@@ -66,7 +66,7 @@ impl Consumer {
     #[inline(always)]
     pub fn recv_into(&mut self, buffer: &mut [u8], timeout: Duration) -> Result<Header> {
         self.cpu.enter()?;
-        let memory = self.cpu.owner.memory();
+        let memory = self.cpu.core.memory();
         // On a GPU ring an access can fail, which only the longer way checks.
         if timeout.is_zero() || memory.device.is_some() || !self.reader.recv_packet(memory, buffer) {
             return self.recv_with(&Header::bytes(buffer.len()), &mut [buffer], timeout);
@@ -79,9 +79,33 @@ impl Consumer {
     /// Receives the next message, which must match `expected`, spreading it over `parts` in order.
     pub fn recv_with(&mut self, expected: &Header, parts: &mut [&mut [u8]], timeout: Duration) -> Result<Header> {
         expected.check_parts(parts.iter().map(|part| part.len()))?;
+        self.recv_runs(expected, parts.iter_mut().map(|part| Run::Bytes(&mut **part)), timeout)
+    }
+
+    /// # Safety
+    /// Host parts must be writable during the call. They may overlap, and then the last one wins.
+    pub(crate) unsafe fn recv_parts(&mut self, expected: &Header, parts: &[Part], timeout: Duration) -> Result<()> {
+        check_host_parts(expected, parts)?;
+        let runs = parts.iter().map(|part| match *part {
+            // SAFETY: the caller's promise, and the reader is done with each run before it takes the next.
+            Part::Host { address, len: len @ 1.. } => {
+                Run::Bytes(unsafe { slice::from_raw_parts_mut(address as _, len) })
+            }
+            _ => Run::Gap(part.len()),
+        });
+        self.recv_runs(expected, runs, timeout).map(drop)
+    }
+
+    #[inline]
+    fn recv_runs<'a>(
+        &mut self,
+        expected: &Header,
+        runs: impl Iterator<Item = Run<&'a mut [u8]>>,
+        timeout: Duration,
+    ) -> Result<Header> {
         let (arrival, header) = self.arrive(timeout)?;
         header.require(expected, self.info())?;
-        self.copy_out(&arrival, header.len(), parts, timeout)?;
+        self.copy_out(&arrival, header.len(), runs, timeout)?;
         self.announce();
         Ok(header)
     }
@@ -117,7 +141,10 @@ impl Consumer {
                 if payload.len() < header.len() {
                     payload = Buffer::try_zeroed(header.len())?;
                 }
-                batch.0.copy_out(&arrival, header.len(), &mut [&mut payload[..header.len()]], timeout).map(|()| header)
+                batch
+                    .0
+                    .copy_out(&arrival, header.len(), [Run::Bytes(&mut payload[..header.len()])], timeout)
+                    .map(|()| header)
             });
             match received {
                 Ok(header) => visit(&header, &payload[..header.len()]),
@@ -144,7 +171,7 @@ impl Consumer {
         while self.reader.cursor < lap_end {
             let superseded = self.reader.superseded(self.memory());
             let Some(slots) = superseded.map_err(|stop| self.fail(stop, false, Duration::ZERO))? else { break };
-            self.reader.discard(self.cpu.owner.memory(), slots);
+            self.reader.discard(self.cpu.core.memory(), slots);
             self.cpu.messages += 1;
             skipped += 1;
         }
@@ -161,7 +188,7 @@ impl Consumer {
     pub fn borrow(&mut self, timeout: Duration) -> Result<Lease> {
         let (arrival, header) = self.arrive(timeout)?;
         self.memory().geometry().check_fits_slot(header.len(), "recv")?;
-        let lease = Lease::new(&self.cpu.owner.attachment, self.reader.cursor, &arrival, header);
+        let lease = Lease::new(&self.cpu.core.attachment, self.reader.cursor, &arrival, header);
         if self.memory().is_faulty() {
             return Err(self.fail(Stop::Fault, true, timeout));
         }
@@ -192,25 +219,24 @@ impl Consumer {
         DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelConsumer::new)
     }
 
-    #[cfg(feature = "bindings")]
     pub(crate) fn peek_payload(&mut self, to: &mut [u8], timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
         self.reader.peek_payload(self.memory(), to, timeout).map_err(|stop| self.fail(stop, false, timeout))
     }
 
     #[inline]
-    pub(crate) fn owner(&self) -> &super::owner::Owner {
-        &self.cpu.owner
+    pub(crate) fn core(&self) -> &super::end_core::EndCore {
+        &self.cpu.core
     }
 
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
-        Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
+        Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, core: self.cpu.core })
     }
 
     #[inline]
     fn memory(&self) -> &RingMemory {
-        self.cpu.owner.memory()
+        self.cpu.core.memory()
     }
 
     #[cold]
@@ -232,9 +258,15 @@ impl Consumer {
     }
 
     #[inline]
-    fn copy_out(&mut self, arrival: &Arrival, length: usize, parts: &mut [&mut [u8]], timeout: Duration) -> Result<()> {
+    fn copy_out<'a>(
+        &mut self,
+        arrival: &Arrival,
+        length: usize,
+        runs: impl IntoIterator<Item = Run<&'a mut [u8]>>,
+        timeout: Duration,
+    ) -> Result<()> {
         let first = self.reader.cursor;
-        let received = self.reader.recv(self.cpu.owner.memory(), arrival, length, parts, timeout);
+        let received = self.reader.recv(self.cpu.core.memory(), arrival, length, runs, timeout);
         received.map_err(|stop| self.fail(stop, self.reader.cursor != first, timeout))?;
         self.cpu.messages += 1;
         Ok(())
@@ -242,7 +274,7 @@ impl Consumer {
 
     #[inline]
     fn share_cursor(&self) {
-        self.cpu.owner.attachment.cursor.store(self.reader.cursor, Relaxed);
+        self.cpu.core.attachment.cursor.store(self.reader.cursor, Relaxed);
     }
 
     #[inline]

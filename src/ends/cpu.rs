@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
+use super::end_core::EndCore;
 use super::explain::Awaited;
-use super::owner::Owner;
 use crate::layout::{Driver, Identity};
-use crate::meet::Shared;
+use crate::memory::Part;
 use crate::os::fork;
 use crate::protocol::Stop;
-use crate::{Error, Result};
+use crate::rendezvous::Shared;
+use crate::{Error, Header, Result};
 
 const NOT_READY: u64 = u64::MAX;
 
 pub(super) struct CpuEnd {
-    pub owner: Owner,
+    pub core: EndCore,
     pub messages: u64,
     /// The fork generation in which calls may go ahead, so that one comparison covers every refusal.
     ready_in: u64,
@@ -25,7 +26,7 @@ pub(super) struct CpuEnd {
 
 impl CpuEnd {
     pub fn new(attachment: Shared) -> Self {
-        Self { owner: Owner::new(attachment), messages: 0, ready_in: NOT_READY, broken: None }
+        Self { core: EndCore::new(attachment), messages: 0, ready_in: NOT_READY, broken: None }
     }
 
     #[inline]
@@ -34,7 +35,7 @@ impl CpuEnd {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.owner.refuse_forked()?;
+        self.core.refuse_forked()?;
         self.broken.as_deref().cloned().map_or(Ok(()), Err)
     }
 
@@ -42,10 +43,10 @@ impl CpuEnd {
     #[cold]
     fn first_use(&mut self) -> Result<()> {
         self.check()?;
-        let allocation = self.owner.memory().allocation();
+        let allocation = self.core.memory().allocation();
         let on_cpu = Identity { process: fork::process_token(), ..Identity::zeroed() };
-        self.owner.declare(Driver::Cpu, &allocation.map_or(on_cpu, |allocation| allocation.gpu.identity()));
-        self.owner.page().quiet.store(1, Relaxed);
+        self.core.declare(Driver::Cpu, &allocation.map_or(on_cpu, |allocation| allocation.gpu.identity()));
+        self.core.page().quiet.store(1, Relaxed);
         self.ready_in = fork::generation();
         Ok(())
     }
@@ -54,9 +55,9 @@ impl CpuEnd {
     /// this end, since half a message can be neither finished nor taken back.
     #[cold]
     pub fn fail(&mut self, stop: Stop, mid_message: bool, timeout: Duration, awaited: Awaited) -> Error {
-        let error = self.owner.explain(stop, timeout, awaited);
+        let error = self.core.explain(stop, timeout, awaited);
         if mid_message || matches!(stop, Stop::Corrupt(_) | Stop::Fault) {
-            self.owner.give_up();
+            self.core.give_up();
             self.broken = Some(Box::new(error.clone()));
             self.ready_in = NOT_READY;
         }
@@ -65,10 +66,17 @@ impl CpuEnd {
 
     /// Refuses a `try_` call that could not finish without the peer.
     pub fn check_fits_ring(&self, length: usize, instead: &str) -> Result<()> {
-        let geometry = &self.owner.memory().info.geometry;
+        let geometry = &self.core.memory().info.geometry;
         if geometry.slots_for(length) <= geometry.capacity {
             return Ok(());
         }
         Err(Error::invalid(format!("a message of {length} bytes is larger than the ring, so it needs `{instead}`")))
     }
+}
+
+pub(super) fn check_host_parts(header: &Header, parts: &[Part]) -> Result<()> {
+    if parts.iter().any(|part| matches!(part, Part::Device { len: 1.., .. })) {
+        return Err(Error::invalid("an end on the CPU cannot reach GPU memory"));
+    }
+    header.check_parts(parts.iter().map(Part::len))
 }

@@ -8,15 +8,14 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
+use super::end_core::EndCore;
 use super::explain::Awaited;
-use super::owner::Owner;
-use super::reach::reach;
 use crate::cuda::reclaim::{self, Activity, Until};
-use crate::cuda::{Allocation, Event, Grid, Pinned, Scratch, StreamHandle, argument};
-use crate::layout::{self, Driver, End, EndState, Failure, Geometry, LAYOUT_VERSION, Status};
-use crate::memory::RingMemory;
+use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
+use crate::layout::{self, Driver, End, EndState, Failure, Geometry, KERNEL_LAYOUT_VERSION, Status};
+use crate::memory::{GpuView, Region, RingMemory};
 use crate::os::lock;
-use crate::protocol::{Stop, rouse};
+use crate::protocol::{Stop, force_wake};
 use crate::{Error, Gpu, Header, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +25,7 @@ const STALL_HINT: &str = ". If the peer is waiting for a later call of this proc
 
 /// An end on its way from the CPU to a GPU.
 pub(crate) struct Handover {
-    pub owner: Owner,
+    pub core: EndCore,
     pub cursor: u64,
     pub messages: u64,
 }
@@ -35,15 +34,14 @@ pub(crate) struct Handover {
 struct Resources {
     _companion: Option<Box<dyn Send + Sync>>,
     _state: Scratch,
-    #[cfg_attr(not(feature = "bindings"), expect(dead_code))]
     mapped: Arc<Mapped>,
 }
 
 /// What keeps the GPU's addresses of the slots valid.
 pub(crate) struct Mapped {
-    _reach: Option<Arc<Allocation>>,
+    _body: Option<GpuView>,
     _memory: Arc<RingMemory>,
-    _pinned: Pinned,
+    _page: GpuView,
 }
 
 pub(crate) struct DeviceEnd {
@@ -51,7 +49,7 @@ pub(crate) struct DeviceEnd {
     pub config: RingConfig,
     /// A failure on the host that cut a message short.
     broken: Option<Error>,
-    owner: ManuallyDrop<Owner>,
+    core: ManuallyDrop<EndCore>,
     activity: ManuallyDrop<Arc<Mutex<Activity>>>,
     resources: ManuallyDrop<Resources>,
 }
@@ -59,7 +57,7 @@ pub(crate) struct DeviceEnd {
 pub(crate) fn config_for(memory: &RingMemory, end: End, page: u64, body: u64, state: u64) -> RingConfig {
     let geometry = &memory.info.geometry;
     RingConfig {
-        layout_version: LAYOUT_VERSION,
+        layout_version: KERNEL_LAYOUT_VERSION,
         capacity: geometry.capacity as u32,
         slot_bytes: geometry.slot_bytes as u64,
         slot_stride: geometry.slot_stride as u64,
@@ -76,35 +74,36 @@ pub(crate) fn config_for(memory: &RingMemory, end: End, page: u64, body: u64, st
 
 impl DeviceEnd {
     pub fn new(handover: Handover, gpu: Gpu, driver: Driver) -> Result<Self> {
-        let Handover { owner, cursor, messages } = handover;
-        let (config, resources) = Self::map(&owner, gpu, &EndState { cursor, messages, ..EndState::zeroed() })
+        let Handover { core, cursor, messages } = handover;
+        let (config, resources) = Self::map(&core, gpu, &EndState { cursor, messages, ..EndState::zeroed() })
             // The end is lost, and its peer must not take that for an orderly close.
-            .inspect_err(|_| owner.give_up())?;
+            .inspect_err(|_| core.give_up())?;
         let activity = reclaim::track(Activity { gpu, stream: None, untracked: driver == Driver::Kernel });
-        owner.declare(driver, &gpu.identity());
+        core.declare(driver, &gpu.identity());
         if driver == Driver::Kernel {
-            owner.page().quiet.store(1, Relaxed);
+            core.page().quiet.store(1, Relaxed);
         }
-        let (owner, activity) = (ManuallyDrop::new(owner), ManuallyDrop::new(activity));
-        Ok(Self { gpu, config, broken: None, owner, activity, resources: ManuallyDrop::new(resources) })
+        let (core, activity) = (ManuallyDrop::new(core), ManuallyDrop::new(activity));
+        Ok(Self { gpu, config, broken: None, core, activity, resources: ManuallyDrop::new(resources) })
     }
 
-    fn map(owner: &Owner, gpu: Gpu, start: &EndState) -> Result<(RingConfig, Resources)> {
-        let memory = owner.attachment.memory.clone();
+    fn map(core: &EndCore, gpu: Gpu, start: &EndState) -> Result<(RingConfig, Resources)> {
+        let memory = core.attachment.memory.clone();
         let bytes = size_of::<EndState>() + memory.info.slots() * 8;
         let state = Scratch::new(gpu, bytes, bytemuck::bytes_of(start))?;
-        let pinned = Pinned::new(gpu, memory.mapping.clone())?;
-        let allocation = memory.allocation();
-        let reach = allocation.map(|allocation| reach(&memory, owner.end(), allocation, gpu)).transpose()?;
-        let body = reach.as_ref().map_or(pinned.address + Geometry::PAGE_BYTES as u64, |reach| reach.address);
-        let config = config_for(&memory, owner.end(), pinned.address, body, state.address);
-        let mapped = Arc::new(Mapped { _reach: reach, _memory: memory, _pinned: pinned });
+        let view =
+            |region| GpuView::new(memory.info.name(), &region, gpu, memory.info.geometry.proof_offset(core.end()));
+        let page = view(Region::Host(memory.mapping.clone()))?;
+        let body = memory.allocation().cloned().map(Region::Gpu).map(view).transpose()?;
+        let body_address = body.as_ref().map_or(page.address() + Geometry::PAGE_BYTES as u64, GpuView::address);
+        let config = config_for(&memory, core.end(), page.address(), body_address, state.address);
+        let mapped = Arc::new(Mapped { _body: body, _memory: memory, _page: page });
         Ok((config, Resources { _companion: None, _state: state, mapped }))
     }
 
     #[inline]
-    pub fn owner(&self) -> &Owner {
-        &self.owner
+    pub fn core(&self) -> &EndCore {
+        &self.core
     }
 
     #[inline]
@@ -112,7 +111,6 @@ impl DeviceEnd {
         &self.activity
     }
 
-    #[cfg(feature = "bindings")]
     pub fn mapped(&self) -> Arc<Mapped> {
         self.resources.mapped.clone()
     }
@@ -129,10 +127,10 @@ impl DeviceEnd {
     /// The config for work that is queued now.
     #[inline]
     pub fn current_config(&self) -> RingConfig {
-        let (memory, end) = (self.owner.memory(), self.owner.end());
+        let (memory, end) = (self.core.memory(), self.core.end());
         let has_one_peer = !(end.is_producer() && memory.info.is_broadcast());
         let quiet =
-            has_one_peer && !self.owner.attachment.is_inherited() && memory.page(end.peer()).quiet.load(Relaxed) != 0;
+            has_one_peer && !self.core.attachment.is_inherited() && memory.page(end.peer()).quiet.load(Relaxed) != 0;
         RingConfig { flags: self.config.flags | if quiet { layout::PEER_QUIET } else { 0 }, ..self.config }
     }
 
@@ -150,24 +148,24 @@ impl DeviceEnd {
 
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.owner.refuse_forked()?;
-        self.broken.clone().or_else(|| Some(self.explain(&self.owner.page().failure()?))).map_or(Ok(()), Err)
+        self.core.refuse_forked()?;
+        self.broken.clone().or_else(|| Some(self.explain(&self.core.page().failure()?))).map_or(Ok(()), Err)
     }
 
     #[cold]
     pub fn break_with(&mut self, error: &Error) {
-        self.owner.give_up();
+        self.core.give_up();
         self.broken = Some(error.clone());
     }
 
     pub fn first_failed_message(&self) -> Option<u64> {
-        self.owner.refuse_forked().ok()?;
-        self.owner.page().failure().map(|failure| failure.message).filter(|&message| message != layout::UNKNOWN)
+        self.core.refuse_forked().ok()?;
+        self.core.page().failure().map(|failure| failure.message).filter(|&message| message != layout::UNKNOWN)
     }
 
     #[cold]
     fn explain(&self, failure: &Failure) -> Error {
-        let ring = self.owner.memory().info.name.clone();
+        let ring = self.core.memory().info.name.clone();
         let stop = match Status::from_code(failure.status) {
             Status::Closed | Status::Aborted => Stop::Closed,
             Status::PeerDied => Stop::PeerDied,
@@ -180,11 +178,11 @@ impl DeviceEnd {
                 (Err(what), _) | (_, Err(what)) => Stop::Corrupt(what),
             },
         };
-        let awaited = match self.owner.end() {
+        let awaited = match self.core.end() {
             End::PRODUCER => Awaited::Room { number: failure.message, blocked_at: failure.position },
             _ => Awaited::Message { number: failure.message },
         };
-        let mut error = self.owner.explain(stop, Duration::from_nanos(failure.timeout_ns), awaited);
+        let mut error = self.core.explain(stop, Duration::from_nanos(failure.timeout_ns), awaited);
         if let Error::TimedOut { detail, .. } = &mut error {
             detail.push_str(STALL_HINT);
         }
@@ -194,23 +192,23 @@ impl DeviceEnd {
 
 impl Drop for DeviceEnd {
     fn drop(&mut self) {
-        if self.owner.attachment.is_inherited() {
+        if self.core.attachment.is_inherited() {
             return;
         }
         // SAFETY: each is taken once, and `self` is not used through them again.
-        let (owner, activity, resources) = unsafe {
+        let (core, activity, resources) = unsafe {
             (
-                ManuallyDrop::take(&mut self.owner),
+                ManuallyDrop::take(&mut self.core),
                 ManuallyDrop::take(&mut self.activity),
                 ManuallyDrop::take(&mut self.resources),
             )
         };
-        owner.attachment.free_name();
+        core.attachment.free_name();
         if std::thread::panicking() {
-            owner.give_up();
+            core.give_up();
         }
-        owner.page().abort.store(1, Relaxed);
-        rouse(owner.memory(), owner.end());
+        core.page().abort.store(1, Relaxed);
+        force_wake(core.memory(), core.end());
         let (is_idle, last_stream) = {
             let mut activity = lock(&activity);
             // Taken, since another thread may still look at this record after the stream has gone.
@@ -218,12 +216,11 @@ impl Drop for DeviceEnd {
         };
         drop(activity);
         if is_idle {
-            return drop((owner, resources));
+            return drop((core, resources));
         }
-        let passed = last_stream.and_then(|stream| leave_in_order(self.gpu, &self.config, &owner, stream).ok());
+        let passed = last_stream.and_then(|stream| leave_in_order(self.gpu, &self.config, &core, stream).ok());
         // A producer's close must follow its last stamp, however long the rest is put off.
-        let (producer, mut consumer) =
-            if owner.end().is_producer() { (Some(owner), None) } else { (None, Some(owner)) };
+        let (producer, mut consumer) = if core.end().is_producer() { (Some(core), None) } else { (None, Some(core)) };
         // A kernel that receives in a loop stops only once its producer does.
         consumer.take_if(|_| passed.is_none());
         reclaim::retire(self.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop((producer, resources)));
@@ -231,19 +228,19 @@ impl Drop for DeviceEnd {
 }
 
 /// Tells the peer after the work that is queued on `stream`, and gives an event that follows it.
-fn leave_in_order(gpu: Gpu, config: &RingConfig, owner: &Owner, stream: StreamHandle) -> Result<Event> {
+fn leave_in_order(gpu: Gpu, config: &RingConfig, core: &EndCore, stream: StreamHandle) -> Result<Event> {
     let _entered = gpu.enter()?;
     if stream.is_capturing()? {
         return Err(Error::invalid("the stream is being captured"));
     }
-    if owner.end().is_producer() {
+    if core.end().is_producer() {
         let arguments = [argument(config), argument(&layout::STATE_CLOSED)];
         // SAFETY: those are its parameters, and the end's resources are kept until the event has passed.
         unsafe { gpu.kernels()?.leave.launch(stream, Grid::ONE_THREAD, &arguments) }?;
     } else {
         // A broadcast seat must gate while queued receives read. The resources outlive this, so it
         // frees no GPU memory.
-        stream.drop_in_order(owner.attachment.clone())?;
+        stream.drop_in_order(core.attachment.clone())?;
     }
     let event = Event::new(gpu)?;
     event.record(stream).map(|()| event)

@@ -38,7 +38,7 @@ macro_rules! kernel_end {
 
             /// The ring's name, geometry and memory.
             pub fn info(&self) -> &RingInfo {
-                &self.0.owner().memory().info
+                &self.0.core().memory().info
             }
 
             /// How long one wait may last, in configs taken from now on. It starts at 60 s.
@@ -66,18 +66,18 @@ kernel_end!(KernelConsumer);
 impl KernelProducer {
     /// How many consumers will see the next message.
     pub fn consumers(&self) -> usize {
-        self.0.owner().consumers()
+        self.0.core().consumers()
     }
 
     /// Waits until at least `count` consumers will see the next message.
     pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
-        self.0.owner().wait_for_consumers(count, timeout)
+        self.0.core().wait_for_consumers(count, timeout)
     }
 
     /// As [`Producer::close`](crate::Producer::close). Call it once the kernels that use this end
     /// have finished.
     pub fn close(self, timeout: Duration) -> Result<()> {
         self.check()?;
-        self.0.owner().close(self.0.read_state()?.cursor, timeout)
+        self.0.core().close(self.0.read_state()?.cursor, timeout)
     }
 }

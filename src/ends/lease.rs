@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::explain::{Awaited, explain};
 use super::message::Buffer;
-use crate::meet::Shared;
 use crate::protocol::{Arrival, Memory, notify, release_slot};
+use crate::rendezvous::Shared;
 use crate::{Error, Header, Result};
 
 /// A message read in place, aligned to 16 bytes. Dropping it releases its slot.

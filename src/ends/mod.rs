@@ -1,30 +1,35 @@
 //! The ends that users hold. Each has one driver, fixed by its type, so that its cursor has one home.
 
+mod channel;
 mod consumer;
 mod cpu;
 mod device;
+mod end_core;
 mod explain;
 mod kernel;
 mod lease;
+mod listener;
 mod message;
-mod owner;
 mod producer;
-mod reach;
 mod reservation;
 mod stream;
+mod wait_set;
 
+pub use channel::Channel;
 pub use consumer::Consumer;
 pub(crate) use device::DeviceEnd;
 #[cfg(feature = "internals")]
 pub(crate) use device::{Handover, config_for};
+#[cfg(feature = "internals")]
+pub(crate) use end_core::EndCore;
 pub use kernel::{KernelConsumer, KernelProducer};
 pub use lease::Lease;
+pub use listener::{Event, Listener};
 pub use message::Message;
-#[cfg(feature = "internals")]
-pub(crate) use owner::Owner;
 pub use producer::Producer;
-pub(crate) use reach::FORCE_HOST_PATH;
-#[cfg(feature = "internals")]
-pub(crate) use reach::{FORCE_PEER_PATH, stores_arrive};
 pub use reservation::Reservation;
 pub use stream::*;
+pub(crate) use wait_set::WaitSet;
+
+/// Keeps a ring's slots mapped, and nothing else.
+pub type MappingGuard = std::sync::Arc<dyn std::any::Any + Send + Sync>;

@@ -1,13 +1,13 @@
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, slice};
 
-use super::cpu::CpuEnd;
+use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::Awaited;
 use crate::layout::{Driver, End};
-use crate::meet::{self, Role, Shared};
-use crate::memory::RingMemory;
-use crate::protocol::{Memory, Stop, Writer, notify, peer_status};
+use crate::memory::{Part, RingMemory};
+use crate::protocol::{Memory, Run, Stop, Writer, notify, peer_status};
+use crate::rendezvous::{self, Role, Shared};
 use crate::{
     Error, Gpu, Header, KernelProducer, Reservation, Result, RingInfo, RingSpec, StreamOptions, StreamProducer,
 };
@@ -27,12 +27,12 @@ pub struct Producer {
 impl Producer {
     /// Creates a ring under `name` and takes its sending end. It does not wait for a consumer.
     pub fn create(name: &str, spec: RingSpec) -> Result<Self> {
-        meet::create(name, &spec, End::PRODUCER).map(Self::new)
+        rendezvous::create(name, &spec, End::PRODUCER).map(Self::new)
     }
 
     /// Takes the sending end of the ring that a consumer creates under `name`, waiting for it to appear.
     pub fn open(name: &str, timeout: Duration) -> Result<Self> {
-        meet::open(name, Role::Producer, timeout).map(Self::new)
+        rendezvous::open(name, Role::Producer, timeout).map(Self::new)
     }
 
     pub(crate) fn new(attachment: Shared) -> Self {
@@ -48,7 +48,7 @@ impl Producer {
     #[inline(always)]
     pub fn send(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
-        let memory = self.cpu.owner.memory();
+        let memory = self.cpu.core.memory();
         // On a GPU ring an access can fail, which only the longer way checks.
         if memory.device.is_none()
             && peer_status(memory, End::PRODUCER).is_ok()
@@ -65,7 +65,29 @@ impl Producer {
     /// Sends `parts`, back to back, as one message that `header` describes.
     pub fn send_with(&mut self, header: &Header, parts: &[&[u8]], timeout: Duration) -> Result<()> {
         header.check_parts(parts.iter().map(|part| part.len()))?;
-        self.write(timeout, |writer, memory| writer.send(memory, header, parts, timeout))?;
+        self.send_runs(header, parts.iter().copied().map(Run::Bytes), timeout)
+    }
+
+    /// # Safety
+    /// Host parts must be readable during the call.
+    pub(crate) unsafe fn send_parts(&mut self, header: &Header, parts: &[Part], timeout: Duration) -> Result<()> {
+        check_host_parts(header, parts)?;
+        let runs = parts.iter().map(|part| match *part {
+            // SAFETY: the caller's promise.
+            Part::Host { address, len: len @ 1.. } => Run::Bytes(unsafe { slice::from_raw_parts(address as _, len) }),
+            _ => Run::Gap(part.len()),
+        });
+        self.send_runs(header, runs, timeout)
+    }
+
+    #[inline]
+    fn send_runs<'a>(
+        &mut self,
+        header: &Header,
+        runs: impl Iterator<Item = Run<&'a [u8]>>,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.write(timeout, |writer, memory| writer.send(memory, header, runs, timeout))?;
         notify(self.memory(), End::PRODUCER);
         Ok(())
     }
@@ -115,17 +137,17 @@ impl Producer {
     /// Waits until everything sent so far has been received and released.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
-        self.cpu.owner.flush(self.writer.cursor, timeout)
+        self.cpu.core.flush(self.writer.cursor, timeout)
     }
 
     /// How many consumers will see the next message.
     pub fn consumers(&self) -> usize {
-        self.cpu.owner.consumers()
+        self.cpu.core.consumers()
     }
 
     /// Waits until at least `count` consumers will see the next message.
     pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
-        self.cpu.owner.wait_for_consumers(count, timeout)
+        self.cpu.core.wait_for_consumers(count, timeout)
     }
 
     /// Closes the ring, so that the consumer gets [`Error::Closed`] after the last message. It waits
@@ -133,13 +155,13 @@ impl Producer {
     /// The creator of a legacy IPC ring also waits for it to drain.
     pub fn close(self, timeout: Duration) -> Result<()> {
         self.cpu.check()?;
-        self.cpu.owner.close(self.writer.cursor, timeout)
+        self.cpu.core.close(self.writer.cursor, timeout)
     }
 
     /// Ends the ring as a failure: the consumer gets [`Error::PeerDied`] after the last message.
     /// Dropping a producer during a panic does the same.
     pub fn abort(self) {
-        self.cpu.owner.give_up();
+        self.cpu.core.give_up();
     }
 
     /// Hands this end to CUDA streams on `gpu`.
@@ -158,24 +180,24 @@ impl Producer {
     }
 
     #[inline]
-    pub(crate) fn owner(&self) -> &super::owner::Owner {
-        &self.cpu.owner
+    pub(crate) fn core(&self) -> &super::end_core::EndCore {
+        &self.cpu.core
     }
 
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
-        Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, owner: self.cpu.owner })
+        Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, core: self.cpu.core })
     }
 
     #[inline]
     fn memory(&self) -> &RingMemory {
-        self.cpu.owner.memory()
+        self.cpu.core.memory()
     }
 
     pub(crate) fn require_room(&mut self, length: usize) -> Result<()> {
         self.cpu.enter()?;
-        self.cpu.owner.check_peer()?;
-        let memory = self.cpu.owner.memory();
+        self.cpu.core.check_peer()?;
+        let memory = self.cpu.core.memory();
         let slots = memory.geometry().slots_for(length);
         if slots <= memory.geometry().capacity && self.writer.has_credit(memory, slots) {
             Ok(())
@@ -191,8 +213,8 @@ impl Producer {
         step: impl FnOnce(&mut Writer, &RingMemory) -> Result<(), Stop>,
     ) -> Result<()> {
         self.cpu.enter()?;
-        self.cpu.owner.check_peer()?;
-        let (memory, first) = (self.cpu.owner.memory(), self.writer.cursor);
+        self.cpu.core.check_peer()?;
+        let (memory, first) = (self.cpu.core.memory(), self.writer.cursor);
         let stop = match step(&mut self.writer, memory) {
             Ok(()) if !memory.is_faulty() => return Ok(()),
             Ok(()) => Stop::Fault,
@@ -220,7 +242,7 @@ impl Producer {
 
     /// The reserved slot, if the CPU can reach it.
     pub(super) fn reserved_slot(&self) -> Result<Option<*mut u8>> {
-        self.cpu.owner.refuse_forked()?;
+        self.cpu.core.refuse_forked()?;
         Ok(self.memory().host_slot(self.writer.cursor))
     }
 

@@ -1,4 +1,4 @@
-//! Exchanges between GPUs: one kernel sends, waits and reduces. cuda/kernels/meeting.cuh has the protocol,
+//! Exchanges between GPUs: one kernel sends, waits and reduces. cuda/kernels/collective/rounds.cuh has the protocol,
 //! which uses the rings' memory and host pages but not their cursors.
 
 use std::mem::offset_of;
@@ -16,10 +16,11 @@ use super::host_links::HostLinks;
 use super::mesh::{ByPeer, Member};
 use super::schedule::{Facts, MOST_LANES, Schedule, Shape};
 use crate::cuda::{Grid, GroupKernels, Kernel, Scratch, StreamHandle, argument, call};
-use crate::ends::{Capture, DeviceEnd, FORCE_HOST_PATH, Order, ParkWatch, sealed};
+use crate::ends::DeviceEnd;
 use crate::layout::{Driver, End, EndPage};
-use crate::memory::RingMemory;
+use crate::memory::{FORCE_HOST_PATH, RingMemory};
 use crate::os::fork::ParentOnly;
+use crate::stream::{Capture, Order, ParkWatch, sealed};
 use crate::{Channel, DType, Error, Gpu, Op, Result, RingConfig, RingSpec, Wait};
 
 const DIRECT_SLOTS: usize = 512;
@@ -109,7 +110,7 @@ impl DeviceLinks {
             Ok(Link { from: DeviceEnd::new(from.hand_over()?, gpu, Driver::Stream)?, to })
         })?;
         let (common, state) = prepare(&member, &schedule, &links, gpu)?;
-        let inbound = links.iter().map(|link| link.from.owner().attachment.memory.clone()).collect();
+        let inbound = links.iter().map(|link| link.from.core().attachment.memory.clone()).collect();
         let watch = Arc::new(schedule.parks.then(|| ParkWatch::start(inbound, End::CONSUMER)).transpose()?);
         for link in links.0.iter_mut().flatten() {
             [&mut link.from, &mut link.to].into_iter().for_each(|end| end.keep((state.clone(), watch.clone())));
@@ -134,8 +135,8 @@ impl DeviceLinks {
         if self.state.is_inherited() {
             return Err(Error::Forked);
         }
-        let inbound = |rank: usize| Some(self.links.0.get(rank)?.as_ref()?.from.owner().memory());
-        let fault = || Some(Fault::read(self.links.iter().next()?.to.owner().page())?.explain(&self.member, inbound));
+        let inbound = |rank: usize| Some(self.links.0.get(rank)?.as_ref()?.from.core().memory());
+        let fault = || Some(Fault::read(self.links.iter().next()?.to.core().page())?.explain(&self.member, inbound));
         self.broken.clone().or_else(fault).map_or(Ok(()), Err)
     }
 
@@ -147,12 +148,11 @@ impl DeviceLinks {
     }
 
     pub fn abort(&mut self) {
-        self.links.iter().for_each(|link| [&link.to, &link.from].into_iter().for_each(|end| end.owner().give_up()));
+        self.links.iter().for_each(|link| [&link.to, &link.from].into_iter().for_each(|end| end.core().give_up()));
     }
 
     /// # Safety
     /// The spans must be valid on this rank's GPU until the work has run, graph replays included.
-    #[cfg(feature = "bindings")]
     pub unsafe fn run(&mut self, stream: &crate::RawStream, collective: &Collective) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.enqueue(stream, Capture::Allowed, collective) }
@@ -171,7 +171,7 @@ impl DeviceLinks {
         let _entered = self.order.gpu.enter()?;
         let turn = self.order.take_turn(stream, capture)?;
         let busy: Vec<_> =
-            self.links.iter().flat_map(|link| [&link.from, &link.to]).map(|end| turn.note(end)).collect();
+            self.links.iter().flat_map(|link| [&link.from, &link.to]).map(|end| turn.note(end.activity())).collect();
         // SAFETY: the caller's promise.
         let queued = [&first]
             .into_iter()

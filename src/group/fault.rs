@@ -12,7 +12,7 @@ use crate::Error;
 use crate::layout::{End, EndPage, Failure, STATE_GAVE_UP, Status, write_words};
 use crate::memory::RingMemory;
 
-/// `fail_group` in cuda/kernels/meeting.cuh stores the same fields.
+/// `fail_group` in cuda/kernels/collective/rounds.cuh stores the same fields.
 #[derive(Clone, Copy)]
 pub(super) struct Fault {
     pub status: Status,

@@ -45,7 +45,7 @@ impl Link {
                 .map(|start| start as u64)
                 .ok_or_else(|| Error::corrupt(ring.info.name(), "a ring that holds no piece"))
         };
-        let buffers = [buffer(to.owner().memory())?, buffer(from.owner().memory())?];
+        let buffers = [buffer(to.core().memory())?, buffer(from.core().memory())?];
         Ok(Self { to, from, buffers, is_filled: false })
     }
 
@@ -95,7 +95,7 @@ impl HostLinks {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.links.iter().try_for_each(|link| link.to.owner().refuse_forked())?;
+        self.links.iter().try_for_each(|link| link.to.core().refuse_forked())?;
         self.broken.clone().map_or(Ok(()), Err)
     }
 
@@ -115,9 +115,7 @@ impl HostLinks {
     }
 
     pub fn abort(&mut self) {
-        self.links
-            .iter()
-            .for_each(|link| [link.to.owner(), link.from.owner()].into_iter().for_each(|end| end.give_up()));
+        self.links.iter().for_each(|link| [link.to.core(), link.from.core()].into_iter().for_each(|end| end.give_up()));
     }
 
     unsafe fn send(&mut self, exchange: &Exchange, piece: usize) -> Result<(), Stumble> {
@@ -194,7 +192,7 @@ impl HostLinks {
         loop {
             for &other in &later {
                 let look = |link: &mut Link| {
-                    let has_left = peer_status(link.from.owner().memory(), End::CONSUMER).is_err();
+                    let has_left = peer_status(link.from.core().memory(), End::CONSUMER).is_err();
                     if has_left { link.from.peek(Duration::ZERO).map(drop) } else { Ok(()) }
                 };
                 self.links.of(other).and_then(look).map_err(|error| (other, Err(error)))?;
@@ -220,9 +218,9 @@ impl HostLinks {
             _ => Status::Corrupt,
         };
         let fault = Fault { status, culprit, expected, found: found.unwrap_or_default(), timeout };
-        self.links.iter().for_each(|link| fault.write(link.to.owner().page()));
+        self.links.iter().for_each(|link| fault.write(link.to.core().page()));
         self.abort();
-        let error = fault.explain(&self.member, |rank| Some(self.links.0.get(rank)?.as_ref()?.from.owner().memory()));
+        let error = fault.explain(&self.member, |rank| Some(self.links.0.get(rank)?.as_ref()?.from.core().memory()));
         self.broken.insert(error).clone()
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct Member {
 impl Member {
     pub fn new(name: &str, rank: usize, size: usize) -> Result<Self> {
         limits::RANKS.check(size as u64)?;
-        crate::meet::Name::resolve(name)?;
+        crate::rendezvous::Name::resolve(name)?;
         if rank >= size {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }

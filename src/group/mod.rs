@@ -22,7 +22,6 @@ mod stream;
 pub use cpu::Group;
 pub use op::{Number, Op};
 pub use stream::StreamGroup;
-#[cfg(feature = "bindings")]
 pub use {
     call::Kind,
     device_links::DeviceLinks,

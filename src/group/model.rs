@@ -1,4 +1,4 @@
-//! loom's check of the rounds in cuda/kernels/meeting.cuh, for one lane of two ranks. It is a model of
+//! loom's check of the rounds in cuda/kernels/collective/rounds.cuh, for one lane of two ranks. It is a model of
 //! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings. With `swaps`
 //! it has the two buffers of `host_links` instead.
 

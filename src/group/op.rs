@@ -29,7 +29,7 @@ impl Op {
     pub(super) const NAMES: [&str; 9] =
         ["sum", "pre-multiplied sum", "average", "product", "min", "max", "and", "or", "xor"];
 
-    /// Its place in `NAMES`, and in `Op` of cuda/kernels/numbers.cuh.
+    /// Its place in `NAMES`, and in `Op` of cuda/kernels/collective/numbers.cuh.
     pub(super) fn code(self) -> u8 {
         match self {
             Self::Sum => 0,

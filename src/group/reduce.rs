@@ -1,4 +1,4 @@
-//! Reductions on the CPU. cuda/kernels/numbers.cuh has the same rules.
+//! Reductions on the CPU. cuda/kernels/collective/numbers.cuh has the same rules.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 

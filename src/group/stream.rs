@@ -7,7 +7,7 @@ use super::device_links::DeviceLinks;
 use super::exchange::{Collective, Span};
 use super::host_links::HostLinks;
 use super::mesh::ByPeer;
-use crate::ends::sealed::Phase;
+use crate::stream::sealed::Phase;
 use crate::{AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait};
 
 /// A [`Group`](crate::Group) driven by CUDA streams, whose calls mean the same. Each enqueues its work and
@@ -104,7 +104,7 @@ impl StreamGroup {
     /// Holds the stream until every rank's has come this far.
     pub fn barrier(&mut self, stream: &impl AsStream) -> Result<()> {
         // SAFETY: it has no spans.
-        unsafe { self.links.enqueue(stream, crate::ends::Capture::Allowed, &Collective::BARRIER) }
+        unsafe { self.links.enqueue(stream, crate::stream::Capture::Allowed, &Collective::BARRIER) }
     }
 
     /// Gives every rank the root's values.

@@ -12,8 +12,10 @@ pub(crate) use config::{BROADCAST, EndState, PEER_QUIET, Status};
 pub(crate) use geometry::Geometry;
 pub(crate) use page::*;
 
-/// Raise it with any change to this module, to the handshake or to a group's rounds.
-pub(crate) const LAYOUT_VERSION: u32 = 1;
+/// Raise it with any change to this module, to the handshake, to a manifest or to a group's rounds.
+pub(crate) const LAYOUT_VERSION: u32 = 2;
+/// `warpring::LAYOUT_VERSION` in the CUDA header. Raise it too if a user's kernel could see the change.
+pub(crate) const KERNEL_LAYOUT_VERSION: u32 = 1;
 
 /// Which end of a ring: the producer, or the consumer in one seat.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

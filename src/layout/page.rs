@@ -18,6 +18,13 @@ pub(crate) struct Description {
     pub broadcast: u64,
     /// The first position: zero, except in tests of counter wrap.
     pub start: u64,
+    pub body: Origin,
+}
+
+/// Where a region lies. Unchecked. All zeros is host memory.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Origin {
     /// One of the `IN_` constants.
     pub place: u64,
     pub gpu: [u8; 16],

@@ -2,42 +2,16 @@
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
 use super::RingMemory;
 use crate::header::dims;
 use crate::layout::{ASLEEP, Cell, Driver, End, Geometry, Label, SlotHeader};
-use crate::os::{futex, interrupt};
+use crate::os::futex;
 use crate::protocol::{Memory, Word, peers};
-
-/// A futex wake-up takes about this long, so a shorter wait is cheaper polled.
-const POLL_FOR_CPU: Duration = Duration::from_micros(50);
-/// A GPU cannot wake a thread, so sleeping costs more: this covers a few context switches.
-const POLL_FOR_GPU: Duration = Duration::from_millis(1);
-
-/// The longest that a thread may sleep after waiting this long, or `None` to poll again.
-pub(crate) fn back_off(waited: Duration, will_be_woken: bool) -> Option<Duration> {
-    if waited < if will_be_woken { POLL_FOR_CPU } else { POLL_FOR_GPU } {
-        // Lets a peer on the same core run.
-        std::thread::yield_now();
-        return None;
-    }
-    // Waking every 25 ms keeps an idle end under 1% of a core.
-    Some(if will_be_woken { Duration::from_secs(3600) } else { (waited / 8).min(Duration::from_millis(25)) })
-}
-
-/// Waits for queued work. The driver's own wait would spin a core for as long as a peer is silent.
-pub(crate) fn poll_gpu(mut is_done: impl FnMut() -> crate::Result<bool>) -> crate::Result<()> {
-    let started = Instant::now();
-    while !is_done()? {
-        if let Some(nap) = back_off(started.elapsed(), false) {
-            std::thread::sleep(interrupt::allow(nap)?);
-        }
-    }
-    Ok(())
-}
+use crate::wait::back_off;
 
 enum Place<'a> {
     Host(&'a AtomicU64),
@@ -211,8 +185,8 @@ impl Memory for RingMemory {
     #[cold]
     fn wake(&self, end: End) {
         futex::wake(&self.page(end).asleep);
-        if let Some(summons) = self.summons.get().filter(|_| !end.is_producer()) {
-            summons.raise_event();
+        if let Some(wake_fd) = self.wake_fd.get().filter(|_| !end.is_producer()) {
+            wake_fd.raise_event();
         }
     }
 }

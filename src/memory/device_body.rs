@@ -14,8 +14,8 @@ pub(crate) struct DeviceBody {
 }
 
 impl DeviceBody {
-    pub fn new(allocation: Arc<Allocation>) -> Self {
-        Self { allocation: Some(allocation), fault: OnceLock::new() }
+    pub fn new(region: super::Region) -> Self {
+        Self { allocation: region.allocation().cloned(), fault: OnceLock::new() }
     }
 
     #[cfg(feature = "cli")]

@@ -1,17 +1,24 @@
-//! A ring mapped into this process: the host page, and a body in host or GPU memory.
+//! Regions, and a ring that is made of them: a host page, and a body in host or GPU memory.
 //!
 //! Every offset comes from a checked `Geometry` and is masked by it, so no access leaves the mapping
 //! whatever a peer stores there.
 
 mod access;
 mod device_body;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod part;
+mod region;
 mod setup;
+mod view;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use access::{back_off, poll_gpu};
 pub(crate) use device_body::DeviceBody;
+pub use part::Part;
+pub(crate) use region::Region;
 pub(crate) use setup::Offer;
+pub use setup::gpu_of;
+pub(crate) use view::*;
 
 use crate::RingInfo;
 use crate::cuda::Allocation;
@@ -27,7 +34,7 @@ pub(crate) struct RingMemory {
     base: *mut u8,
     pub device: Option<DeviceBody>,
     /// Wakes the listener that waits on this ring's consumer.
-    pub summons: OnceLock<Fd>,
+    pub wake_fd: OnceLock<Fd>,
 }
 
 // SAFETY: `base` points into `mapping`, whose contents the protocol guards.

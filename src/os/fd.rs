@@ -4,7 +4,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::{fork, interrupt};
+use super::fork;
 use crate::error::During;
 
 /// A descriptor that is closed in a forked child.
@@ -49,11 +49,10 @@ impl Fd {
     }
 
     /// Sleeps until the event is raised, and lowers it. It may return early.
-    pub fn take_event(&self, limit: Duration) -> crate::Result<()> {
-        if self.wait_readable(interrupt::allow(limit)?) {
+    pub fn take_event(&self, limit: Duration) {
+        if self.wait_readable(limit) {
             _ = nix::unistd::read(self, &mut [0; 8]);
         }
-        Ok(())
     }
 
     /// Whether there is something to read, or a hang-up. A signal ends the wait early.

@@ -19,7 +19,7 @@ thread_local!(static HELD_ACROSS_FORK: Cell<Option<Descriptors>> = const { Cell:
 
 /// Changes in the child at every fork.
 #[inline]
-pub(crate) fn generation() -> u64 {
+pub fn generation() -> u64 {
     GENERATION.load(Relaxed)
 }
 

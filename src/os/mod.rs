@@ -4,7 +4,6 @@ mod fd;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
-pub(crate) mod interrupt;
 mod mapping;
 pub(crate) mod socket;
 

@@ -7,10 +7,12 @@ mod memory;
 mod model;
 mod packet;
 mod reader;
+mod run;
 mod wait;
 mod writer;
 
 pub(crate) use memory::{Edge, Memory, Word};
 pub(crate) use reader::{Arrival, Reader, poll_slot, release_slot};
-pub(crate) use wait::{Stop, leave, notify, peer_status, peers, report_hang_up, rouse, wait_until};
+pub(crate) use run::Run;
+pub(crate) use wait::{Stop, force_wake, leave, notify, peer_status, peers, report_hang_up, wait_until};
 pub(crate) use writer::{Writer, is_released, set_seats};

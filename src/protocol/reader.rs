@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::packet::{self, Packet};
-use super::{Edge, Memory, Stop, Word, notify, wait_until};
+use super::{Edge, Memory, Run, Stop, Word, notify, wait_until};
 use crate::Header;
 use crate::layout::{CONTINUES, End, IS_PACKET, PACKET_BYTES, SPOILED, STAMP_MASK};
 
@@ -116,41 +116,44 @@ impl Reader {
         self.cursor += 1;
     }
 
-    /// Copies the message that has arrived at the cursor into `parts`, which add up to its `length`.
+    /// Copies the message that has arrived at the cursor into `runs`, which add up to its `length`.
     /// The caller notifies afterwards. A message that fits the ring is released only once it is
     /// whole, so a timeout leaves it in place.
     #[inline]
-    pub fn recv(
+    pub fn recv<'a>(
         &mut self,
         memory: &impl Memory,
         arrival: &Arrival,
         length: usize,
-        parts: &mut [&mut [u8]],
+        runs: impl IntoIterator<Item = Run<&'a mut [u8]>>,
         timeout: Duration,
     ) -> Result<(), Stop> {
-        let Arrival::Packet(packet) = arrival else { return self.recv_slots(memory, length, parts, timeout) };
+        let Arrival::Packet(packet) = arrival else { return self.recv_slots(memory, length, runs, timeout) };
         let mut payload = packet.payload();
-        for part in parts {
-            let (now, later) = payload.split_at(part.len());
-            part.copy_from_slice(now);
+        for run in runs {
+            let (now, later) = payload.split_at(run.len());
+            if let Run::Bytes(bytes) = run {
+                bytes.copy_from_slice(now);
+            }
             payload = later;
         }
         self.release_packet(memory);
         Ok(())
     }
 
-    fn recv_slots(
+    fn recv_slots<'a>(
         &mut self,
         memory: &impl Memory,
         length: usize,
-        parts: &mut [&mut [u8]],
+        runs: impl IntoIterator<Item = Run<&'a mut [u8]>>,
         timeout: Duration,
     ) -> Result<(), Stop> {
         let geometry = memory.geometry();
         let fits = geometry.slots_for(length) <= geometry.capacity;
         let (first, mut position, mut drained) = (self.cursor, self.cursor, 0);
-        for mut part in parts.iter_mut().map(|part| &mut **part) {
-            while !part.is_empty() {
+        for mut run in runs {
+            let mut done = 0;
+            while done < run.len() {
                 if drained == geometry.slot_bytes {
                     if !fits {
                         self.release_through(memory, position)?;
@@ -165,10 +168,11 @@ impl Reader {
                         return Err(Stop::Corrupt("a message shorter than its header says"));
                     }
                 }
-                let (now, later) = part.split_at_mut(part.len().min(geometry.slot_bytes - drained));
-                memory.read_payload(position, drained, now);
-                drained += now.len();
-                part = later;
+                let now = (run.len() - done).min(geometry.slot_bytes - drained);
+                if let Run::Bytes(bytes) = &mut run {
+                    memory.read_payload(position, drained, &mut bytes[done..done + now]);
+                }
+                (drained, done) = (drained + now, done + now);
             }
         }
         self.release_through(memory, position)
@@ -183,7 +187,6 @@ impl Reader {
     }
 
     /// Copies the start of the message at the cursor and leaves it there. `to` fits the message and the ring.
-    #[cfg(feature = "bindings")]
     pub fn peek_payload(&self, memory: &impl Memory, to: &mut [u8], timeout: Duration) -> Result<(), Stop> {
         for (position, chunk) in (self.cursor..).zip(to.chunks_mut(memory.geometry().slot_bytes)) {
             match self.wait_for_slot(memory, position, timeout) {

@@ -1,11 +1,11 @@
 //! Waiting, waking and leaving.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Edge, Memory, Word};
 use crate::layout::{ASLEEP, End, RUNG, STATE_CLOSED};
-use crate::os::interrupt;
+use crate::wait::{self, Interrupted, Sleeper};
 
 /// Why a step of the protocol cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,6 +17,12 @@ pub(crate) enum Stop {
     Corrupt(&'static str),
     /// The memory itself failed, and knows why.
     Fault,
+}
+
+impl From<Interrupted> for Stop {
+    fn from(_: Interrupted) -> Self {
+        Self::Interrupted
+    }
 }
 
 /// Everyone on the other side of `end`.
@@ -73,37 +79,42 @@ fn wait_patiently<T>(
     timeout: Duration,
     poll: &mut impl FnMut() -> Result<Option<T>, Stop>,
 ) -> Result<T, Stop> {
-    let started = Instant::now();
-    let mut has_slept = false;
-    let result = loop {
-        let waited = started.elapsed();
-        let mut nap = memory.pace(end, waited).filter(|_| waited < timeout);
-        if nap.is_some() {
-            has_slept = true;
-            memory.store(Word::Waiting(end), position + 1, Relaxed);
-            memory.store(Word::Asleep(end), ASLEEP, Relaxed);
-            // WAKE: either the checks below see the peer's news, or the peer sees that we sleep.
-            memory.fence(memory.order(Edge::WakeSleeper, SeqCst));
-            // That the peer has moved to a GPU, and will not wake us, is news too.
-            nap = memory.pace(end, waited);
-        }
+    let mut sleeper = EndSleeper { memory, end, position, is_armed: false };
+    let found = wait::until(&mut sleeper, timeout, |_| {
         let status = peer_status(memory, end);
-        match (poll(), status) {
-            (Ok(Some(value)), _) => break Ok(value),
-            (Err(stop), _) | (_, Err(stop)) => break Err(stop),
-            _ if waited >= timeout => break Err(Stop::TimedOut),
-            _ => match nap.map(|nap| interrupt::allow(nap.min(timeout - waited))) {
-                Some(Ok(nap)) => memory.sleep(end, nap),
-                Some(Err(_)) => break Err(Stop::Interrupted),
-                None => {}
-            },
-        }
-    };
-    if has_slept {
+        poll()?.map_or(status.map(|()| None), |value| Ok(Some(value)))
+    });
+    if sleeper.is_armed {
         memory.store(Word::Asleep(end), 0, Relaxed);
         memory.store(Word::Waiting(end), 0, Relaxed);
     }
-    result
+    found?.ok_or(Stop::TimedOut)
+}
+
+/// An end that sleeps on its own `Asleep` word.
+struct EndSleeper<'a, M> {
+    memory: &'a M,
+    end: End,
+    position: u64,
+    is_armed: bool,
+}
+
+impl<M: Memory> Sleeper for EndSleeper<'_, M> {
+    fn pace(&mut self, waited: Duration) -> Option<Duration> {
+        self.memory.pace(self.end, waited)
+    }
+
+    fn arm(&mut self) {
+        self.is_armed = true;
+        self.memory.store(Word::Waiting(self.end), self.position + 1, Relaxed);
+        self.memory.store(Word::Asleep(self.end), ASLEEP, Relaxed);
+        // WAKE: either the poll that follows sees the peer's news, or the peer sees that we sleep.
+        self.memory.fence(self.memory.order(Edge::WakeSleeper, SeqCst));
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        self.memory.sleep(self.end, limit);
+    }
 }
 
 /// Lets the other side of `end` go on, whether it sleeps or parks. Once for each batch of news.
@@ -124,7 +135,7 @@ pub(crate) fn notify(memory: &impl Memory, end: End) {
 
 /// Wakes `end` whatever its hints say, since a waker can die between clearing one and waking.
 /// It touches only the host page, so the monitor may call it.
-pub(crate) fn rouse(memory: &impl Memory, end: End) {
+pub(crate) fn force_wake(memory: &impl Memory, end: End) {
     memory.fence(memory.order(Edge::WakeWaker, SeqCst));
     wake_anyway(memory, end);
 }
@@ -148,5 +159,5 @@ pub(crate) fn leave(memory: &impl Memory, end: End, state: u64) {
 pub(crate) fn report_hang_up(memory: &impl Memory, end: End) {
     // GONE: whatever the peer stored before it hung up comes before this.
     memory.store(Word::PeerGone(end), 1, memory.order(Edge::Gone, Release));
-    rouse(memory, end);
+    force_wake(memory, end);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::packet::{self, Packet};
 use super::wait::wake_anyway;
-use super::{Edge, Memory, Stop, Word, notify, wait_until};
+use super::{Edge, Memory, Run, Stop, Word, notify, wait_until};
 use crate::Header;
 use crate::layout::{CONTINUES, End, PACKET_BYTES};
 
@@ -99,7 +99,7 @@ impl Writer {
         if self.send_packet(memory, payload) {
             Ok(())
         } else {
-            self.send(memory, &Header::bytes(payload.len()), &[payload], timeout)
+            self.send(memory, &Header::bytes(payload.len()), [Run::Bytes(payload)], timeout)
         }
     }
 
@@ -114,31 +114,33 @@ impl Writer {
         goes
     }
 
-    /// Sends `parts`, which add up to the header's length. The caller notifies afterwards.
+    /// Sends `runs`, which add up to the header's length. The caller notifies afterwards.
     /// A message that fits the ring starts only when it has room, so failing leaves no part of it.
-    pub fn send(
+    pub fn send<'a>(
         &mut self,
         memory: &impl Memory,
         header: &Header,
-        parts: &[&[u8]],
+        runs: impl IntoIterator<Item = Run<&'a [u8]>>,
         timeout: Duration,
     ) -> Result<(), Stop> {
         let geometry = memory.geometry();
         let (first, slots) = (self.cursor, geometry.slots_for(header.len()));
         self.wait_for_credit(memory, if slots <= geometry.capacity { slots } else { 1 }, timeout)?;
         let mut filled = 0;
-        for mut part in parts.iter().copied() {
-            while !part.is_empty() {
+        for run in runs {
+            let mut done = 0;
+            while done < run.len() {
                 if filled == geometry.slot_bytes {
                     self.publish_slot(memory, header, first);
                     notify(memory, End::PRODUCER);
                     self.wait_for_credit(memory, 1, timeout)?;
                     filled = 0;
                 }
-                let (now, later) = part.split_at(part.len().min(geometry.slot_bytes - filled));
-                memory.write_payload(self.cursor, filled, now);
-                filled += now.len();
-                part = later;
+                let now = (run.len() - done).min(geometry.slot_bytes - filled);
+                if let Run::Bytes(bytes) = run {
+                    memory.write_payload(self.cursor, filled, &bytes[done..done + now]);
+                }
+                (filled, done) = (filled + now, done + now);
             }
         }
         self.publish_slot(memory, header, first);

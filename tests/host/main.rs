@@ -8,6 +8,7 @@ mod cli;
 mod common;
 mod faults;
 mod groups;
+mod layers;
 mod messages;
 mod names;
 mod ptx;

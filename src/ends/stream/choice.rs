@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Wait;
 use crate::cuda::topology::{Sharing, sharing};
-use crate::ends::owner::Owner;
+use crate::ends::end_core::EndCore;
 use crate::layout::End;
 use crate::protocol::peers;
 use crate::{Error, Gpu, Result};
@@ -19,9 +19,9 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    pub fn new(owner: &Owner, forced: Option<Wait>) -> Result<Self> {
+    pub fn new(core: &EndCore, forced: Option<Wait>) -> Result<Self> {
         // The peer stopped ringing when this end was first used on the CPU.
-        let was_used = owner.page().quiet.load(Relaxed) != 0;
+        let was_used = core.page().quiet.load(Relaxed) != 0;
         let sharing = match forced {
             Some(Wait::Park) if was_used => {
                 return Err(Error::invalid("an end that has been used on the CPU cannot park"));
@@ -42,13 +42,13 @@ impl Choice {
     }
 
     /// The choice as things stand, and whether it is final.
-    pub fn survey(&self, owner: &Owner, gpu: Gpu) -> (Sharing, bool) {
-        if self.is_settled || owner.attachment.is_inherited() {
+    pub fn survey(&self, core: &EndCore, gpu: Gpu) -> (Sharing, bool) {
+        if self.is_settled || core.attachment.is_inherited() {
             return (self.sharing, true);
         }
-        let (memory, own) = (owner.memory(), gpu.identity());
+        let (memory, own) = (core.memory(), gpu.identity());
         // On a broadcast ring, consumers can keep the GPU from one another too.
-        let others = peers(memory, End::PRODUCER).chain([End::PRODUCER]).filter(|&other| other != owner.end());
+        let others = peers(memory, End::PRODUCER).chain([End::PRODUCER]).filter(|&other| other != core.end());
         let (mut worst, mut all_known) = (None::<Sharing>, true);
         for identity in others.map(|other| memory.page(other).identity()) {
             all_known &= identity.is_some();
@@ -61,20 +61,20 @@ impl Choice {
     /// Looks again. Returns true if the end will never park again but has parks queued, which still
     /// need ringing: the caller must then set its `quiet` word in stream order.
     #[cold]
-    pub fn update(&mut self, owner: &Owner, gpu: Gpu) -> bool {
+    pub fn update(&mut self, core: &EndCore, gpu: Gpu) -> bool {
         let before = self.sharing;
-        (self.sharing, self.is_settled) = self.survey(owner, gpu);
-        owner.page().parks.store(self.sharing.time_sliced.into(), Relaxed);
+        (self.sharing, self.is_settled) = self.survey(core, gpu);
+        core.page().parks.store(self.sharing.time_sliced.into(), Relaxed);
         if self.sharing != before {
             tracing::debug!(
-                ring = owner.memory().info.name(),
+                ring = core.memory().info.name(),
                 parks = self.sharing.time_sliced,
                 "because {}",
                 self.sharing.reason
             );
         }
         if !self.may_park() && !self.has_parked {
-            owner.page().quiet.store(1, Relaxed);
+            core.page().quiet.store(1, Relaxed);
         }
         !self.may_park() && self.has_parked
     }

@@ -1,15 +1,16 @@
 use std::time::Duration;
 
-use super::buffers::header_of;
-use super::buffers::sealed::{self, Phase};
-use super::lane::{IN_PLACE, Lane};
-use super::order::Capture;
-use super::{AsStream, StreamOptions, Target, stream_end};
+use super::end::{IN_PLACE, StreamEnd};
+use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
 use crate::ends::explain::Awaited;
 use crate::layout::UNKNOWN;
 use crate::protocol::{Reader, Stop};
+use crate::stream::Capture;
+use crate::stream::header_of;
+use crate::stream::sealed::{self, Phase};
+use crate::stream::{AsStream, Target};
 use crate::{Error, Gpu, Header, Result};
 
 const ON_CPU: &str = "it reads the ring from the CPU";
@@ -20,14 +21,14 @@ const ON_CPU: &str = "it reads the ring from the CPU";
 /// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
 /// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`.
 pub struct StreamConsumer {
-    pub(super) lane: Lane,
+    pub(super) end: StreamEnd,
 }
 
 stream_end!(StreamConsumer);
 
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
-        Ok(Self { lane: Lane::new(handover, gpu, options)? })
+        Ok(Self { end: StreamEnd::new(handover, gpu, options)? })
     }
 
     /// Receives the next message, which must have `buffer`'s length and, if both have one, its
@@ -45,13 +46,13 @@ impl StreamConsumer {
         parts: &mut [&mut dyn Target],
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(|part| part.bytes()))?;
-        let capture = self.lane.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        let capture = self.end.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
         let slots = self.info().geometry.slots_for(expected.len());
-        self.lane.enqueue(stream, capture, slots, |queue| {
+        self.end.enqueue(stream, capture, slots, |context| {
             let spans = parts.iter_mut().map(|part| (part.write_on(stream, Phase::Before), part.bytes()));
             // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
             // its own only after the use recorded below.
-            let queued = unsafe { queue.transfer(expected, spans) };
+            let queued = unsafe { context.transfer(expected, spans) };
             parts.iter_mut().for_each(|part| _ = part.write_on(stream, Phase::After));
             queued
         })
@@ -61,7 +62,7 @@ impl StreamConsumer {
     /// here is not final. It waits for `stream` only once this end has been captured.
     pub fn peek(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<Header> {
         let reader = self.reader(stream)?;
-        let memory = self.lane.end.owner().memory();
+        let memory = self.end.device.core().memory();
         let header =
             reader.wait_for_slot(memory, reader.cursor, timeout).and_then(|arrival| reader.header(memory, &arrival));
         header.map_err(|stop| self.explain(stop, timeout))
@@ -73,16 +74,17 @@ impl StreamConsumer {
         // One lap at most, or a fast producer could keep us here for ever.
         let (lap_end, mut skipped) = (reader.cursor + self.info().geometry.capacity, 0);
         while reader.cursor < lap_end {
-            let memory = self.lane.end.owner().memory();
+            let memory = self.end.device.core().memory();
             let stale = reader.superseded(memory).and_then(|slots| {
                 let header = |_| reader.header(memory, &reader.wait_for_slot(memory, reader.cursor, Duration::ZERO)?);
                 Ok(slots.zip(slots.map(header).transpose()?))
             });
             let Some((slots, header)) = stale.map_err(|stop| self.explain(stop, Duration::ZERO))? else { break };
             // SAFETY: address 0 drops the message.
-            let discard =
-                |queue: &super::queue::Queue| unsafe { queue.transfer(&header, [(0, header.len())].into_iter()) };
-            self.lane.enqueue(stream, Capture::Refused(ON_CPU), slots, discard)?;
+            let discard = |context: &super::launch::LaunchContext| unsafe {
+                context.transfer(&header, [(0, header.len())].into_iter())
+            };
+            self.end.enqueue(stream, Capture::Refused(ON_CPU), slots, discard)?;
             reader.cursor += slots;
             skipped += 1;
         }
@@ -96,30 +98,30 @@ impl StreamConsumer {
     pub fn borrow<'a>(&'a mut self, stream: &'a impl AsStream, expected: impl Into<Header>) -> Result<StreamLease<'a>> {
         let expected = expected.into();
         self.info().geometry.check_fits_slot(expected.len(), "recv_into")?;
-        let position = self.lane.position(stream, IN_PLACE)?;
-        self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
-            queue.park(1)?;
+        let position = self.end.position(stream, IN_PLACE)?;
+        self.end.enqueue(stream, Capture::Refused(IN_PLACE), 0, |context| {
+            context.park(1)?;
             // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.launcher.kernels.borrow, &[argument(expected.label())]) }
+            unsafe { context.launch_thread(context.launcher.kernels.borrow, &[argument(expected.label())]) }
         })?;
-        Ok(StreamLease { address: self.lane.end.slot_address(position), lane: Some(&mut self.lane), stream })
+        Ok(StreamLease { address: self.end.device.slot_address(position), end: Some(&mut self.end), stream })
     }
 
     pub(super) fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {
-        Ok(Reader { cursor: self.lane.position(stream, ON_CPU)?, end: self.lane.end.owner().end() })
+        Ok(Reader { cursor: self.end.position(stream, ON_CPU)?, end: self.end.device.core().end() })
     }
 
     /// A failure of queued work comes first, since the cursor means nothing after one.
     pub(super) fn explain(&self, stop: Stop, timeout: Duration) -> Error {
         let awaited = Awaited::Message { number: UNKNOWN };
-        self.check().err().unwrap_or_else(|| self.lane.end.owner().explain(stop, timeout, awaited))
+        self.check().err().unwrap_or_else(|| self.end.device.core().explain(stop, timeout, awaited))
     }
 }
 
 /// A slot that the stream may read. Dropping it enqueues its release.
 pub struct StreamLease<'a> {
     /// `None` once released.
-    lane: Option<&'a mut Lane>,
+    end: Option<&'a mut StreamEnd>,
     stream: &'a dyn sealed::Stream,
     address: u64,
 }
@@ -136,14 +138,14 @@ impl StreamLease<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.lane.take().map_or(Ok(()), |lane| release(lane, self.stream))
+        self.end.take().map_or(Ok(()), |end| release(end, self.stream))
     }
 }
 
-pub(super) fn release(lane: &mut Lane, stream: &dyn sealed::Stream) -> Result<()> {
+pub(super) fn release(end: &mut StreamEnd, stream: &dyn sealed::Stream) -> Result<()> {
     // SAFETY: the kernel has no parameter of its own.
-    lane.enqueue(stream, Capture::Refused(IN_PLACE), 1, |queue| unsafe {
-        queue.launch_thread(queue.launcher.kernels.release, &[])
+    end.enqueue(stream, Capture::Refused(IN_PLACE), 1, |context| unsafe {
+        context.launch_thread(context.launcher.kernels.release, &[])
     })
 }
 

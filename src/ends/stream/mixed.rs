@@ -4,25 +4,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::buffers::sealed;
-use super::lane::Lane;
-use super::order::Capture;
-use super::{RawBuffer, RawStream, Source, StreamConsumer, StreamProducer, Target, consumer, producer};
-use crate::bindings::{Keeper, Part};
+use super::end::StreamEnd;
+use super::{StreamConsumer, StreamProducer, consumer, producer};
 use crate::cuda::reclaim::{self, Until};
-use crate::cuda::{Event, Scratch, StreamHandle, call};
-use crate::memory::poll_gpu;
+use crate::cuda::{Scratch, call};
+use crate::ends::MappingGuard;
+use crate::memory::Part;
 use crate::os::fork::ParentOnly;
 use crate::protocol::is_released;
+use crate::stream::Capture;
+use crate::stream::{Pacer, RawBuffer, RawStream, Source, Target};
 use crate::{Gpu, Header, Result};
 
 const HAS_HOST_PARTS: Capture = Capture::Refused("part of the message is in host memory");
 /// The driver takes a copy this small without waiting for the stream.
 const INLINE_BYTES: usize = 32 << 10;
 const KEPT_STAGING_BYTES: usize = 16 << 20;
-/// A caller stays at most twice this many calls ahead of the GPU, which keeps the launch queue from filling.
-const CALLS_PER_EVENT: u64 = 64;
-
 /// A stream end, with what it needs for host parts.
 pub struct Mixed<T> {
     pub end: T,
@@ -32,9 +29,8 @@ pub struct Mixed<T> {
 struct Aids {
     gpu: Gpu,
     staging: (Scratch, usize),
-    events: [Event; 2],
-    calls: u64,
-    keeper: Keeper,
+    pacer: Pacer,
+    keeper: MappingGuard,
 }
 
 /// Kernels that the library did not launch may still use a view when it goes.
@@ -48,43 +44,32 @@ impl Drop for UntilIdle {
 }
 
 impl Aids {
-    fn new(lane: &Lane) -> Result<ParentOnly<Self>> {
-        let gpu = lane.end.gpu;
+    fn new(end: &StreamEnd) -> Result<ParentOnly<Self>> {
+        let gpu = end.device.gpu;
         let staging = (Scratch::new(gpu, INLINE_BYTES, &[])?, INLINE_BYTES);
-        let events = [Event::new(gpu)?, Event::new(gpu)?];
-        Ok(ParentOnly::new(Self { gpu, staging, events, calls: 0, keeper: Arc::new(()) }))
+        Ok(ParentOnly::new(Self { gpu, staging, pacer: Pacer::new(gpu)?, keeper: Arc::new(()) }))
     }
 
-    fn keeper(&mut self, lane: &Lane) -> Keeper {
+    fn keeper(&mut self, end: &StreamEnd) -> MappingGuard {
         if self.keeper.is::<()>() {
-            self.keeper = Arc::new(ParentOnly::new(UntilIdle(self.gpu, Some(lane.end.mapped()))));
+            self.keeper = Arc::new(ParentOnly::new(UntilIdle(self.gpu, Some(end.device.mapped()))));
         }
         self.keeper.clone()
     }
 
     #[inline]
-    fn keep_pace(&mut self, lane: &mut Lane, stream: &RawStream) -> Result<()> {
-        if self.calls % CALLS_PER_EVENT == CALLS_PER_EVENT - 1 {
-            lane.end.check()?;
-            let _entered = self.gpu.enter_aside()?;
-            if StreamHandle(sealed::Stream::handle(stream).cast()).is_capturing()? {
-                return Ok(());
-            }
-            let event = &self.events[(self.calls / CALLS_PER_EVENT % 2) as usize];
-            poll_gpu(|| event.has_passed())?;
-            lane.enqueue(stream, Capture::Allowed, 0, |queue| event.record(queue.stream))?;
-        }
-        self.calls += 1;
-        Ok(())
+    fn keep_pace(&mut self, end: &mut StreamEnd, stream: &RawStream) -> Result<()> {
+        self.pacer
+            .admit(stream, |event| end.enqueue(stream, Capture::Allowed, 0, |context| event.record(context.stream)))
     }
 
     /// Where each part lies on the GPU. A staged one is as far from a multiple of 16 as in the message.
-    fn place(&mut self, lane: &mut Lane, stream: &RawStream, parts: &[Part]) -> Result<Vec<(u64, usize)>> {
+    fn place(&mut self, end: &mut StreamEnd, stream: &RawStream, parts: &[Part]) -> Result<Vec<(u64, usize)>> {
         let staged = parts.iter().filter(|part| !matches!(part, Part::Device { .. }));
         let needed: usize = staged.map(|part| part.len() + 16).sum();
         if needed > self.staging.1 || needed.max(KEPT_STAGING_BYTES) < self.staging.1 / 2 {
-            lane.enqueue(stream, HAS_HOST_PARTS, 0, |_| Ok(()))?;
-            lane.synchronize()?;
+            end.enqueue(stream, HAS_HOST_PARTS, 0, |_| Ok(()))?;
+            end.synchronize()?;
             let bytes = needed.max(INLINE_BYTES);
             self.staging = (Scratch::new(self.gpu, bytes, &[])?, bytes);
         }
@@ -118,7 +103,7 @@ fn raw(&(address, len): &(u64, usize)) -> RawBuffer {
 
 impl Mixed<StreamProducer> {
     pub fn producer(end: StreamProducer) -> Result<Self> {
-        match Aids::new(&end.lane) {
+        match Aids::new(&end.end) {
             Ok(aids) => Ok(Self { end, aids }),
             Err(error) => Err(error).inspect_err(|_| end.abort()),
         }
@@ -127,22 +112,22 @@ impl Mixed<StreamProducer> {
     /// # Safety
     /// Host parts must be readable during the call, and device parts as for a `RawBuffer`.
     pub unsafe fn send(&mut self, stream: &RawStream, header: &Header, parts: &[Part]) -> Result<()> {
-        let lane = &mut self.end.lane;
-        self.aids.keep_pace(lane, stream)?;
+        let end = &mut self.end.end;
+        self.aids.keep_pace(end, stream)?;
         if let [Part::Device { address, len }] = *parts {
             return self.end.send_with(stream, header, &[&raw(&(address, len))]);
         }
-        let placed = self.aids.place(lane, stream, parts)?;
+        let placed = self.aids.place(end, stream, parts)?;
         for (from, staged, len) in host_parts(parts, &placed) {
             let must_wait = len > INLINE_BYTES || is_pinned(self.aids.gpu, from)?;
             if must_wait {
-                lane.enqueue(stream, HAS_HOST_PARTS, 0, |_| Ok(()))?;
-                lane.synchronize()?;
+                end.enqueue(stream, HAS_HOST_PARTS, 0, |_| Ok(()))?;
+                end.synchronize()?;
             }
-            lane.enqueue(stream, HAS_HOST_PARTS, 0, |queue| {
+            end.enqueue(stream, HAS_HOST_PARTS, 0, |context| {
                 // SAFETY: the caller's promise. The driver takes pageable memory before it returns.
-                unsafe { call!(cuMemcpyHtoDAsync_v2(staged, from.cast(), len, queue.stream.0)) }?;
-                if must_wait { queue.stream.synchronize() } else { Ok(()) }
+                unsafe { call!(cuMemcpyHtoDAsync_v2(staged, from.cast(), len, context.stream.0)) }?;
+                if must_wait { context.stream.synchronize() } else { Ok(()) }
             })?;
         }
         let buffers: Vec<_> = placed.iter().map(raw).collect();
@@ -150,19 +135,19 @@ impl Mixed<StreamProducer> {
     }
 
     /// The slot's address, and what keeps it mapped. Nothing but `publish` may follow, if anything is sent.
-    pub fn reserve(&mut self, stream: &RawStream, header: &Header) -> Result<(u64, Keeper)> {
-        self.aids.keep_pace(&mut self.end.lane, stream)?;
-        Ok((self.end.reserve(stream, *header)?.address(), self.aids.keeper(&self.end.lane)))
+    pub fn reserve(&mut self, stream: &RawStream, header: &Header) -> Result<(u64, MappingGuard)> {
+        self.aids.keep_pace(&mut self.end.end, stream)?;
+        Ok((self.end.reserve(stream, *header)?.address(), self.aids.keeper(&self.end.end)))
     }
 
     pub fn publish(&mut self, stream: &RawStream, header: &Header) -> Result<()> {
-        producer::publish(&mut self.end.lane, stream, header)
+        producer::publish(&mut self.end.end, stream, header)
     }
 
     /// Whether a send would wait for nothing that the consumer has not begun.
     pub(crate) fn has_room(&mut self, stream: &RawStream, len: usize) -> Result<bool> {
-        let cursor = self.end.lane.position(stream, "it reads the ring from the CPU")?;
-        let memory = self.end.lane.end.owner().memory();
+        let cursor = self.end.end.position(stream, "it reads the ring from the CPU")?;
+        let memory = self.end.end.device.core().memory();
         let slots = memory.info.geometry.slots_for(len);
         Ok(slots <= memory.info.geometry.capacity && is_released(memory, 0, cursor + slots - 1))
     }
@@ -177,7 +162,7 @@ fn is_pinned(gpu: Gpu, address: *mut u8) -> Result<bool> {
 
 impl Mixed<StreamConsumer> {
     pub fn consumer(end: StreamConsumer) -> Result<Self> {
-        Ok(Self { aids: Aids::new(&end.lane)?, end })
+        Ok(Self { aids: Aids::new(&end.end)?, end })
     }
 
     /// With host parts, it waits on the CPU for `timeout`, and those parts are filled on return.
@@ -191,11 +176,11 @@ impl Mixed<StreamConsumer> {
         parts: &[Part],
         timeout: Duration,
     ) -> Result<()> {
-        self.aids.keep_pace(&mut self.end.lane, stream)?;
+        self.aids.keep_pace(&mut self.end.end, stream)?;
         if let [Part::Device { address, len }] = *parts {
             return self.end.recv_with(stream, expected, &mut [&mut raw(&(address, len))]);
         }
-        let placed = self.aids.place(&mut self.end.lane, stream, parts)?;
+        let placed = self.aids.place(&mut self.end.end, stream, parts)?;
         let waits = parts.iter().any(|part| matches!(part, Part::Host { .. }));
         if waits {
             // Up to here a timeout, a signal or a mismatch leaves the message in the ring.
@@ -212,21 +197,21 @@ impl Mixed<StreamConsumer> {
             |(to, staged, len)| unsafe { self.aids.gpu.read(staged, std::slice::from_raw_parts_mut(to, len)) };
         let copied = self.end.synchronize().and_then(|()| host_parts(parts, &placed).try_for_each(copy_out));
         // The message is taken but not delivered, and no later one may stand in for it.
-        copied.inspect_err(|error| self.end.lane.end.break_with(error))
+        copied.inspect_err(|error| self.end.end.device.break_with(error))
     }
 
     pub fn peek_payload(&mut self, stream: &RawStream, to: &mut [u8], timeout: Duration) -> Result<()> {
-        let peeked = self.end.reader(stream)?.peek_payload(self.end.lane.end.owner().memory(), to, timeout);
+        let peeked = self.end.reader(stream)?.peek_payload(self.end.end.device.core().memory(), to, timeout);
         peeked.map_err(|stop| self.end.explain(stop, timeout))
     }
 
     /// The slot's address, and what keeps it mapped. Nothing but `release` may follow.
-    pub fn borrow(&mut self, stream: &RawStream, len: usize) -> Result<(u64, Keeper)> {
+    pub fn borrow(&mut self, stream: &RawStream, len: usize) -> Result<(u64, MappingGuard)> {
         let address = std::mem::ManuallyDrop::new(self.end.borrow(stream, len)?).address();
-        Ok((address, self.aids.keeper(&self.end.lane)))
+        Ok((address, self.aids.keeper(&self.end.end)))
     }
 
     pub fn release(&mut self, stream: &RawStream) -> Result<()> {
-        consumer::release(&mut self.end.lane, stream)
+        consumer::release(&mut self.end.end, stream)
     }
 }

@@ -1,32 +1,18 @@
 //! Ends driven by CUDA streams: each call enqueues the library's kernels and returns.
 
-mod buffers;
 mod choice;
 mod consumer;
-#[cfg(feature = "cudarc-019")]
-mod cudarc_019;
-mod lane;
-#[cfg(feature = "bindings")]
+mod end;
+mod launch;
 #[allow(missing_docs)]
 pub(crate) mod mixed;
 mod options;
-mod order;
-mod park;
 mod plan;
 mod producer;
-mod queue;
 
-pub use buffers::{AsStream, RawBuffer, RawStream, Source, Target};
 pub use consumer::{StreamConsumer, StreamLease};
-#[cfg(feature = "cudarc-019")]
-pub use cudarc_019::Element;
 pub use options::{StreamOptions, Wait};
 pub use producer::{StreamProducer, StreamReservation};
-pub(crate) use {
-    buffers::sealed,
-    order::{Capture, Order},
-    park::ParkWatch,
-};
 
 /// The methods that both stream ends have.
 macro_rules! stream_end {
@@ -34,33 +20,33 @@ macro_rules! stream_end {
         impl $name {
             /// The ring's name, geometry and memory.
             pub fn info(&self) -> &$crate::RingInfo {
-                &self.lane.end.owner().memory().info
+                &self.end.device.core().memory().info
             }
 
             /// How the next call will wait, and why. It can change until the peer has been used.
             pub fn wait_mode(&self) -> ($crate::Wait, &'static str) {
-                self.lane.wait_mode()
+                self.end.wait_mode()
             }
 
             /// How long one wait on the GPU may last, for calls from now on.
             pub fn set_timeout(&mut self, timeout: std::time::Duration) {
-                self.lane.end.set_timeout(timeout);
+                self.end.device.set_timeout(timeout);
             }
 
             /// Waits for everything this end has enqueued, and reports its first failure. For graph
             /// replays, wait for their stream first.
             pub fn synchronize(&mut self) -> $crate::Result<()> {
-                self.lane.synchronize()
+                self.end.synchronize()
             }
 
             /// The first failure so far. It does not wait for the GPU.
             pub fn check(&self) -> $crate::Result<()> {
-                self.lane.end.check()
+                self.end.device.check()
             }
 
             /// The message, counted from 0, at which this end failed. All before it went through.
             pub fn first_failed_message(&self) -> Option<u64> {
-                self.lane.end.first_failed_message()
+                self.end.device.first_failed_message()
             }
         }
 

@@ -1,4 +1,4 @@
-//! Cuts one message into kernel launches. Pure arithmetic; `cuda/kernels/transfer.cuh` does the rest.
+//! Cuts one message into kernel launches. Pure arithmetic; `cuda/kernels/stream/transfer.cuh` does the rest.
 
 use bytemuck::{Pod, Zeroable};
 

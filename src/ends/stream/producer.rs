@@ -1,12 +1,13 @@
 use std::time::Duration;
 
-use super::buffers::header_of;
-use super::buffers::sealed::{self, Phase};
-use super::lane::{IN_PLACE, Lane};
-use super::order::Capture;
-use super::{AsStream, Source, StreamOptions, stream_end};
+use super::end::{IN_PLACE, StreamEnd};
+use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
+use crate::stream::Capture;
+use crate::stream::header_of;
+use crate::stream::sealed::{self, Phase};
+use crate::stream::{AsStream, Source};
 use crate::{Gpu, Header, Result};
 
 /// The sending end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
@@ -16,14 +17,14 @@ use crate::{Gpu, Header, Result};
 /// [`synchronize`](Self::synchronize). Dropping the end lets sends that have room finish and fails the
 /// rest; [`close`](Self::close) waits for all of them.
 pub struct StreamProducer {
-    pub(super) lane: Lane,
+    pub(super) end: StreamEnd,
 }
 
 stream_end!(StreamProducer);
 
 impl StreamProducer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
-        Ok(Self { lane: Lane::new(handover, gpu, options)? })
+        Ok(Self { end: StreamEnd::new(handover, gpu, options)? })
     }
 
     /// Sends `buffer` as one message, with its element type if it has one.
@@ -35,14 +36,14 @@ impl StreamProducer {
     /// Sends `parts`, back to back, as one message that `header` describes.
     pub fn send_with(&mut self, stream: &impl AsStream, header: &Header, parts: &[&dyn Source]) -> Result<()> {
         header.check_parts(parts.iter().map(|part| part.bytes()))?;
-        let capture = self.lane.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        let capture = self.end.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
         self.check_both()?;
         let slots = self.info().geometry.slots_for(header.len());
-        self.lane.enqueue(stream, capture, slots, |queue| {
+        self.end.enqueue(stream, capture, slots, |context| {
             let spans = parts.iter().map(|part| (part.read_on(stream, Phase::Before), part.bytes()));
             // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
             // its own only after the use recorded below.
-            let queued = unsafe { queue.transfer(header, spans) };
+            let queued = unsafe { context.transfer(header, spans) };
             parts.iter().for_each(|part| _ = part.read_on(stream, Phase::After));
             queued
         })
@@ -60,30 +61,30 @@ impl StreamProducer {
         let header = header.into();
         self.info().geometry.check_fits_slot(header.len(), "send")?;
         self.check_both()?;
-        let position = self.lane.position(stream, IN_PLACE)?;
-        self.lane.enqueue(stream, Capture::Refused(IN_PLACE), 0, |queue| {
-            queue.park(1)?;
+        let position = self.end.position(stream, IN_PLACE)?;
+        self.end.enqueue(stream, Capture::Refused(IN_PLACE), 0, |context| {
+            context.park(1)?;
             // SAFETY: that is the kernel's parameter.
-            unsafe { queue.launch_thread(queue.launcher.kernels.reserve, &[argument(&position)]) }
+            unsafe { context.launch_thread(context.launcher.kernels.reserve, &[argument(&position)]) }
         })?;
-        Ok(StreamReservation { address: self.lane.end.slot_address(position), lane: &mut self.lane, stream, header })
+        Ok(StreamReservation { address: self.end.device.slot_address(position), end: &mut self.end, stream, header })
     }
 
     /// How many consumers will see the next message.
     pub fn consumers(&self) -> usize {
-        self.lane.end.owner().consumers()
+        self.end.device.core().consumers()
     }
 
     /// Waits on the CPU until at least `count` consumers will see the next message.
     pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
-        self.lane.end.owner().wait_for_consumers(count, timeout)
+        self.end.device.core().wait_for_consumers(count, timeout)
     }
 
     /// Waits on the CPU until a send of `len` bytes would not hold its stream up, which matters on a stream
     /// that others share. A timeout here is not final. It waits for `stream` only once this end has been captured.
     pub fn wait_for_room(&mut self, stream: &impl AsStream, len: usize, timeout: Duration) -> Result<()> {
-        let cursor = self.lane.position(stream, "it reads the ring from the CPU")?;
-        let waited = self.lane.end.owner().wait_for_room(cursor, len, timeout);
+        let cursor = self.end.position(stream, "it reads the ring from the CPU")?;
+        let waited = self.end.device.core().wait_for_room(cursor, len, timeout);
         // The cursor means nothing after a failure of queued work.
         self.check().and(waited)
     }
@@ -91,32 +92,32 @@ impl StreamProducer {
     /// Synchronises, then waits on the CPU until everything sent has been received and released.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
         self.synchronize()?;
-        self.lane.end.owner().flush(self.lane.end.read_state()?.cursor, timeout)
+        self.end.device.core().flush(self.end.device.read_state()?.cursor, timeout)
     }
 
     /// Synchronises, then does as [`Producer::close`](crate::Producer::close).
     pub fn close(mut self, timeout: Duration) -> Result<()> {
         self.synchronize()?;
-        self.lane.end.owner().close(self.lane.end.read_state()?.cursor, timeout)
+        self.end.device.core().close(self.end.device.read_state()?.cursor, timeout)
     }
 
     /// Ends the ring as a failure: the consumer gets [`Error::PeerDied`](crate::Error::PeerDied)
     /// after the messages that are whole by then.
     pub fn abort(self) {
-        self.lane.end.owner().give_up();
+        self.end.device.core().give_up();
     }
 
     #[inline]
     fn check_both(&self) -> Result<()> {
         self.check()?;
-        self.lane.end.owner().check_peer()
+        self.end.device.core().check_peer()
     }
 }
 
 /// A slot that the stream may write. Dropped without [`publish`](Self::publish), it sends nothing.
 #[must_use = "nothing is sent until `publish`"]
 pub struct StreamReservation<'a> {
-    lane: &'a mut Lane,
+    end: &'a mut StreamEnd,
     stream: &'a dyn sealed::Stream,
     header: Header,
     address: u64,
@@ -130,14 +131,14 @@ impl StreamReservation<'_> {
 
     /// Sends the slot as one message, after the work enqueued on the stream so far.
     pub fn publish(self) -> Result<()> {
-        publish(self.lane, self.stream, &self.header)
+        publish(self.end, self.stream, &self.header)
     }
 }
 
-pub(super) fn publish(lane: &mut Lane, stream: &dyn sealed::Stream, header: &Header) -> Result<()> {
-    lane.enqueue(stream, Capture::Refused(IN_PLACE), 1, |queue| {
+pub(super) fn publish(end: &mut StreamEnd, stream: &dyn sealed::Stream, header: &Header) -> Result<()> {
+    end.enqueue(stream, Capture::Refused(IN_PLACE), 1, |context| {
         // SAFETY: that is the kernel's parameter.
-        unsafe { queue.launch_thread(queue.launcher.kernels.publish, &[argument(header.label())]) }
+        unsafe { context.launch_thread(context.launcher.kernels.publish, &[argument(header.label())]) }
     })
 }
 

@@ -36,7 +36,7 @@ fn send_all(ring: &Model, lengths: &[usize]) {
 fn recv(ring: &Model, reader: &mut Reader) -> Result<Vec<u8>, Stop> {
     let arrival = reader.wait_for_slot(ring, reader.cursor, NEVER)?;
     let mut message = vec![0; reader.header(ring, &arrival)?.len()];
-    reader.recv(ring, &arrival, message.len(), &mut [&mut message], NEVER)?;
+    reader.recv(ring, &arrival, message.len(), [crate::protocol::Run::Bytes(&mut message[..])], NEVER)?;
     notify(ring, reader.end);
     Ok(message)
 }

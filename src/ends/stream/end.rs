@@ -1,0 +1,104 @@
+//! What both stream ends do with a call: choose how it waits, queue it, and count its slots.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::choice::Choice;
+use super::launch::{LaunchContext, Launcher};
+use super::{StreamOptions, Wait};
+use crate::ends::device::{DeviceEnd, Handover};
+use crate::layout::{Driver, RUNG};
+use crate::os::lock;
+use crate::stream::ParkWatch;
+use crate::stream::sealed::Stream;
+use crate::stream::{Capture, Order};
+use crate::{Error, Gpu, Result};
+
+pub(super) struct StreamEnd {
+    // Dropped before the stream that it may still enqueue on.
+    pub device: DeviceEnd,
+    pub order: Order,
+    launcher: Launcher,
+    choice: Choice,
+    /// Where queued work will leave the cursor. Graph replays move the real one unseen.
+    cursor: u64,
+}
+
+pub(super) const IN_PLACE: &str = "a replay would reuse the same slot's address";
+
+impl StreamEnd {
+    pub fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
+        let (cursor, core) = (handover.cursor, &handover.core);
+        let prepare = || {
+            Ok((Launcher::new(gpu, core.memory(), options.blocks)?, Choice::new(core, options.wait)?, Order::new(gpu)?))
+        };
+        // The end is lost, and its peer must not take that for an orderly close.
+        let (launcher, mut choice, order) = prepare().inspect_err(|_: &Error| core.give_up())?;
+        let mut device = DeviceEnd::new(handover, gpu, Driver::Stream)?;
+        device.set_timeout(options.timeout);
+        let core = device.core();
+        choice.update(core, gpu);
+        if choice.may_park() {
+            // A producer knows nothing of its credit yet, and a doorbell may be too high but never too low.
+            if core.end().is_producer() {
+                core.page().doorbell.store(RUNG, Relaxed);
+            }
+            device.keep(
+                ParkWatch::start(vec![core.attachment.memory.clone()], core.end()).inspect_err(|_| core.give_up())?,
+            );
+        }
+        Ok(Self { device, order, launcher, choice, cursor })
+    }
+
+    pub fn wait_mode(&self) -> (Wait, &'static str) {
+        let (sharing, _) = self.choice.survey(self.device.core(), self.device.gpu);
+        (if sharing.time_sliced { Wait::Park } else { Wait::Spin }, sharing.reason)
+    }
+
+    /// Runs `work`, which takes `slots`, after all of this end's earlier work.
+    #[inline]
+    pub fn enqueue(
+        &mut self,
+        stream: &dyn Stream,
+        capture: Capture,
+        slots: u64,
+        work: impl FnOnce(&LaunchContext) -> Result<()>,
+    ) -> Result<()> {
+        self.device.check()?;
+        let _entered = self.device.gpu.enter()?;
+        let turn = self.order.take_turn(stream, capture)?;
+        let is_capturing = turn.is_capturing;
+        let core = self.device.core();
+        let goes_quiet = !self.choice.is_settled() && self.choice.update(core, self.device.gpu) && !is_capturing;
+        let parked = self.choice.parks_next(is_capturing).into();
+        let activity = turn.note(self.device.activity());
+        let (geometry, config) = (&core.memory().info.geometry, self.device.current_config());
+        let context = LaunchContext { launcher: self.launcher, geometry, stream: turn.stream, config, parked };
+        let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&context));
+        drop(activity);
+        if is_capturing {
+            return queued;
+        }
+        // Part of a message may be queued, so nothing can follow a failure.
+        queued.inspect_err(|error| self.device.break_with(error))?;
+        self.cursor += slots;
+        self.device.core().attachment.cursor.store(self.cursor, Relaxed);
+        Ok(())
+    }
+
+    /// The position of the next message. After graphs, only the GPU knows it, so that waits for `stream`.
+    pub fn position(&mut self, stream: &dyn Stream, why: &'static str) -> Result<u64> {
+        self.enqueue(stream, Capture::Refused(why), 0, |_| Ok(()))?;
+        if lock(self.device.activity()).untracked {
+            self.synchronize()?;
+            self.cursor = self.device.read_state()?.cursor;
+        }
+        Ok(self.cursor)
+    }
+
+    /// Waits for the eager work. Every wait in it has a deadline.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.core().refuse_forked()?;
+        self.order.synchronize()?;
+        self.device.check()
+    }
+}

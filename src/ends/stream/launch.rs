@@ -1,0 +1,157 @@
+//! What one call puts on its stream: parks and kernels.
+
+use std::ffi::c_void;
+use std::mem::offset_of;
+
+use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan, Span, span_lists};
+use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
+use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
+use crate::memory::RingMemory;
+use crate::{Error, Gpu, Header, Result, RingConfig};
+
+/// The `host-to-gpu` benchmark set it: this many fill PCIe, and more only lengthen its queue.
+const HOST_RING_BLOCKS: u32 = 16;
+
+/// What an end launches, and how much of the GPU it may take.
+#[derive(Clone, Copy)]
+pub(super) struct Launcher {
+    pub kernels: &'static Kernels,
+    blocks: u32,
+    /// For a parked stream, whose peer has no grid running beside it.
+    parked_blocks: u32,
+    /// The largest grid that may start before the kernel ahead of it has ended.
+    early_blocks: u32,
+    /// One block moves up to this much. Over PCIe, blocks that share a slot cost more than they save.
+    lone_bytes: usize,
+}
+
+impl Launcher {
+    pub fn new(gpu: Gpu, memory: &RingMemory, blocks: Option<u32>) -> Result<Self> {
+        let most = gpu.multiprocessors()?;
+        let half = most.div_ceil(2);
+        let default = |on_gpu: u32| if memory.device.is_some() { on_gpu } else { half.min(HOST_RING_BLOCKS) };
+        let (blocks, parked_blocks) = (blocks.unwrap_or(default(half)), blocks.unwrap_or(default(most)));
+        if !(1..=most).contains(&blocks) {
+            return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
+        }
+        let kernels = gpu.kernels()?;
+        let lone_bytes = if memory.device.is_some() { 0 } else { memory.info.slot_bytes().min(LEAN_BLOCK_BYTES) };
+        Ok(Self {
+            kernels,
+            blocks,
+            parked_blocks,
+            lone_bytes,
+            early_blocks: if kernels.can_overlap { half } else { 0 },
+        })
+    }
+}
+
+/// Its GPU's context is current while it lives.
+pub(super) struct LaunchContext<'a> {
+    pub launcher: Launcher,
+    pub geometry: &'a Geometry,
+    pub stream: StreamHandle,
+    pub config: RingConfig,
+    pub parked: u32,
+}
+
+fn page_address(config: &RingConfig, field: usize) -> u64 {
+    config.page + (RingMemory::page_offset(End(config.end)) + field) as u64
+}
+
+impl LaunchContext<'_> {
+    /// Tells the peer, after the parks that are queued, that it need not ring any more.
+    pub fn go_quiet(&self) -> Result<()> {
+        let quiet = page_address(&self.config, offset_of!(EndPage, quiet));
+        // SAFETY: the page stays pinned until queued work is done.
+        unsafe { call!(cuStreamWriteValue64_v2(self.stream.0, quiet, 1, 0)) }
+    }
+
+    /// If the end parks, holds the stream until the doorbell shows `slots` or has been rung.
+    #[inline]
+    pub fn park(&self, slots: u64) -> Result<()> {
+        if self.parked == 0 {
+            return Ok(());
+        }
+        let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
+        let (park, doorbell) = (offset_of!(EndPage, park), offset_of!(EndPage, doorbell));
+        let (park, doorbell) = (page_address(&self.config, park), page_address(&self.config, doorbell));
+        // SAFETY: the page stays pinned until queued work is done. The low half of `park` comes first.
+        unsafe { self.stream.write_then_wait(park, timeout_ms, doorbell, slots) }
+    }
+
+    /// Launches a one-thread kernel whose parameters are the config, `middle` and whether the end parks.
+    ///
+    /// # Safety
+    /// `middle` must match the kernel, and every address in it must stay valid until the kernel has run.
+    #[inline]
+    pub unsafe fn launch_thread(&self, kernel: Kernel, middle: &[*mut c_void]) -> Result<()> {
+        let mut arguments = [argument(&self.config); 4];
+        arguments[1..=middle.len()].copy_from_slice(middle);
+        arguments[middle.len() + 1] = argument(&self.parked);
+        // SAFETY: the caller's promise, and the end keeps what the config points to.
+        unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
+    }
+
+    /// The largest grid behind which the next may start. A kernel with another shared memory size needs
+    /// an SM to itself, so the two must leave some empty, or the peer's work would never run.
+    #[inline]
+    fn overlap_blocks(&self) -> u32 {
+        if self.parked == 0 { self.launcher.early_blocks / 2 } else { 0 }
+    }
+
+    /// # Safety
+    /// As for `Kernel::launch`.
+    #[inline]
+    unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        if self.parked == 0 && grid.blocks <= self.launcher.early_blocks {
+            // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
+            unsafe { kernel.launch_early(self.stream, grid, arguments) }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { kernel.launch(self.stream, grid, arguments) }
+        }
+    }
+
+    /// Sends or receives one message. On a consumer, a single span at address 0 drops it.
+    ///
+    /// # Safety
+    /// `spans` must add up to the header's length, and stay valid until the work has run.
+    #[inline]
+    pub unsafe fn transfer(&self, header: &Header, mut spans: impl ExactSizeIterator<Item = Span>) -> Result<()> {
+        let kernels = self.launcher.kernels;
+        let (small, lean, one, many) = match End(self.config.end) {
+            End::PRODUCER => (kernels.send_small, kernels.send_lean, kernels.send, kernels.gather),
+            _ => (kernels.recv_small, kernels.recv_lean, kernels.recv, kernels.scatter),
+        };
+        let geometry = self.geometry;
+        let blocks = match self.overlap_blocks() {
+            _ if header.len() <= self.launcher.lone_bytes => 1,
+            _ if self.parked != 0 => self.launcher.parked_blocks,
+            few @ 1.. if header.len() <= few as usize * LEAN_BLOCK_BYTES => few.min(self.launcher.blocks),
+            _ => self.launcher.blocks,
+        };
+        let plan = Plan::new(geometry, header, self.parked != 0, blocks);
+        let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
+            self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
+            launch.transfer.overlaps = (launch.grid.blocks <= self.overlap_blocks()).into();
+            let arguments = [argument(&self.config), spans, argument(&launch.transfer)];
+            // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
+            unsafe { self.launch(kernel, launch.grid, &arguments) }
+        };
+        if spans.len() > 1 && !header.is_empty() {
+            return span_lists(spans).try_for_each(|(list, begin, end)| {
+                plan.launches(begin, end).try_for_each(|launch| run(many, argument(&list), launch))
+            });
+        }
+        let (address, _) = spans.next().unwrap_or_default();
+        if header.len() > PACKET_BYTES || header.label().form != 0 || address == 0 {
+            return plan.launches(0, header.len() as u64).try_for_each(|launch| {
+                run(if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
+            });
+        }
+        self.park(1)?;
+        // SAFETY: those are the kernel's parameters, and the caller vouches for the span.
+        unsafe { self.launch_thread(small, &[argument(&address), argument(&(header.len() as u32))]) }
+    }
+}

@@ -1,0 +1,141 @@
+//! The opener's side of a handshake, and the watch on the connection afterwards.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+
+use super::attachment::Link;
+use super::handshake::Received;
+use super::monitor::Watched;
+use super::name::LINGER;
+use super::{Attachment, HandshakeMessage, Name, Refusal, Role, Shared, Watch, Watcher};
+use crate::layout::End;
+use crate::memory::{Offer, RingMemory};
+use crate::os::{Fd, socket};
+use crate::protocol::report_hang_up;
+use crate::wait::interrupt;
+use crate::{Error, Result};
+
+/// A creator that is there gets this long to answer, even if the caller's timeout is shorter.
+const LEAST_PATIENCE: Duration = Duration::from_millis(500);
+
+pub(crate) fn open(name: &str, role: Role, timeout: Duration) -> Result<Shared> {
+    let mut connector = Connector::new(name, timeout)?;
+    loop {
+        let socket = connector.connect()?;
+        let offer = match connector.ask(&socket, HandshakeMessage::Look(role))? {
+            Some(HandshakeMessage::Offer(offer)) => offer,
+            Some(_) => return Err(connector.out_of_turn()),
+            None => continue,
+        };
+        let memory = RingMemory::import(name, &offer)?;
+        let is_ours = |end: End| end.is_producer() == (role == Role::Producer) && end.0 < memory.info.geometry.ends();
+        match connector.ask(&socket, HandshakeMessage::Claim(role))? {
+            Some(HandshakeMessage::Granted(end)) if is_ours(end) => {
+                return HangUp::attach(Arc::new(memory), end, socket);
+            }
+            Some(_) => return Err(connector.out_of_turn()),
+            None => {}
+        }
+    }
+}
+
+/// One attempt to reach a name, over as many connections as it takes.
+pub(crate) struct Connector {
+    pub name: Name,
+    timeout: Duration,
+    started: Instant,
+    attempts: u32,
+    first_refused: Option<Instant>,
+}
+
+impl Connector {
+    pub fn new(name: &str, timeout: Duration) -> Result<Self> {
+        Ok(Self { name: Name::resolve(name)?, timeout, started: Instant::now(), attempts: 0, first_refused: None })
+    }
+
+    /// Waits for the name to appear.
+    pub fn connect(&mut self) -> Result<Fd> {
+        loop {
+            if self.attempts > 0 {
+                let left = self.timeout.saturating_sub(self.started.elapsed());
+                if left.is_zero() {
+                    return Err(self.timed_out(format!("waiting for it to be created at {:?}", self.name.path)));
+                }
+                std::thread::sleep(interrupt::allow(Duration::from_micros(250 << self.attempts.min(6)).min(left))?);
+            }
+            self.attempts += 1;
+            match socket::connect(&self.name.path) {
+                Ok(socket) => return Ok(socket),
+                Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN | Errno::EINTR) => {}
+                Err(Errno::EACCES) => return Err(Refusal::OtherUser.error(&self.name.text)),
+                Err(errno) => return Err(Error::os(format_args!("connect to {:?}", self.name.path), errno)),
+            }
+        }
+    }
+
+    /// The answer to `question`, or `None` if it is worth connecting again.
+    pub fn ask(&mut self, socket: &Fd, question: HandshakeMessage<&Offer, &Fd>) -> Result<Option<HandshakeMessage>> {
+        match question.send(socket) {
+            // A refusal may be waiting all the same.
+            Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET) => {}
+            Err(errno) => return Err(Error::os("send a handshake", errno)),
+        }
+        let asked = Instant::now();
+        loop {
+            let left =
+                self.timeout.saturating_sub(self.started.elapsed()).max(LEAST_PATIENCE.saturating_sub(asked.elapsed()));
+            socket.wait_readable(interrupt::allow(left)?);
+            return match HandshakeMessage::recv(socket, &self.name.text)? {
+                Received::Nothing if left.is_zero() => Err(self.timed_out("waiting for its creator to answer".into())),
+                Received::Nothing => continue,
+                Received::HangUp => Ok(None),
+                Received::Message(HandshakeMessage::Refused(refusal)) => self.refused(refusal),
+                Received::Message(message) => Ok(Some(message)),
+            };
+        }
+    }
+
+    fn refused(&mut self, refusal: Refusal) -> Result<Option<HandshakeMessage>> {
+        let is_recent = self.first_refused.get_or_insert_with(Instant::now).elapsed() < LINGER;
+        let has_time = self.started.elapsed() + Duration::from_millis(50) < self.timeout;
+        if refusal.may_pass() && is_recent && has_time { Ok(None) } else { Err(refusal.error(&self.name.text)) }
+    }
+
+    pub fn out_of_turn(&self) -> Error {
+        Error::corrupt(&self.name.text, "a handshake message out of turn")
+    }
+
+    fn timed_out(&self, detail: String) -> Error {
+        Error::TimedOut { ring: self.name.text.clone(), timeout: self.timeout, detail }
+    }
+}
+
+/// Only a hang-up counts: a peer that babbles may still be using the ring.
+pub(super) fn has_hung_up(socket: &Fd) -> bool {
+    !matches!(socket::recv(socket, &mut [0]), Ok((1.., _)) | Err(Errno::EAGAIN | Errno::EINTR | Errno::EMFILE))
+}
+
+/// Tells one end that its peer's process is gone.
+pub(crate) struct HangUp {
+    socket: Option<Watched>,
+    memory: Arc<RingMemory>,
+    end: End,
+}
+
+impl HangUp {
+    pub fn attach(memory: Arc<RingMemory>, end: End, socket: Fd) -> Result<Shared> {
+        let watch = Watch::start(|token| Ok(Self { socket: Some(token.watch(socket)?), memory: memory.clone(), end }))?;
+        Ok(Attachment::new(memory, end, Link::Connector(watch)))
+    }
+}
+
+impl Watcher for HangUp {
+    fn on_event(&mut self, _: RawFd) {
+        if self.socket.take_if(|socket| has_hung_up(socket)).is_some() {
+            report_hang_up(&*self.memory, self.end);
+        }
+    }
+}

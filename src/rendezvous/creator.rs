@@ -1,0 +1,118 @@
+//! The creator's side of a named ring.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::attachment::Link;
+use super::connector::has_hung_up;
+use super::monitor::Watched;
+use super::{Acceptor, Attachment, Claim, HandshakeMessage, Name, Refusal, Request, Role, Shared, Watch, Watcher};
+use crate::layout::End;
+use crate::memory::{Offer, RingMemory};
+use crate::protocol::{report_hang_up, set_seats};
+use crate::{Error, Result, RingSpec};
+
+pub(crate) fn create(name: &str, spec: &RingSpec, end: End) -> Result<Shared> {
+    if spec.broadcast && !end.is_producer() {
+        return Err(Error::invalid("only a producer can create a broadcast ring"));
+    }
+    let name = Name::resolve(name)?;
+    let geometry = spec.geometry()?;
+    let claim = Claim::take(name.clone())?;
+    let (memory, offer) = RingMemory::create(&name.text, spec)?;
+    let memory = Arc::new(memory);
+    claim.record_page(&offer.file);
+    let vacant =
+        if end.is_producer() { (0..geometry.seats()).map(End::in_seat).collect() } else { [End::PRODUCER].into() };
+    let watch = Watch::start(|token| {
+        let acceptor = Some(Acceptor::open(token, claim, spec.any_user)?);
+        Ok(Creator { acceptor, peers: Vec::new(), offer, memory: memory.clone(), end, vacant })
+    })?;
+    Ok(Attachment::new(memory, end, Link::Creator(watch)))
+}
+
+pub(crate) struct Creator {
+    /// `None` once the name is free again.
+    pub(super) acceptor: Option<Acceptor>,
+    peers: Vec<(End, Watched)>,
+    offer: Offer,
+    memory: Arc<RingMemory>,
+    end: End,
+    /// Longest free first: a dead process's kernel may still store to its seat for a moment.
+    vacant: VecDeque<End>,
+}
+
+impl Watcher for Creator {
+    fn on_event(&mut self, fd: RawFd) {
+        if let Some(index) = self.peers.iter().position(|(_, socket)| socket.raw() == fd) {
+            if has_hung_up(&self.peers[index].1) {
+                self.unseat(index);
+            }
+        } else if let Some(request) = self.acceptor.as_mut().and_then(|acceptor| acceptor.on_event(fd)) {
+            self.answer(request);
+        }
+    }
+}
+
+impl Creator {
+    fn answer(&mut self, Request { caller, message }: Request) {
+        let refusal = match message {
+            HandshakeMessage::Look(role) | HandshakeMessage::Claim(role)
+                if role != Role::Observer && self.vacancy(role).is_none() =>
+            {
+                match role {
+                    Role::Producer => Refusal::HasProducer,
+                    _ if self.memory.info.is_broadcast() => Refusal::SeatsFull,
+                    _ => Refusal::HasConsumer,
+                }
+            }
+            HandshakeMessage::Look(_) => {
+                if let (Ok(()), Some(acceptor)) =
+                    (HandshakeMessage::Offer(&self.offer).send(&caller), &mut self.acceptor)
+                {
+                    acceptor.keep(caller);
+                }
+                return;
+            }
+            HandshakeMessage::Claim(role) => return self.vacancy(role).map_or((), |end| self.seat(end, caller)),
+            HandshakeMessage::Connect(_) => Refusal::IsRing,
+            _ => Refusal::Garbled,
+        };
+        _ = HandshakeMessage::Refused(refusal).send(&caller);
+    }
+
+    fn vacancy(&self, role: Role) -> Option<End> {
+        self.vacant
+            .front()
+            .copied()
+            .filter(|end| role == if end.is_producer() { Role::Producer } else { Role::Consumer })
+    }
+
+    fn seat(&mut self, end: End, caller: Watched) {
+        self.vacant.pop_front();
+        self.peers.push((end, caller));
+        if self.memory.info.is_broadcast() {
+            self.memory.page(end).reset();
+            self.publish_seats();
+        }
+        // If the caller is gone already, its hang-up comes next.
+        _ = self.peers.last().map(|(_, caller)| HandshakeMessage::Granted(end).send(caller));
+    }
+
+    fn unseat(&mut self, index: usize) {
+        let (end, _socket) = self.peers.swap_remove(index);
+        if self.memory.info.is_broadcast() {
+            self.vacant.push_back(end);
+            self.publish_seats();
+        } else {
+            // The name is free by the time the survivor hears.
+            self.acceptor = None;
+            report_hang_up(&*self.memory, self.end);
+        }
+    }
+
+    fn publish_seats(&self) {
+        set_seats(&*self.memory, self.peers.iter().fold(0, |seats, (end, _)| seats | 1 << end.seat()));
+    }
+}

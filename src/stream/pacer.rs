@@ -1,0 +1,37 @@
+//! Keeps a caller from running so far ahead of the GPU that a launch blocks in the driver, where nothing
+//! can interrupt it.
+
+use super::sealed::Stream;
+use crate::cuda::{Event, StreamHandle};
+use crate::{Gpu, Result, wait};
+
+/// A caller stays at most twice this many calls ahead.
+const CALLS_PER_EVENT: u64 = 64;
+
+pub(crate) struct Pacer {
+    gpu: Gpu,
+    events: [Event; 2],
+    calls: u64,
+}
+
+impl Pacer {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self { gpu, events: [Event::new(gpu)?, Event::new(gpu)?], calls: 0 })
+    }
+
+    /// Comes before each call, and may wait for an earlier one. `mark` records the event behind all calls so far.
+    #[inline]
+    pub fn admit(&mut self, stream: &dyn Stream, mark: impl FnOnce(&Event) -> Result<()>) -> Result<()> {
+        if self.calls % CALLS_PER_EVENT == CALLS_PER_EVENT - 1 {
+            let _entered = self.gpu.enter_aside()?;
+            if StreamHandle(stream.handle().cast()).is_capturing()? {
+                return Ok(());
+            }
+            let event = &self.events[(self.calls / CALLS_PER_EVENT % 2) as usize];
+            wait::for_gpu(|| event.has_passed())?;
+            mark(event)?;
+        }
+        self.calls += 1;
+        Ok(())
+    }
+}
