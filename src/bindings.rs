@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+pub use crate::dynamic::Group as DynamicGroup;
 pub use crate::ends::MappingGuard;
 pub use crate::ends::mixed::Mixed;
-pub use crate::group::{Collective, DeviceLinks, HostLinks, Kind, Span};
+pub use crate::group::{Collective, Kind, Member, Mesh, Span};
 use crate::header::KIND_SHIFT;
 pub use crate::memory::{Part, gpu_of};
 pub use crate::os::fork::generation as fork_generation;
 pub use crate::queue::{Inbox, Mailbox, Outbox};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::poll_until;
-use crate::{Consumer, DType, Group, Header, Producer, RawStream, Result, StreamGroup};
+use crate::{Consumer, DType, Header, Producer, Result};
 
 /// # Safety
 /// Host parts must be readable during the call.
@@ -30,20 +31,6 @@ pub unsafe fn recv_parts(end: &mut Consumer, expected: &Header, parts: &[Part], 
 /// The start of the next message, which stays in the ring. `to` must fit the message and the ring.
 pub fn peek_payload(end: &mut Consumer, to: &mut [u8], timeout: Duration) -> Result<()> {
     end.peek_payload(to, timeout)
-}
-
-/// # Safety
-/// As for `HostLinks::run`.
-pub unsafe fn run_on_cpu(group: &mut Group, collective: &Collective, timeout: Duration) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { group.links.run(collective, timeout) }
-}
-
-/// # Safety
-/// As for `DeviceLinks::run`.
-pub unsafe fn run_on_stream(group: &mut StreamGroup, stream: &RawStream, collective: &Collective) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { group.links.run(stream, collective) }
 }
 
 pub fn producer_keeper(end: &Producer) -> MappingGuard {

@@ -14,12 +14,25 @@ pub enum Error {
     /// The peer closed its end. A consumer has by then received everything that was published.
     #[error("ring `{ring}` was closed by {peer}")]
     #[non_exhaustive]
-    Closed { ring: String, peer: String },
+    Closed {
+        ring: String,
+        peer: String,
+        /// The peer's rank, in a group.
+        #[doc(hidden)]
+        rank: Option<usize>,
+    },
 
     /// The peer exited without closing, or gave up. What it had published in full arrived first.
     #[error("ring `{ring}`: {peer} {how}")]
     #[non_exhaustive]
-    PeerDied { ring: String, peer: String, how: &'static str },
+    PeerDied {
+        ring: String,
+        peer: String,
+        how: &'static str,
+        /// The peer's rank, in a group.
+        #[doc(hidden)]
+        rank: Option<usize>,
+    },
 
     /// A wait outlasted its timeout. The peer, if there is one, is alive.
     #[error("ring `{ring}`: timed out after {timeout:?} {detail}")]

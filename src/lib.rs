@@ -43,6 +43,8 @@ compile_error!("warpring needs 64-bit little-endian Linux");
 
 mod cuda;
 mod dtype;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod dynamic;
 mod ends;
 mod error;
 mod group;

@@ -4,28 +4,20 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use warpring::bindings::{Collective, Kind, Span, run_on_cpu, run_on_stream};
-use warpring::{DType, Gpu, Group, Op, RawStream, StreamGroup};
+use warpring::bindings::{Collective, DynamicGroup, Kind, Span};
+use warpring::{DType, Gpu, Op, RawStream};
 
-use crate::arguments::{bytes, bytes_mut, cleared, handle, required, seconds, span, text};
+use crate::arguments::{cleared, handle, required, seconds, span, text};
 use crate::dtype::{dtype_from, warpring_dtype};
 use crate::status::{Result, free, guard, invalid, warpring_status};
-use crate::stream::device_bytes;
 
 /// One rank of a group of up to 8, on the CPU or on a GPU. All make the same collectives in the same order.
 ///
 /// Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
 /// terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
 pub struct warpring_group {
-    driven: Driven,
-    size: usize,
-    rank: usize,
+    group: DynamicGroup,
     timeout: Duration,
-}
-
-enum Driven {
-    Cpu(Group),
-    Stream(Box<StreamGroup>),
 }
 
 /// How a reduction combines values.
@@ -68,14 +60,15 @@ impl Even {
         guard(|| {
             let (group, dtype, root) =
                 (required(group, "group")?, dtype_from(self.dtype)?.unwrap_or(DType::U8), self.root as usize);
-            let on_root = |parts| if group.rank == root { parts } else { 0 };
+            let (rank, size) = (group.group.rank(), group.group.size());
+            let on_root = |parts| if rank == root { parts } else { 0 };
             let (outputs, inputs) = match self.kind {
                 Kind::Broadcast => (1, on_root(1)),
                 Kind::Reduce => (on_root(1), 1),
-                Kind::ReduceScatter => (1, group.size),
-                Kind::AllGather => (group.size, 1),
-                Kind::Gather => (on_root(group.size), 1),
-                Kind::Scatter => (1, on_root(group.size)),
+                Kind::ReduceScatter => (1, size),
+                Kind::AllGather => (size, 1),
+                Kind::Gather => (on_root(size), 1),
+                Kind::Scatter => (1, on_root(size)),
                 _ => (1, 1),
             };
             let outputs = [elements(output, self.count.saturating_mul(outputs), dtype, "output")?];
@@ -117,12 +110,10 @@ impl warpring_group {
     /// # Safety
     /// The spans must be memory of the group's kind, and `stream` a stream of its GPU.
     unsafe fn run(&mut self, collective: &Collective, stream: *mut c_void) -> Result {
-        Ok(match &mut self.driven {
-            // SAFETY: the caller's promise.
-            Driven::Cpu(group) => unsafe { run_on_cpu(group, collective, self.timeout) },
-            // SAFETY: the caller's promise.
-            Driven::Stream(group) => unsafe { run_on_stream(group, &RawStream::new(stream), collective) },
-        }?)
+        // SAFETY: the caller's promise.
+        let stream = unsafe { RawStream::new(stream) };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.group.run(collective, &stream, self.timeout) }?)
     }
 }
 
@@ -138,8 +129,8 @@ pub unsafe extern "C" fn warpring_group_join(
     guard(|| {
         let (group, rank, size, timeout) = (cleared(group, "group")?, rank as usize, size as usize, seconds(timeout)?);
         // SAFETY: the caller passes a C string or null.
-        let driven = Driven::Cpu(Group::join(unsafe { text(name, "name") }?, rank, size, timeout)?);
-        *group = handle(warpring_group { driven, size, rank, timeout });
+        let name = unsafe { text(name, "name") }?;
+        *group = handle(warpring_group { group: DynamicGroup::join(name, rank, size, timeout)?, timeout });
         Ok(())
     })
 }
@@ -152,10 +143,9 @@ pub extern "C" fn warpring_group_for_streams(
     on_gpu: Option<&mut MaybeUninit<*mut warpring_group>>,
 ) -> warpring_status {
     guard(|| {
-        let (on_gpu, group) = (cleared(on_gpu, "on_gpu")?, required(group, "group")?);
-        let Driven::Cpu(host) = &mut group.driven else { return Err(invalid("this group is on a GPU already")) };
-        let driven = Driven::Stream(host.for_streams(&Gpu::new(gpu as usize)?, group.timeout)?.into());
-        *on_gpu = handle(warpring_group { driven, ..*group });
+        let (on_gpu, host) = (cleared(on_gpu, "on_gpu")?, required(group, "group")?);
+        let group = host.group.for_streams(Gpu::new(gpu as usize)?, host.timeout)?;
+        *on_gpu = handle(warpring_group { group, ..*host });
         Ok(())
     })
 }
@@ -166,9 +156,6 @@ pub extern "C" fn warpring_group_set_timeout(group: Option<&mut warpring_group>,
     guard(|| {
         let group = required(group, "group")?;
         group.timeout = seconds(timeout)?;
-        if let Driven::Stream(on_gpu) = &mut group.driven {
-            on_gpu.set_timeout(group.timeout);
-        }
         Ok(())
     })
 }
@@ -183,15 +170,12 @@ pub unsafe extern "C" fn warpring_group_send(
     stream: *mut c_void,
 ) -> warpring_status {
     guard(|| {
-        let warpring_group { driven, timeout, .. } = required(group, "group")?;
-        Ok(match driven {
-            // SAFETY: the caller passes that many bytes.
-            Driven::Cpu(group) => group.send(to as usize, unsafe { bytes(data, length, "data") }?, *timeout),
-            // SAFETY: the caller keeps the terms of `warpring_stream_send`.
-            Driven::Stream(group) => unsafe {
-                group.send(&RawStream::new(stream), to as usize, &device_bytes(data, length, "data")?)
-            },
-        }?)
+        let (warpring_group { group, timeout }, bytes) =
+            (required(group, "group")?, elements(data, length, DType::U8, "data")?);
+        // SAFETY: the caller keeps the terms of `warpring_stream_send`.
+        let stream = unsafe { RawStream::new(stream) };
+        // SAFETY: the caller passes that many bytes.
+        Ok(unsafe { group.send(to as usize, bytes, &stream, *timeout) }?)
     })
 }
 
@@ -205,15 +189,12 @@ pub unsafe extern "C" fn warpring_group_recv(
     stream: *mut c_void,
 ) -> warpring_status {
     guard(|| {
-        let warpring_group { driven, timeout, .. } = required(group, "group")?;
-        Ok(match driven {
-            // SAFETY: the caller passes that many bytes.
-            Driven::Cpu(group) => group.recv(from as usize, unsafe { bytes_mut(buffer, length, "buffer") }?, *timeout),
-            // SAFETY: the caller keeps the terms of `warpring_stream_send`.
-            Driven::Stream(group) => unsafe {
-                group.recv(&RawStream::new(stream), from as usize, &mut device_bytes(buffer, length, "buffer")?)
-            },
-        }?)
+        let (warpring_group { group, timeout }, bytes) =
+            (required(group, "group")?, elements(buffer, length, DType::U8, "buffer")?);
+        // SAFETY: the caller keeps the terms of `warpring_stream_send`.
+        let stream = unsafe { RawStream::new(stream) };
+        // SAFETY: the caller passes that many bytes.
+        Ok(unsafe { group.recv(from as usize, bytes, &stream, *timeout) }?)
     })
 }
 
@@ -347,12 +328,13 @@ pub unsafe extern "C" fn warpring_all_to_all(
 ) -> warpring_status {
     guard(|| {
         let (group, dtype) = (required(group, "group")?, dtype_from(dtype)?.unwrap_or(DType::U8));
+        let size = group.group.size();
         let parts = |start, counts: *const usize, what: &str| -> Result<_> {
-            span(counts.cast(), group.size, &format!("{what}_counts"))?;
+            span(counts.cast(), size, &format!("{what}_counts"))?;
             // SAFETY: it is not null, so it has a count for each rank.
-            let counts = unsafe { std::slice::from_raw_parts(counts, group.size) };
+            let counts = unsafe { std::slice::from_raw_parts(counts, size) };
             let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
-            Ok(elements(start, total, dtype, what)?.split(counts, group.size, dtype)?)
+            Ok(elements(start, total, dtype, what)?.split(counts, size, dtype)?)
         };
         let (outputs, inputs) =
             (&parts(output.cast_const(), output_counts, "output")?, &parts(input, input_counts, "input")?);
@@ -364,10 +346,7 @@ pub unsafe extern "C" fn warpring_all_to_all(
 /// Waits for everything that a group on a GPU has enqueued, and reports its first failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_group_synchronize(group: Option<&mut warpring_group>) -> warpring_status {
-    guard(|| match &mut required(group, "group")?.driven {
-        Driven::Cpu(_) => Ok(()),
-        Driven::Stream(group) => Ok(group.synchronize()?),
-    })
+    guard(|| Ok(required(group, "group")?.group.synchronize()?))
 }
 
 /// Leaves the group, and fails the work that it still has queued. The handle may be NULL.

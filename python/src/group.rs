@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use warpring::bindings::{Collective, DeviceLinks, HostLinks, Kind, Span, dtype_from_code};
+use warpring::bindings::{Collective, DynamicGroup, Kind, Member, Span, dtype_from_code};
 use warpring::{DType, Gpu, Op};
 
 use crate::arguments::{Export, Place, Timeout, stream_of};
@@ -12,27 +12,6 @@ use crate::errors::{Outcome, invalid};
 use crate::guarded::{Guarded, waiting, within};
 use crate::meeting::{Ends, ends_of};
 use crate::receiver::describe;
-
-enum Driven {
-    Cpu(HostLinks),
-    Stream(Box<DeviceLinks>),
-}
-
-impl Driven {
-    fn synchronize(&self, timeout: Timeout) -> Outcome {
-        match self {
-            Self::Cpu(links) => Ok(links.check()?),
-            Self::Stream(links) => within(timeout.on_cpu(), "queued collectives", || links.synchronize()),
-        }
-    }
-
-    fn abort(mut self) {
-        match &mut self {
-            Self::Cpu(links) => links.abort(),
-            Self::Stream(links) => links.abort(),
-        }
-    }
-}
 
 fn op_of(name: &str, scale: Option<f64>) -> Outcome<Op> {
     Ok(match (name, scale) {
@@ -57,31 +36,29 @@ pub fn address_of(buffer: &Bound<PyAny>, is_written: bool) -> PyResult<usize> {
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Links(Guarded<Driven>);
+pub struct Links(Guarded<DynamicGroup>);
 
 #[pymethods]
 impl Links {
-    /// `gpu` is -1 for the CPU.
+    /// `gpu` is -1 for the CPU. Errors give a rank's entry in `global_ranks` too, if it has one.
     #[staticmethod]
     fn join(
         py: Python,
         name: &str,
-        rank: usize,
-        size: usize,
+        place: (usize, usize),
+        global_ranks: Vec<usize>,
         gpu: i32,
+        with_channels: bool,
         timeout: Timeout,
     ) -> Outcome<(Self, Vec<Option<Ends>>)> {
         waiting(py, &false.into(), || {
+            let member = Member::new(name, place.0, place.1)?.with_global_ranks(global_ranks);
             // A rank that never starts cannot be seen to die.
             let (place, timeout) = (Place::new(Some(gpu))?, timeout.on_gpu());
-            let (mut host, channels) = HostLinks::join(name, rank, size, timeout)?;
-            let (driven, channels) = match usize::try_from(gpu) {
-                Ok(ordinal) => DeviceLinks::join(&mut host, Gpu::new(ordinal)?, timeout)
-                    .map(|(links, channels)| (Driven::Stream(links.into()), channels))?,
-                Err(_) => (Driven::Cpu(host), channels),
-            };
+            let gpu = usize::try_from(gpu).ok().map(Gpu::new).transpose()?;
+            let (group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
             let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-            Ok((Self(Guarded::abandoned_by(driven, Driven::abort)), ends.collect::<Outcome<_>>()?))
+            Ok((Self(Guarded::abandoned_by(group, DynamicGroup::abort)), ends.collect::<Outcome<_>>()?))
         })
     }
 
@@ -99,48 +76,37 @@ impl Links {
         let [inputs, outputs] = [inputs, outputs]
             .map(|spans| spans.into_iter().map(|(address, len)| Span { address, len }).collect::<Vec<_>>());
         let collective = Collective { kind, dtype, op, root, inputs: &inputs, outputs: &outputs };
-        self.0.run(py, timeout.on_cpu(), |driven| {
-            Ok(match driven {
-                // SAFETY: the caller holds the spans' owners.
-                Driven::Cpu(links) => unsafe { links.run(&collective, timeout.on_cpu()) },
-                Driven::Stream(links) => {
-                    links.set_timeout(timeout.on_gpu());
-                    // SAFETY: as above, and it keeps them in stream order.
-                    unsafe { links.run(&stream_of(stream), &collective) }
-                }
-            }?)
+        self.0.run(py, timeout.on_cpu(), |group| {
+            let timeout = if group.is_on_gpu() { timeout.on_gpu() } else { timeout.on_cpu() };
+            // SAFETY: the caller holds the spans' owners, and on a GPU keeps them in stream order.
+            Ok(unsafe { group.run(&collective, &stream_of(stream), timeout) }?)
         })
     }
 
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
-        self.0.run(py, Duration::MAX, |driven| match driven {
-            Driven::Cpu(_) => Ok(None),
-            Driven::Stream(links) => Ok(Some(describe(links.wait_mode()))),
-        })
+        self.0.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe)))
     }
 
     fn check(&self, py: Python) -> Outcome {
-        self.0.run(py, Duration::MAX, |driven| match driven {
-            Driven::Cpu(links) => Ok(links.check()?),
-            Driven::Stream(links) => Ok(links.check()?),
-        })
+        self.0.run(py, Duration::MAX, |group| Ok(group.check()?))
     }
 
     fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.0.run(py, timeout.on_cpu(), |driven| driven.synchronize(timeout))
+        self.0.run(py, timeout.on_cpu(), |group| drain(group, timeout).and_then(|()| Ok(group.check()?)))
     }
 
     fn close(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.0.close(py, |driven| match driven {
-            Driven::Cpu(_) => Ok(()),
-            Driven::Stream(_) => driven.synchronize(timeout).inspect_err(|_| driven.abort()),
-        })
+        self.0.close(py, |mut group| drain(&mut group, timeout).inspect_err(|_| group.abort()))
     }
 
     fn abort(&self, py: Python) -> Outcome {
-        self.0.close(py, |driven| {
-            driven.abort();
+        self.0.close(py, |group| {
+            group.abort();
             Ok(())
         })
     }
+}
+
+fn drain(group: &mut DynamicGroup, timeout: Timeout) -> Outcome {
+    within(timeout.on_cpu(), "queued collectives", || group.synchronize())
 }

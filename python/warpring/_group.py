@@ -33,22 +33,37 @@ class Group:
     timeout: float | None
     """Seconds, for calls that give none. None waits for as long as the ranks live, but 10 minutes on a GPU."""
 
-    def __init__(self, links: Links, channels: list[Channel | None], gpu: int) -> None:
+    def __init__(self, links: Links, rank: int, channels: list[Channel | None], gpu: int) -> None:
         if not isinstance(links, Links):
             raise TypeError("use Group.join")
-        self._links, self._channels, self._streams = links, channels, Streams(gpu)
+        self._links, self._rank, self._channels, self._streams = links, rank, channels, Streams(gpu)
         self.timeout = None
 
     @classmethod
     def join(cls, name: Name, rank: int, size: int, timeout: float | None = None, *, device: Any = "cpu") -> Self:
         """Waits, 10 minutes by default, until all `size` ranks have joined under `name`."""
-        gpu = ordinal_of(device)
-        links, ends = Links.join(os.fspath(name), whole_number("rank", rank), whole_number("size", size), gpu, timeout)
-        return cls(links, [Channel(pair) if pair else None for pair in ends], gpu)
+        return cls._join(name, rank, size, timeout, device, with_channels=True)
+
+    @classmethod
+    def _join(
+        cls,
+        name: Name,
+        rank: int,
+        size: int,
+        timeout: float | None,
+        device: Any,
+        *,
+        with_channels: bool,
+        global_ranks: Sequence[int] = (),
+    ) -> Self:
+        """For the backend. Without channels there is no `send` or `recv`. Errors give each rank's global rank too."""
+        gpu, place = ordinal_of(device), (whole_number("rank", rank), whole_number("size", size))
+        links, ends = Links.join(os.fspath(name), place, list(global_ranks), gpu, with_channels, timeout)
+        return cls(links, place[0], [Channel(pair) if pair else None for pair in ends], gpu)
 
     @property
     def rank(self) -> int:
-        return self._channels.index(None)
+        return self._rank
 
     @property
     def size(self) -> int:

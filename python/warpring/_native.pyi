@@ -101,7 +101,7 @@ _Spans: TypeAlias = list[tuple[int, int]]
 class Links:
     @staticmethod
     def join(
-        name: str, rank: int, size: int, gpu: int, timeout: _Timeout
+        name: str, place: tuple[int, int], global_ranks: list[int], gpu: int, with_channels: bool, timeout: _Timeout
     ) -> tuple[Links, list[tuple[Sender, Receiver] | None]]: ...
     def run(
         self,

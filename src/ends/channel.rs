@@ -68,6 +68,10 @@ impl Channel {
         Ok((Self { producer: Producer::new(outbound), consumer: Consumer::new(inbound.clone()) }, inbound))
     }
 
+    pub(crate) fn from_ends(producer: Producer, consumer: Consumer) -> Self {
+        Self { producer, consumer }
+    }
+
     /// [`Producer::send`] on the outbound ring.
     #[inline]
     pub fn send(&mut self, payload: &[u8], timeout: Duration) -> Result<()> {

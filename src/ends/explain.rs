@@ -34,11 +34,11 @@ pub(super) fn explain(memory: &RingMemory, end: End, stop: Stop, timeout: Durati
     let ring = memory.info.name.clone();
     let peer = name_of(memory, end.peer());
     match stop {
-        Stop::Closed => Error::Closed { ring, peer },
+        Stop::Closed => Error::Closed { ring, peer, rank: None },
         Stop::PeerDied if memory.page(end.peer()).state.load(Relaxed) == STATE_GAVE_UP => {
-            Error::PeerDied { ring, peer, how: "failed or gave up" }
+            Error::PeerDied { ring, peer, how: "failed or gave up", rank: None }
         }
-        Stop::PeerDied => Error::PeerDied { ring, peer, how: "died" },
+        Stop::PeerDied => Error::PeerDied { ring, peer, how: "died", rank: None },
         Stop::Interrupted => Error::Interrupted,
         Stop::Corrupt(what) => Error::corrupt(&ring, what),
         Stop::Fault => {

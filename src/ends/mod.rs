@@ -17,7 +17,6 @@ mod wait_set;
 
 pub use channel::Channel;
 pub use consumer::Consumer;
-pub(crate) use device::DeviceEnd;
 #[cfg(feature = "internals")]
 pub(crate) use device::{Handover, config_for};
 #[cfg(feature = "internals")]

@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use super::call::Kind;
 use super::exchange::{Collective, Span};
-use super::host_links::HostLinks;
-use super::mesh::ByPeer;
+use super::host::HostCollectives;
+use super::member::{ByPeer, Member};
 use super::{Number, Op, StreamGroup};
 use crate::{Channel, DType, Gpu, Header, Result};
 
@@ -23,8 +23,8 @@ use crate::{Channel, DType, Gpu, Header, Result};
 /// # Ok::<(), warpring::Error>(())
 /// ```
 pub struct Group {
-    pub(crate) links: HostLinks,
-    direct: ByPeer<Channel>,
+    pub(crate) collectives: HostCollectives,
+    channels: ByPeer<Channel>,
 }
 
 fn read<T>(values: &[T]) -> Span {
@@ -43,36 +43,43 @@ fn header_of<T: Number>(values: &[T]) -> Result<Header> {
 impl Group {
     /// Waits until all `size` ranks have joined under `name`.
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        HostLinks::join(name, rank, size, timeout).map(|(links, direct)| Self { links, direct: ByPeer(direct) })
+        let collectives = HostCollectives::join(Member::new(name, rank, size)?, timeout)?;
+        let channels = collectives.mesh.finish_set_up(timeout, || collectives.make_channels(timeout))?;
+        Ok(Self { collectives, channels })
+    }
+
+    pub(crate) fn without_channels(collectives: HostCollectives) -> Self {
+        Self { channels: ByPeer::none(collectives.mesh.member()), collectives }
     }
 
     /// This rank, counted from 0.
     pub fn rank(&self) -> usize {
-        self.links.member.rank
+        self.collectives.mesh.member().rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.links.member.size
+        self.collectives.mesh.member().size
     }
 
     /// Makes a group of the same ranks for CUDA streams, this one on `gpu`. It is a collective, and
     /// `timeout` also bounds the new group's waits.
     pub fn for_streams(&mut self, gpu: &Gpu, timeout: Duration) -> Result<StreamGroup> {
-        StreamGroup::new(&mut self.links, *gpu, timeout)
+        StreamGroup::new(&mut self.collectives, *gpu, timeout)
     }
 
     /// Sends to one rank, apart from the collectives. It waits only once 1 MiB or 16 messages are unread.
     pub fn send<T: Number>(&mut self, to: usize, values: &[T], timeout: Duration) -> Result<()> {
         let (header, bytes) = (header_of(values)?, bytemuck::cast_slice(values));
-        self.direct.of(to)?.producer().send_with(&header, &[bytes], timeout).map_err(self.links.member.naming(to))
+        let sent = self.channels.get_mut(to)?.producer().send_with(&header, &[bytes], timeout);
+        sent.map_err(|error| self.collectives.mesh.explain(to, error))
     }
 
     /// Receives that rank's next `send`, which must have this type and length.
     pub fn recv<T: Number>(&mut self, from: usize, values: &mut [T], timeout: Duration) -> Result<()> {
         let (header, bytes) = (header_of(values)?, bytemuck::cast_slice_mut(values));
-        let received = self.direct.of(from)?.consumer().recv_with(&header, &mut [bytes], timeout);
-        received.map(drop).map_err(self.links.member.naming(from))
+        let received = self.channels.get_mut(from)?.consumer().recv_with(&header, &mut [bytes], timeout);
+        received.map(drop).map_err(|error| self.collectives.mesh.explain(from, error))
     }
 
     /// Returns once every rank has called it.
@@ -149,12 +156,12 @@ impl Group {
         timeout: Duration,
     ) -> Result<()> {
         // SAFETY: every caller has borrowed the spans' slices, and any bits are a valid `T`.
-        unsafe { self.links.run(&Collective { kind, dtype: T::DTYPE, op, root, inputs, outputs }, timeout) }
+        unsafe { self.collectives.run(&Collective { kind, dtype: T::DTYPE, op, root, inputs, outputs }, timeout) }
     }
 }
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Rank {} of {} in group `{}`", self.rank(), self.size(), self.links.member.name)
+        write!(f, "Rank {} of {} in group `{}`", self.rank(), self.size(), self.collectives.mesh.member().name)
     }
 }

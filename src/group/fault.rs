@@ -1,84 +1,102 @@
-//! Why a group ended. A rank that fails leaves this record on each of its outbound rings before it gives
-//! up, so the others can follow the records back to the first cause.
+//! Why a group ended, as ranks record it for each other.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use bytemuck::Zeroable;
-
 use super::call::Call;
-use super::mesh::Member;
+use super::member::Member;
+use super::page::FaultRecord;
 use crate::Error;
-use crate::layout::{End, EndPage, Failure, STATE_GAVE_UP, Status, write_words};
-use crate::memory::RingMemory;
+use crate::layout::Status;
 
-/// `fail_group` in cuda/kernels/collective/rounds.cuh stores the same fields.
-#[derive(Clone, Copy)]
+/// Kernels store a `Status`, so those kinds have its codes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub(super) enum FaultKind {
+    /// The culprit left, and the witness still needed it.
+    Left = Status::Closed as u64,
+    Died = Status::PeerDied as u64,
+    TimedOut = Status::TimedOut as u64,
+    /// The witness was interrupted or dropped while it waited.
+    Abandoned = Status::Aborted as u64,
+    Mismatch = Status::Mismatch as u64,
+    Corrupt = Status::Corrupt as u64,
+    /// The witness gave up for a reason outside the collectives.
+    GaveUp = 16,
+    JoinTimedOut,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Fault {
-    pub status: Status,
+    pub kind: FaultKind,
     /// The rank that was waited for.
     pub culprit: usize,
+    /// The rank that waited.
+    pub witness: usize,
     pub expected: Call,
     pub found: Call,
     pub timeout: Duration,
 }
 
 impl Fault {
-    pub fn read(page: &EndPage) -> Option<Self> {
-        page.failure().map(|failure| Self {
-            status: Status::from_code(failure.status),
-            culprit: failure.position as usize,
-            expected: Call(failure.expected.tag),
-            found: Call(failure.found.tag),
-            timeout: Duration::from_nanos(failure.timeout_ns),
+    pub fn new(kind: FaultKind, culprit: usize, witness: usize) -> Self {
+        Self { kind, culprit, witness, expected: Call::default(), found: Call::default(), timeout: Duration::ZERO }
+    }
+
+    /// Whether it says only that the culprit is gone, which may have an earlier cause.
+    pub fn is_departure(&self) -> bool {
+        matches!(self.kind, FaultKind::Left | FaultKind::Died)
+    }
+
+    /// The record of `owner`, in a group of `size`. Both ranks of the result are in that group.
+    pub fn read(record: &FaultRecord, owner: usize, size: usize) -> Option<Self> {
+        use FaultKind::*;
+        let code = Some(record.kind.load(Acquire)).filter(|&code| code != 0)?;
+        let kinds = [Left, Died, TimedOut, Abandoned, Mismatch, GaveUp, JoinTimedOut];
+        let (culprit, witness) = (record.culprit.load(Relaxed) as usize, record.witness.load(Relaxed) as usize);
+        Some(match kinds.into_iter().find(|&kind| kind as u64 == code) {
+            Some(kind) if culprit.max(witness) < size => Self {
+                expected: Call(record.expected.load(Relaxed)),
+                found: Call(record.found.load(Relaxed)),
+                timeout: Duration::from_nanos(record.timeout_ns.load(Relaxed)),
+                ..Self::new(kind, culprit, witness)
+            },
+            _ => Self::new(Corrupt, owner, owner),
         })
     }
 
-    pub fn write(&self, page: &EndPage) {
-        let timeout_ns = self.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
-        let mut failure = Failure { position: self.culprit as u64, timeout_ns, ..Failure::zeroed() };
-        (failure.expected.tag, failure.found.tag) = (self.expected.0, self.found.0);
-        write_words(&page.failure, &failure);
-        page.failure[0].store(self.status as u64, Release);
+    /// `fail_group` in cuda/kernels/collective/wait.cuh stores the same fields.
+    pub fn write(&self, record: &FaultRecord) {
+        record.culprit.store(self.culprit as u64, Relaxed);
+        record.witness.store(self.witness as u64, Relaxed);
+        record.expected.store(self.expected.0, Relaxed);
+        record.found.store(self.found.0, Relaxed);
+        record.timeout_ns.store(self.timeout.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+        record.kind.store(self.kind as u64, Release);
     }
 
-    /// `inbound` gives the ring from a rank to this one.
     #[cold]
-    pub fn explain<'a>(mut self, member: &Member, inbound: impl Fn(usize) -> Option<&'a RingMemory>) -> Error {
-        let (page_of, mut witness) = (|rank| inbound(rank).map(|ring| ring.page(End::PRODUCER)), member.rank);
-        for _ in 0..member.size {
-            let earlier = page_of(self.culprit).and_then(Self::read).filter(|_| self.status == Status::PeerDied);
-            let Some(earlier) = earlier else { break };
-            (witness, self) = (self.culprit, earlier);
-        }
-        // A rank that left and gave no reason may have seen a death outside the collectives.
-        let has_died = |&rank: &usize| {
-            let is_gone = inbound(rank).is_some_and(|ring| ring.page(End::CONSUMER).peer_gone.load(Acquire) != 0);
-            is_gone && page_of(rank).is_some_and(|page| page.state.load(Relaxed) == 0)
-        };
-        let dead = [self.culprit].into_iter().chain(0..member.size).find(has_died);
-        if let (Some(dead), Status::Closed | Status::PeerDied | Status::Aborted) = (dead, self.status) {
-            (self.status, self.culprit) = (Status::PeerDied, dead);
-        }
-        let Self { culprit, expected, found, timeout, .. } = self;
-        let (ring, peer) = (member.name.clone(), format!("rank {culprit}"));
-        match self.status {
-            Status::Closed => Error::Closed { ring, peer },
-            Status::PeerDied if page_of(culprit).is_some_and(|page| page.state.load(Relaxed) != STATE_GAVE_UP) => {
-                Error::PeerDied { ring, peer, how: "died" }
+    pub fn to_error(self, member: &Member) -> Error {
+        let Self { expected, found, timeout, .. } = self;
+        let (ring, culprit, witness) =
+            (member.name.clone(), member.describe(self.culprit), member.describe(self.witness));
+        let by_witness = |ring, peer, how| Error::PeerDied { ring, peer, how, rank: Some(self.witness) };
+        match self.kind {
+            FaultKind::Left => Error::Closed { ring, peer: culprit, rank: Some(self.culprit) },
+            FaultKind::Died => Error::PeerDied { ring, peer: culprit, how: "died", rank: Some(self.culprit) },
+            FaultKind::GaveUp => by_witness(ring, witness, "failed or gave up"),
+            FaultKind::Abandoned => by_witness(ring, witness, "left during a collective"),
+            FaultKind::TimedOut => {
+                Error::TimedOut { ring, timeout, detail: format!("in {witness}'s {expected}, waiting for {culprit}") }
             }
-            Status::PeerDied => Error::PeerDied { ring, peer, how: "failed or gave up" },
-            Status::Aborted => {
-                Error::PeerDied { ring, peer: format!("rank {witness}"), how: "left during a collective" }
+            FaultKind::JoinTimedOut => {
+                Error::TimedOut { ring, timeout, detail: format!("waiting for {culprit} of {} to join", member.size) }
             }
-            Status::TimedOut => {
-                Error::TimedOut { ring, timeout, detail: format!("in rank {witness}'s {expected}, waiting for {peer}") }
-            }
-            Status::Mismatch => {
-                let detail = format!("{peer} called {found}, where rank {witness} called {expected}");
+            FaultKind::Mismatch => {
+                let detail = format!("{culprit} called {found}, where {witness} called {expected}");
                 Error::Disagreement { group: ring, detail }
             }
-            Status::Corrupt => Error::corrupt(&ring, format_args!("{peer} sent a piece that fits no collective")),
+            FaultKind::Corrupt => Error::corrupt(&ring, format_args!("{culprit} recorded a failure that is unknown")),
         }
     }
 }

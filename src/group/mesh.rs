@@ -1,74 +1,284 @@
-//! Who is in a group, and a channel between every two of them.
+//! A rank's connections to all the others, and what it knows of their fate. Collectives, channels and tagged
+//! messages are each built on it.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use crate::{Channel, Error, Listener, Result, RingSpec, limits};
+use super::fault::{Fault, FaultKind};
+use super::member::{ByPeer, Member};
+use super::page::GroupPage;
+use super::roster::Roster;
+use crate::layout::End;
+use crate::memory::{Region, RegionOffer};
+use crate::os::Mapping;
+use crate::rendezvous::{Connection, ConnectionEvent, ConnectionListener, Subscription};
+use crate::{Channel, Consumer, Error, Producer, Result, RingSpec, wait};
 
-/// One for each rank but this one.
-pub(super) struct ByPeer<T>(pub Vec<Option<T>>);
-
-impl<T> ByPeer<T> {
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().flatten()
-    }
-
-    pub fn of(&mut self, peer: usize) -> Result<&mut T> {
-        let size = self.0.len();
-        let found = self.0.get_mut(peer).and_then(Option::as_mut);
-        found.ok_or_else(|| Error::invalid(format!("{peer} is not another rank of this group of {size}")))
-    }
-
-    pub fn try_map<U>(self, mut change: impl FnMut(T) -> Result<U>) -> Result<ByPeer<U>> {
-        self.0.into_iter().map(|entry| entry.map(&mut change).transpose()).collect::<Result<_>>().map(ByPeer)
-    }
+/// What a mesh sends over its connections.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Page,
+    Inbox,
+    Channel,
 }
 
+/// Cheap to clone, and any thread may use it.
 #[derive(Clone)]
-pub(super) struct Member {
-    pub name: String,
-    pub rank: usize,
-    pub size: usize,
+pub struct Mesh(Arc<Shared>);
+
+struct Shared {
+    roster: Arc<Roster>,
+    connections: ByPeer<Arc<Connection>>,
+    _hang_ups: Vec<Subscription>,
+    /// Tells its offers from those of other meshes on the same connections.
+    number: u32,
+    next_number: Arc<AtomicU32>,
 }
 
-impl Member {
-    pub fn new(name: &str, rank: usize, size: usize) -> Result<Self> {
-        limits::RANKS.check(size as u64)?;
-        crate::rendezvous::Name::resolve(name)?;
-        if rank >= size {
-            return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
-        }
-        Ok(Self { name: name.into(), rank, size })
+impl Mesh {
+    /// Waits until this rank has a connection to every other.
+    pub(super) fn connect(member: Member, timeout: Duration) -> Result<Self> {
+        let connections = connect_pairs(&member, timeout)?;
+        let mapping =
+            share_page(&member, &connections, 0, |first, purpose| match first.recv_region(purpose, timeout) {
+                Ok(received) => received.ok_or_else(|| join_timed_out(&member, 0, timeout).to_error(&member)),
+                Err(Error::PeerDied { .. }) => Err(Fault::new(FaultKind::GaveUp, 0, 0).to_error(&member)),
+                Err(error) => Err(error),
+            })?;
+        Self::assemble(Roster::new(member, mapping), connections, 0, Arc::new(AtomicU32::new(1)))
     }
 
-    /// A rank calls those below it and then answers those above, so no two wait for each other.
-    pub fn connect(&self, purpose: &str, spec: RingSpec, timeout: Duration) -> Result<ByPeer<Channel>> {
-        let Self { name, rank, size } = self;
-        let started = Instant::now();
-        let left = || timeout.saturating_sub(started.elapsed());
-        let door = |low: usize, high: usize| format!("{name}.{low}-{high}.{purpose}");
-        let listeners: Vec<_> =
-            (rank + 1..*size).map(|peer| Listener::bind(&door(*rank, peer), spec)).collect::<Result<_>>()?;
-        let below = (0..*rank).map(|peer| Channel::open(&door(peer, *rank), spec, left()).map(Some));
-        let above = listeners.into_iter().map(|mut listener| listener.accept(left()).map(Some));
-        let name_the_late = |(peer, channel): (usize, Result<_>)| match channel {
-            Err(Error::TimedOut { .. }) => {
-                let detail = format!("waiting for rank {peer} of {size} to join");
-                Err(Error::TimedOut { ring: name.clone(), timeout, detail })
-            }
-            channel => channel,
+    /// Another group of the same ranks, on the same connections. Each of the two closes and fails apart from
+    /// the other. Every rank calls it.
+    pub(super) fn duplicate(&self, timeout: Duration) -> Result<Self> {
+        let Shared { connections, next_number, .. } = &*self.0;
+        let number = next_number.fetch_add(1, Relaxed);
+        let mapping = share_page(self.member(), connections, number, |first, purpose| {
+            let received = self.poll_peer(0, timeout, || first.recv_region(purpose, Duration::ZERO))?;
+            received.ok_or_else(|| join_timed_out(self.member(), 0, timeout).to_error(self.member()))
+        })?;
+        Self::assemble(Roster::new(self.member().clone(), mapping), connections.clone(), number, next_number.clone())
+    }
+
+    fn assemble(
+        roster: Roster,
+        connections: ByPeer<Arc<Connection>>,
+        number: u32,
+        next_number: Arc<AtomicU32>,
+    ) -> Result<Self> {
+        let roster = Arc::new(roster);
+        // Ahead of any ring of this mesh, so that a death is on record before an end can report it.
+        let subscribe = |(peer, connection): (usize, &Arc<Connection>)| {
+            let roster = roster.clone();
+            connection.subscribe(move |event| {
+                if event == ConnectionEvent::HungUp {
+                    roster.report_hang_up(peer);
+                }
+            })
         };
-        below.chain([Ok(None)]).chain(above).enumerate().map(name_the_late).collect::<Result<_>>().map(ByPeer)
+        let _hang_ups = connections.iter().map(subscribe).collect::<Result<_>>()?;
+        Ok(Self(Arc::new(Shared { roster, connections, _hang_ups, number, next_number })))
     }
 
-    /// Puts the peer's rank into an error from a ring between the two.
-    pub fn naming(&self, peer: usize) -> impl Fn(Error) -> Error {
-        move |mut error| {
-            match &mut error {
-                Error::Closed { peer: who, .. } | Error::PeerDied { peer: who, .. } => *who = format!("rank {peer}"),
-                Error::TimedOut { detail, .. } => *detail = format!("on rank {peer}, {detail}"),
-                _ => {}
-            }
-            error
+    #[inline]
+    pub fn member(&self) -> &Member {
+        &self.0.roster.member
+    }
+
+    #[inline]
+    pub(super) fn roster(&self) -> &Arc<Roster> {
+        &self.0.roster
+    }
+
+    pub(crate) fn connection(&self, peer: usize) -> Result<&Arc<Connection>> {
+        self.0.connections.get(peer)
+    }
+
+    /// The number under which this mesh sends such offers. The caller may use the low 16 bits.
+    pub(crate) fn purpose(&self, purpose: Purpose) -> u64 {
+        purpose_in(self.0.number, purpose)
+    }
+
+    /// Fails once this rank has given up or closed, or one of its collectives has failed.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.0.roster.check()
+    }
+
+    /// Names the rank that died or failed first, and never one that only gave up because of it. An orderly
+    /// close is no cause. It reads shared memory and makes no system call.
+    pub fn first_cause(&self) -> Option<Error> {
+        match &self.0.roster {
+            roster if roster.is_inherited() => Some(Error::Forked),
+            roster => roster.first_cause().map(|cause| cause.to_error(self.member())),
         }
     }
+
+    /// Why `peer` is no longer in the group: the first cause, or `Closed` if there is none.
+    pub fn departure_of(&self, peer: usize) -> Option<Error> {
+        match &self.0.roster {
+            roster if roster.is_inherited() => Some(Error::Forked),
+            roster => roster.departure(peer).map(|fault| roster.trace(fault).to_error(self.member())),
+        }
+    }
+
+    /// Ends the group for a reason of this rank's own, and gives the first cause. The others blame this rank
+    /// only if nothing went wrong before.
+    pub fn give_up(&self) -> Error {
+        let (roster, rank) = (&self.0.roster, self.member().rank);
+        if roster.is_inherited() {
+            return Error::Forked;
+        }
+        // The caller may have learned of a death by another way, sooner than the monitor.
+        self.0.connections.iter().for_each(|(_, connection)| _ = connection.has_hung_up());
+        roster.fail(roster.first_cause().unwrap_or(Fault::new(FaultKind::GaveUp, rank, rank)))
+    }
+
+    /// Leaves in good order, unless this thread is panicking.
+    pub(super) fn leave(&self) {
+        if std::thread::panicking() {
+            self.give_up();
+        } else if !self.0.roster.is_inherited() {
+            self.0.roster.leave();
+        }
+    }
+
+    /// Puts ranks into an error from a ring to or from `peer`. It keeps its kind.
+    #[cold]
+    pub fn explain(&self, peer: usize, mut error: Error) -> Error {
+        let (roster, member) = (&self.0.roster, self.member());
+        match &mut error {
+            Error::Closed { peer: who, rank, .. } => (*who, *rank) = (member.describe(peer), Some(peer)),
+            Error::PeerDied { peer: who, how, rank, .. } => {
+                let cause = roster.departure(peer).map(|fault| roster.trace(fault));
+                let first;
+                (first, *how) = match cause {
+                    Some(Fault { kind: FaultKind::Died, culprit, .. }) => (culprit, "died"),
+                    Some(Fault { kind: FaultKind::Left, .. }) | None => (peer, *how),
+                    Some(Fault { witness, .. }) => (witness, "failed or gave up"),
+                };
+                (*who, *rank) = (member.describe(first), Some(first));
+            }
+            Error::TimedOut { detail, .. } => *detail = format!("on {}, {detail}", member.describe(peer)),
+            _ => {}
+        }
+        error
+    }
+
+    /// Offers every peer this rank's inbox, and maps theirs. All are `bytes` long.
+    pub(super) fn share_inbox(&self, offer: RegionOffer, bytes: usize, timeout: Duration) -> Result<ByPeer<Region>> {
+        let purpose = self.purpose(Purpose::Inbox);
+        self.0.connections.iter().try_for_each(|(_, connection)| connection.send_region(purpose, &offer, bytes))?;
+        drop(offer);
+        ByPeer::try_from_fn(self.member(), |peer| {
+            match self.await_peer(peer, timeout, || self.connection(peer)?.recv_region(purpose, Duration::ZERO))? {
+                (region, theirs) if theirs == bytes => Ok(region),
+                _ => Err(Error::corrupt(&self.member().name, format_args!("rank {peer}'s inbox has another size"))),
+            }
+        })
+    }
+
+    /// A channel to every peer. `spec` describes each ring on which this rank receives.
+    pub(super) fn make_channels(&self, spec: RingSpec, timeout: Duration) -> Result<ByPeer<Channel>> {
+        let purpose = self.purpose(Purpose::Channel);
+        let create = |peer| self.connection(peer)?.create_ring(purpose, &spec, End::CONSUMER).map(Consumer::new);
+        ByPeer::try_from_fn(self.member(), create)?.try_map(|peer, consumer| {
+            let open = || self.connection(peer)?.open_ring(purpose, End::PRODUCER, Duration::ZERO);
+            Ok(Channel::from_ends(Producer::new(self.await_peer(peer, timeout, open)?), consumer))
+        })
+    }
+
+    /// Runs a step of the set-up. If it fails, the other ranks hear of it at once.
+    pub(crate) fn set_up<T>(&self, step: impl FnOnce() -> Result<T>) -> Result<T> {
+        step().inspect_err(|_| _ = self.give_up())
+    }
+
+    /// Runs the last step, and waits until every rank has. So no rank's set-up can stall behind a first wait
+    /// in the same process, and the group's name is free for the next group.
+    pub(crate) fn finish_set_up<T>(&self, timeout: Duration, step: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.set_up(|| {
+            let (made, roster) = (step()?, &self.0.roster);
+            roster.own_page().is_ready.store(1, Release);
+            let is_ready = |peer| Ok((roster.page(peer).is_ready.load(Acquire) != 0).then_some(()));
+            self.member().peers().try_for_each(|peer| self.await_peer(peer, timeout, || is_ready(peer)))?;
+            Ok(made)
+        })
+    }
+
+    /// As `poll_peer`, but a timeout ends the group.
+    fn await_peer<T>(&self, peer: usize, timeout: Duration, poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let found = self.poll_peer(peer, timeout, poll)?;
+        found.ok_or_else(|| self.0.roster.fail(join_timed_out(self.member(), peer, timeout)))
+    }
+
+    /// Waits for a step of `peer`'s set-up, which any rank's failure may keep from coming.
+    fn poll_peer<T>(
+        &self,
+        peer: usize,
+        timeout: Duration,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        wait::poll_until(timeout, || {
+            let trouble = self.departure_of(peer).or_else(|| self.first_cause());
+            match poll() {
+                Ok(None) => trouble.map_or(Ok(None), Err),
+                Err(hung_up @ Error::PeerDied { .. }) => Err(self.departure_of(peer).unwrap_or(hung_up)),
+                polled => polled,
+            }
+        })
+    }
+}
+
+fn purpose_in(number: u32, purpose: Purpose) -> u64 {
+    u64::from(number) << 32 | (purpose as u64) << 16
+}
+
+fn join_timed_out(member: &Member, peer: usize, timeout: Duration) -> Fault {
+    Fault { timeout, ..Fault::new(FaultKind::JoinTimedOut, peer, member.rank) }
+}
+
+/// The lower rank of each pair listens. It does so from the start, and its monitor answers, so a timeout names
+/// a rank that has really not come.
+fn connect_pairs(member: &Member, timeout: Duration) -> Result<ByPeer<Arc<Connection>>> {
+    let (rank, size, started) = (member.rank, member.size as u64, Instant::now());
+    let name_of = |low: usize, high: usize| format!("{}.{low}-{high}.all", member.name);
+    let listen = |peer| (peer > rank).then(|| ConnectionListener::bind(&name_of(rank, peer), size)).transpose();
+    ByPeer::try_from_fn(member, listen)?.try_map(|peer, listener| {
+        let left = timeout.saturating_sub(started.elapsed());
+        let greeted = match listener {
+            Some(listener) => listener.accept(left),
+            None => Connection::connect(&name_of(peer, rank), size, left).map(Some),
+        };
+        match greeted {
+            Ok(Some((connection, theirs))) if theirs == size => Ok(connection),
+            Ok(Some((_, theirs))) => {
+                let (peer, rank) = (member.describe(peer), member.describe(rank));
+                let detail = format!("{peer} counts {theirs} ranks, and {rank} counts {size}");
+                Err(Error::Disagreement { group: member.name.clone(), detail })
+            }
+            Ok(None) | Err(Error::TimedOut { .. }) => Err(join_timed_out(member, peer, timeout).to_error(member)),
+            Err(error) => Err(error),
+        }
+    })
+}
+
+/// Rank 0 makes the page. The others get it by `receive`, from their connection to rank 0.
+fn share_page(
+    member: &Member,
+    connections: &ByPeer<Arc<Connection>>,
+    number: u32,
+    receive: impl FnOnce(&Connection, u64) -> Result<(Region, usize)>,
+) -> Result<Arc<Mapping>> {
+    let purpose = purpose_in(number, Purpose::Page);
+    let (region, bytes) = if member.rank == 0 {
+        let (region, offer) = Region::on_host(GroupPage::BYTES)?;
+        connections.iter().try_for_each(|(_, connection)| connection.send_region(purpose, &offer, GroupPage::BYTES))?;
+        (region, GroupPage::BYTES)
+    } else {
+        receive(connections.get(0)?, purpose)?
+    };
+    let mapping = region.mapping().filter(|_| bytes == GroupPage::BYTES).cloned();
+    mapping.ok_or_else(|| Error::corrupt(&member.name, "rank 0 sent something that is not a group's page"))
 }

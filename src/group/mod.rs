@@ -1,32 +1,37 @@
-//! Ranks and collectives. Every pair of ranks has a ring each way for collectives, and another pair for
-//! its own messages.
+//! Ranks and collectives. Every pair of ranks has one connection, over which they share memory: a page of
+//! control words for the whole group, an inbox for each rank, and any rings.
 //!
-//! A collective is one or two *exchanges*. In an exchange each pair of ranks moves its data piece by piece
-//! in step, and meets at least once. Every piece carries the sender's `Call`, so a rank that disagrees is
-//! caught before its data is used.
+//! A collective is one or two *exchanges*. In an exchange each pair of ranks moves its data piece by piece,
+//! one in each *round*, and has at least one round. Every piece carries the sender's `Call`, so a rank that
+//! disagrees is caught before its data is used.
 
 mod call;
 mod cpu;
-mod device_links;
+mod device;
 mod exchange;
 mod fault;
-mod host_links;
+mod host;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod member;
+#[allow(missing_docs, reason = "only the bindings export it")]
 mod mesh;
 #[cfg(test)]
 mod model;
 mod op;
+mod page;
 mod reduce;
-mod schedule;
+mod roster;
 mod stream;
 
+pub use call::Kind;
 pub use cpu::Group;
+pub(crate) use device::DeviceCollectives;
+pub use exchange::{Collective, Span};
+pub(crate) use host::HostCollectives;
+pub(crate) use member::ByPeer;
+pub use member::Member;
+pub use mesh::Mesh;
 pub use op::{Number, Op};
 pub use stream::StreamGroup;
-pub use {
-    call::Kind,
-    device_links::DeviceLinks,
-    exchange::{Collective, Span},
-    host_links::HostLinks,
-};
 
 const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

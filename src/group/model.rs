@@ -1,6 +1,6 @@
 //! loom's check of the rounds in cuda/kernels/collective/rounds.cuh, for one lane of two ranks. It is a model of
 //! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings. With `swaps`
-//! it has the two buffers of `host_links` instead.
+//! it has the two buffers of `host::link` instead.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};

@@ -3,10 +3,10 @@ use std::time::Duration;
 
 use super::Op;
 use super::call::Kind;
-use super::device_links::DeviceLinks;
+use super::device::DeviceCollectives;
 use super::exchange::{Collective, Span};
-use super::host_links::HostLinks;
-use super::mesh::ByPeer;
+use super::host::HostCollectives;
+use super::member::ByPeer;
 use crate::stream::sealed::Phase;
 use crate::{AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait};
 
@@ -19,8 +19,8 @@ use crate::{AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamO
 ///
 /// Dropping it fails the work that is still queued, so synchronise first.
 pub struct StreamGroup {
-    pub(crate) links: DeviceLinks,
-    direct: ByPeer<(StreamProducer, StreamConsumer)>,
+    pub(crate) collectives: DeviceCollectives,
+    channels: ByPeer<(StreamProducer, StreamConsumer)>,
 }
 
 /// What a call does, apart from its buffers.
@@ -39,36 +39,42 @@ impl Job<'_> {
 }
 
 impl StreamGroup {
-    pub(super) fn new(host: &mut HostLinks, gpu: Gpu, timeout: Duration) -> Result<Self> {
-        let (links, direct) = DeviceLinks::join(host, gpu, timeout)?;
-        let options = StreamOptions::new().timeout(timeout);
-        let direct = ByPeer(direct).try_map(|channel| {
-            let (to, from) = channel.split();
-            Ok((to.for_streams_with(&gpu, options)?, from.for_streams_with(&gpu, options)?))
+    pub(super) fn new(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Self> {
+        let (collectives, options) =
+            (DeviceCollectives::join(host, gpu, timeout)?, StreamOptions::new().timeout(timeout));
+        // Afterwards each end knows where its peer runs.
+        let channels = collectives.mesh.finish_set_up(timeout, || {
+            collectives.make_channels(timeout)?.try_map(|_, channel| {
+                let (to, from) = channel.split();
+                Ok((to.for_streams_with(&gpu, options)?, from.for_streams_with(&gpu, options)?))
+            })
         })?;
-        // Each end then knows where its peer runs.
-        host.all_gather(0u8, timeout).map(|_| Self { links, direct })
+        Ok(Self { collectives, channels })
+    }
+
+    pub(crate) fn without_channels(collectives: DeviceCollectives) -> Self {
+        Self { channels: ByPeer::none(collectives.mesh.member()), collectives }
     }
 
     /// This rank, counted from 0.
     pub fn rank(&self) -> usize {
-        self.links.member.rank
+        self.collectives.mesh.member().rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.links.member.size
+        self.collectives.mesh.member().size
     }
 
     /// How collectives wait, and why.
     pub fn wait_mode(&self) -> (Wait, &'static str) {
-        self.links.wait_mode()
+        self.collectives.wait_mode()
     }
 
     /// How long one wait on the GPU may last, for calls from now on.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.links.set_timeout(timeout);
-        for (to, from) in self.direct.0.iter_mut().flatten() {
+        self.collectives.set_timeout(timeout);
+        for (to, from) in self.channels.0.iter_mut().flatten() {
             to.set_timeout(timeout);
             from.set_timeout(timeout);
         }
@@ -76,16 +82,17 @@ impl StreamGroup {
 
     /// The first failure so far. It does not wait for the GPU.
     pub fn check(&self) -> Result<()> {
-        self.links.check()?;
-        let mut pairs = self.direct.0.iter().enumerate().filter_map(|(peer, ends)| Some((peer, ends.as_ref()?)));
-        pairs.try_for_each(|(peer, (to, from))| to.check().and(from.check()).map_err(self.links.member.naming(peer)))
+        self.collectives.check()?;
+        self.channels.iter().try_for_each(|(peer, (to, from))| {
+            to.check().and(from.check()).map_err(|error| self.collectives.mesh.explain(peer, error))
+        })
     }
 
     /// Waits for everything this rank has enqueued, and reports its first failure. For graph replays, wait
     /// for their stream first.
     pub fn synchronize(&mut self) -> Result<()> {
-        let mut waited = self.links.synchronize();
-        for (to, from) in self.direct.0.iter_mut().flatten() {
+        let mut waited = self.collectives.synchronize();
+        for (to, from) in self.channels.0.iter_mut().flatten() {
             waited = waited.and(to.synchronize()).and(from.synchronize());
         }
         self.check().and(waited)
@@ -93,18 +100,22 @@ impl StreamGroup {
 
     /// Sends to one rank, apart from the collectives. It waits only once 8 MiB or 512 messages are unread.
     pub fn send(&mut self, stream: &impl AsStream, to: usize, buffer: &impl Source) -> Result<()> {
-        self.direct.of(to)?.0.send(stream, buffer).map_err(self.links.member.naming(to))
+        self.channels.get_mut(to)?.0.send(stream, buffer).map_err(|error| self.collectives.mesh.explain(to, error))
     }
 
     /// Receives that rank's next `send`, which must have this type and length.
     pub fn recv(&mut self, stream: &impl AsStream, from: usize, buffer: &mut impl Target) -> Result<()> {
-        self.direct.of(from)?.1.recv_into(stream, buffer).map_err(self.links.member.naming(from))
+        self.channels
+            .get_mut(from)?
+            .1
+            .recv_into(stream, buffer)
+            .map_err(|error| self.collectives.mesh.explain(from, error))
     }
 
     /// Holds the stream until every rank's has come this far.
     pub fn barrier(&mut self, stream: &impl AsStream) -> Result<()> {
         // SAFETY: it has no spans.
-        unsafe { self.links.enqueue(stream, crate::stream::Capture::Allowed, &Collective::BARRIER) }
+        unsafe { self.collectives.enqueue(stream, crate::stream::Capture::Allowed, &Collective::BARRIER) }
     }
 
     /// Gives every rank the root's values.
@@ -211,7 +222,7 @@ impl StreamGroup {
             (to, from) => to.or(from).unwrap_or(DType::U8),
         };
         let contexts = [output.context(), input.and_then(|input| input.context())];
-        let capture = self.links.order.check_buffers(stream, contexts.into_iter())?;
+        let capture = self.collectives.order.check_buffers(stream, contexts.into_iter())?;
         let to = Span { address: output.write_on(stream, Phase::Before), len: output.bytes() };
         let from = input.map_or(to, |input| Span { address: input.read_on(stream, Phase::Before), len: input.bytes() });
         let size = self.size();
@@ -221,8 +232,9 @@ impl StreamGroup {
         let (parts, whole) = (parts.transpose()?, ([to], [from]));
         let (outputs, inputs) = parts.as_ref().map_or((&whole.0[..], &whole.1[..]), |parts| (&parts.0, &parts.1));
         // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
-        let queued =
-            unsafe { self.links.enqueue(stream, capture, &Collective { kind, dtype, op, root, inputs, outputs }) };
+        let queued = unsafe {
+            self.collectives.enqueue(stream, capture, &Collective { kind, dtype, op, root, inputs, outputs })
+        };
         output.write_on(stream, Phase::After);
         input.map(|input| input.read_on(stream, Phase::After));
         queued
@@ -231,7 +243,7 @@ impl StreamGroup {
 
 impl fmt::Debug for StreamGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = &self.links.member.name;
-        write!(f, "Rank {} of {} in group `{name}`, on {:?}", self.rank(), self.size(), self.links.order.gpu)
+        let name = &self.collectives.mesh.member().name;
+        write!(f, "Rank {} of {} in group `{name}`, on {:?}", self.rank(), self.size(), self.collectives.order.gpu)
     }
 }

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use device_body::DeviceBody;
 pub use part::Part;
-pub(crate) use region::Region;
+pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
 pub(crate) use view::*;

@@ -1,12 +1,14 @@
 //! Unix sockets that keep message boundaries, carry descriptors and never block.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::sys::socket::{self as sys, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{self as sys, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::Mode;
 
 use super::{Fd, fork};
@@ -78,20 +80,46 @@ pub(crate) fn send(socket: &Fd, bytes: &[u8], descriptors: &[&Fd]) -> nix::Resul
 
 /// Returns the message's whole length, which may exceed `bytes`. Zero is a hang-up.
 pub(crate) fn recv(socket: &Fd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
+    receive(socket, bytes, MsgFlags::empty())
+}
+
+/// As `recv`, but the message and its descriptors stay in the socket too.
+pub(crate) fn peek(socket: &Fd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
+    receive(socket, bytes, MsgFlags::MSG_PEEK)
+}
+
+/// Drops the next message.
+pub(crate) fn discard(socket: &Fd) {
+    // A peer that closes with messages unread causes one reset, which comes ahead of what it sent.
+    while sys::recv(socket.raw(), &mut [0], MsgFlags::MSG_DONTWAIT) == Err(Errno::ECONNRESET) {}
+}
+
+/// Whether the peer has hung up, even if messages are still unread.
+pub(crate) fn is_hung_up(socket: &Fd) -> bool {
+    // With no events asked for, only a hang-up or an error counts.
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+}
+
+fn receive(socket: &Fd, bytes: &mut [u8], flags: MsgFlags) -> nix::Result<(usize, Vec<Fd>)> {
     // Room for the most that Linux lets one message carry, so that a flood cannot leak any.
-    let mut control = nix::cmsg_space!([RawFd; 253]);
-    let flags = MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_TRUNC;
+    let mut control = vec![0; sys::cmsg_space::<[RawFd; 253]>()];
+    let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_TRUNC;
     Fd::open_many(|| {
         let mut buffers = [IoSliceMut::new(bytes)];
         let message = sys::recvmsg::<()>(socket.raw(), &mut buffers, Some(&mut control), flags)?;
-        let mut descriptors = Vec::new();
+        let (length, is_cut_short) = (message.bytes, message.flags.contains(MsgFlags::MSG_CTRUNC));
+        // SAFETY: the kernel has just opened them for this process.
+        let descriptors = descriptors_in(&control).map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }).collect();
         // With that much room, only a full descriptor table cuts the list short.
-        for control in message.cmsgs().map_err(|_| Errno::EMFILE)? {
-            if let ControlMessageOwned::ScmRights(received) = control {
-                // SAFETY: the kernel has just opened them for this process.
-                descriptors.extend(received.into_iter().map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }));
-            }
-        }
-        Ok((message.bytes, descriptors))
+        if is_cut_short { Err(Errno::EMFILE) } else { Ok((length, descriptors)) }
     })
+}
+
+/// Reads a control buffer that was zeroed before the call. nix will not read one that was cut short, which
+/// would leak the descriptors that did fit. These sockets ask for no other kind of control message.
+fn descriptors_in(control: &[u8]) -> impl Iterator<Item = RawFd> {
+    let [length, _, level, kind]: [i32; 4] = bytemuck::pod_read_unaligned(&control[..size_of::<libc::cmsghdr>()]);
+    let has_rights = (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    let listed = control.get(size_of::<libc::cmsghdr>()..length as usize).filter(|_| has_rights).unwrap_or_default();
+    listed.as_chunks().0.iter().map(|&raw| RawFd::from_ne_bytes(raw))
 }

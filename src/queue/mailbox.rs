@@ -131,7 +131,7 @@ impl Mailbox {
             }
             if self.getter_has_gone() {
                 let how = "has gone, and the queue is full";
-                return Err(Error::PeerDied { ring: NAME.into(), peer: "the getter".into(), how });
+                return Err(Error::PeerDied { ring: NAME.into(), peer: "the getter".into(), how, rank: None });
             }
             let nap = interrupt::allow(left.min(Duration::from_millis(50)))?;
             page.sleepers.fetch_add(1, SeqCst);

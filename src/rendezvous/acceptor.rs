@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 
+use nix::errno::Errno;
+
 use super::Claim;
 use super::handshake::{HandshakeMessage, Received, Refusal};
 use super::monitor::{Token, Watched};
@@ -37,7 +39,17 @@ impl Acceptor {
         let index = self.callers.iter().position(|caller| caller.raw() == fd);
         let request = index.and_then(|index| self.callers.remove(index)).and_then(|caller| self.hear(caller));
         // On every event, since a descriptor may have come free after an `accept` that lacked one.
-        while let Ok(caller) = socket::accept(&self.listening) {
+        _ = self.admit_callers();
+        request
+    }
+
+    /// Starts to listen to every new caller. The error is a shortage, such as of descriptors.
+    pub fn admit_callers(&mut self) -> nix::Result<()> {
+        loop {
+            let caller = match socket::accept(&self.listening) {
+                Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => return Ok(()),
+                accepted => accepted?,
+            };
             if !self.any_user && !socket::peer(&caller).is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
             {
                 _ = HandshakeMessage::Refused(Refusal::OtherUser).send(&caller);
@@ -45,7 +57,6 @@ impl Acceptor {
                 self.keep(caller);
             }
         }
-        request
     }
 
     pub fn keep(&mut self, caller: Watched) {

@@ -1,12 +1,13 @@
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use super::creator::Creator;
-use super::{HangUp, Watch};
+use super::{HangUp, Subscription, Watch};
 use crate::layout::End;
 use crate::memory::RingMemory;
 use crate::os::fork::ParentOnly;
+use crate::os::lock;
 
 /// Held by an end and by its guards, which so keep the mapping and the seat alive.
 pub(crate) type Shared = Arc<ParentOnly<Attachment>>;
@@ -14,6 +15,8 @@ pub(crate) type Shared = Arc<ParentOnly<Attachment>>;
 pub(super) enum Link {
     Creator(Watch<Creator>),
     Connector(Watch<HangUp>),
+    /// The ring shares its socket, so the peer learns that this end has left from its state alone.
+    Connection(Mutex<Option<Subscription>>),
 }
 
 /// This process's hold on one end of a ring.
@@ -44,6 +47,7 @@ impl Attachment {
         match &self.link {
             Link::Creator(watch) => watch.stop(),
             Link::Connector(watch) => watch.stop(),
+            Link::Connection(subscription) => drop(lock(subscription).take()),
         }
     }
 }

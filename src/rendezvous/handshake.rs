@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use nix::errno::Errno;
 
-use crate::layout::{Description, End, LAYOUT_VERSION};
+use crate::layout::{Description, End, LAYOUT_VERSION, Origin};
 use crate::memory::Offer;
 use crate::os::{Fd, socket};
 use crate::{Error, Result, limits};
@@ -38,18 +38,19 @@ pub(crate) enum Refusal {
     IsRing,
     IsListener,
     SetUpFailed,
+    HasPeer,
 }
 
 impl Refusal {
     pub const IS_LISTENER: &str = "it serves channels; open it as a `Channel`";
-    const ALL: [Self; 9] = {
+    const ALL: [Self; 10] = {
         use Refusal::*;
-        [Garbled, OtherUser, HasProducer, HasConsumer, SeatsFull, ClientsFull, IsRing, IsListener, SetUpFailed]
+        [Garbled, OtherUser, HasProducer, HasConsumer, SeatsFull, ClientsFull, IsRing, IsListener, SetUpFailed, HasPeer]
     };
 
     /// Whether it may come of a peer whose death has not been seen yet.
     pub fn may_pass(self) -> bool {
-        matches!(self, Self::HasProducer | Self::HasConsumer | Self::SeatsFull | Self::ClientsFull)
+        matches!(self, Self::HasProducer | Self::HasConsumer | Self::SeatsFull | Self::ClientsFull | Self::HasPeer)
     }
 
     pub fn error(self, ring: &str) -> Error {
@@ -64,13 +65,15 @@ impl Refusal {
             Self::IsRing => "it is a single ring; open it as a `Producer` or a `Consumer`",
             Self::IsListener => Self::IS_LISTENER,
             Self::SetUpFailed => "it could not map this client's ring, or make its own; its log has the cause",
+            Self::HasPeer => "another process has joined as this rank",
         };
         Error::Refused { ring: ring.into(), reason }
     }
 }
 
 /// A ring is opened with `Look`, `Offer`, `Claim`, `Granted`: a caller that cannot map it never
-/// claims it, so it harms nobody. A channel is opened with `Connect`, `Accept`.
+/// claims it, so it harms nobody. A channel is opened with `Connect`, `Accept`. A connection starts
+/// with a `Greeting` each way, and then carries `Region` and `Ring`.
 pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
     Look(Role),
     Offer(O),
@@ -83,6 +86,17 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
     Accept(O, F, F),
     /// A ring left in a mailbox for its consumer, the socket that watches it, and its number there.
     Post(O, F, u64),
+    Greeting(u64),
+    Region {
+        purpose: u64,
+        origin: Origin,
+        bytes: u64,
+        file: F,
+    },
+    Ring {
+        purpose: u64,
+        offer: O,
+    },
 }
 
 impl HandshakeMessage<&Offer, &Fd> {
@@ -96,9 +110,18 @@ impl HandshakeMessage<&Offer, &Fd> {
             Self::Connect(offer) => (6, 0, Some(offer), vec![]),
             Self::Accept(offer, link, wake_fd) => (7, 0, Some(offer), vec![link, wake_fd]),
             Self::Post(offer, link, number) => (8, number, Some(offer), vec![link]),
+            Self::Greeting(greeting) => (9, greeting, None, vec![]),
+            Self::Region { purpose, file, .. } => (10, purpose, None, vec![file]),
+            Self::Ring { purpose, offer } => (11, purpose, Some(offer), vec![]),
         };
         files.extend(offer.into_iter().flat_map(|offer| [&offer.file].into_iter().chain(&offer.gpu_file)));
-        let description = offer.map_or(Description::zeroed(), |offer| offer.description);
+        let description = match *self {
+            // A region is described as a body of one slot.
+            Self::Region { origin, bytes, .. } => {
+                Description { slot_bytes: bytes, body: origin, ..Description::zeroed() }
+            }
+            _ => offer.map_or(Description::zeroed(), |offer| offer.description),
+        };
         let frame = Frame { magic: MAGIC, version: LAYOUT_VERSION, kind, value, description };
         socket::send(socket, bytemuck::bytes_of(&frame), &files)
     }
@@ -112,10 +135,19 @@ pub(crate) enum Received {
 
 impl HandshakeMessage {
     pub fn recv(socket: &Fd, ring: &str) -> Result<Received> {
+        Self::read(ring, |bytes| socket::recv(socket, bytes))
+    }
+
+    /// As `recv`, but the message also stays in the socket, whether or not it could be read.
+    pub fn peek(socket: &Fd, ring: &str) -> Result<Received> {
+        Self::read(ring, |bytes| socket::peek(socket, bytes))
+    }
+
+    fn read(ring: &str, receive: impl Fn(&mut [u8]) -> nix::Result<(usize, Vec<Fd>)>) -> Result<Received> {
         let mut bytes = [0; limits::HANDSHAKE_BYTES.most as usize];
         // A peer that closes with our request unread causes one reset, and its answer comes after it.
-        let received = match socket::recv(socket, &mut bytes) {
-            Err(Errno::ECONNRESET) => socket::recv(socket, &mut bytes),
+        let received = match receive(&mut bytes) {
+            Err(Errno::ECONNRESET) => receive(&mut bytes),
             received => received,
         };
         match received {
@@ -153,6 +185,12 @@ impl HandshakeMessage {
             7 => (files.next().zip(files.next()).zip(offer(&mut files)))
                 .map(|((link, wake_fd), offer)| Self::Accept(offer, link, wake_fd)),
             8 => files.next().zip(offer(&mut files)).map(|(link, offer)| Self::Post(offer, link, frame.value)),
+            9 => Some(Self::Greeting(frame.value)),
+            10 => {
+                let Description { slot_bytes: bytes, body: origin, .. } = frame.description;
+                files.next().map(|file| Self::Region { purpose: frame.value, origin, bytes, file })
+            }
+            11 => offer(&mut files).map(|offer| Self::Ring { purpose: frame.value, offer }),
             _ => None,
         };
         message.ok_or_else(garbled)

@@ -3,6 +3,7 @@
 
 mod acceptor;
 mod attachment;
+mod connection;
 mod connector;
 mod creator;
 mod handshake;
@@ -11,6 +12,7 @@ mod name;
 
 pub(crate) use acceptor::{Acceptor, Request};
 pub(crate) use attachment::{Attachment, Shared};
+pub(crate) use connection::{Connection, ConnectionEvent, ConnectionListener, Subscription};
 pub(crate) use connector::{Connector, HangUp, open};
 pub(crate) use creator::create;
 pub(crate) use handshake::{HandshakeMessage, Received, Refusal, Role};

@@ -13,4 +13,4 @@ pub(crate) use buffers::{header_of, sealed};
 pub use cudarc_019::Element;
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
-pub(crate) use park::ParkWatch;
+pub(crate) use park::{ParkSite, ParkWatch, ParkWords};

@@ -104,7 +104,5 @@ fn a_death_is_named_before_a_rank_that_left_because_of_it() {
     victim.kill();
     witness.finish();
     fails!(group.recv(2, &mut [0u8], LONG), PeerDied);
-    // The collectives' rings hang up a moment apart from that one.
-    std::thread::sleep(SHORT);
     fails!(group.barrier(LONG), PeerDied, "rank 2 died");
 }

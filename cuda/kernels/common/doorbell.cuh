@@ -10,8 +10,7 @@ WARPRING_FN void pass_park(const RingConfig& ring) { store_relaxed(&own_page(rin
 // Sets the doorbell to what is known to be there, and rings it again if more has come meanwhile.
 // A level may be too high, which costs a spin. It is never too low: slot `level` was seen not ready.
 template <class Ready>
-WARPRING_FN void rearm(const RingConfig& ring, u64 level, Ready more) {
-  u64* doorbell = &own_page(ring)->doorbell;
+WARPRING_FN void rearm(u64* doorbell, u64 level, Ready more) {
   store_relaxed(doorbell, level);
   // WAKE: either this recheck sees the peer's news, or its ring comes after our store.
   fence<WAKE>();
@@ -20,7 +19,7 @@ WARPRING_FN void rearm(const RingConfig& ring, u64 level, Ready more) {
 
 WARPRING_FN void rearm_consumer(const RingConfig& ring, u64 cursor) {
   Arrival arrival;
-  rearm(ring, 0, [&] { return poll_slot(ring, cursor, arrival); });
+  rearm(&own_page(ring)->doorbell, 0, [&] { return poll_slot(ring, cursor, arrival); });
 }
 
 // It goes by the gates alone: nobody rings for a stamp that one of our own teams has yet to store.
@@ -40,7 +39,7 @@ WARPRING_FN void rearm_producer(const RingConfig& ring, u64 cursor) {
     else
       taken = middle;
   }
-  rearm(ring, free, [&] { return free < ring.capacity && are_gates_open(ring, cursor + free); });
+  rearm(&own_page(ring)->doorbell, free, [&] { return free < ring.capacity && are_gates_open(ring, cursor + free); });
 }
 
 }  // namespace warpring::detail

@@ -43,7 +43,7 @@ impl StreamEnd {
                 core.page().doorbell.store(RUNG, Relaxed);
             }
             device.keep(
-                ParkWatch::start(vec![core.attachment.memory.clone()], core.end()).inspect_err(|_| core.give_up())?,
+                ParkWatch::start([(core.attachment.memory.clone(), core.end())]).inspect_err(|_| core.give_up())?,
             );
         }
         Ok(Self { device, order, launcher, choice, cursor })

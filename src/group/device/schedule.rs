@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::exchange::Exchange;
 use crate::cuda::topology::sharing;
+use crate::group::exchange::Exchange;
 use crate::layout::Identity;
 
-/// A lane is one block of each rank, with two slots of each ring to itself.
+/// A lane is one block of each rank, with two slots for each peer to itself.
 pub(super) const MOST_LANES: usize = 128;
 const MOST_THREADS: usize = 512;
 const SMALLEST_PIECE: usize = 4 << 10;
@@ -29,6 +29,8 @@ pub(super) struct Facts {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Schedule {
     pub parks: bool,
+    /// The inboxes are in host memory.
+    pub through_host: bool,
     pub reason: &'static str,
     pub lanes: usize,
     /// This many may spin while a rank on the same GPU still has other kernels to run.
@@ -67,13 +69,13 @@ impl Schedule {
         };
         let lanes = power_of_two_within(if through_host { lanes.min(LANES_THROUGH_HOST) } else { lanes });
         let reason = match (through_host, parks, neighbours) {
-            (true, ..) => "some rank cannot reach another's GPU, so the rings are in host memory",
+            (true, ..) => "some rank cannot reach another's GPU, so the buffers are in host memory",
             (_, true, _) => "some ranks share a GPU without MPS",
             (.., 0) => "each rank has a GPU of its own",
             _ => "the ranks that share a GPU run together",
         };
         let slot_bytes = if parks { PARKED_PIECE } else { SPINNING_PIECE };
-        Self { parks, reason, lanes, few_lanes: power_of_two_within(few_lanes).min(lanes), slot_bytes }
+        Self { parks, through_host, reason, lanes, few_lanes: power_of_two_within(few_lanes).min(lanes), slot_bytes }
     }
 
     /// Time-sliced, a second exchange pays only if it saves a window.

@@ -1,0 +1,31 @@
+// A group's control words, in host memory. src/group/page.rs asserts the same offsets, and says who writes each.
+#pragma once
+#include "../../warpring.cuh"
+
+namespace warpring::detail {
+
+constexpr u32 MOST_RANKS = 8;
+
+struct FaultRecord {
+  u64 kind;  // a Status, stored last
+  u64 culprit, witness, expected, found, timeout_ns, spare[2];
+};
+
+struct PeerWords {
+  u64 doorbell, park, overdue, gone, spare[12];
+};
+
+struct RankPage {
+  u64 asleep, spare0[15];
+  u64 has_left, abort, first_death, is_ready, spare1[12];
+  FaultRecord host_fault, device_fault;
+  PeerWords peers[MOST_RANKS];
+};
+
+struct GroupPage {
+  RankPage ranks[MOST_RANKS];
+};
+
+static_assert(sizeof(FaultRecord) == 64 && sizeof(PeerWords) == 128 && sizeof(RankPage) == 1408, "layout");
+
+}  // namespace warpring::detail

@@ -1,0 +1,168 @@
+//! A group on the CPU or on a GPU's streams. On the CPU every `stream` argument is ignored.
+
+use std::time::Duration;
+
+use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, Span};
+use crate::stream::Capture;
+use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait};
+
+pub struct Group {
+    driver: Driver,
+    /// It came from `join_paced`.
+    is_paced: bool,
+}
+
+enum Driver {
+    Cpu(crate::Group),
+    Stream(Box<StreamGroup>),
+}
+
+/// By rank. This rank has none.
+type Channels = Vec<Option<Channel>>;
+
+impl Group {
+    /// A group on the CPU that has `send` and `recv`.
+    pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
+        Ok(Self { driver: Driver::Cpu(crate::Group::join(name, rank, size, timeout)?), is_paced: false })
+    }
+
+    /// For a caller that holds its buffers for a bounded number of calls, and drives any channels itself. The
+    /// group has no `send` and `recv`. All ranks must agree on `with_channels`.
+    pub fn join_paced(
+        member: Member,
+        gpu: Option<Gpu>,
+        with_channels: bool,
+        timeout: Duration,
+    ) -> Result<(Self, Channels)> {
+        let mut host = HostCollectives::join(member, timeout)?;
+        let make_channels = || (with_channels && gpu.is_none()).then(|| host.make_channels(timeout)).transpose();
+        let channels = host.mesh.finish_set_up(timeout, make_channels)?;
+        let none = ByPeer::none(host.mesh.member());
+        let (driver, channels) = match gpu {
+            Some(gpu) => paced_on_gpu(&mut host, gpu, with_channels, timeout)?,
+            None => (Driver::Cpu(crate::Group::without_channels(host)), channels),
+        };
+        Ok((Self { driver, is_paced: true }, channels.unwrap_or(none).0))
+    }
+
+    /// A group of the same ranks and the same sort on a GPU, over the same connections. It is a collective.
+    pub fn for_streams(&mut self, gpu: Gpu, timeout: Duration) -> Result<Self> {
+        let driver = match &mut self.driver {
+            Driver::Cpu(group) if self.is_paced => paced_on_gpu(&mut group.collectives, gpu, false, timeout)?.0,
+            Driver::Cpu(group) => Driver::Stream(group.for_streams(&gpu, timeout)?.into()),
+            Driver::Stream(_) => return Err(Error::invalid("this group is on a GPU already")),
+        };
+        Ok(Self { driver, ..*self })
+    }
+
+    #[inline]
+    pub fn mesh(&self) -> &Mesh {
+        match &self.driver {
+            Driver::Cpu(group) => &group.collectives.mesh,
+            Driver::Stream(group) => &group.collectives.mesh,
+        }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.mesh().member().rank
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.mesh().member().size
+    }
+
+    #[inline]
+    pub fn is_on_gpu(&self) -> bool {
+        matches!(self.driver, Driver::Stream(_))
+    }
+
+    /// On a GPU, how collectives wait, and why.
+    pub fn wait_mode(&self) -> Option<(Wait, &'static str)> {
+        if let Driver::Stream(group) = &self.driver { Some(group.wait_mode()) } else { None }
+    }
+
+    /// `timeout` bounds each wait for another rank, here and in `send` and `recv`.
+    ///
+    /// # Safety
+    /// The spans must be memory of the group's kind. On a GPU they must stay valid until the work has run,
+    /// graph replays included.
+    #[inline]
+    pub unsafe fn run(&mut self, collective: &Collective, stream: &RawStream, timeout: Duration) -> Result<()> {
+        match &mut self.driver {
+            // SAFETY: the caller's promise.
+            Driver::Cpu(group) => unsafe { group.collectives.run(collective, timeout) },
+            Driver::Stream(group) => {
+                group.collectives.set_timeout(timeout);
+                // SAFETY: the caller's promise.
+                unsafe { group.collectives.enqueue(stream, Capture::Allowed, collective) }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `run`. On the CPU the address must not be null, even of an empty span.
+    pub unsafe fn send(&mut self, to: usize, bytes: Span, stream: &RawStream, timeout: Duration) -> Result<()> {
+        match &mut self.driver {
+            Driver::Cpu(group) => {
+                // SAFETY: the caller's promise.
+                group.send(to, unsafe { std::slice::from_raw_parts(bytes.address as *const u8, bytes.len) }, timeout)
+            }
+            Driver::Stream(group) => {
+                group.set_timeout(timeout);
+                // SAFETY: the caller's promise.
+                group.send(stream, to, &unsafe { RawBuffer::new(bytes.address, bytes.len) })
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `send`.
+    pub unsafe fn recv(&mut self, from: usize, bytes: Span, stream: &RawStream, timeout: Duration) -> Result<()> {
+        match &mut self.driver {
+            Driver::Cpu(group) => {
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(bytes.address as *mut u8, bytes.len) };
+                group.recv(from, bytes, timeout)
+            }
+            Driver::Stream(group) => {
+                group.set_timeout(timeout);
+                // SAFETY: the caller's promise.
+                group.recv(stream, from, &mut unsafe { RawBuffer::new(bytes.address, bytes.len) })
+            }
+        }
+    }
+
+    /// The first failure so far. It does not wait for the GPU.
+    pub fn check(&self) -> Result<()> {
+        match &self.driver {
+            Driver::Cpu(group) => group.collectives.mesh.check(),
+            Driver::Stream(group) => group.check(),
+        }
+    }
+
+    /// Waits for the work that is queued on a GPU, and reports its first failure. The CPU queues none.
+    pub fn synchronize(&mut self) -> Result<()> {
+        if let Driver::Stream(group) = &mut self.driver { group.synchronize() } else { Ok(()) }
+    }
+
+    /// Leaves as a failure.
+    pub fn abort(self) {
+        self.mesh().give_up();
+    }
+}
+
+fn paced_on_gpu(
+    host: &mut HostCollectives,
+    gpu: Gpu,
+    with_channels: bool,
+    timeout: Duration,
+) -> Result<(Driver, Option<ByPeer<Channel>>)> {
+    let mut collectives = DeviceCollectives::join(host, gpu, timeout)?;
+    let channels = collectives.mesh.clone().finish_set_up(timeout, || {
+        collectives.start_pacing()?;
+        with_channels.then(|| collectives.make_channels(timeout)).transpose()
+    })?;
+    Ok((Driver::Stream(StreamGroup::without_channels(collectives).into()), channels))
+}

@@ -1,0 +1,212 @@
+//! Collectives between GPUs: one kernel sends, waits and reduces. cuda/kernels/collective/rounds.cuh has the
+//! protocol.
+
+mod launch;
+mod memory;
+mod schedule;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use launch::Launcher;
+use memory::GroupMemory;
+use schedule::{Facts, Schedule};
+
+use super::exchange::Collective;
+use super::host::HostCollectives;
+use super::member::ByPeer;
+use super::mesh::Mesh;
+use super::roster::Roster;
+use crate::cuda::reclaim::{self, Activity, Until};
+use crate::cuda::{Event, StreamHandle};
+use crate::memory::FORCE_HOST_PATH;
+use crate::os::fork::ParentOnly;
+use crate::os::lock;
+use crate::stream::{Capture, Order, Pacer, ParkSite, ParkWatch, ParkWords, sealed};
+use crate::{Channel, Error, Gpu, Result, RingSpec, Wait};
+
+const CHANNEL_SLOTS: usize = 512;
+const CHANNEL_SLOT_BYTES: usize = 16 << 10;
+
+/// Dropping it fails the collectives that are still waiting, and leaves the group behind the rest.
+pub(crate) struct DeviceCollectives {
+    pub mesh: Mesh,
+    pub order: Order,
+    launcher: Launcher,
+    pacer: Option<Pacer>,
+    /// A failure on the host that cut a collective short.
+    broken: Option<Error>,
+    activity: Arc<Mutex<Activity>>,
+    /// `None` once it is being dropped.
+    resources: ParentOnly<Option<Resources>>,
+}
+
+/// Everything that queued work may still need.
+struct Resources {
+    _park_watch: Option<ParkWatch>,
+    _memory: GroupMemory,
+    /// It keeps the connections, whose hang-up would tell the peers that this rank has died.
+    mesh: Mesh,
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        self.mesh.leave();
+    }
+}
+
+impl DeviceCollectives {
+    /// A collective on `host`. The caller ends the join with `Mesh::finish_set_up`.
+    pub fn join(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Self> {
+        // The stream kernels too: loading them for a first message would stall behind a pending collective.
+        let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
+        let schedule = agree_on_schedule(host, gpu, timeout)?;
+        let mesh = host.mesh.duplicate(timeout)?;
+        mesh.set_up(|| {
+            let (order, memory) = (Order::new(gpu)?, GroupMemory::share(&mesh, gpu, &schedule, timeout)?);
+            let mut launcher = Launcher::new(mesh.member(), schedule, kernels, &memory);
+            launcher.set_timeout(timeout);
+            let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
+            let _park_watch = schedule.parks.then(|| ParkWatch::start(sites)).transpose()?;
+            let resources = ParentOnly::new(Some(Resources { _park_watch, _memory: memory, mesh: mesh.clone() }));
+            let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
+            Ok(Self { mesh: mesh.clone(), order, launcher, pacer: None, broken: None, activity, resources })
+        })
+    }
+
+    /// A step of the set-up, for a group that has `send` and `recv`.
+    pub fn make_channels(&self, timeout: Duration) -> Result<ByPeer<Channel>> {
+        let spec = RingSpec::new().slots(CHANNEL_SLOTS).slot_bytes(CHANNEL_SLOT_BYTES);
+        let spec = if self.launcher.schedule.through_host { spec } else { spec.gpu(self.order.gpu.ordinal()) };
+        self.mesh.make_channels(spec, timeout)
+    }
+
+    /// From now on a call may wait for an earlier one, as `Pacer` says.
+    pub fn start_pacing(&mut self) -> Result<()> {
+        self.pacer = Some(Pacer::new(self.order.gpu)?);
+        Ok(())
+    }
+
+    pub fn wait_mode(&self) -> (Wait, &'static str) {
+        let schedule = &self.launcher.schedule;
+        (if schedule.parks { Wait::Park } else { Wait::Spin }, schedule.reason)
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.launcher.set_timeout(timeout);
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match (self.mesh.check(), &self.broken) {
+            (Err(Error::Forked), _) => Err(Error::Forked),
+            (_, Some(error)) => Err(error.clone()),
+            (checked, None) => checked,
+        }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        if !self.resources.is_inherited() {
+            self.order.synchronize()?;
+        }
+        self.check()
+    }
+
+    /// # Safety
+    /// The spans must be valid on this rank's GPU until the work has run, graph replays included.
+    pub unsafe fn enqueue(
+        &mut self,
+        stream: &dyn sealed::Stream,
+        capture: Capture,
+        collective: &Collective,
+    ) -> Result<()> {
+        self.check()?;
+        let member = self.mesh.member();
+        let (first, second) = collective.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
+        let _entered = self.order.gpu.enter()?;
+        if let Some(pacer) = &mut self.pacer {
+            pacer.admit(stream, |event| {
+                let turn = self.order.take_turn(stream, capture)?;
+                let _busy = turn.note(&self.activity);
+                event.record(turn.stream)
+            })?;
+        }
+        let turn = self.order.take_turn(stream, capture)?;
+        let busy = turn.note(&self.activity);
+        // SAFETY: the caller's promise, and the context is current.
+        let launch = |exchange| unsafe { self.launcher.launch(turn.stream, exchange) };
+        let queued = [&first].into_iter().chain(&second).try_for_each(launch);
+        drop(busy);
+        if let (Err(error), false) = (&queued, turn.is_capturing) {
+            // Part of it may be queued, so nothing can follow.
+            self.broken = Some(error.clone());
+            self.mesh.give_up();
+        }
+        queued
+    }
+
+    /// Tells the peers after the work that is queued on `stream`, and gives an event that follows it.
+    fn leave_in_order(&self, stream: StreamHandle) -> Result<Event> {
+        let _entered = self.order.gpu.enter()?;
+        if stream.is_capturing()? {
+            return Err(Error::invalid("the stream is being captured"));
+        }
+        self.launcher.leave(stream)?;
+        let event = Event::new(self.order.gpu)?;
+        event.record(stream).map(|()| event)
+    }
+}
+
+impl Drop for DeviceCollectives {
+    fn drop(&mut self) {
+        if self.resources.is_inherited() {
+            return;
+        }
+        if std::thread::panicking() {
+            self.mesh.give_up();
+        }
+        self.mesh.roster().abort_kernels();
+        let (is_idle, last_stream) = {
+            let mut activity = lock(&self.activity);
+            let found = (activity.is_idle(), activity.stream.take().filter(|_| !activity.untracked));
+            // Nothing of this group waits any more, so it must not hold up frees, its own among them.
+            activity.untracked = false;
+            found
+        };
+        let resources = self.resources.take();
+        if !is_idle {
+            let passed = last_stream.and_then(|stream| self.leave_in_order(stream).ok());
+            reclaim::retire(self.order.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop(resources));
+        }
+    }
+}
+
+fn agree_on_schedule(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Schedule> {
+    let own = Facts { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
+    let ranks = host.all_gather(own, timeout)?;
+    let reaches_all = !FORCE_HOST_PATH.load(Relaxed) && ranks.iter().all(|rank| gpu.reaches(&rank.identity.gpu));
+    let schedule = Schedule::new(&ranks, host.all_gather(u8::from(reaches_all), timeout)?.contains(&0));
+    if schedule.through_host {
+        tracing::warn!(group = host.mesh.member().name, "{}", schedule.reason);
+    }
+    Ok(schedule)
+}
+
+/// Where a rank's stream parks until one peer has stamped.
+struct PeerPark {
+    roster: Arc<Roster>,
+    peer: usize,
+}
+
+impl ParkSite for PeerPark {
+    fn words(&self) -> ParkWords<'_> {
+        let words = &self.roster.own_page().peers[self.peer];
+        ParkWords { park: &words.park, overdue: &words.overdue, doorbell: &words.doorbell }
+    }
+
+    fn is_over(&self) -> bool {
+        let page = self.roster.own_page();
+        page.abort.load(Relaxed) | page.has_left.load(Relaxed) != 0 || self.roster.departure(self.peer).is_some()
+    }
+}

@@ -1,0 +1,105 @@
+//! A rank's place in its group.
+
+use std::ops::{Index, IndexMut};
+
+use crate::rendezvous::Name;
+use crate::{Error, Result, limits};
+
+#[derive(Clone)]
+pub struct Member {
+    pub(crate) name: String,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    /// Each rank's number in a larger job, for errors. It may be empty.
+    global_ranks: Vec<usize>,
+}
+
+impl Member {
+    pub fn new(name: &str, rank: usize, size: usize) -> Result<Self> {
+        limits::RANKS.check(size as u64)?;
+        Name::resolve(name)?;
+        if rank >= size {
+            return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
+        }
+        Ok(Self { name: name.into(), rank, size, global_ranks: Vec::new() })
+    }
+
+    /// Errors then give both of a rank's numbers, where they differ.
+    pub fn with_global_ranks(self, global_ranks: Vec<usize>) -> Self {
+        Self { global_ranks, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.size).filter(move |&peer| peer != rank)
+    }
+
+    /// How an error names a rank.
+    pub(crate) fn describe(&self, rank: usize) -> String {
+        match self.global_ranks.get(rank) {
+            Some(&global) if global != rank => format!("rank {rank} (global rank {global})"),
+            _ => format!("rank {rank}"),
+        }
+    }
+}
+
+/// An inbox has a section for each rank but its owner. This is the one that `sender` fills.
+pub(super) fn section_of(sender: usize, owner: usize) -> usize {
+    sender - usize::from(sender > owner)
+}
+
+/// One for each rank but this one.
+#[derive(Clone)]
+pub(crate) struct ByPeer<T>(pub Vec<Option<T>>);
+
+impl<T> ByPeer<T> {
+    pub fn none(member: &Member) -> Self {
+        Self((0..member.size).map(|_| None).collect())
+    }
+
+    /// Calls `make` for each peer, in rank order.
+    pub fn try_from_fn(member: &Member, mut make: impl FnMut(usize) -> Result<T>) -> Result<Self> {
+        let entries = (0..member.size).map(|peer| (peer != member.rank).then(|| make(peer)).transpose());
+        entries.collect::<Result<_>>().map(Self)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.0.iter().enumerate().filter_map(|(peer, entry)| Some((peer, entry.as_ref()?)))
+    }
+
+    pub fn get(&self, peer: usize) -> Result<&T> {
+        self.0.get(peer).and_then(Option::as_ref).ok_or_else(|| not_a_peer(peer, self.0.len()))
+    }
+
+    pub fn get_mut(&mut self, peer: usize) -> Result<&mut T> {
+        let size = self.0.len();
+        self.0.get_mut(peer).and_then(Option::as_mut).ok_or_else(|| not_a_peer(peer, size))
+    }
+
+    pub fn try_map<U>(self, mut change: impl FnMut(usize, T) -> Result<U>) -> Result<ByPeer<U>> {
+        let entries = self.0.into_iter().enumerate().map(|(peer, entry)| entry.map(|it| change(peer, it)).transpose());
+        entries.collect::<Result<_>>().map(ByPeer)
+    }
+}
+
+/// For a number that is known to be a peer's.
+impl<T> Index<usize> for ByPeer<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, peer: usize) -> &T {
+        self.0[peer].as_ref().expect("only this rank has no entry")
+    }
+}
+
+impl<T> IndexMut<usize> for ByPeer<T> {
+    #[inline]
+    fn index_mut(&mut self, peer: usize) -> &mut T {
+        self.0[peer].as_mut().expect("only this rank has no entry")
+    }
+}
+
+fn not_a_peer(peer: usize, size: usize) -> Error {
+    Error::invalid(format!("{peer} is not another rank of this group of {size}"))
+}

@@ -1,0 +1,75 @@
+//! A group's control words, in one host region that every rank maps. All zeros is a new group.
+//! cuda/kernels/collective/page.cuh asserts the same offsets. Each field says who writes it.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::MOST_RANKS;
+
+#[repr(C)]
+pub(super) struct GroupPage {
+    pub ranks: [RankPage; MOST_RANKS],
+}
+
+impl GroupPage {
+    pub const BYTES: usize = size_of::<Self>().next_multiple_of(4096);
+
+    pub fn offset_of(rank: usize, field: usize) -> u64 {
+        (rank * size_of::<RankPage>() + field) as u64
+    }
+}
+
+#[repr(C)]
+pub(super) struct RankPage {
+    /// A futex that holds one more than the rank waited for. A hint with two writers: this rank sets it, and
+    /// whoever has news clears it.
+    pub asleep: AtomicU32,
+    spare0: [AtomicU32; 31],
+
+    /// The rank will stamp nothing more. It closed in good order unless it has a fault. This rank's, as is
+    /// everything below unless it says otherwise.
+    pub has_left: AtomicU64,
+    /// The rank's kernels must stop waiting.
+    pub abort: AtomicU64,
+    /// One more than the first rank that this one saw die while the group was sound.
+    pub first_death: AtomicU64,
+    /// The rank has finished setting up.
+    pub is_ready: AtomicU64,
+    spare1: [AtomicU64; 12],
+
+    /// Two records, so that each has one writer.
+    pub host_fault: FaultRecord,
+    pub device_fault: FaultRecord,
+
+    pub peers: [PeerWords; MOST_RANKS],
+}
+
+/// A `Fault`. `kind` is stored last.
+#[repr(C)]
+pub(super) struct FaultRecord {
+    pub kind: AtomicU64,
+    pub culprit: AtomicU64,
+    pub witness: AtomicU64,
+    pub expected: AtomicU64,
+    pub found: AtomicU64,
+    pub timeout_ns: AtomicU64,
+    spare: [AtomicU64; 2],
+}
+
+/// What a rank needs to wait for one peer. The words mean what they do in an `EndPage`.
+#[repr(C)]
+pub(super) struct PeerWords {
+    /// A hint with two writers: the rank lowers it, and whoever has news rings it.
+    pub doorbell: AtomicU64,
+    pub park: AtomicU64,
+    /// The rank's monitor's, as is `gone`.
+    pub overdue: AtomicU64,
+    /// The connection to the peer has hung up.
+    pub gone: AtomicU64,
+    /// A GPU's reads of one host line queue up.
+    spare: [AtomicU64; 12],
+}
+
+const _: () = assert!(size_of::<FaultRecord>() == 64 && size_of::<PeerWords>() == 128);
+const _: () = assert!(offset_of!(RankPage, has_left) == 128 && offset_of!(RankPage, device_fault) == 320);
+const _: () = assert!(offset_of!(RankPage, peers) == 384 && size_of::<RankPage>() == 1408);
