@@ -15,7 +15,7 @@ use crate::layout::End;
 use crate::memory::{Offer, RingMemory};
 use crate::os::{Fd, socket};
 use crate::protocol::report_hang_up;
-use crate::wait::interrupt;
+use crate::wait::{self, Sleeper};
 use crate::{Error, Result};
 
 /// A creator that is there gets this long to answer, even if the caller's timeout is shorter.
@@ -47,33 +47,34 @@ pub(crate) struct Connector {
     pub name: Name,
     timeout: Duration,
     started: Instant,
-    attempts: u32,
+    retries: Retries,
     first_refused: Option<Instant>,
 }
 
 impl Connector {
     pub fn new(name: &str, timeout: Duration) -> Result<Self> {
-        Ok(Self { name: Name::resolve(name)?, timeout, started: Instant::now(), attempts: 0, first_refused: None })
+        let (name, retries) = (Name::resolve(name)?, Retries { attempts: 0 });
+        Ok(Self { name, timeout, started: Instant::now(), retries, first_refused: None })
     }
 
     /// Waits for the name to appear.
     pub fn connect(&mut self) -> Result<Fd> {
-        loop {
-            if self.attempts > 0 {
-                let left = self.timeout.saturating_sub(self.started.elapsed());
-                if left.is_zero() {
-                    return Err(self.timed_out(format!("waiting for it to be created at {:?}", self.name.path)));
-                }
-                std::thread::sleep(interrupt::allow(Duration::from_micros(250 << self.attempts.min(6)).min(left))?);
+        // A second connection follows a hang-up or a refusal, so it does not come at once.
+        let (mut must_rest, left) = (self.retries.attempts > 0, self.time_left());
+        let attempt = |retries: &mut Retries| {
+            if std::mem::take(&mut must_rest) {
+                return Ok(None);
             }
-            self.attempts += 1;
+            retries.attempts += 1;
             match socket::connect(&self.name.path) {
-                Ok(socket) => return Ok(socket),
-                Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN | Errno::EINTR) => {}
-                Err(Errno::EACCES) => return Err(Refusal::OtherUser.error(&self.name.text)),
-                Err(errno) => return Err(Error::os(format_args!("connect to {:?}", self.name.path), errno)),
+                Ok(socket) => Ok(Some(socket)),
+                Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN | Errno::EINTR) => Ok(None),
+                Err(Errno::EACCES) => Err(Refusal::OtherUser.error(&self.name.text)),
+                Err(errno) => Err(Error::os(format_args!("connect to {:?}", self.name.path), errno)),
             }
-        }
+        };
+        let socket = wait::until(&mut self.retries, left, attempt)?;
+        socket.ok_or_else(|| self.timed_out(format!("waiting for it to be created at {:?}", self.name.path)))
     }
 
     /// The answer to `question`, or `None` if it is worth connecting again.
@@ -83,19 +84,20 @@ impl Connector {
             Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET) => {}
             Err(errno) => return Err(Error::os("send a handshake", errno)),
         }
-        let asked = Instant::now();
-        loop {
-            let left =
-                self.timeout.saturating_sub(self.started.elapsed()).max(LEAST_PATIENCE.saturating_sub(asked.elapsed()));
-            socket.wait_readable(interrupt::allow(left)?);
-            return match HandshakeMessage::recv(socket, &self.name.text)? {
-                Received::Nothing if left.is_zero() => Err(self.timed_out("waiting for its creator to answer".into())),
-                Received::Nothing => continue,
-                Received::HangUp => Ok(None),
-                Received::Message(HandshakeMessage::Refused(refusal)) => self.refused(refusal),
-                Received::Message(message) => Ok(Some(message)),
-            };
+        let hear = |_: &mut UntilReadable| {
+            let received = HandshakeMessage::recv(socket, &self.name.text)?;
+            Ok::<_, Error>((!matches!(received, Received::Nothing)).then_some(received))
+        };
+        match wait::until(&mut UntilReadable(socket), self.time_left().max(LEAST_PATIENCE), hear)? {
+            None | Some(Received::Nothing) => Err(self.timed_out("waiting for its creator to answer".into())),
+            Some(Received::HangUp) => Ok(None),
+            Some(Received::Message(HandshakeMessage::Refused(refusal))) => self.refused(refusal),
+            Some(Received::Message(message)) => Ok(Some(message)),
         }
+    }
+
+    fn time_left(&self) -> Duration {
+        self.timeout.saturating_sub(self.started.elapsed())
     }
 
     fn refused(&mut self, refusal: Refusal) -> Result<Option<HandshakeMessage>> {
@@ -110,6 +112,33 @@ impl Connector {
 
     fn timed_out(&self, detail: String) -> Error {
         Error::TimedOut { ring: self.name.text.clone(), timeout: self.timeout, detail }
+    }
+}
+
+/// Nothing announces a name, so the pauses between attempts grow to 16 ms.
+struct Retries {
+    attempts: u32,
+}
+
+impl Sleeper for Retries {
+    fn pace(&mut self, _: Duration) -> Option<Duration> {
+        Some(Duration::from_micros(250 << self.attempts.min(6)))
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        std::thread::sleep(limit);
+    }
+}
+
+struct UntilReadable<'a>(&'a Fd);
+
+impl Sleeper for UntilReadable<'_> {
+    fn pace(&mut self, _: Duration) -> Option<Duration> {
+        Some(Duration::MAX)
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        self.0.wait_readable(limit);
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -14,7 +14,7 @@ use nix::unistd::geteuid;
 
 use crate::error::During;
 use crate::os::{Fd, socket};
-use crate::{Error, Result, limits};
+use crate::{Error, Result, limits, wait};
 
 const LOCK_SUFFIX: &str = ".warpring-lock";
 
@@ -77,14 +77,8 @@ pub(crate) struct Claim {
 
 impl Claim {
     pub fn take(name: Name) -> Result<Self> {
-        let started = Instant::now();
-        let lock = loop {
-            match try_lock(&name.lock_path()).during(format_args!("lock the name {:?}", name.path))? {
-                Some(lock) => break lock,
-                None if started.elapsed() > LINGER => return Err(Error::NameInUse { name: name.text }),
-                None => std::thread::sleep(Duration::from_millis(2)),
-            }
-        };
+        let attempt = || try_lock(&name.lock_path()).during(format_args!("lock the name {:?}", name.path));
+        let Some(lock) = wait::poll_until(LINGER, attempt)? else { return Err(Error::NameInUse { name: name.text }) };
         // A killed holder's note is still in it.
         _ = nix::unistd::ftruncate(&lock, 0);
         let claim = Self { name, lock };
