@@ -1,6 +1,8 @@
-//! loom's check of the rounds in cuda/kernels/collective/rounds.cuh, for one lane of two ranks. It is a model of
-//! that code, not the code: `tests/host/ptx.rs` checks that the kernels have these orderings. With `swaps`
-//! it has the two buffers of `host::link` instead.
+//! loom's check of the rounds, for two ranks. It is a model of the code, not the code.
+//!
+//! Without `swaps` it is one lane of cuda/kernels/collective/rounds.cuh, and `tests/host/ptx.rs` checks that the
+//! kernels have these orderings. With `swaps` it is `host::link`, whose two buffers change hands and whose call
+//! is a word beside the stamp.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
@@ -11,6 +13,7 @@ use loom::sync::atomic::AtomicU32;
 #[derive(Default)]
 struct Slot {
     stamp: AtomicU32,
+    call: AtomicU32,
     payload: UnsafeCell<u32>,
 }
 
@@ -32,10 +35,16 @@ fn explore(slots: u32, swaps: bool, store: Ordering, load: Ordering) {
                     };
                     // SAFETY: loom checks it.
                     filled.payload.with_mut(|payload| unsafe { *payload = count });
+                    if swaps {
+                        outbound.call.store(count, Relaxed);
+                    }
                     outbound.stamp.store(count, store);
                     while inbound.stamp.load(load) < count {
                         loom::thread::yield_now();
                     }
+                    // The code waits for exactly this count, which a later round must not have overwritten.
+                    assert_eq!(inbound.stamp.load(Relaxed), count);
+                    assert!(!swaps || inbound.call.load(Relaxed) == count);
                     // SAFETY: loom checks it.
                     assert_eq!(read.payload.with(|payload| unsafe { *payload }), count);
                 }
@@ -56,6 +65,9 @@ fn a_stamp_frees_the_slot_of_the_round_before() {
 #[test]
 fn one_slot_or_a_weaker_stamp_is_a_race() {
     for (slots, store, load) in [(1, Release, Acquire), (2, Relaxed, Acquire), (2, Release, Relaxed)] {
-        assert!(std::panic::catch_unwind(|| explore(slots, false, store, load)).is_err(), "{slots} {store:?} {load:?}");
+        for swaps in [false, true] {
+            let outcome = std::panic::catch_unwind(|| explore(slots, swaps, store, load));
+            assert!(outcome.is_err(), "{slots} {swaps} {store:?} {load:?}");
+        }
     }
 }

@@ -321,3 +321,8 @@ pub fn a_killed_rank_is_named(on_gpu: bool) {
         ranks.into_iter().for_each(Peer::finish);
     }
 }
+
+/// The descriptors of every kind that this process has open.
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}

@@ -1,5 +1,8 @@
 //! Groups on one GPU. They park without MPS, and spin under it.
 
+use std::time::Instant;
+
+use warpring::bindings::{Collective, DynamicGroup, Kind, Member, Span};
 use warpring::{DType, Op, RawBuffer};
 
 use super::collectives::*;
@@ -98,4 +101,98 @@ fn a_rank_that_disagrees_or_is_late_is_named_to_all() {
         fails!(group.synchronize(), Disagreement);
         assert!(tools.stream.clone_dtoh(&values).unwrap().iter().all(|value| value.is_nan()));
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_group_of_eight_on_a_gpu_costs_a_rank_seven_descriptors() {
+    on_every_rank(&[8], true, |join| {
+        // The first also starts the driver, the monitor and its timer.
+        let mut first = join();
+        moves(&mut first, 1001);
+        let before = open_descriptors();
+        let mut second = join();
+        moves(&mut second, 1001);
+        sends(&mut second);
+        assert_eq!(open_descriptors() - before, 7);
+        first.host.barrier(LONG).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_group_outlives_its_parent_and_one_is_made_while_another_waits() {
+    on_every_rank(&[2], true, |join| {
+        let Rank { mut host, gpu, .. } = join();
+        let (mut waiting, tools) = gpu.unwrap();
+        let mut values = tools.stream.clone_htod(&[1f32; 1024]).unwrap();
+        tools.stream.synchronize().unwrap();
+        if host.rank() == 0 {
+            waiting.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+        }
+        // Rank 0's wait ends only after this, so a set-up that stalled behind it would time out.
+        let mut later = host.for_streams(&tools.gpu, LONG / 3).unwrap();
+        if host.rank() == 1 {
+            waiting.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+        }
+        drop(host);
+        later.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+        [waiting, later].iter_mut().for_each(|group| group.synchronize().unwrap());
+        assert_eq!(tools.stream.clone_dtoh(&values).unwrap(), [4.0; 1024]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn dropping_a_group_ends_its_pending_wait_and_the_peer_is_told_why() {
+    on_every_rank(&[2], true, |join| {
+        let Rank { mut host, gpu, .. } = join();
+        let (mut group, tools) = gpu.unwrap();
+        if host.rank() == 0 {
+            let started = Instant::now();
+            group.barrier(&tools.stream).unwrap();
+            drop(group);
+            tools.stream.synchronize().unwrap();
+            assert!(started.elapsed() < LONG / 3);
+            return host.barrier(LONG).unwrap();
+        }
+        host.barrier(LONG).unwrap();
+        // The first finds rank 0's stamp.
+        let outcome = (0..2).try_for_each(|_| group.barrier(&tools.stream)).and_then(|()| group.synchronize());
+        fails!(outcome, PeerDied, "rank 0 left during a collective");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_paced_rank_stays_a_bounded_number_of_calls_ahead_of_a_late_one() {
+    const MOST_AHEAD: usize = 128;
+    let scene = Scene::new();
+    let role = scene.role(|rank| {
+        let (tools, member) = (tools(), Member::new(&scene.name("g"), rank.parse().unwrap(), 2).unwrap());
+        let (mut group, _) = DynamicGroup::join_paced(member, Some(tools.gpu), false, LONG).unwrap();
+        let values = tools.stream.clone_htod(&[1u32 << group.rank()]).unwrap();
+        let spans = &[Span { address: tools.address(&values), len: 4 }];
+        let call =
+            Collective { kind: Kind::AllReduce, dtype: DType::U32, op: Op::Or, root: 0, inputs: spans, outputs: spans };
+        // SAFETY: the toolbox outlives the group.
+        let stream = unsafe { tools.raw_stream() };
+        say("joined");
+        if rank == "1" {
+            pause();
+        }
+        for number in 0..3 * MOST_AHEAD {
+            // SAFETY: the values are kept until the group has been synchronised.
+            unsafe { group.run(&call, &stream, LONG) }.unwrap();
+            assert!(number < MOST_AHEAD || scene.folder().join("late rank starts").exists(), "call {number} ran ahead");
+        }
+        group.synchronize().unwrap();
+        assert_eq!(tools.stream.clone_dtoh(&values).unwrap(), [3]);
+    });
+    let [mut early, mut late] = [0, 1].map(|rank| role.start(rank));
+    _ = (early.hear(), late.hear());
+    std::thread::sleep(10 * SHORT);
+    std::fs::write(scene.folder().join("late rank starts"), "").unwrap();
+    late.nudge();
+    [early, late].into_iter().for_each(Peer::finish);
 }

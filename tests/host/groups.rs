@@ -1,6 +1,11 @@
 //! Groups on the CPU.
 
-use warpring::{Group, Op};
+use std::os::fd::AsRawFd;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
+use warpring::bindings::{DynamicGroup, Member};
+use warpring::{Error, Group, Op};
 
 use crate::common::collectives::*;
 use crate::common::*;
@@ -85,6 +90,102 @@ fn a_join_that_cannot_work_says_why() {
     fails!(Group::join("g", 2, 2, LONG), Invalid, "no rank 2");
     fails!(Group::join(&scene.name("g"), 0, 2, SHORT), TimedOut, "rank 1 of 2 to join");
     fails!(Group::join(&scene.name("g"), 1, 2, SHORT), TimedOut, "rank 0 of 2 to join");
+    let name = &scene.name("g");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            fails!(Group::join(name, 1, 3, LONG), Disagreement, "rank 0 counts 2 ranks, and rank 1 counts 3")
+        });
+        fails!(Group::join(name, 0, 2, LONG), Disagreement, "rank 1 counts 3 ranks, and rank 0 counts 2");
+    });
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named_to_those_on_both_sides_of_it() {
+    let scene = Scene::new();
+    let name = &scene.name("g");
+    std::thread::scope(|scope| {
+        for rank in [0, 2, 3] {
+            scope.spawn(move || fails!(Group::join(name, rank, 4, 30 * SHORT), TimedOut, "rank 1 of 4 to join"));
+        }
+    });
+}
+
+#[test]
+fn a_group_of_eight_costs_a_rank_seven_descriptors_and_gives_all_back() {
+    on_every_rank(&[8], false, |join| {
+        let before = open_descriptors();
+        let mut first = join();
+        // The monitor has one of its own.
+        assert_eq!(open_descriptors(), before + 8);
+        let mut second = join();
+        assert_eq!(open_descriptors(), before + 15);
+        // No rank leaves before all have counted, since a hang-up closes a descriptor.
+        [&mut first, &mut second].into_iter().for_each(sends);
+        drop((first, second));
+        assert_eq!((open_descriptors(), ring_resources()), (before + 1, (0, 0)));
+    });
+}
+
+#[test]
+fn running_out_of_descriptors_at_any_step_of_a_join_is_an_error_that_says_so() {
+    let scene = Scene::new();
+    let role = scene.role(|part| {
+        let (rank, spare) = part.split_once(' ').unwrap();
+        let (rank, (usual, most)) = (rank.parse().unwrap(), getrlimit(Resource::RLIMIT_NOFILE).unwrap());
+        // The limit bounds a descriptor's number, and the lowest free number is always taken.
+        let limit = spare.parse().map_or(usual, |spare: usize| {
+            let probes: Vec<_> = (0..=spare).map(|_| std::fs::File::open("/dev/null").unwrap()).collect();
+            probes[spare].as_raw_fd() as u64
+        });
+        setrlimit(Resource::RLIMIT_NOFILE, limit, most).unwrap();
+        let joined = Group::join(&scene.name("g"), rank, 2, LONG);
+        if let (Err(error), true) = (&joined, limit < usual) {
+            assert!(error.to_string().contains("Too many open files"), "{error}");
+        }
+        say(joined.is_ok());
+    });
+    for short in 0..2 {
+        let joins = |spare: &usize| {
+            let peer = role.start(format!("{} any", 1 - short));
+            let has_joined = role.start(format!("{short} {spare}")).hear() == "true";
+            peer.signal(Signal::SIGKILL);
+            has_joined
+        };
+        let needed = (0..12).find(joins);
+        assert!(needed.is_some_and(|needed| needed > 2), "rank {short} needed {needed:?}");
+    }
+}
+
+#[test]
+fn a_failed_collective_leaves_send_and_recv_working() {
+    on_every_rank(&[2], false, |join| {
+        let mut group = join();
+        let rank = group.place().0;
+        fails!(group.call(Call::Broadcast(rank), vec![0u8], &[]), Disagreement);
+        group.expect(Call::Send(1 - rank), vec![], &[rank as u8], &[]);
+        group.expect(Call::Recv(1 - rank), vec![9], &[], &[1 - rank as u8]);
+    });
+}
+
+#[test]
+fn a_group_without_channels_maps_no_ring_and_its_errors_give_global_ranks() {
+    let scene = Scene::new();
+    let join = |rank| {
+        let member = Member::new(&scene.name("g"), rank, 2).unwrap().with_global_ranks(vec![0, 5]);
+        DynamicGroup::join_paced(member, None, false, LONG).unwrap()
+    };
+    let role = scene.role(|rank| {
+        let (group, channels) = join(rank.parse().unwrap());
+        // The page and two inboxes.
+        assert!(channels.iter().all(Option::is_none) && ring_resources().1 == 3);
+        if rank == "1" {
+            return group.abort();
+        }
+        eventually("a cause", || group.mesh().first_cause().is_some());
+        assert!(matches!(group.mesh().first_cause(), Some(Error::PeerDied { rank: Some(1), .. })));
+        fails!(Err::<(), _>(group.mesh().give_up()), PeerDied, "rank 1 (global rank 5) failed or gave up");
+    });
+    [0, 1].map(|rank| role.start(rank)).into_iter().for_each(Peer::finish);
 }
 
 #[test]
@@ -105,4 +206,28 @@ fn a_death_is_named_before_a_rank_that_left_because_of_it() {
     witness.finish();
     fails!(group.recv(2, &mut [0u8], LONG), PeerDied);
     fails!(group.barrier(LONG), PeerDied, "rank 2 died");
+}
+
+#[test]
+fn a_death_is_named_to_a_rank_that_wakes_after_its_witness_has_been_killed_too() {
+    let scene = Scene::new();
+    let role = scene.role(|rank| {
+        let mut group = Group::join(&scene.name("g"), rank.parse().unwrap(), 3, LONG).unwrap();
+        say("joined");
+        match rank {
+            "0" => fails!(group.recv(1, &mut [0u8], LONG), PeerDied, "rank 2 died"),
+            "1" => fails!(group.recv(2, &mut [0u8], LONG), PeerDied, "rank 2 died"),
+            _ => pause(),
+        }
+        say("failed");
+        pause();
+    });
+    let [mut sleeper, mut witness, mut victim] = [0, 1, 2].map(|rank| role.start(rank));
+    _ = (sleeper.hear(), witness.hear(), victim.hear());
+    sleeper.stop();
+    victim.kill();
+    witness.hear();
+    witness.kill();
+    sleeper.signal(Signal::SIGCONT);
+    sleeper.finish();
 }

@@ -1,6 +1,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use super::*;
 use crate::os::socket;
 
@@ -90,4 +92,24 @@ fn a_listener_greets_one_peer_and_takes_another_only_in_its_place() {
     send_byte(&second, 1, 40);
     let (accepted, greeting) = listener.accept(LONG).unwrap().unwrap();
     assert_eq!((greeting, recv_byte(&accepted, 1)), (4, 40));
+}
+
+#[test]
+fn an_offer_that_finds_no_free_descriptor_is_an_error_and_is_not_lost() {
+    // The limit is the whole process's, so the test runs again in one of its own.
+    if std::env::var_os("RUNS_ALONE").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.args(["--exact", std::thread::current().name().unwrap()]).env("RUNS_ALONE", "1").output();
+        let report = String::from_utf8(output.unwrap().stdout).unwrap();
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    let ((sender, receiver), (_region, offer)) = (pair(), Region::on_host(4096).unwrap());
+    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, 3, most).unwrap();
+    sender.send_region(1, &offer, 4096).unwrap();
+    drop(sender);
+    let error = receiver.recv_region(1, LONG).err().unwrap().to_string();
+    assert!(error.contains("Too many open files") && receiver.has_hung_up(), "{error}");
+    setrlimit(Resource::RLIMIT_NOFILE, usual, most).unwrap();
+    assert_eq!(recv_byte(&receiver, 1), 0);
 }
