@@ -10,13 +10,14 @@ const CALLS_PER_EVENT: u64 = 64;
 
 pub(crate) struct Pacer {
     gpu: Gpu,
-    events: [Event; 2],
+    /// Recorded `CALLS_PER_EVENT` calls before it is waited for.
+    event: Event,
     calls: u64,
 }
 
 impl Pacer {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { gpu, events: [Event::new(gpu)?, Event::new(gpu)?], calls: 0 })
+        Ok(Self { gpu, event: Event::new(gpu)?, calls: 0 })
     }
 
     /// Comes before each call, and may wait for an earlier one. `mark` records the event behind all calls so far.
@@ -27,9 +28,8 @@ impl Pacer {
             if StreamHandle(stream.handle().cast()).is_capturing()? {
                 return Ok(());
             }
-            let event = &self.events[(self.calls / CALLS_PER_EVENT % 2) as usize];
-            wait::for_gpu(|| event.has_passed())?;
-            mark(event)?;
+            wait::for_gpu(|| self.event.has_passed())?;
+            mark(&self.event)?;
         }
         self.calls += 1;
         Ok(())
