@@ -170,3 +170,17 @@ fn nvcc_compiles_the_header_as_files_and_as_the_crate_s_text() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs nvcc"]
+fn nvcc_compiles_the_manual_s_first_kernel() {
+    let scene = Scene::new();
+    let (_, rest) = include_str!("../../docs/first-programs.md").split_once("```cpp\n").unwrap();
+    let (source, object) = (scene.name("send.cu"), scene.name("send.o"));
+    std::fs::write(&source, rest.split_once("```").unwrap().0).unwrap();
+    compile(
+        "NVCC",
+        "nvcc",
+        &["-std=c++17", "-arch=sm_80", "-Werror=all-warnings", "-Icuda", "-Ic/include", "-c", &source, "-o", &object],
+    );
+}
