@@ -1,4 +1,6 @@
 //! The CUDA header under other compilers. `CXX` and `NVCC` name them.
+//!
+//! `scripts/check-release` runs the C++ tests again on the released header, which `WARPRING_RELEASE` then leads to.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -22,7 +24,12 @@ fn compile(variable: &str, default: &str, arguments: &[&str]) {
     assert!(Command::new(compiler).current_dir(ROOT).args(arguments).status().unwrap().success());
 }
 
+fn release() -> Option<String> {
+    std::env::var("WARPRING_RELEASE").ok()
+}
+
 fn build_peer(scene: &Scene) {
+    let tree = release().unwrap_or(ROOT.into());
     let flags = [
         "-std=c++17",
         "-O2",
@@ -31,8 +38,8 @@ fn build_peer(scene: &Scene) {
         "-Werror",
         "-shared",
         "-fPIC",
-        "-Icuda",
-        "tests/toolchain/peer.cpp",
+        &format!("-I{tree}/cuda"),
+        &format!("{tree}/tests/toolchain/peer.cpp"),
         "-o",
     ];
     compile("CXX", "g++", &[&flags[..], &[&scene.name("peer.so")]].concat());
@@ -45,6 +52,30 @@ fn call<F: Copy>(scene: &Scene, name: &str) -> F {
 
 fn run_all(scene: &Scene, name: &str, config: RingConfig, lengths: &[usize]) -> u32 {
     call::<extern "C" fn(RingConfig, *const usize, usize) -> u32>(scene, name)(config, lengths.as_ptr(), lengths.len())
+}
+
+fn relay_slots(scene: &Scene, from: RingConfig, to: RingConfig) -> u32 {
+    call::<extern "C" fn(RingConfig, RingConfig) -> u32>(scene, "relay_slots")(from, to)
+}
+
+/// The released header may refuse today's rings. It must then do so in every call, and move nothing.
+fn release_is_refused(scene: &Scene) -> bool {
+    if release().is_none() {
+        return false;
+    }
+    let (tx, mut rx) = ends(&scene.name("refused-out"), small());
+    let to = HostCodeEnd::producer(tx);
+    if run_all(scene, "send_all", to.config, &[8]) != LAYOUT_MISMATCH {
+        return false;
+    }
+    let (mut tx, from) = ends(&scene.name("refused-in"), small());
+    tx.send(&filled(8, 0), LONG).unwrap();
+    let from = HostCodeEnd::consumer(from);
+    assert_eq!(run_all(scene, "recv_all", from.config, &[]), LAYOUT_MISMATCH);
+    assert_eq!(relay_slots(scene, from.config, to.config), LAYOUT_MISMATCH);
+    fails!(rx.try_recv(), Empty);
+    fails!(tx.flush(SHORT), TimedOut);
+    true
 }
 
 /// Every packet length, then up to several rings, from a position that passes 2^32.
@@ -87,6 +118,9 @@ fn cpp_sends_to_rust() {
         assert_eq!(run_all(&scene, "send_all", end.config, &lengths()), 0);
     });
     build_peer(&scene);
+    if release_is_refused(&scene) {
+        return;
+    }
     for spec in ["0", "1"] {
         let (producer, mut rx) = (producer.start(spec), Consumer::open(&scene.name(spec), LONG).unwrap());
         recv_lengths(&mut rx);
@@ -104,6 +138,9 @@ fn rust_sends_to_cpp_which_tells_a_close_from_a_failure() {
         say(run_all(&scene, "recv_all", end.config, &lengths()));
     });
     build_peer(&scene);
+    if release_is_refused(&scene) {
+        return;
+    }
     for (spec, ending) in specs().into_iter().zip([CLOSED, PEER_DIED]) {
         let (mut tx, mut consumer) = (Producer::create(&scene.name("r"), spec).unwrap(), consumer.start(""));
         tx.wait_for_consumers(1, LONG).unwrap();
@@ -125,12 +162,12 @@ fn cpp_relays_slot_by_slot_between_two_rust_ends() {
     let relay = scene.role(|_| {
         let from = HostCodeEnd::consumer(Consumer::open(&scene.name("in"), LONG).unwrap());
         let to = HostCodeEnd::producer(Producer::open(&scene.name("out"), LONG).unwrap());
-        assert_eq!(
-            call::<extern "C" fn(RingConfig, RingConfig) -> u32>(&scene, "relay_slots")(from.config, to.config),
-            CLOSED
-        );
+        assert_eq!(relay_slots(&scene, from.config, to.config), CLOSED);
     });
     build_peer(&scene);
+    if release_is_refused(&scene) {
+        return;
+    }
     let mut tx = Producer::create(&scene.name("in"), specs()[0]).unwrap();
     let (mut rx, relay) = (Consumer::create(&scene.name("out"), specs()[0]).unwrap(), relay.start(""));
     std::thread::scope(|scope| {
