@@ -87,8 +87,8 @@ impl Consumer {
     pub(crate) unsafe fn recv_parts(&mut self, expected: &Header, parts: &[Part], timeout: Duration) -> Result<()> {
         check_host_parts(expected, parts)?;
         let runs = parts.iter().map(|part| match *part {
-            // SAFETY: the caller's promise, and the reader is done with each run before it takes the next.
             Part::Host { address, len: len @ 1.. } => {
+                // SAFETY: the caller's promise, and the reader is done with each run before it takes the next.
                 Run::Bytes(unsafe { slice::from_raw_parts_mut(address as _, len) })
             }
             _ => Run::Gap(part.len()),
