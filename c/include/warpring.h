@@ -38,6 +38,9 @@
 // In an event's `kind`: the client's next receive will find a message, or that it has left.
 #define WARPRING_EVENT_READY 2
 
+// For `from` in warpring_group_recv_tagged.
+#define WARPRING_ANY_RANK 4294967295
+
 // The receiving end of a ring. The CPU drives it until it is handed to streams or kernels.
 typedef struct warpring_consumer warpring_consumer;
 
@@ -577,6 +580,26 @@ warpring_status warpring_group_synchronize(struct warpring_group *group);
 
 // Leaves the group, and fails the work that it still has queued. The handle may be NULL.
 void warpring_group_free(struct warpring_group *group);
+
+// Sends `length` bytes to any rank of a group on the CPU, this one included, for a receive with the same `tag`.
+// It waits only once 1 MiB or 16 tagged messages to that rank are unread.
+warpring_status warpring_group_send_tagged(struct warpring_group *group,
+                                           const void *data,
+                                           size_t length,
+                                           uint32_t to,
+                                           uint64_t tag);
+
+// Receives the oldest message with this `tag` from the rank `from`, or from any if that is WARPRING_ANY_RANK.
+// Its sender goes to `source`, which may be NULL. A message that is not `length` bytes long is dropped, with
+// WARPRING_MISMATCH.
+//
+// Either call may be repeated after a timeout, unless its message had begun to move. That ends the group.
+warpring_status warpring_group_recv_tagged(struct warpring_group *group,
+                                           void *buffer,
+                                           size_t length,
+                                           uint32_t from,
+                                           uint64_t tag,
+                                           uint32_t *source);
 
 #ifdef __cplusplus
 }  // extern "C"

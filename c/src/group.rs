@@ -16,8 +16,8 @@ use crate::status::{Result, free, guard, invalid, warpring_status};
 /// Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
 /// terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
 pub struct warpring_group {
-    group: DynamicGroup,
-    timeout: Duration,
+    pub(crate) group: DynamicGroup,
+    pub(crate) timeout: Duration,
 }
 
 /// How a reduction combines values.

@@ -27,3 +27,4 @@ mod device;
 mod channel;
 
 mod group;
+mod tagged;

@@ -31,6 +31,16 @@ static void play(void) {
   OK(warpring_group_recv(group, &previous, sizeof previous, (rank + 2) % 3, NULL));
   CHECK(previous == (rank + 2) % 3);
 
+  uint32_t source = 9;
+  for (uint32_t tag = 1; tag <= 3; tag++) OK(warpring_group_send_tagged(group, &tag, sizeof tag, (rank + 1) % 3, tag));
+  OK(warpring_group_recv_tagged(group, &previous, sizeof previous, WARPRING_ANY_RANK, 3, &source));
+  CHECK(previous == 3 && source == (rank + 2) % 3);
+  FAILS(warpring_group_recv_tagged(group, &previous, 1, source, 2, NULL), WARPRING_MISMATCH, "4 bytes with tag 2");
+  OK(warpring_group_recv_tagged(group, &previous, sizeof previous, source, 1, NULL));
+  CHECK(previous == 1);
+  FAILS(warpring_group_send_tagged(group, &rank, sizeof rank, 3, 0), WARPRING_INVALID, "no rank 3");
+  FAILS(warpring_group_recv_tagged(group, NULL, 4, 0, 0, NULL), WARPRING_INVALID, "`buffer`");
+
   FAILS(warpring_all_reduce(group, NULL, &own, 1, WARPRING_F32, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "`output`");
   FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, 9, 0, NULL), WARPRING_INVALID, "not an operation");
   FAILS(warpring_all_reduce(group, &one, &own, 4, WARPRING_UNTYPED, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "dtype");

@@ -78,6 +78,16 @@ impl Group {
         matches!(self.driver, Driver::Stream(_))
     }
 
+    /// For `what`, which only a group on the CPU has.
+    pub fn on_cpu(&mut self, what: &str) -> Result<&mut crate::Group> {
+        match &mut self.driver {
+            Driver::Cpu(group) => Ok(group),
+            Driver::Stream(_) => {
+                Err(Error::invalid(format!("{what} needs a group on the CPU, and this one is on a GPU")))
+            }
+        }
+    }
+
     /// On a GPU, how collectives wait, and why.
     pub fn wait_mode(&self) -> Option<(Wait, &'static str)> {
         if let Driver::Stream(group) = &self.driver { Some(group.wait_mode()) } else { None }

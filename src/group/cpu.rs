@@ -5,6 +5,7 @@ use super::call::Kind;
 use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::{ByPeer, Member};
+use super::tagged::Postbox;
 use super::{Number, Op, StreamGroup};
 use crate::{Channel, DType, Gpu, Header, Result};
 
@@ -23,6 +24,8 @@ use crate::{Channel, DType, Gpu, Header, Result};
 /// # Ok::<(), warpring::Error>(())
 /// ```
 pub struct Group {
+    /// Made for the first tagged message. It closes before this rank leaves.
+    pub(super) postbox: Option<Postbox>,
     pub(crate) collectives: HostCollectives,
     channels: ByPeer<Channel>,
 }
@@ -45,11 +48,11 @@ impl Group {
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
         let collectives = HostCollectives::join(Member::new(name, rank, size)?, timeout)?;
         let channels = collectives.mesh.finish_set_up(timeout, || collectives.make_channels(timeout))?;
-        Ok(Self { collectives, channels })
+        Ok(Self { postbox: None, collectives, channels })
     }
 
     pub(crate) fn without_channels(collectives: HostCollectives) -> Self {
-        Self { channels: ByPeer::none(collectives.mesh.member()), collectives }
+        Self { postbox: None, channels: ByPeer::none(collectives.mesh.member()), collectives }
     }
 
     /// This rank, counted from 0.

@@ -22,6 +22,8 @@ pub(crate) enum Purpose {
     Page,
     Inbox,
     Channel,
+    TaggedRing,
+    TaggedGpuRing,
 }
 
 /// Cheap to clone, and any thread may use it.

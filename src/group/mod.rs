@@ -22,6 +22,7 @@ mod page;
 mod reduce;
 mod roster;
 mod stream;
+pub mod tagged;
 
 pub use call::Kind;
 pub use cpu::Group;

@@ -6,10 +6,12 @@ pub(crate) mod futex;
 mod headroom;
 mod mapping;
 pub(crate) mod socket;
+mod thread;
 
 pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
 pub(crate) use mapping::Mapping;
+pub(crate) use thread::spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

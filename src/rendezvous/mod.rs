@@ -17,4 +17,5 @@ pub(crate) use connector::{Connector, HangUp, open};
 pub(crate) use creator::create;
 pub(crate) use handshake::{HandshakeMessage, Received, Refusal, Role};
 pub(crate) use monitor::{Watch, Watched, Watcher};
-pub(crate) use name::{Claim, Name};
+pub(crate) use name::Claim;
+pub use name::Name;

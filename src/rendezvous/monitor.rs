@@ -9,12 +9,11 @@ use std::sync::{Arc, Mutex};
 
 use nix::libc;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::Result;
 use crate::error::During;
 use crate::os::fork::PerProcess;
-use crate::os::{Fd, lock, socket};
+use crate::os::{Fd, lock, socket, spawn};
 
 pub(crate) trait Watcher: Send + 'static {
     /// One of its descriptors may be readable. The event can be stale.
@@ -38,12 +37,8 @@ impl Monitor {
         let epoll =
             Fd::open(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| epoll.0)).during("create an epoll")?;
         let monitor = Arc::new(Self { epoll, handlers: Mutex::default() });
-        // The thread inherits the mask, so the program's signals go to its own threads.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).during("block signals")?;
         let shared = monitor.clone();
-        let spawned = std::thread::Builder::new().name("warpring".into()).spawn(move || shared.run());
-        _ = mask.thread_set_mask();
-        spawned.during("start the monitor thread")?;
+        spawn("warpring", move || shared.run())?;
         Ok(running.insert(monitor).clone())
     }
 

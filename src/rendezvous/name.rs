@@ -21,14 +21,15 @@ const LOCK_SUFFIX: &str = ".warpring-lock";
 /// A process that was killed, or whose peer has just left, holds its name for a moment longer.
 pub(super) const LINGER: Duration = Duration::from_millis(250);
 
+/// What a user calls a ring, and where its socket is.
 #[derive(Debug, Clone)]
-pub(crate) struct Name {
-    pub text: String,
-    pub path: PathBuf,
+pub struct Name {
+    pub(crate) text: String,
+    pub(crate) path: PathBuf,
 }
 
 impl Name {
-    pub fn resolve(text: &str) -> Result<Self> {
+    pub(crate) fn resolve(text: &str) -> Result<Self> {
         let file = text.rsplit('/').next().unwrap_or(text);
         limits::NAME_BYTES.check(file.len() as u64)?;
         let flaw = match file {
@@ -63,7 +64,7 @@ impl Name {
         Ok(directory)
     }
 
-    pub fn lock_path(&self) -> PathBuf {
+    pub(crate) fn lock_path(&self) -> PathBuf {
         let file = self.path.file_name().unwrap_or_default().to_string_lossy();
         self.path.with_file_name(format!(".{file}{LOCK_SUFFIX}"))
     }

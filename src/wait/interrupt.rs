@@ -61,6 +61,13 @@ pub fn interrupt_after<T>(timeout: Duration, work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Runs `work` with nothing able to end its waits.
+#[inline]
+pub(crate) fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
+    let _outer = Restore(SCOPE.take());
+    work()
+}
+
 struct Restore(Option<Scope>);
 
 impl Drop for Restore {

@@ -13,3 +13,4 @@ mod messages;
 mod names;
 mod ptx;
 mod queue_model;
+mod tagged;

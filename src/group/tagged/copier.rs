@@ -1,0 +1,102 @@
+//! Copies between host and GPU memory. They use no kernel of ours, since loading one can stall.
+
+use std::time::Duration;
+
+use cudarc::driver::sys;
+
+use crate::cuda::{StreamHandle, call};
+use crate::wait::{self, Sleeper};
+use crate::{Gpu, Result};
+
+/// A pipeline's next stage is waiting, so GPU work is watched closely however long it lasts.
+const LONGEST_NAP: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy)]
+pub(super) struct Location {
+    pub address: u64,
+    /// `None` in host memory.
+    pub gpu: Option<Gpu>,
+}
+
+impl Location {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr() as u64, gpu: None }
+    }
+
+    pub fn of_mut(bytes: &mut [u8]) -> Self {
+        Self { address: bytes.as_mut_ptr() as u64, gpu: None }
+    }
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { address: self.address + bytes as u64, ..self }
+    }
+}
+
+/// For work that this process has queued on a GPU.
+pub(super) struct OwnGpuWork;
+
+impl Sleeper for OwnGpuWork {
+    fn pace(&mut self, waited: Duration) -> Option<Duration> {
+        wait::back_off(waited, false).map(|nap| nap.min(LONGEST_NAP))
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        std::thread::sleep(limit);
+    }
+}
+
+/// It has a stream of its own on each GPU that it has used, so its copies queue behind nothing.
+#[derive(Default)]
+pub(super) struct Copier {
+    streams: Vec<(Gpu, StreamHandle)>,
+}
+
+impl Copier {
+    /// Returns once the copy is done. `runner` is the GPU that makes it, or `None` between two host buffers.
+    ///
+    /// # Safety
+    /// `from` must be readable and `to` writable for `len` bytes, apart from each other and with nothing racing.
+    pub unsafe fn copy(&mut self, runner: Option<Gpu>, to: Location, from: Location, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let Some(gpu) = runner else {
+            // SAFETY: the caller's promise.
+            unsafe { std::ptr::copy_nonoverlapping(from.address as *const u8, to.address as *mut u8, len) };
+            return Ok(());
+        };
+        let _entered = gpu.enter_aside()?;
+        let stream = self.stream_on(gpu)?;
+        match (to.gpu, from.gpu) {
+            // SAFETY: the caller's promise, and the copy is done before this returns.
+            (None, _) => unsafe { call!(cuMemcpyDtoHAsync_v2(to.address as *mut _, from.address, len, stream.0)) },
+            // SAFETY: as above.
+            (_, None) => unsafe { call!(cuMemcpyHtoDAsync_v2(to.address, from.address as *const _, len, stream.0)) },
+            // SAFETY: as above.
+            _ => unsafe { call!(cuMemcpyDtoDAsync_v2(to.address, from.address, len, stream.0)) },
+        }?;
+        wait::interrupt::uninterrupted(|| wait::for_gpu(|| stream.is_done()))
+    }
+
+    /// The GPU's context must be current.
+    fn stream_on(&mut self, gpu: Gpu) -> Result<StreamHandle> {
+        if let Some(&(_, stream)) = self.streams.iter().find(|(used, _)| *used == gpu) {
+            return Ok(stream);
+        }
+        let mut stream = std::ptr::null_mut();
+        // SAFETY: `stream` outlives the call.
+        unsafe { call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        self.streams.push((gpu, StreamHandle(stream)));
+        Ok(StreamHandle(stream))
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        for (gpu, stream) in self.streams.drain(..) {
+            let _entered = gpu.enter_aside();
+            // SAFETY: this value made it, and it is idle.
+            _ = unsafe { call!(cuStreamDestroy_v2(stream.0)) };
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Who makes a route's steps: a caller that waits for one of its transfers, or else the route's own thread.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::bell::{Bell, UntilRung};
+use super::board::Route;
+use super::postbox::Office;
+use super::record::SLOTS;
+use super::transfer::Transfer;
+use crate::os::{lock, spawn};
+use crate::wait::interrupt::uninterrupted;
+use crate::wait::{self, Interrupted, Sleeper};
+use crate::{Error, Result};
+
+/// The longest that a step waits, and so how soon a route notices that it has been closed.
+pub(super) const PATIENCE: Duration = Duration::from_millis(25);
+/// While short receives are being posted, the thread looks this often for one that nobody waits for.
+/// Waking it for each would cost more than the message does.
+const TICK: Duration = Duration::from_millis(1);
+
+pub(super) trait Mover: Send {
+    /// Moves at most one piece, and says whether it got anywhere within `patience`. An error ends the route.
+    fn step(&mut self, office: &Arc<Office>, patience: Duration) -> Result<bool>;
+
+    /// Leaves the rings, and fails the transfer that it holds. The peer hears of a failure unless `is_orderly`.
+    fn stop(&mut self, office: &Office, error: &Error, is_orderly: bool);
+}
+
+pub(super) struct Driver {
+    route: Route,
+    mover: Mutex<Box<dyn Mover>>,
+    /// Started when the route first needs it.
+    thread: Mutex<Option<JoinHandle<()>>>,
+    bell: Bell,
+    /// Something was posted since the thread last looked.
+    is_in_use: AtomicBool,
+    /// The thread will look again within a `TICK`.
+    is_ticking: AtomicBool,
+    /// Somebody needs the mover to rest for a moment.
+    is_paused: AtomicBool,
+}
+
+impl Driver {
+    pub fn new(route: Route, mover: impl Mover + 'static) -> Self {
+        let (thread, bell, is_in_use, is_ticking, is_paused) = Default::default();
+        Self { route, mover: Mutex::new(Box::new(mover)), thread, bell, is_in_use, is_ticking, is_paused }
+    }
+
+    /// Makes steps on this thread for as long as `transfer` needs them, up to `budget`, unless another thread
+    /// is making them. Whatever is left goes to the route's thread.
+    #[inline]
+    pub fn help(&self, office: &Arc<Office>, transfer: &Transfer, budget: Duration) {
+        let Some(mut mover) = self.try_take() else { return };
+        // What the ring holds already is worth taking even with no time left.
+        let (started, mut steps_overdue) = (Instant::now(), 0);
+        // A signal handler may close the group, so none may run while this thread holds the mover.
+        uninterrupted(|| {
+            while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(office) {
+                let left = budget.saturating_sub(started.elapsed());
+                steps_overdue += usize::from(left.is_zero());
+                if !self.step(office, &mut **mover, left) {
+                    break;
+                }
+            }
+        });
+        drop(mover);
+        if self.has_work(office) {
+            self.wake(office);
+        }
+    }
+
+    /// For work that its poster is likely to do itself. The thread takes it on within a `TICK` otherwise.
+    #[inline]
+    pub fn mention(&self, office: &Arc<Office>) {
+        self.is_in_use.store(true, Relaxed);
+        // The board's lock orders this with the thread: either it sees the work, or we see that it sleeps.
+        if !self.is_ticking.load(SeqCst) {
+            self.wake(office);
+        }
+    }
+
+    pub fn wake(&self, office: &Arc<Office>) {
+        let mut thread = lock(&self.thread);
+        if thread.is_none() && !lock(&office.board).is_stopped {
+            let (shared, route) = (office.clone(), self.route);
+            match spawn("warpring tagged", move || shared.driver(route).serve(&shared)) {
+                Ok(started) => *thread = Some(started),
+                Err(error) => self.stop(office, &error, false),
+            }
+        }
+        self.bell.ring();
+    }
+
+    /// Runs `action` while no step is in progress. Only one thread may do so at a time.
+    pub fn between_steps(&self, office: &Arc<Office>, action: impl FnOnce()) {
+        self.is_paused.store(true, SeqCst);
+        let mover = lock(&self.mover);
+        action();
+        self.is_paused.store(false, SeqCst);
+        drop(mover);
+        self.wake(office);
+    }
+
+    /// Waits for a step in progress. Then no transfer is left on the route.
+    pub fn stop(&self, office: &Office, error: &Error, is_orderly: bool) {
+        self.stop_held(office, &mut **lock(&self.mover), error, is_orderly);
+    }
+
+    /// Comes after the board has been stopped.
+    pub fn join(&self) {
+        self.bell.ring();
+        let thread = lock(&self.thread).take();
+        thread.into_iter().for_each(|thread| _ = thread.join());
+    }
+
+    fn serve(&self, office: &Arc<Office>) {
+        loop {
+            let mut idle = Idle { driver: self, until_rung: self.bell.sleeper() };
+            let taken = wait::until(&mut idle, Duration::MAX, |_| {
+                if lock(&office.board).is_stopped {
+                    return Err(Interrupted);
+                }
+                // A caller that holds the mover wakes this thread if it leaves any work.
+                Ok(self.has_work(office).then(|| self.try_take()).flatten())
+            });
+            let Ok(Some(mut mover)) = taken else { return };
+            while self.has_work(office) {
+                self.step(office, &mut **mover, PATIENCE);
+            }
+        }
+    }
+
+    #[inline]
+    fn step(&self, office: &Arc<Office>, mover: &mut dyn Mover, patience: Duration) -> bool {
+        mover.step(office, patience).unwrap_or_else(|error| {
+            let why_stopped = lock(&office.board).why_stopped();
+            let error = match (why_stopped, self.route) {
+                // The ring's error only follows from it.
+                (Some(cause), _) => cause,
+                (None, Route::To(peer) | Route::From(peer)) => office.peers.explain(peer, error),
+                (None, Route::Aside) => error,
+            };
+            self.stop_held(office, mover, &error, matches!(error, Error::Closed { .. }));
+            false
+        })
+    }
+
+    fn stop_held(&self, office: &Office, mover: &mut dyn Mover, error: &Error, is_orderly: bool) {
+        mover.stop(office, error, is_orderly);
+        lock(&office.board).end(self.route, error);
+    }
+
+    #[inline]
+    fn has_work(&self, office: &Office) -> bool {
+        !self.is_paused.load(SeqCst) && lock(&office.board).has_work(self.route)
+    }
+
+    #[inline]
+    fn try_take(&self) -> Option<MutexGuard<'_, Box<dyn Mover>>> {
+        match self.mover.try_lock() {
+            Ok(mover) => Some(mover),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+}
+
+/// A route's thread with nothing to do. It never polls, since the caller may need the core.
+struct Idle<'a> {
+    driver: &'a Driver,
+    until_rung: UntilRung<'a>,
+}
+
+impl Sleeper for Idle<'_> {
+    fn pace(&mut self, _: Duration) -> Option<Duration> {
+        if self.driver.is_ticking.load(Relaxed) { Some(TICK) } else { self.until_rung.pace(Duration::MAX) }
+    }
+
+    fn arm(&mut self) {
+        self.until_rung.arm();
+        self.driver.is_ticking.store(self.driver.is_in_use.swap(false, Relaxed), SeqCst);
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        self.until_rung.sleep(limit);
+    }
+}
+
+/// `None` if the wait only ran out, which leaves a ring as it was.
+#[inline]
+pub(super) fn in_time<T>(result: Result<T>) -> Result<Option<T>> {
+    if matches!(result, Err(Error::TimedOut { .. })) { Ok(None) } else { result.map(Some) }
+}

@@ -1,0 +1,167 @@
+//! The route to one rank: it cuts each send into pieces and puts them in the rings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+
+use super::buffer::Buffer;
+use super::copier::{Copier, Location};
+use super::driver::{Mover, in_time};
+use super::postbox::Office;
+use super::record::*;
+use crate::memory::{GpuView, Part};
+use crate::os::lock;
+use crate::{Error, Gpu, Header, Producer, Result};
+
+#[derive(Default)]
+enum GpuRing {
+    #[default]
+    NotAskedFor,
+    AskedFor,
+    /// It is in the receiver's GPU memory, and this is how our GPU reaches it.
+    Open(Gpu, GpuView),
+    Unavailable,
+}
+
+#[derive(Default)]
+pub(super) struct Outlet {
+    peer: usize,
+    /// Made for the first send.
+    ring: Option<Producer>,
+    gpu_ring: GpuRing,
+    /// The slot at which the next record starts.
+    position: u64,
+    /// How much of the oldest send is in the rings.
+    offset: usize,
+    copier: Copier,
+    /// A piece on its way from a GPU to the host ring.
+    staged: Vec<u8>,
+}
+
+impl Outlet {
+    pub fn to(peer: usize) -> Self {
+        Self { peer, ..Self::default() }
+    }
+
+    fn ring(&mut self, office: &Office) -> Result<&mut Producer> {
+        Ok(match &mut self.ring {
+            Some(ring) => ring,
+            none => none.insert(office.peers.create_ring(self.peer)?),
+        })
+    }
+
+    /// Says whether there was room in time.
+    fn publish(&mut self, office: &Office, envelope: &Envelope, rest: Part, patience: Duration) -> Result<bool> {
+        let parts = [Part::Host { address: std::ptr::from_ref(envelope) as usize, len: ENVELOPE_BYTES }, rest];
+        // SAFETY: the envelope is borrowed, and `rest` is in a send that has not finished or in `staged`.
+        let sent = unsafe { self.ring(office)?.send_parts(&Header::bytes(envelope.record_bytes()), &parts, patience) };
+        Ok(in_time(sent)?.inspect(|()| self.position += envelope.slots() as u64).is_some())
+    }
+
+    /// One step towards knowing whether there is a GPU ring.
+    #[cold]
+    fn seek_gpu_ring(&mut self, office: &Office, gpu: Gpu, patience: Duration) -> Result<bool> {
+        if let GpuRing::NotAskedFor = self.gpu_ring {
+            let request = Envelope { kind: ASKS_FOR_GPU_RING, ..Envelope::zeroed() };
+            let has_asked = self.publish(office, &request, Part::Gap(0), patience)?;
+            self.gpu_ring = if has_asked { GpuRing::AskedFor } else { GpuRing::NotAskedFor };
+            return Ok(has_asked);
+        }
+        if in_time(self.ring(office)?.flush(patience))?.is_none() {
+            return Ok(false);
+        }
+        self.gpu_ring = match office.peers.open_gpu_ring(self.peer, gpu) {
+            Ok(view) => GpuRing::Open(gpu, view),
+            Err(gone @ Error::PeerDied { .. }) => return Err(gone),
+            Err(why) => {
+                office.warn(format!(
+                    "GPU memory sent to {} will go through host memory: {why}",
+                    office.peers.member.describe(self.peer)
+                ));
+                GpuRing::Unavailable
+            }
+        };
+        Ok(true)
+    }
+
+    /// Gives the piece's envelope, or `None` if there was no room in time.
+    fn send_piece(
+        &mut self,
+        office: &Office,
+        buffer: &Buffer,
+        tag: u64,
+        patience: Duration,
+    ) -> Result<Option<Envelope>> {
+        let from = buffer.start.plus(self.offset);
+        let gpu_ring = match (&self.gpu_ring, from.gpu) {
+            (GpuRing::Open(gpu, view), Some(_)) => Some(Location { address: view.address(), gpu: Some(*gpu) }),
+            _ => None,
+        };
+        let (kind, most) =
+            gpu_ring.map_or((PIECE_FOLLOWS, HOST_PIECE_BYTES), |_| (PIECE_ON_GPU, most_on_gpu(self.position)));
+        let (offset, len) = (self.offset, most.min(buffer.len - self.offset));
+        let envelope = Envelope {
+            kind,
+            tag,
+            message_bytes: buffer.len,
+            offset,
+            piece_bytes: len,
+            element: buffer.element,
+            padding: [0; 5],
+        };
+        let mut rest = Part::Host { address: from.address as usize, len };
+        if from.gpu.is_some() {
+            let position = self.position;
+            // DRAINED: once the record's slots are released, the receiver has copied out of their GPU slots.
+            if in_time(self.ring(office)?.core().wait_for_room(position, envelope.record_bytes(), patience))?.is_none()
+            {
+                return Ok(None);
+            }
+            let (runner, to);
+            if let Some(start) = gpu_ring {
+                (runner, to, rest) =
+                    (start.gpu, start.plus(gpu_offset(position)), Part::Gap(envelope.record_bytes() - ENVELOPE_BYTES));
+            } else {
+                self.staged.resize(HOST_PIECE_BYTES, 0);
+                (runner, to) = (from.gpu, Location::of_mut(&mut self.staged));
+                rest = Part::Host { address: to.address as usize, len };
+            }
+            // SAFETY: the piece lies inside a send that is ready and has not finished. It fits `staged`, or
+            // the GPU slots that are ours until the record is published.
+            unsafe { self.copier.copy(runner, to, from, len) }?;
+        }
+        // FILLED: the copy is done before the record's stamp moves.
+        Ok(self.publish(office, &envelope, rest, patience)?.then_some(envelope))
+    }
+}
+
+impl Mover for Outlet {
+    fn step(&mut self, office: &Arc<Office>, patience: Duration) -> Result<bool> {
+        let Some(send) = lock(&office.board).next_send(self.peer) else { return Ok(false) };
+        // A rank that never opened the ring cannot say there that it has left.
+        office.peers.departure_of(self.peer).map_or(Ok(()), Err)?;
+        if let (Some(gpu), GpuRing::NotAskedFor | GpuRing::AskedFor) = (send.buffer.start.gpu, &self.gpu_ring) {
+            return self.seek_gpu_ring(office, gpu, patience);
+        }
+        if self.offset == 0 && !send.buffer.wait_until_ready(patience)? {
+            return Ok(false);
+        }
+        let Some(envelope) = self.send_piece(office, &send.buffer, send.tag, patience)? else { return Ok(false) };
+        self.offset += envelope.piece_bytes;
+        send.count_piece();
+        if envelope.is_last() {
+            self.offset = 0;
+            lock(&office.board).retire_send(self.peer);
+            send.finish(Ok(self.peer));
+        }
+        Ok(true)
+    }
+
+    fn stop(&mut self, _: &Office, _: &Error, is_orderly: bool) {
+        if let Some(ring) = self.ring.take_if(|_| !is_orderly) {
+            ring.abort();
+        }
+        *self = Self::to(self.peer);
+    }
+}

@@ -1,0 +1,265 @@
+//! One rank's tagged messages: posting them, waiting for them, and the end of them all.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::board::{Board, Route, SetAside};
+use super::buffer::Buffer;
+use super::copier::{Copier, Location};
+use super::driver::{Driver, PATIENCE};
+use super::inlet::Inlet;
+use super::outlet::Outlet;
+use super::peers::Peers;
+use super::record::{HOST_PIECE_BYTES, SLOTS};
+use super::transfer::Transfer;
+use super::unloader::{Unloader, deliver, zeroed_bytes};
+use crate::group::Mesh;
+use crate::os::fork::ParentOnly;
+use crate::os::lock;
+use crate::{Error, Result, wait};
+
+/// A wait looks this often for a death, since its peer may itself be waiting for the rank that died.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// What the callers and the routes' threads share.
+pub(super) struct Office {
+    pub peers: Peers,
+    pub board: Mutex<Board>,
+    /// By rank. Those of this rank are never used.
+    outlets: Vec<Driver>,
+    inlets: Vec<Driver>,
+    unloader: Driver,
+    failure: OnceLock<Error>,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Office {
+    pub fn driver(&self, route: Route) -> &Driver {
+        match route {
+            Route::To(peer) => &self.outlets[peer],
+            Route::From(peer) => &self.inlets[peer],
+            Route::Aside => &self.unloader,
+        }
+    }
+
+    pub fn warn(&self, warning: String) {
+        tracing::warn!("{warning}");
+        lock(&self.warnings).push(warning);
+    }
+
+    /// The routes on which a message from `source`, or from any rank, can come.
+    fn inlets_from(&self, source: Option<usize>) -> impl Iterator<Item = &Driver> {
+        self.peers
+            .member
+            .peers()
+            .filter(move |&peer| source.is_none_or(|source| source == peer))
+            .map(|peer| &self.inlets[peer])
+    }
+
+    fn stop_receiving(&self, error: &Error, is_orderly: bool) {
+        self.inlets_from(None).chain([&self.unloader]).for_each(|driver| driver.stop(self, error, is_orderly));
+    }
+
+    /// Every transfer has finished when this returns.
+    fn stop(&self, error: Error, is_orderly: bool) {
+        let mut board = lock(&self.board);
+        let was_stopped = std::mem::replace(&mut board.is_stopped, true);
+        let error = board.close(error);
+        drop(board);
+        if !(is_orderly || was_stopped) {
+            // First, so that a rank that finds a ring abandoned also finds the cause.
+            self.peers.give_up();
+        }
+        self.stop_receiving(&error, is_orderly);
+        self.peers.member.peers().for_each(|peer| self.outlets[peer].stop(self, &error, is_orderly));
+        self.outlets.iter().chain(&self.inlets).chain([&self.unloader]).for_each(Driver::join);
+        self.peers.let_go();
+    }
+}
+
+/// Any thread may use it. It makes a ring or a thread only when a route first needs one.
+pub struct Postbox(ParentOnly<Arc<Office>>);
+
+impl Postbox {
+    /// A mesh must have only one.
+    pub fn new(mesh: Mesh) -> Self {
+        let peers = Peers::new(mesh);
+        let ranks = || 0..peers.member.size;
+        Self(ParentOnly::new(Arc::new(Office {
+            board: Mutex::new(Board::new(peers.member.size)),
+            outlets: ranks().map(|peer| Driver::new(Route::To(peer), Outlet::to(peer))).collect(),
+            inlets: ranks().map(|peer| Driver::new(Route::From(peer), Inlet::from(peer))).collect(),
+            unloader: Driver::new(Route::Aside, Unloader::default()),
+            failure: OnceLock::new(),
+            warnings: Mutex::default(),
+            peers,
+        })))
+    }
+
+    /// Posts a send. It waits for no other rank. A send to this rank is copied before this returns.
+    pub fn send(&self, buffer: Buffer, to: usize, tag: u64) -> Result<Arc<Transfer>> {
+        let (office, send) = (self.enter(Some(to))?, Transfer::new(buffer, Some(to), tag, true));
+        if to == office.peers.member.rank {
+            send.finish(self.send_to_self(&send.buffer, tag)?.map(|()| to));
+            return Ok(send);
+        }
+        let is_short = send.buffer.start.gpu.is_none() && send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
+        let posted = lock(&office.board).post_send(to, &send);
+        match posted {
+            Err(error) => send.finish(Err(error)),
+            Ok(is_first) => {
+                if is_first && is_short {
+                    office.outlets[to].help(office, &send, Duration::ZERO);
+                }
+                if send.outcome().is_none() {
+                    office.outlets[to].wake(office);
+                }
+            }
+        }
+        Ok(send)
+    }
+
+    /// Posts a receive from one rank, or from any. A message from a GPU comes through a ring on the buffer's
+    /// GPU, or else on the one with the ordinal `own_gpu`.
+    pub fn recv(&self, buffer: Buffer, from: Option<usize>, tag: u64, own_gpu: Option<usize>) -> Result<Arc<Transfer>> {
+        let (office, receive) = (self.enter(from)?, Transfer::new(buffer, from, tag, false));
+        let gpu = receive.buffer.start.gpu.map(|gpu| gpu.ordinal());
+        let mut board = lock(&office.board);
+        board.gpu = gpu.or(own_gpu).or(board.gpu);
+        let posted = board.post_receive(&receive);
+        drop(board);
+        match posted {
+            Err(error) => receive.finish(Err(error)),
+            Ok(Some(message)) => deliver(office, receive.clone(), message),
+            Ok(None) if gpu.is_none() && receive.buffer.len <= HOST_PIECE_BYTES => {
+                office.inlets_from(from).for_each(|inlet| inlet.mention(office));
+            }
+            Ok(None) => office.inlets_from(from).for_each(|inlet| inlet.wake(office)),
+        }
+        Ok(receive)
+    }
+
+    /// Says whether the transfer has finished. A timeout ends nothing, but the death of any rank ends everything.
+    pub fn wait(&self, transfer: &Transfer, timeout: Duration) -> Result<bool> {
+        if transfer.outcome().is_some() {
+            return Ok(true);
+        }
+        let (office, started) = (self.office()?, Instant::now());
+        match (transfer.is_send, transfer.peer) {
+            (true, Some(to)) => office.outlets[to].help(office, transfer, timeout.min(PATIENCE)),
+            (_, from) => {
+                // One thread cannot sleep on several rings.
+                let budget = from.map_or(Duration::ZERO, |_| timeout.min(PATIENCE));
+                office.inlets_from(from).for_each(|inlet| inlet.help(office, transfer, budget));
+            }
+        }
+        let mut pieces_moved = transfer.pieces_moved();
+        loop {
+            let left = timeout.saturating_sub(started.elapsed());
+            if transfer.wait(left.min(GLANCE))? || left < GLANCE {
+                return Ok(transfer.outcome().is_some());
+            }
+            // What a rank sent before it died still arrives.
+            let is_moving = std::mem::replace(&mut pieces_moved, transfer.pieces_moved()) != pieces_moved;
+            if let Some(cause) = office.peers.first_cause().filter(|_| !is_moving && transfer.outcome().is_none()) {
+                self.fail(cause);
+            }
+        }
+    }
+
+    /// For a transfer that has outlasted the group's `timeout`. It ends everything, so that nothing touches the
+    /// transfer's memory afterwards.
+    pub fn time_out(&self, transfer: &Transfer, timeout: Duration) -> Result<()> {
+        let office = self.office()?;
+        if transfer.outcome().is_none() {
+            self.fail(office.peers.first_cause().unwrap_or_else(|| office.peers.timed_out(transfer, timeout)));
+        }
+        Ok(())
+    }
+
+    /// Makes a transfer time out if its message has not begun to move, which harms nothing.
+    pub(super) fn withdraw(&self, transfer: &Arc<Transfer>, timeout: Duration) {
+        let office = &*self.0;
+        let withdraw = || {
+            if transfer.pieces_moved() == 0 && lock(&office.board).withdraw(transfer) {
+                transfer.finish(Err(office.peers.timed_out(transfer, timeout)));
+            }
+        };
+        match transfer.peer.filter(|_| transfer.is_send) {
+            Some(to) => office.outlets[to].between_steps(office, withdraw),
+            None => withdraw(),
+        }
+    }
+
+    /// Fails once a wait has ended everything, as each later posting does.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.office()?.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// What it has logged of slower paths since the last call.
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.office().map_or(Vec::new(), |office| std::mem::take(&mut lock(&office.warnings)))
+    }
+
+    /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts.
+    pub fn close(&self, timeout: Duration) {
+        let Ok(office) = self.office() else { return };
+        let error = lock(&office.board).close(office.peers.closed_here());
+        let is_drained = wait::poll_until(timeout, || {
+            // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
+            office.stop_receiving(&error, true);
+            let board = lock(&office.board);
+            Ok(office.peers.member.peers().all(|peer| !board.has_work(Route::To(peer))).then_some(()))
+        });
+        office.stop(error, matches!(is_drained, Ok(Some(()))));
+    }
+
+    /// Ends every transfer now. That ends the group as a failure.
+    pub fn abort(&self) {
+        if let Ok(office) = self.office() {
+            office.stop(office.peers.closed_here(), false);
+        }
+    }
+
+    fn fail(&self, error: Error) {
+        let error = self.0.failure.get_or_init(|| error);
+        self.0.stop(error.clone(), false);
+    }
+
+    #[inline]
+    fn office(&self) -> Result<&Arc<Office>> {
+        if self.0.is_inherited() { Err(Error::Forked) } else { Ok(&self.0) }
+    }
+
+    #[inline]
+    fn enter(&self, peer: Option<usize>) -> Result<&Arc<Office>> {
+        let office = self.check().map(|()| &*self.0)?;
+        match (peer, office.peers.member.size) {
+            (Some(peer), size) if peer >= size => Err(Error::invalid(format!("a group of {size} has no rank {peer}"))),
+            _ => Ok(office),
+        }
+    }
+
+    /// The inner error is the send's outcome.
+    fn send_to_self(&self, buffer: &Buffer, tag: u64) -> Result<Result<()>> {
+        let mut bytes = zeroed_bytes(buffer.len)?;
+        buffer.wait_until_ready(Duration::MAX)?;
+        // SAFETY: the send has not finished, and `bytes` is as long as it.
+        unsafe { Copier::default().copy(buffer.start.gpu, Location::of_mut(&mut bytes), buffer.start, buffer.len) }?;
+        let mut board = lock(&self.0.board);
+        if let Some(error) = &board.why_closed {
+            return Ok(Err(error.clone()));
+        }
+        let met = board.keep(SetAside { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
+        drop(board);
+        met.into_iter().for_each(|(receive, message)| deliver(&self.0, receive, message));
+        Ok(Ok(()))
+    }
+}
+
+impl Drop for Postbox {
+    fn drop(&mut self) {
+        if std::thread::panicking() { self.abort() } else { self.close(Duration::ZERO) }
+    }
+}
