@@ -36,7 +36,7 @@ pub fn address_of(buffer: &Bound<PyAny>, is_written: bool) -> PyResult<usize> {
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Links(Guarded<DynamicGroup>);
+pub struct Links(pub Guarded<DynamicGroup>);
 
 #[pymethods]
 impl Links {

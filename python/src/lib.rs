@@ -11,6 +11,7 @@ mod queue;
 mod receiver;
 mod sender;
 mod slot;
+mod tagged;
 
 use std::ffi::OsString;
 
@@ -45,7 +46,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(group::address_of, module)?)?;
     module.add_function(wrap_pyfunction!(slot::overwrite, module)?)?;
     module.add_function(wrap_pyfunction!(meeting::open_channel, module)?)?;
+    module.add_function(wrap_pyfunction!(tagged::folder_of_names, module)?)?;
     module.add_class::<group::Links>()?;
+    module.add_class::<tagged::Postbox>()?;
+    module.add_class::<tagged::Transfer>()?;
     module.add_class::<meeting::Listener>()?;
     module.add_class::<queue::Mailbox>()?;
     module.add_class::<queue::Place>()?;

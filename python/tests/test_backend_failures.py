@@ -67,6 +67,20 @@ def test_a_receive_times_out_and_ends_the_group(rank):
             dist.barrier()
 
 
+@on_ranks(3)
+def test_a_sub_group_s_transfers_give_global_ranks(rank):
+    group = dist.new_group([0, 2])
+    if rank == 2:
+        dist.send(torch.ones(2), 0, group)
+        dist.destroy_process_group(group)
+    elif rank == 0:
+        with pytest.raises(warpring.Mismatch, match=r"rank 1 \(global rank 2\) sent"):
+            dist.recv(torch.ones(1), 2, group)
+        with pytest.raises(warpring.Closed, match=r"rank 1 \(global rank 2\)"):
+            dist.recv(torch.ones(1), 2, group)
+    meet("raised")
+
+
 @on_ranks(2)
 def test_bad_and_unsupported_calls_harm_nothing():
     with pytest.raises(NotImplementedError, match="warpring.*monitored_barrier"):

@@ -1,6 +1,13 @@
+import concurrent.futures
+import contextlib
 import datetime
+import logging
 import pathlib
 import re
+import signal
+import threading
+import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -113,20 +120,132 @@ def test_a_wait_with_its_own_timeout_can_be_repeated(rank):
     assert work.wait() and tensor.item() == 1
 
 
+@on_ranks(2)
+def test_transfers_move_while_nobody_waits_and_need_no_python_thread(rank, device):
+    before = threading.active_count()
+    short, long = torch.zeros(4, device=device), torch.zeros(LARGE, dtype=torch.int8, device=device)
+    if rank == 0:
+        # Nothing else keeps these tensors, and the next ones would take their memory.
+        for value in (1, 2):
+            dist.isend(torch.full_like(long, value), 1, tag=value)
+        torch.full_like(long, 3)
+        dist.send(short + 5, 1)
+    else:
+        works = [dist.irecv(short, 0), dist.irecv(long, 0, tag=2)]
+        while not all(work.is_completed() for work in works):
+            time.sleep(0.001)
+        assert short.tolist() == [5] * 4 and (long == 2).all()
+        dist.recv(long, 0, tag=1)
+        assert (long == 1).all()
+    assert threading.active_count() <= before
+
+
+@on_ranks(2)
+def test_a_finished_transfer_lets_go_of_its_tensor(rank):
+    tensor = torch.ones(1 << 20)
+    dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, 0)
+    reference = weakref.ref(tensor)
+    del tensor
+    for _ in range(100):
+        dist.barrier()
+    assert reference() is None
+
+
+@on_ranks(2)
+def test_many_waiting_receives_each_get_their_own(rank):
+    tags = range(-2000, 2000)
+    if rank == 0:
+        meet("posted")
+        return [dist.send(torch.tensor([tag]), 1, tag=tag) for tag in reversed(tags)]
+    tensors = [torch.tensor([0]) for _ in tags]
+    works = [dist.irecv(tensor, 0 if tag % 2 else None, tag=tag) for tag, tensor in zip(tags, tensors, strict=True)]
+    meet("posted")
+    assert all(work.wait() and work._source_rank() == 0 for work in works)
+    assert torch.cat(tensors).tolist() == list(tags)
+
+
+@on_ranks(2)
+def test_futures_finish_in_any_order_and_carry_failures(rank, device):
+    if rank == 0:
+        meet("posted")
+        dist.send(values(2, (2, 3), device), 1, tag=2)
+        meet("second")
+        return dist.send(values(1, 5, device), 1, tag=1)
+    first = dist.irecv(torch.zeros(4, device=device), 0, tag=1).get_future()
+    second = dist.irecv(torch.zeros(3, 2, device=device).t(), 0, tag=2).get_future()
+    meet("posted")
+    same(second.wait()[0], values(2, (2, 3), device))
+    assert not first.done()
+    meet("second")
+    with pytest.raises(RuntimeError, match="rank 0 sent 20 bytes of torch.float32 with tag 1"):
+        first.wait()
+
+
+@on_ranks(2)
+def test_threads_share_a_group(rank, device):
+    def converse(tag):
+        for turn in range(100):
+            expected = values(turn + tag, 1 + turn * turn * 7, device)
+            if turn % 2 == rank:
+                dist.send(expected, 1 - rank, tag=tag)
+            else:
+                dist.recv(tensor := torch.zeros_like(expected), 1 - rank, tag=tag)
+                same(tensor, expected)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(converse, range(3)))
+
+
+@on_ranks(2)
+def test_a_signal_ends_a_wait_and_the_receive_goes_on(rank):
+    if rank == 0:
+        meet("interrupted")
+        return dist.send(torch.ones(1), 1)
+    work = dist.irecv(tensor := torch.zeros(1), 0)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        work.wait()
+    signal.signal(signal.SIGALRM, previous)
+    meet("interrupted")
+    assert work.wait() and tensor.item() == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda:0"])
-@pytest.mark.parametrize("can_open", [True, False])
+@pytest.mark.parametrize("has_gpu", [True, False])
 @on_ranks(2)
-def test_cuda_tensors_use_a_gpu_ring_if_it_opens_and_the_host_if_not(rank, device, can_open):
-    expected = torch.arange(LARGE, dtype=torch.int32, device=device)
-    if rank == 0:
-        dist.send(expected, 1)
-        assert (dist.group.WORLD._peers._outbound[1]._ring is not None) == can_open
-        return
-    opener = warpring.Consumer.open if can_open else mock.Mock(side_effect=warpring.Error("no peer access"))
-    with mock.patch.object(warpring.Consumer, "open", opener):
-        dist.recv(tensor := torch.zeros_like(expected), 0)
-    assert torch.equal(tensor, expected)
+def test_cuda_tensors_use_a_gpu_ring_if_the_receiver_has_one_and_the_host_if_not(rank, device, has_gpu):
+    # The short ones make the long ones start in the middle of the ring.
+    lengths = [LARGE, 3, 600_000, LARGE, 1_500_000, LARGE]
+    with (
+        mock.patch.object(logging.getLogger("warpring.torch"), "warning") as warning,
+        mock.patch.object(torch.cuda, "is_initialized", lambda: has_gpu) if rank else contextlib.nullcontext(),
+    ):
+        for index, length in enumerate(lengths):
+            if rank == 0:
+                dist.send(torch.arange(length, dtype=torch.int32, device=device) + index, 1)
+            else:
+                dist.recv(tensor := torch.zeros(length, dtype=torch.int32, device=device if has_gpu else "cpu"), 0)
+                assert torch.equal(tensor.cpu(), torch.arange(length, dtype=torch.int32) + index)
+    expected = [True] if rank == 0 and not has_gpu else []
+    assert ["to rank 1 will go through host memory" in call.args[1] for call in warning.mock_calls] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda:0"])
+@on_ranks(2)
+def test_a_transfer_follows_the_work_that_its_stream_had_queued(rank, device):
+    tensor = torch.zeros(1 << 20, device=device)
+    torch.cuda.synchronize()
+    # The second message is set aside for the third.
+    for tag in (1, 2, 3) if rank == 0 else (1, 3, 2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000 * (1 + rank))
+            tensor.fill_(tag if rank == 0 else -1)
+            dist.send(tensor, 1, tag=tag) if rank == 0 else dist.recv(tensor, 0, tag=tag)
+        torch.cuda.synchronize()
+        assert (tensor == tag).all()
 
 
 def resident_bytes(field):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from .. import Group
-from ._errors import FINAL, with_global_ranks
+from ._errors import FINAL
 from ._hierarchy import Hierarchy
 from ._layout import Layout
 from ._work import StreamWork, Tensors, ThreadWork, Work
@@ -23,12 +23,9 @@ log = logging.getLogger("warpring.torch")
 
 class _Collectives:
     def __init__(self, layout: Layout, suffix: str, device: str, timeout: float, use_nccl: bool) -> None:
-        self._layout = layout
         place, size = layout.island.index(layout.rank), len(layout.island)
-        try:
-            self.group = Group.join(layout.name + suffix, place, size, timeout, device=device)
-        except FINAL as error:
-            raise with_global_ranks(error, layout.island_global_ranks) from None
+        name, global_ranks = layout.name + suffix, layout.island_global_ranks
+        self.group = Group._join(name, place, size, timeout, device, with_channels=False, global_ranks=global_ranks)
         self.engine: Engine = self.group
         path = "warpring alone"
         if len(layout.islands) > 1:
@@ -36,17 +33,6 @@ class _Collectives:
             islands = [[layout.global_ranks[rank] for rank in island] for island in layout.islands]
             path = f"warpring inside each of {islands}, and {'NCCL' if use_nccl else 'Gloo'} between them"
         log.info("%s tensors of ranks %s go through %s", device, layout.global_ranks, path)
-
-    def perform(self, call: Call, timeout: float) -> None:
-        try:
-            call(self.engine, timeout)
-        except FINAL as error:
-            if self.engine is not self.group:
-                raise
-            raise with_global_ranks(error, self._layout.global_ranks) from None
-
-    def check(self) -> None:
-        self.perform(lambda engine, _: engine.check(), 0)
 
     def close(self, timeout: float) -> None:
         # A failure has been raised by the calls that it spoiled, and must not stop the rest from closing.
@@ -61,10 +47,10 @@ class CpuCollectives(_Collectives):
 
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
         if not (is_async or self.worker.unfinished):
-            self.perform(call, timeout)
+            call(self.engine, timeout)
             return Work(outputs)
         work = ThreadWork(outputs)
-        job = functools.partial(work.run, functools.partial(self.perform, call, timeout))
+        job = functools.partial(work.run, functools.partial(call, self.engine, timeout))
         # A future's callback may wait for a collective of its own, which must not queue behind that callback.
         job() if self.worker.is_this_thread() else self.worker.submit(job)
         return work
@@ -80,15 +66,15 @@ class GpuCollectives(_Collectives):
 
     def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:
         if not is_async:
-            self.perform(call, timeout)
+            call(self.engine, timeout)
             return Work(outputs)
         self._side.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._side):
-            self.perform(call, timeout)
+            call(self.engine, timeout)
             for tensor in (*outputs, *inputs):
                 if tensor.is_cuda:
                     tensor.record_stream(self._side)
-            return StreamWork(outputs, self.device, self.check)
+            return StreamWork(outputs, self.device, self.engine.check)
 
 
 def _can_all_use_nccl(cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> bool:

@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from .. import Closed, Error, Group, Mismatch, PeerDied
 from .._group import Op
-from ._errors import FINAL, with_global_ranks
+from ._errors import FINAL
 from ._layout import Layout
 from ._outer import Outer, OuterError
 from ._tensors import bytes_of, fill
@@ -208,7 +208,6 @@ class Hierarchy:
     def _fail(self, error: Exception) -> Exception:
         """Passes the failure on. The first report in the store is everyone's error, since the rest follow from it."""
         is_hearsay = isinstance(error, OuterError)
-        error = error if is_hearsay else with_global_ranks(error, self._layout.island_global_ranks)
         kind = "TimeoutError" if is_hearsay and "Timed out" in str(error) else type(error).__name__
         report = f"{kind} {error}"
         # The store may have gone with the rank that failed.

@@ -11,6 +11,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from .._native import folder_of_names
+
 MOST_RANKS_OF_A_GROUP = 8
 
 
@@ -75,16 +77,5 @@ def machine_identity() -> str:
         kernel = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         kernel = socket.gethostname()
-    folder = _folder_of_names()
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    found = os.stat(folder)
+    found = os.stat(folder_of_names())
     return f"{kernel} {os.geteuid()} {found.st_dev} {found.st_ino}"
-
-
-def _folder_of_names() -> str:
-    """The library's own choice, which docs/rings.md gives."""
-    if chosen := os.environ.get("WARPRING_DIR"):
-        return chosen
-    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
-        return os.path.join(runtime, "warpring")
-    return os.path.join(os.environ.get("TMPDIR", "/tmp"), f"warpring-{os.geteuid()}")

@@ -1,85 +1,82 @@
-"""Sends and receives. The calls only queue them."""
+"""Sends and receives: the native postbox inside an island, and Gloo between islands. The calls only post them."""
 
-import functools
-import time
+import threading
 from collections.abc import Callable
 
 import torch
 
-from .. import Closed, PeerDied
+from .. import _native
 from .._values.tensors import has_plain_memory
-from ._collectives import CpuCollectives
-from ._errors import FINAL, unsupported
+from ._collectives import CpuCollectives, log
+from ._errors import unsupported
 from ._hierarchy import Hierarchy
 from ._layout import Layout
-from ._link import Inbound, Outbound
-from ._postbox import DTYPE_CODES, Envelope, Postbox, Transfer
 from ._remote import RemoteTransfer
-from ._tensors import bytes_of
+from ._tensors import DTYPE_NAMES, bytes_of, is_dense
+from ._transfer import Transfer
 from ._work import Work
+from ._worker import join
 
 
 class PointToPoint:
     def __init__(self, cpu: CpuCollectives, layout: Layout, timeout: float, abort_group: Callable[[], None]) -> None:
         self.timeout = timeout
         self._cpu, self._layout, self._abort_group = cpu, layout, abort_group
-        self._postbox = Postbox(layout)
-        self._outbound: dict[int, Outbound] = {}
-        self._inbound: dict[int, Inbound] = {}
-        self._failure: Exception | None = None
-        self._deaths: dict[int, Exception] = {}
-        self._channels = {peer: cpu.group.channel(at) for at, peer in enumerate(layout.island) if peer != layout.rank}
-        for peer, channel in self._channels.items():
-            explain = functools.partial(self._explain, peer)
-            self._outbound[peer] = Outbound(channel, f"{layout.name}-{layout.rank}-to-{peer}", explain)
-            self._inbound[peer] = Inbound(
-                channel, f"{layout.name}-{peer}-to-{layout.rank}", peer, self._postbox, explain
-            )
+        self._postbox = _native.Postbox(cpu.group._links)
+        # The postbox numbers ranks by their places in the island.
+        self._places = {rank: place for place, rank in enumerate(layout.island)}
+        self._threads: set[threading.Thread] = set()
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         self._check("send", tensor, peer, tag)
-        if peer == self._layout.rank:
-            envelope = Envelope(peer, tag, DTYPE_CODES[tensor.dtype], tensor.nbytes)
-            self._postbox.stash(envelope, bytes_of(tensor).to("cpu", copy=True))
-            return Work([tensor])
-        if peer not in self._outbound:
-            return self._remote(tensor, peer, tag, True)
-        send = Transfer(tensor, peer, tag, self._watch)
-        self._outbound[peer].send(send)
-        return send
+        if peer not in self._places:
+            remote = self._remote(tensor, peer)
+            remote.send(tag)
+            return remote
+        dense = tensor if is_dense(tensor) else bytes_of(tensor)
+        native = self._postbox.send(_describe(dense, tensor.dtype), self._places[peer], tag)
+        return Transfer(self, native, tensor, peer, None)
 
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
         self._check("recv", tensor, peer, tag)
         if peer is None and len(self._layout.islands) > 1:
             raise unsupported("recv from any source", "across machines, or among more than 8 ranks")
-        if peer is not None and peer not in self._layout.island:
-            return self._remote(tensor, peer, tag, False)
-        gpu = tensor.device if tensor.is_cuda else None
-        if gpu is None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            gpu = torch.device("cuda", torch.cuda.current_device())
-        for source, inbound in self._inbound.items():
-            if peer in (None, source):
-                inbound.expect(gpu)
-        receive = Transfer(tensor, peer, tag, self._watch)
-        self._postbox.post(receive)
-        return receive
+        if peer is not None and peer not in self._places:
+            remote = self._remote(tensor, peer)
+            remote.recv(tag)
+            return remote
+        dense = None if is_dense(tensor) else torch.empty(tensor.nbytes, dtype=torch.uint8, device=tensor.device)
+        own_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        target = _describe(tensor if dense is None else dense, tensor.dtype)
+        native = self._postbox.recv(target, None if peer is None else self._places[peer], tag, own_gpu)
+        return Transfer(self, native, tensor, peer, dense)
 
     def close(self, timeout: float, has_failed: bool) -> None:
         """Gives queued sends `timeout` to finish."""
-        deadline = time.monotonic() + timeout
-        # Receiving ends first, or two ranks whose sends nobody wants would wait for each other.
-        self._postbox.end(self._layout.island, self._failure or Closed("the group is closed"))
-        for inbound in self._inbound.values():
-            inbound.close()
-        for outbound in self._outbound.values():
-            is_drained = outbound.worker.drain(max(deadline - time.monotonic(), 0))
-            outbound.close(has_failed or not is_drained)
-            outbound.worker.stop()
-        self._postbox.stop()
+        self._postbox.abort() if has_failed else self._postbox.close(timeout)
+        for thread in list(self._threads):
+            join(thread)
+
+    def after_transfer(self, has_failed: bool) -> None:
+        for warning in self._postbox.take_warnings():
+            log.warning("%s", warning)
+        if has_failed and self._postbox.has_failed():
+            self._abort_group()
+
+    def run_aside(self, job: Callable[[], None]) -> None:
+        """Each job has its own thread, since transfers finish in any order and a future's callback may wait."""
+
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="warpring future", daemon=True)
+        self._threads.add(thread)
+        thread.start()
 
     def _check(self, call: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
-        if self._failure:
-            raise self._failure
         if not has_plain_memory(tensor):
             raise unsupported(call, f"of a {type(tensor).__name__} on {tensor.device} with layout {tensor.layout}")
         if peer is not None and not 0 <= peer < self._layout.size:
@@ -89,47 +86,13 @@ class PointToPoint:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise unsupported(call, "in a CUDA graph")
 
-    def _remote(self, tensor: torch.Tensor, peer: int, tag: int, is_send: bool) -> Work:
+    def _remote(self, tensor: torch.Tensor, peer: int) -> RemoteTransfer:
+        self._postbox.check()
         engine = self._cpu.engine
         assert isinstance(engine, Hierarchy) and engine.payloads
-        transfer = RemoteTransfer(engine.everyone, engine.payloads, tensor, peer, self._layout.describe(peer))
-        transfer.send(tag) if is_send else transfer.recv(tag, functools.partial(self._postbox.mismatch, tensor))
-        return transfer
+        return RemoteTransfer(engine.everyone, engine.payloads, tensor, peer, self._layout.describe(peer))
 
-    def _watch(self, transfer: Transfer, waited: float) -> None:
-        """The peer may itself be waiting for a rank that has died."""
-        failure = self._failure or self._find_death()
-        if not failure and waited >= self.timeout:
-            peer = "any rank" if transfer.peer is None else self._layout.describe(transfer.peer)
-            failure = TimeoutError(f"timed out after {self.timeout} s waiting for {peer} with tag {transfer.tag}")
-        if failure and not transfer.is_completed():
-            self._failure = failure
-            # This ends the transfer, so nothing touches its tensor once the wait has raised.
-            self._abort_group()
-            raise failure
 
-    def _find_death(self) -> Exception | None:
-        """Prefers a rank that died to one that gave up, most likely because of it."""
-        for peer, channel in self._channels.items():
-            # Unread messages can hide a death from either end.
-            for look in (channel.consumer.peek, channel.producer.flush):
-                try:
-                    look(0)
-                except PeerDied as error:
-                    self._deaths.setdefault(peer, self._naming(peer, error))
-                except FINAL:
-                    # It is slow, or has left in good order, or its thread is waiting and will find out.
-                    pass
-        deaths = list(self._deaths.values())
-        return next((death for death in deaths if str(death).endswith("died")), deaths[0] if deaths else None)
-
-    def _explain(self, peer: int, error: Exception) -> Exception:
-        if self._failure:
-            return self._failure
-        if isinstance(error, PeerDied):
-            self._deaths.setdefault(peer, self._naming(peer, error))
-            return self._find_death() or error
-        return self._naming(peer, error) if isinstance(error, FINAL) else error
-
-    def _naming(self, peer: int, error: Exception) -> Exception:
-        return type(error)(f"{self._layout.describe(peer)}: {error}")
+def _describe(dense: torch.Tensor, dtype: torch.dtype) -> "_native._Tensor":
+    gpu = (dense.get_device(), torch.cuda.current_stream(dense.device).cuda_stream) if dense.is_cuda else None
+    return dense, dense.data_ptr(), dense.nbytes, DTYPE_NAMES[dtype], gpu

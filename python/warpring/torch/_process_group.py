@@ -163,9 +163,9 @@ class ProcessGroup(dist.ProcessGroup):
 
         def wait_for_all(group: Engine, limit: float) -> None:
             if gpu and replayed:
-                gpu.perform(lambda queued, _: queued.synchronize(limit), limit)
+                gpu.engine.synchronize(limit)
                 replayed.synchronize()
-                gpu.check()
+                gpu.engine.check()
             group.barrier(limit)
 
         return self._run(wait_for_all, [], opts)

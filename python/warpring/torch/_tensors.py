@@ -2,6 +2,9 @@
 
 import torch
 
+# A message carries its dtype by name, so that ranks on different releases of PyTorch agree.
+DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
 
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

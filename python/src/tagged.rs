@@ -1,0 +1,126 @@
+//! Tagged messages for the torch.distributed backend, and the folder in which its ranks meet.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use warpring::Gpu;
+use warpring::bindings::{Name, tagged};
+
+use crate::arguments::{Timeout, stream_of};
+use crate::errors::Outcome;
+use crate::group::Links;
+use crate::guarded::waiting;
+
+/// Where names without a `/` live. It is made if it is missing.
+#[pyfunction]
+pub fn folder_of_names() -> Outcome<PathBuf> {
+    Ok(Name::directory()?)
+}
+
+/// A dense tensor, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
+type Tensor = (Py<PyAny>, u64, usize, PyBackedStr, Option<(usize, usize)>);
+
+/// Without the interpreter's lock, so that dropping a tensor under one of the postbox's locks runs no Python.
+fn post(
+    py: Python,
+    postbox: &Arc<tagged::Postbox>,
+    (tensor, address, len, dtype, gpu): Tensor,
+    call: impl FnOnce(tagged::Buffer) -> warpring::Result<Arc<tagged::Transfer>> + Send,
+) -> Outcome<Transfer> {
+    // SAFETY: the buffer keeps the tensor, which PyTorch's users leave alone until its transfer has finished.
+    let buffer = unsafe { tagged::Buffer::new(address, len, tagged::Element::named(&dtype)?, Box::new(tensor)) }?;
+    waiting(py, &false.into(), || {
+        let buffer = match gpu {
+            Some((ordinal, stream)) => buffer.on_gpu(Gpu::new(ordinal)?, &stream_of(stream))?,
+            None => buffer,
+        };
+        Ok(Transfer { transfer: call(buffer)?, postbox: postbox.clone() })
+    })
+}
+
+#[pyclass(frozen, module = "warpring._native")]
+pub struct Postbox(Arc<tagged::Postbox>);
+
+#[pymethods]
+impl Postbox {
+    #[new]
+    fn new(py: Python, links: &Links) -> Outcome<Self> {
+        links.0.run(py, Duration::MAX, |group| Ok(Self(tagged::Postbox::new(group.mesh().clone()).into())))
+    }
+
+    fn send(&self, py: Python, tensor: Tensor, to: usize, tag: i64) -> Outcome<Transfer> {
+        post(py, &self.0, tensor, |buffer| self.0.send(buffer, to, tag as u64))
+    }
+
+    fn recv(
+        &self,
+        py: Python,
+        tensor: Tensor,
+        from: Option<usize>,
+        tag: i64,
+        own_gpu: Option<usize>,
+    ) -> Outcome<Transfer> {
+        post(py, &self.0, tensor, |buffer| self.0.recv(buffer, from, tag as u64, own_gpu))
+    }
+
+    /// Raises what has ended every transfer, if anything has.
+    fn check(&self) -> Outcome {
+        Ok(self.0.check()?)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.check().is_err()
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.0.take_warnings()
+    }
+
+    fn close(&self, py: Python, timeout: Timeout) -> Outcome {
+        waiting(py, &false.into(), || {
+            self.0.close(timeout.on_cpu());
+            Ok(())
+        })
+    }
+
+    fn abort(&self, py: Python) {
+        py.detach(|| self.0.abort());
+    }
+}
+
+#[pyclass(frozen, module = "warpring._native")]
+pub struct Transfer {
+    transfer: Arc<tagged::Transfer>,
+    postbox: Arc<tagged::Postbox>,
+}
+
+#[pymethods]
+impl Transfer {
+    fn is_finished(&self) -> bool {
+        self.transfer.outcome().is_some()
+    }
+
+    /// The rank at its other end, or `None` if it has not finished. It raises the failure.
+    fn outcome(&self) -> Outcome<Option<usize>> {
+        Ok(self.transfer.outcome().cloned().transpose()?)
+    }
+
+    /// Says whether it has finished. It has if `is_final`, since running out of time then ends the group.
+    fn wait(&self, py: Python, timeout: Timeout, is_final: bool) -> Outcome<bool> {
+        if !self.is_finished() {
+            waiting(py, &false.into(), || {
+                let is_late = !self.postbox.wait(&self.transfer, timeout.on_cpu())? && is_final;
+                Ok(if is_late { self.postbox.time_out(&self.transfer, timeout.on_cpu()) } else { Ok(()) }?)
+            })?;
+        }
+        Ok(self.is_finished())
+    }
+
+    /// Waits for it alone, with no limit.
+    fn watch(&self, py: Python) -> Outcome {
+        waiting(py, &false.into(), || Ok(self.transfer.wait(Duration::MAX).map(drop)?))
+    }
+}
