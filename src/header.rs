@@ -7,7 +7,7 @@ use crate::{DType, Error, Result, RingInfo, limits};
 
 const DIMS_SHIFT: u32 = 8;
 const TAGGED: u64 = 1 << 16;
-pub(crate) const KIND_SHIFT: u32 = 24;
+const KIND_SHIFT: u32 = 24;
 
 /// What a message says about itself: a length, and perhaps a tag, an element type and a shape.
 ///
@@ -85,6 +85,11 @@ impl Header {
     #[inline]
     pub(crate) fn label(&self) -> &Label {
         &self.0
+    }
+
+    #[inline]
+    pub(crate) fn kind(&self) -> u8 {
+        (self.0.form >> KIND_SHIFT) as u8
     }
 
     #[inline]

@@ -18,11 +18,22 @@ use crate::{Consumer, Producer, RingConfig, RingSpec};
 pub use crate::cli::any_end::{AnyConsumer, AnyProducer, Drive};
 pub use crate::cli::pattern::{filled, is_filled};
 pub use crate::cli::toolbox::Toolbox;
+pub use crate::dynamic::Driven;
 
 /// A ring whose first position is `start`.
 pub fn starting_at(mut spec: RingSpec, start: u64) -> RingSpec {
     spec.start = start;
     spec
+}
+
+/// How many of the library's kernels this thread has launched.
+pub fn launches() -> u64 {
+    crate::cuda::tally::LAUNCHES.get()
+}
+
+/// How many copies from GPU memory the library has made on this thread.
+pub fn gpu_reads() -> u64 {
+    crate::cuda::tally::READS.get()
 }
 
 /// Makes device ends take the two-GPU path, with its proof, on one card.
@@ -135,6 +146,7 @@ pub fn fuzz_ring(input: &[u8]) {
             6 if is_modest => _ = ring.consumer.recv_newest(NOW).map(|(message, _)| message.header().to_string()),
             7 => _ = ring.consumer.try_borrow().map(|lease| assert!(lease.to_vec().len() <= 32)),
             8 => _ = ring.consumer.recv_into(&mut vec![0; usize::from(place % 150)], Duration::from_nanos(1)),
+            9 if is_modest && place % 2 == 0 => _ = ring.consumer.recv_value(NOW),
             _ => _ = ring.producer.flush(NOW).map_err(|error| error.to_string()),
         }
     }

@@ -43,6 +43,7 @@ compile_error!("warpring needs 64-bit little-endian Linux");
 
 mod cuda;
 mod dtype;
+#[cfg(feature = "bindings")]
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod dynamic;
 mod ends;
@@ -52,6 +53,7 @@ mod header;
 mod layout;
 mod limits;
 mod memory;
+mod message;
 mod os;
 mod protocol;
 #[allow(missing_docs, reason = "only the bindings export it")]
@@ -81,6 +83,7 @@ pub use error::{Error, Result};
 pub use group::{Group, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
+pub use message::Value;
 pub use spec::{Handles, RingInfo, RingSpec};
 #[cfg(feature = "cudarc-019")]
 pub use stream::Element;

@@ -106,6 +106,11 @@ impl RingInfo {
         self.geometry.slot_bytes
     }
 
+    /// What all its slots hold together.
+    pub(crate) fn capacity_bytes(&self) -> usize {
+        self.slots() * self.slot_bytes()
+    }
+
     /// Whether consumers may come and go.
     pub fn is_broadcast(&self) -> bool {
         self.geometry.broadcast

@@ -3,15 +3,16 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use warpring::{Consumer, KernelConsumer, StreamConsumer};
+use warpring::Consumer;
+use warpring::bindings::{self, Driven};
 
 use crate::arguments::{bytes_mut, cleared, handle, required, seconds, text, write_growing};
-use crate::end::End;
+use crate::end::Held;
 use crate::header::{header_from, warpring_header};
 use crate::spec::{spec_from, warpring_info, warpring_spec};
 use crate::status::{Result, free, guard, warpring_status};
 
-type Receiving = End<Consumer, StreamConsumer, KernelConsumer>;
+type Receiving = Held<bindings::Consumer>;
 
 /// The receiving end of a ring. The CPU drives it until it is handed to streams or kernels.
 pub struct warpring_consumer {
@@ -20,7 +21,7 @@ pub struct warpring_consumer {
 
 impl From<Consumer> for warpring_consumer {
     fn from(consumer: Consumer) -> Self {
-        Self { end: End::Cpu(consumer) }
+        Self { end: Held(Some(Driven::Cpu(consumer))) }
     }
 }
 
@@ -67,12 +68,7 @@ pub unsafe extern "C" fn warpring_consumer_info(
     info: *mut warpring_info,
 ) -> warpring_status {
     guard(|| {
-        let found = match receiving(consumer)? {
-            End::Cpu(end) => end.info(),
-            End::Stream(end) => end.info(),
-            End::Kernel(end) => end.info(),
-            over => return Err(over.refusal()),
-        };
+        let found = receiving(consumer)?.get()?.info();
         // SAFETY: the caller passes a struct that is as long as it says, or null.
         unsafe { write_growing(info, &warpring_info::new(found, 0), "info") }
     })

@@ -1,8 +1,9 @@
 //! The calls that stream ends and kernel ends share.
 
+use warpring::bindings::Driven;
+
 use crate::arguments::seconds;
 use crate::consumer::{receiving, warpring_consumer};
-use crate::end::End;
 use crate::producer::{sending, warpring_producer};
 use crate::status::{guard, warpring_status};
 
@@ -14,10 +15,10 @@ pub extern "C" fn warpring_producer_set_timeout(
     timeout: f64,
 ) -> warpring_status {
     guard(|| {
-        match sending(producer)? {
-            End::Stream(end) => end.set_timeout(seconds(timeout)?),
-            End::Kernel(end) => end.set_timeout(seconds(timeout)?),
-            other => return Err(other.refusal()),
+        match sending(producer)?.get()? {
+            Driven::Stream(end) => end.set_timeout(seconds(timeout)?),
+            Driven::Kernel(end) => end.set_timeout(seconds(timeout)?),
+            other => return Err(other.refusal().into()),
         }
         Ok(())
     })
@@ -30,10 +31,10 @@ pub extern "C" fn warpring_consumer_set_timeout(
     timeout: f64,
 ) -> warpring_status {
     guard(|| {
-        match receiving(consumer)? {
-            End::Stream(end) => end.set_timeout(seconds(timeout)?),
-            End::Kernel(end) => end.set_timeout(seconds(timeout)?),
-            other => return Err(other.refusal()),
+        match receiving(consumer)?.get()? {
+            Driven::Stream(end) => end.set_timeout(seconds(timeout)?),
+            Driven::Kernel(end) => end.set_timeout(seconds(timeout)?),
+            other => return Err(other.refusal().into()),
         }
         Ok(())
     })
@@ -42,19 +43,19 @@ pub extern "C" fn warpring_consumer_set_timeout(
 /// The first failure so far of a stream or kernel end. It does not wait for the GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_producer_check(producer: Option<&mut warpring_producer>) -> warpring_status {
-    guard(|| match sending(producer)? {
-        End::Stream(end) => Ok(end.check()?),
-        End::Kernel(end) => Ok(end.check()?),
-        other => Err(other.refusal()),
+    guard(|| match sending(producer)?.get()? {
+        Driven::Stream(end) => Ok(end.check()?),
+        Driven::Kernel(end) => Ok(end.check()?),
+        other => Err(other.refusal().into()),
     })
 }
 
 /// As warpring_producer_check.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_consumer_check(consumer: Option<&mut warpring_consumer>) -> warpring_status {
-    guard(|| match receiving(consumer)? {
-        End::Stream(end) => Ok(end.check()?),
-        End::Kernel(end) => Ok(end.check()?),
-        other => Err(other.refusal()),
+    guard(|| match receiving(consumer)?.get()? {
+        Driven::Stream(end) => Ok(end.check()?),
+        Driven::Kernel(end) => Ok(end.check()?),
+        other => Err(other.refusal().into()),
     })
 }

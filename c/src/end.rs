@@ -1,67 +1,50 @@
-//! A C handle keeps its address while Rust's ends change type, so it holds one of them at a time.
+//! A C handle keeps its address while its end changes driver, or is over.
 
-use std::mem;
+use warpring::bindings::Driven;
 
 use crate::status::{Failure, Result, invalid};
 
-pub(crate) enum End<Cpu, Stream, Kernel> {
-    Cpu(Cpu),
-    Stream(Stream),
-    Kernel(Kernel),
-    /// Closed, aborted, or lost in a failed hand-over.
-    Over,
+/// `None` once closed, aborted, or lost in a failed hand-over.
+pub(crate) struct Held<End>(pub Option<End>);
+
+#[cold]
+fn over() -> Failure {
+    invalid("this end is over, and can only be freed")
 }
 
-impl<Cpu, Stream, Kernel> End<Cpu, Stream, Kernel> {
+impl<Cpu, Stream, Kernel> Held<Driven<Cpu, Stream, Kernel>> {
+    #[inline]
+    pub(crate) fn get(&mut self) -> Result<&mut Driven<Cpu, Stream, Kernel>> {
+        self.0.as_mut().ok_or_else(over)
+    }
+
     #[inline]
     pub(crate) fn cpu(&mut self) -> Result<&mut Cpu> {
-        match self {
-            Self::Cpu(end) => Ok(end),
-            other => Err(other.refusal()),
-        }
+        Ok(self.get()?.cpu()?)
     }
 
     #[inline]
     pub(crate) fn stream(&mut self) -> Result<&mut Stream> {
-        match self {
-            Self::Stream(end) => Ok(end),
-            other => Err(other.refusal()),
-        }
+        Ok(self.get()?.stream()?)
     }
 
     pub(crate) fn kernel(&mut self) -> Result<&mut Kernel> {
-        match self {
-            Self::Kernel(end) => Ok(end),
-            other => Err(other.refusal()),
-        }
+        Ok(self.get()?.kernel()?)
     }
 
-    pub(crate) fn take(&mut self) -> Self {
-        mem::replace(self, Self::Over)
+    pub(crate) fn take(&mut self) -> Result<Driven<Cpu, Stream, Kernel>> {
+        self.0.take().ok_or_else(over)
     }
 
     /// Replaces a CPU end with what `convert` makes of it.
-    pub(crate) fn hand_over(&mut self, convert: impl FnOnce(Cpu) -> warpring::Result<Self>) -> Result {
-        match self.take() {
-            Self::Cpu(end) => *self = convert(end)?,
-            other => return Err(self.put_back(other)),
+    pub(crate) fn hand_over(
+        &mut self,
+        convert: impl FnOnce(Cpu) -> warpring::Result<Driven<Cpu, Stream, Kernel>>,
+    ) -> Result {
+        self.cpu()?;
+        if let Driven::Cpu(end) = self.take()? {
+            self.0 = Some(convert(end)?);
         }
         Ok(())
-    }
-
-    /// Undoes a `take` that found an end which the call does not suit.
-    pub(crate) fn put_back(&mut self, end: Self) -> Failure {
-        *self = end;
-        self.refusal()
-    }
-
-    #[cold]
-    pub(crate) fn refusal(&self) -> Failure {
-        invalid(match self {
-            Self::Cpu(_) => "this call does not suit an end that the CPU drives",
-            Self::Stream(_) => "this call does not suit an end that was handed to streams",
-            Self::Kernel(_) => "this call does not suit an end that was handed to kernels",
-            Self::Over => "this end is over, and can only be freed",
-        })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
+use warpring::bindings::{Consumer, Drive, Producer};
 use warpring::{Gpu, RingConfig};
 
 use crate::arguments::span;
 use crate::consumer::{receiving, warpring_consumer};
-use crate::end::End;
 use crate::producer::{sending, warpring_producer};
 use crate::status::{Result, guard, invalid, warpring_status};
 
@@ -32,7 +32,7 @@ unsafe fn write_config(to: *mut c_void, size: usize, config: RingConfig) -> Resu
 pub extern "C" fn warpring_producer_for_kernels(producer: Option<&mut warpring_producer>, gpu: u32) -> warpring_status {
     guard(|| {
         let (end, gpu) = (sending(producer)?, Gpu::new(gpu as usize)?);
-        end.hand_over(|end| end.for_kernels(&gpu).map(End::Kernel))
+        end.hand_over(|end| Producer::new(end, Drive::Kernel(gpu)))
     })
 }
 
@@ -41,7 +41,7 @@ pub extern "C" fn warpring_producer_for_kernels(producer: Option<&mut warpring_p
 pub extern "C" fn warpring_consumer_for_kernels(consumer: Option<&mut warpring_consumer>, gpu: u32) -> warpring_status {
     guard(|| {
         let (end, gpu) = (receiving(consumer)?, Gpu::new(gpu as usize)?);
-        end.hand_over(|end| end.for_kernels(&gpu).map(End::Kernel))
+        end.hand_over(|end| Consumer::new(end, Drive::Kernel(gpu)))
     })
 }
 

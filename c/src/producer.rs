@@ -5,15 +5,16 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use warpring::{Header, KernelProducer, Producer, Reservation, StreamProducer};
+use warpring::bindings::{self, Driven};
+use warpring::{Header, Producer, Reservation};
 
 use crate::arguments::{bytes, cleared, handle, required, seconds, text, write_growing};
-use crate::end::End;
+use crate::end::Held;
 use crate::header::{header_from, warpring_header};
 use crate::spec::{spec_from, warpring_info, warpring_spec};
 use crate::status::{Result, free, guard, invalid, warpring_status};
 
-type Sending = End<Producer, StreamProducer, KernelProducer>;
+type Sending = Held<bindings::Producer>;
 
 /// The sending end of a ring. The CPU drives it until it is handed to streams or kernels.
 pub struct warpring_producer {
@@ -47,7 +48,7 @@ impl warpring_producer {
 
 impl From<Producer> for warpring_producer {
     fn from(producer: Producer) -> Self {
-        Self { reservation: None, end: Box::leak(Box::new(End::Cpu(producer))).into() }
+        Self { reservation: None, end: Box::leak(Box::new(Held(Some(Driven::Cpu(producer))))).into() }
     }
 }
 
@@ -102,12 +103,8 @@ pub unsafe extern "C" fn warpring_producer_info(
     info: *mut warpring_info,
 ) -> warpring_status {
     guard(|| {
-        let found = match sending(producer)? {
-            End::Cpu(end) => warpring_info::new(end.info(), end.consumers()),
-            End::Stream(end) => warpring_info::new(end.info(), end.consumers()),
-            End::Kernel(end) => warpring_info::new(end.info(), end.consumers()),
-            over => return Err(over.refusal()),
-        };
+        let end = sending(producer)?.get()?;
+        let found = warpring_info::new(end.info(), end.consumers());
         // SAFETY: the caller passes a struct that is as long as it says, or null.
         unsafe { write_growing(info, &found, "info") }
     })
@@ -120,12 +117,7 @@ pub extern "C" fn warpring_wait_for_consumers(
     count: usize,
     timeout: f64,
 ) -> warpring_status {
-    guard(|| match sending(producer)? {
-        End::Cpu(end) => Ok(end.wait_for_consumers(count, seconds(timeout)?)?),
-        End::Stream(end) => Ok(end.wait_for_consumers(count, seconds(timeout)?)?),
-        End::Kernel(end) => Ok(end.wait_for_consumers(count, seconds(timeout)?)?),
-        over => Err(over.refusal()),
-    })
+    guard(|| Ok(sending(producer)?.get()?.wait_for_consumers(count, seconds(timeout)?)?))
 }
 
 /// Sends host memory of any length as one message, from a CPU end. `header` may be NULL.
@@ -152,11 +144,7 @@ pub unsafe extern "C" fn warpring_send(
 /// Waits until everything sent from a CPU or stream end has been received and released.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_flush(producer: Option<&mut warpring_producer>, timeout: f64) -> warpring_status {
-    guard(|| match sending(producer)? {
-        End::Cpu(end) => Ok(end.flush(seconds(timeout)?)?),
-        End::Stream(end) => Ok(end.flush(seconds(timeout)?)?),
-        other => Err(other.refusal()),
-    })
+    guard(|| Ok(sending(producer)?.get()?.flush(seconds(timeout)?)?))
 }
 
 /// Ends the ring, so that the consumer gets WARPRING_CLOSED after the last message. It waits for a
@@ -166,12 +154,7 @@ pub extern "C" fn warpring_flush(producer: Option<&mut warpring_producer>, timeo
 pub extern "C" fn warpring_producer_close(producer: Option<&mut warpring_producer>, timeout: f64) -> warpring_status {
     guard(|| {
         let timeout = seconds(timeout)?;
-        match sending(producer)?.take() {
-            End::Cpu(end) => Ok(end.close(timeout)?),
-            End::Stream(end) => Ok(end.close(timeout)?),
-            End::Kernel(end) => Ok(end.close(timeout)?),
-            over => Err(over.refusal()),
-        }
+        Ok(sending(producer)?.take()?.close(timeout)?)
     })
 }
 
@@ -183,11 +166,10 @@ pub extern "C" fn warpring_producer_abort(producer: Option<&mut warpring_produce
         let producer = required(producer, "producer")?;
         producer.reservation = None;
         let held = producer.end()?;
-        match held.take() {
-            End::Cpu(end) => end.abort(),
-            End::Stream(end) => end.abort(),
-            other => return Err(held.put_back(other)),
+        if let end @ Driven::Kernel(_) = held.get()? {
+            return Err(end.refusal().into());
         }
+        held.take()?.abort();
         Ok(())
     })
 }

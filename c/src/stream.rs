@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
+use warpring::bindings::{Consumer, Drive, Producer};
 use warpring::{Gpu, RawBuffer, RawStream, StreamOptions, Wait};
 
 use crate::arguments::{Growing, read_growing, required, seconds, span};
 use crate::consumer::{receiving, warpring_consumer};
-use crate::end::End;
 use crate::header::{header_from, warpring_header};
 use crate::producer::{sending, warpring_producer};
 use crate::status::{Result, guard, invalid, warpring_status};
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn warpring_producer_for_streams(
         // SAFETY: the caller passes options or null.
         let (end, options) = (sending(producer)?, unsafe { options_from(options) }?);
         let gpu = Gpu::new(gpu as usize)?;
-        end.hand_over(|end| end.for_streams_with(&gpu, options).map(End::Stream))
+        end.hand_over(|end| Producer::new(end, Drive::Stream(gpu, options)))
     })
 }
 
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn warpring_consumer_for_streams(
         // SAFETY: the caller passes options or null.
         let (end, options) = (receiving(consumer)?, unsafe { options_from(options) }?);
         let gpu = Gpu::new(gpu as usize)?;
-        end.hand_over(|end| end.for_streams_with(&gpu, options).map(End::Stream))
+        end.hand_over(|end| Consumer::new(end, Drive::Stream(gpu, options)))
     })
 }
 

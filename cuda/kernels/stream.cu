@@ -38,7 +38,13 @@ THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length
   const Packet packet = pack(from, length);
   if (parked) pass_park(ring);
   const Status status = SmallProducer(ring).send_small(packet, Header::bytes(length));
-  if (status == Status::Ok && parked) rearm_producer(ring, load_cursor(ring));
+  if (status != Status::Ok) return;
+  if (ring.flags & PREVIEWS) {
+    const u64 low = u64(packet.data[1]) << 32 | packet.data[0], high = u64(packet.data[3]) << 32 | packet.data[2];
+    write_preview<Thread>(ring, load_cursor(ring) - 1, Header::bytes(length), nullptr,
+                          [=](u32 at) { return at ? high : low; });
+  }
+  if (parked) rearm_producer(ring, load_cursor(ring));
 }
 
 THREAD_KERNEL warpring_recv_small(IN RingConfig ring, u8* to, u32 length, u32 parked) {
@@ -64,6 +70,7 @@ THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
   if (state.failed) return;
   copy_label(cell_of(ring, state.cursor)->label, label.header, label.shape);
   stamp_slot(ring, state.cursor, state.cursor, label.header);
+  if (ring.flags & PREVIEWS) preview_slot<Thread>(ring, state.cursor, label);
   ring.state->cursor = state.cursor + 1;
   ring.state->messages = state.messages + 1;
   notify(ring);

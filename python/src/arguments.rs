@@ -1,12 +1,11 @@
-//! The plain tuples that the Python side passes, as the crate's types.
+//! Plain arguments from Python, as the crate's types.
 
 use std::time::Duration;
 
-use pyo3::ffi;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyList, PyTuple};
-use warpring::bindings::{Part, dtype_from_code, gpu_of, kind_of, with_kind};
-use warpring::{Gpu, Handles, Header, RawStream, RingInfo, RingSpec};
+use warpring::bindings::{Drive, gpu_of};
+use warpring::{Gpu, Handles, RawStream, RingInfo, RingSpec, StreamOptions, Wait};
 
 use crate::errors::{Outcome, invalid};
 
@@ -30,6 +29,12 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
 }
 
 impl Timeout {
+    pub const NONE: Self = Self(None);
+
+    pub fn at_least(self, least: Duration) -> Self {
+        Self(self.0.map(|timeout| timeout.max(least)))
+    }
+
     pub fn on_cpu(self) -> Duration {
         self.0.unwrap_or(Duration::MAX)
     }
@@ -44,21 +49,22 @@ impl Timeout {
     }
 }
 
-/// Kind, dtype code, shape, length and tag.
-pub type Form = (u8, u8, Option<Vec<usize>>, usize, Option<u64>);
-
-pub fn header_of((kind, code, shape, len, tag): Form) -> Outcome<Header> {
-    let header = match (dtype_from_code(code), shape) {
-        (Some(dtype), Some(shape)) => Header::tensor(dtype, &shape)?,
-        (Some(dtype), None) => Header::elements(dtype, len / dtype.size())?,
-        (None, _) => Header::bytes(len),
-    };
-    Ok(with_kind(tag.map_or(header, |tag| header.with_tag(tag)), kind))
+#[pyfunction]
+pub fn whole_number(what: &str, value: &Bound<PyAny>) -> PyResult<u64> {
+    value.extract().map_err(|error: PyErr| match error.is_instance_of::<PyOverflowError>(value.py()) {
+        true => invalid(format!("{what} must be from 0 to 2**64 - 1, not {value}")).0,
+        false => PyTypeError::new_err(format!("{what} must be an integer, not {value:?}")),
+    })
 }
 
-pub fn form_of(header: &Header) -> Form {
-    let code = header.dtype().map_or(0, |dtype| dtype as u8);
-    (kind_of(header), code, header.shape().map(Vec::from), header.len(), header.tag())
+pub struct Tag(pub Option<u64>);
+
+impl<'py> FromPyObject<'_, 'py> for Tag {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        (!value.is_none()).then(|| whole_number("a tag", &value)).transpose().map(Self)
+    }
 }
 
 /// Slots, slot bytes, GPU, handles, broadcast, and whether other users are admitted.
@@ -95,59 +101,41 @@ impl Place {
     }
 }
 
-/// Name, slots, slot bytes, whether the ring is on a GPU, a description, and the end's ordinal or -1.
-pub type Facts = (String, usize, usize, bool, String, i32);
+pub fn drive_on(gpu: Option<Gpu>) -> Drive {
+    gpu.map_or(Drive::Cpu, |gpu| Drive::Stream(gpu, StreamOptions::new()))
+}
 
-pub fn facts_of(info: &RingInfo, gpu: Option<Gpu>) -> Facts {
-    let ordinal = gpu.map_or(-1, |gpu| gpu.ordinal() as i32);
-    (info.name().into(), info.slots(), info.slot_bytes(), info.gpu_uuid().is_some(), info.to_string(), ordinal)
+/// The CPU is -1.
+pub fn ordinal_of(gpu: Option<Gpu>) -> i32 {
+    gpu.map_or(-1, |gpu| gpu.ordinal() as i32)
+}
+
+/// What never changes about an end.
+#[pyclass(frozen, get_all, module = "warpring._native")]
+#[derive(Clone)]
+pub struct Facts {
+    pub name: String,
+    pub slots: usize,
+    pub slot_bytes: usize,
+    pub description: String,
+    pub gpu: i32,
+    /// The CPU cannot see a GPU ring's slots, so there "in place" is a copy.
+    pub sees_slots: bool,
+}
+
+impl Facts {
+    pub fn new(info: &RingInfo, gpu: Option<Gpu>) -> Self {
+        let (name, slots, slot_bytes) = (info.name().into(), info.slots(), info.slot_bytes());
+        let sees_slots = gpu.is_some() || info.gpu_uuid().is_none();
+        Self { name, slots, slot_bytes, description: info.to_string(), gpu: ordinal_of(gpu), sees_slots }
+    }
+}
+
+pub fn describe_wait((wait, why): (Wait, &'static str)) -> (String, &'static str) {
+    (format!("{wait:?}").to_lowercase(), why)
 }
 
 pub fn stream_of(handle: usize) -> RawStream {
     // SAFETY: the Python side passes a framework's stream on the end's GPU, and keeps its owner.
     unsafe { RawStream::new(handle as *mut _) }
-}
-
-/// An exported buffer, which can be neither freed nor resized while this lives.
-pub struct Export(pub Box<ffi::Py_buffer>);
-
-impl Export {
-    pub fn new(value: &Bound<PyAny>, flags: i32) -> PyResult<Self> {
-        let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: the lock is held, and the view has a fixed address.
-        match unsafe { ffi::PyObject_GetBuffer(value.as_ptr(), &mut *view, flags) } {
-            0 => Ok(Self(view)),
-            _ => Err(PyErr::fetch(value.py())),
-        }
-    }
-}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        // SAFETY: it was filled above, and cannot leave the thread that holds the lock.
-        unsafe { ffi::PyBuffer_Release(&mut *self.0) }
-    }
-}
-
-/// Each item is a length of padding, `(address, length, is_on_gpu)`, or a contiguous buffer.
-pub fn parts_of(list: &Bound<PyList>, is_written: bool) -> PyResult<(Vec<Part>, Vec<Export>)> {
-    let mut exports = Vec::new();
-    let part = |item: Bound<PyAny>| {
-        if item.is_exact_instance_of::<PyInt>() {
-            return Ok(Part::Gap(item.extract()?));
-        }
-        if item.is_exact_instance_of::<PyTuple>() {
-            let (address, len, is_on_gpu): (usize, usize, bool) = item.extract()?;
-            return Ok(if is_on_gpu {
-                Part::Device { address: address as u64, len }
-            } else {
-                Part::Host { address, len }
-            });
-        }
-        let export = Export::new(&item, if is_written { ffi::PyBUF_WRITABLE } else { ffi::PyBUF_SIMPLE })?;
-        let part = Part::Host { address: export.0.buf as usize, len: export.0.len as usize };
-        exports.push(export);
-        Ok(part)
-    };
-    Ok((list.iter().map(part).collect::<PyResult<_>>()?, exports))
 }

@@ -2,41 +2,30 @@
 
 use std::time::Duration;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
-use warpring::bindings::{Collective, DynamicGroup, Kind, Member, Span, dtype_from_code};
-use warpring::{DType, Gpu, Op};
+use warpring::Gpu;
+use warpring::bindings::{DynamicGroup, Member};
 
-use crate::arguments::{Export, Place, Timeout, stream_of};
-use crate::errors::{Outcome, invalid};
+use crate::arguments::{Place, Timeout, describe_wait};
+use crate::channel::{Ends, ends_of};
+use crate::collective::{Call, Operands, Side};
+use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting, within};
-use crate::meeting::{Ends, ends_of};
-use crate::receiver::describe;
-
-fn op_of(name: &str, scale: Option<f64>) -> Outcome<Op> {
-    Ok(match (name, scale) {
-        ("sum", Some(factor)) => Op::PreMulSum(factor),
-        (_, Some(_)) => return Err(invalid(format!("only a sum takes a scale, and this is '{name}'"))),
-        ("sum", _) => Op::Sum,
-        ("avg", _) => Op::Average,
-        ("product", _) => Op::Product,
-        ("min", _) => Op::Min,
-        ("max", _) => Op::Max,
-        ("and", _) => Op::And,
-        ("or", _) => Op::Or,
-        ("xor", _) => Op::Xor,
-        _ => return Err(invalid(format!("op must be sum, avg, product, min, max, and, or or xor, not '{name}'"))),
-    })
-}
-
-/// Of a contiguous buffer, for a caller that holds a view of it.
-#[pyfunction]
-pub fn address_of(buffer: &Bound<PyAny>, is_written: bool) -> PyResult<usize> {
-    Ok(Export::new(buffer, if is_written { ffi::PyBUF_WRITABLE } else { ffi::PyBUF_SIMPLE })?.0.buf as usize)
-}
+use crate::values::Streams;
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Links(pub Guarded<DynamicGroup>);
+pub struct Links(pub Guarded<DynamicGroup>, Streams);
+
+impl Links {
+    #[inline]
+    fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
+        let limit = if self.1.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        operands.run(call, &self.1, |collective, stream| {
+            // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
+            self.0.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.run(collective, stream, limit) }?))
+        })
+    }
+}
 
 #[pymethods]
 impl Links {
@@ -58,33 +47,21 @@ impl Links {
             let gpu = usize::try_from(gpu).ok().map(Gpu::new).transpose()?;
             let (group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
             let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-            Ok((Self(Guarded::abandoned_by(group, DynamicGroup::abort)), ends.collect::<Outcome<_>>()?))
+            let links = Self(Guarded::abandoned_by(group, DynamicGroup::abort), Streams::new(gpu));
+            Ok((links, ends.collect::<Outcome<_>>()?))
         })
     }
 
-    fn run(
-        &self,
-        py: Python,
-        call: (usize, u8, pyo3::pybacked::PyBackedStr, Option<f64>, usize),
-        inputs: Vec<(u64, usize)>,
-        outputs: Vec<(u64, usize)>,
-        stream: usize,
-        timeout: Timeout,
-    ) -> Outcome {
-        let (kind, dtype, op, scale, root) = call;
-        let (kind, dtype, op) = (Kind::ALL[kind].0, dtype_from_code(dtype).unwrap_or(DType::U8), op_of(&op, scale)?);
-        let [inputs, outputs] = [inputs, outputs]
-            .map(|spans| spans.into_iter().map(|(address, len)| Span { address, len }).collect::<Vec<_>>());
-        let collective = Collective { kind, dtype, op, root, inputs: &inputs, outputs: &outputs };
-        self.0.run(py, timeout.on_cpu(), |group| {
-            let timeout = if group.is_on_gpu() { timeout.on_gpu() } else { timeout.on_cpu() };
-            // SAFETY: the caller holds the spans' owners, and on a GPU keeps them in stream order.
-            Ok(unsafe { group.run(&collective, &stream_of(stream), timeout) }?)
-        })
+    fn run<'py>(&self, py: Python, call: Call, outputs: Side<'py>, inputs: Side<'py>, timeout: Timeout) -> Outcome {
+        self.perform(py, call, Operands::new(outputs, inputs, &self.1)?, timeout)
+    }
+
+    fn run_in_place(&self, call: Call, value: &Bound<PyAny>, is_written: bool, timeout: Timeout) -> Outcome {
+        self.perform(value.py(), call, Operands::in_place(value, is_written, &self.1)?, timeout)
     }
 
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
-        self.0.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe)))
+        self.0.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe_wait)))
     }
 
     fn check(&self, py: Python) -> Outcome {
@@ -92,7 +69,9 @@ impl Links {
     }
 
     fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.0.run(py, timeout.on_cpu(), |group| drain(group, timeout).and_then(|()| Ok(group.check()?)))
+        let waited = self.0.run(py, timeout.on_cpu(), |group| drain(group, timeout).and_then(|()| Ok(group.check()?)));
+        self.1.let_go();
+        waited
     }
 
     fn close(&self, py: Python, timeout: Timeout) -> Outcome {

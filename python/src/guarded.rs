@@ -1,15 +1,17 @@
 //! One call at a time on a Rust value, without the interpreter's lock, until Ctrl-C or a close.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use nix::unistd::{getpid, gettid};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use warpring::bindings::{fork_generation, interrupt_after, interruptible, poll_until};
+use warpring::bindings::{fork_generation, interrupt_after, interruptible, park_until};
 
 use crate::errors::{Closed, Error, Failure, Outcome};
 
@@ -46,26 +48,62 @@ pub fn within(timeout: Duration, what: &str, work: impl FnOnce() -> warpring::Re
     }
 }
 
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark) as usize)
+/// Nothing here leaves shared state half changed when it panics, so poison is no reason to stop.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Threads take their turns in the order in which they came.
+#[derive(Default)]
+struct Turns {
+    holder: Option<ThreadId>,
+    waiting: VecDeque<Thread>,
+    /// A signal handler closed the value in the middle of its own thread's call.
+    is_abandoned: bool,
+}
+
+impl Turns {
+    fn wake_next(&self) {
+        self.waiting.front().inspect(|next| next.unpark());
+    }
 }
 
 pub struct Guarded<T> {
+    /// Locked only by the thread whose turn it is.
     value: Mutex<Option<T>>,
-    /// The thread that holds `value`, which may come back through a signal handler.
-    holder: AtomicUsize,
+    turns: Mutex<Turns>,
     closing: AtomicBool,
     generation: u64,
-    /// Ends a value that a signal handler closed in the middle of a call.
     abandon: fn(T),
 }
 
-struct Held<'a, T>(MutexGuard<'a, Option<T>>, &'a AtomicUsize);
+/// One thread's hold on the value, for a call of several steps.
+pub struct Turn<'a, T: Send> {
+    guarded: &'a Guarded<T>,
+    py: Python<'a>,
+}
 
-impl<T> Drop for Held<'_, T> {
+impl<T: Send> Turn<'_, T> {
+    #[inline]
+    pub fn run<R: Send>(&self, work: impl FnOnce(&mut T) -> Outcome<R> + Send) -> Outcome<R> {
+        let guarded = self.guarded;
+        waiting(self.py, &guarded.closing, || {
+            work(lock(&guarded.value).as_mut().filter(|_| !guarded.is_closed()).ok_or_else(closed_here)?)
+        })
+    }
+}
+
+impl<T: Send> Drop for Turn<'_, T> {
+    #[inline]
     fn drop(&mut self) {
-        self.1.store(0, Relaxed);
+        let guarded = self.guarded;
+        let mut turns = lock(&guarded.turns);
+        turns.holder = None;
+        turns.wake_next();
+        if turns.is_abandoned {
+            drop(turns);
+            self.py.detach(|| lock(&guarded.value).take().map(guarded.abandon));
+        }
     }
 }
 
@@ -74,9 +112,10 @@ impl<T: Send> Guarded<T> {
         Self::abandoned_by(value, drop)
     }
 
+    /// `abandon` ends a value that a signal handler closes in the middle of a call.
     pub fn abandoned_by(value: T, abandon: fn(T)) -> Self {
         let (value, generation) = (Mutex::new(Some(value)), fork_generation());
-        Self { value, holder: 0.into(), closing: false.into(), generation, abandon }
+        Self { value, turns: Mutex::default(), closing: false.into(), generation, abandon }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -87,7 +126,44 @@ impl<T: Send> Guarded<T> {
         if self.generation == fork_generation() { Ok(()) } else { Err(warpring::Error::Forked.into()) }
     }
 
-    /// `timeout` bounds the wait for another thread's call.
+    /// `timeout` bounds the wait for other threads' calls.
+    #[inline]
+    pub fn turn<'a>(&'a self, py: Python<'a>, timeout: Duration) -> Outcome<Turn<'a, T>> {
+        self.refuse_forked()?;
+        let (me, mut turns) = (thread::current(), lock(&self.turns));
+        if turns.holder.is_none() && turns.waiting.is_empty() {
+            turns.holder = Some(me.id());
+            return Ok(Turn { guarded: self, py });
+        }
+        if turns.holder == Some(me.id()) || turns.waiting.iter().any(|thread| thread.id() == me.id()) {
+            return Err(Error::new_err("a signal handler cannot use the end whose call it interrupted").into());
+        }
+        turns.waiting.push_back(me);
+        drop(turns);
+        self.await_turn(py, &self.closing, timeout)
+    }
+
+    /// This thread is in the line.
+    #[cold]
+    fn await_turn<'a>(&'a self, py: Python<'a>, closing: &AtomicBool, timeout: Duration) -> Outcome<Turn<'a, T>> {
+        let me = thread::current().id();
+        let take = || {
+            let mut turns = lock(&self.turns);
+            let is_next = turns.holder.is_none() && turns.waiting.front().is_some_and(|next| next.id() == me);
+            is_next.then(|| turns.holder = Some(me))
+        };
+        let taken = waiting(py, closing, || Ok(park_until(timeout, take)?));
+        let mut turns = lock(&self.turns);
+        if let Some(place) = turns.waiting.iter().position(|thread| thread.id() == me) {
+            turns.waiting.remove(place);
+        }
+        turns.wake_next();
+        drop(turns);
+        taken?.ok_or_else(|| PyTimeoutError::new_err("timed out waiting for another thread's call"))?;
+        Ok(Turn { guarded: self, py })
+    }
+
+    /// A call of one step.
     #[inline]
     pub fn run<R: Send>(
         &self,
@@ -95,16 +171,7 @@ impl<T: Send> Guarded<T> {
         timeout: Duration,
         work: impl FnOnce(&mut T) -> Outcome<R> + Send,
     ) -> Outcome<R> {
-        self.refuse_forked()?;
-        waiting(py, &self.closing, || {
-            let mut held = self.hold(timeout)?;
-            let outcome = work(held.0.as_mut().filter(|_| !self.is_closed()).ok_or_else(closed_here)?);
-            // A handler on this thread cannot take the value itself.
-            if let Some(value) = held.0.take_if(|_| self.is_closed() && self.holder.load(Relaxed) == 0) {
-                (self.abandon)(value);
-            }
-            outcome
-        })
+        self.turn(py, timeout)?.run(work)
     }
 
     /// Ends any call in progress and gives the value to `finish`, unless it is closed already.
@@ -112,31 +179,19 @@ impl<T: Send> Guarded<T> {
         if self.closing.swap(true, Relaxed) || self.refuse_forked().is_err() {
             return Ok(());
         }
-        if self.holder.compare_exchange(this_thread(), 0, Relaxed, Relaxed).is_ok() {
+        let (me, mut turns, never) = (thread::current(), lock(&self.turns), AtomicBool::new(false));
+        if turns.holder == Some(me.id()) {
+            turns.is_abandoned = true;
             return Ok(());
         }
-        waiting(py, &AtomicBool::new(false), || {
-            let value = self.hold(Duration::MAX)?.0.take();
+        turns.waiting.push_front(me);
+        drop(turns);
+        // A second close does nothing, so if this one is interrupted the holder must end the value.
+        let _turn =
+            self.await_turn(py, &never, Duration::MAX).inspect_err(|_| lock(&self.turns).is_abandoned = true)?;
+        waiting(py, &never, || {
+            let value = lock(&self.value).take();
             value.map_or(Ok(()), finish)
         })
-    }
-
-    #[inline]
-    fn hold(&self, timeout: Duration) -> Outcome<Held<'_, T>> {
-        let try_lock = || match self.value.try_lock() {
-            Ok(guard) => Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        };
-        let guard = match try_lock() {
-            Some(guard) => guard,
-            None if self.holder.load(Relaxed) == this_thread() => {
-                return Err(Error::new_err("a signal handler cannot use the end whose call it interrupted").into());
-            }
-            None => poll_until(timeout, || Ok(try_lock()))?
-                .ok_or_else(|| PyTimeoutError::new_err("timed out waiting for another thread's call"))?,
-        };
-        self.holder.store(this_thread(), Relaxed);
-        Ok(Held(guard, &self.holder))
     }
 }

@@ -1,4 +1,4 @@
-//! The two sides of a `Queue`, with the calls of a sender and of a receiver.
+//! The two sides of a `Queue`.
 
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::sync::Arc;
@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-use warpring::Gpu;
-use warpring::bindings::{self, Inbox, Outbox, Part, peek_payload, recv_parts};
+use warpring::bindings::{self, Inbox, Outbox, Part};
+use warpring::{Gpu, RawStream};
 
-use crate::arguments::{Form, Timeout, form_of, header_of, parts_of, stream_of};
+use crate::arguments::Timeout;
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting};
+use crate::values::{Access, Array, Class, Packed, Streams, blank, build};
 
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Mailbox(Arc<bindings::Mailbox>);
@@ -54,11 +54,12 @@ impl Place {
 
 #[pymethods]
 impl Place {
-    fn send(&self, py: Python, form: Form, parts: &Bound<PyList>, _stream: usize, timeout: Timeout) -> Outcome {
-        let (header, (parts, _exports)) = (header_of(form)?, parts_of(parts, false)?);
-        self.putter.get().0.run(py, Duration::MAX, |outbox| {
-            // SAFETY: the caller holds the parts' owners.
-            Ok(unsafe { outbox.send(header, &parts, timeout.on_cpu()) }.map(|()| self.settle(true))?)
+    /// Its arrays are in host memory.
+    fn send(&self, item: &Bound<PyAny>, timeout: Timeout) -> Outcome {
+        let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
+        self.putter.get().0.run(item.py(), Duration::MAX, |outbox| {
+            // SAFETY: the arrays live through the call.
+            Ok(unsafe { outbox.send(&message, timeout.on_cpu()) }.map(|()| self.settle(true))?)
         })
     }
 
@@ -92,11 +93,14 @@ impl Putter {
         Ok(is_taken.then(|| Place { putter: this.unbind(), is_settled: false.into() }))
     }
 
-    fn send_device(&self, py: Python, gpu: usize, form: Form, parts: &Bound<PyList>, stream: usize) -> Outcome<u64> {
-        let (header, (parts, _exports)) = (header_of(form)?, parts_of(parts, false)?);
-        self.0.run(py, Duration::MAX, |outbox| {
-            // SAFETY: the caller holds the parts' owners, and the call waits for the stream.
-            Ok(unsafe { outbox.send_device(Gpu::new(gpu)?, &stream_of(stream), header, &parts, Duration::MAX) }?)
+    /// Returns the number of the ring that holds them.
+    fn send_device(&self, py: Python, gpu: usize, tag: u64, tensors: Vec<Bound<PyAny>>) -> Outcome<u64> {
+        let gpu = Gpu::new(gpu)?;
+        on_gpu(py, gpu, &tensors, Access::Read, |stream, parts| {
+            self.0.run(py, Duration::MAX, |outbox| {
+                // SAFETY: the tensors live through the call, which waits for the stream.
+                Ok(unsafe { outbox.send_device(gpu, stream, tag, parts, Duration::MAX) }?)
+            })
         })
     }
 
@@ -112,63 +116,62 @@ impl Putter {
     }
 }
 
-/// The caller makes one thread's calls at a time, from `choose` to `recv`.
+/// The caller makes one thread's calls at a time.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Getter(Guarded<Inbox>, Arc<bindings::Mailbox>);
+pub struct Getter(Guarded<Inbox>);
 
 #[pymethods]
 impl Getter {
     #[new]
     fn new(mailbox: &Mailbox) -> Outcome<Self> {
-        Ok(Self(Guarded::new(Inbox::new(mailbox.0.clone())?), mailbox.0.clone()))
+        Ok(Self(Guarded::new(Inbox::new(mailbox.0.clone())?)))
     }
 
-    /// The next item, or `None` after the timeout.
-    fn choose(&self, py: Python, timeout: Timeout) -> Outcome<Option<Form>> {
-        self.0.run(py, Duration::MAX, |inbox| Ok(inbox.choose(timeout.on_cpu())?.as_ref().map(form_of)))
-    }
-
-    fn peek_bytes(&self, py: Python, len: usize, _stream: usize, _timeout: Timeout) -> Outcome<Vec<u8>> {
-        self.0.run(py, Duration::MAX, |inbox| {
-            let mut start = vec![0; len];
-            peek_payload(inbox.chosen()?, &mut start, Duration::ZERO)?;
-            Ok(start)
-        })
-    }
-
-    fn recv(&self, py: Python, form: Form, parts: &Bound<PyList>, _stream: usize, _timeout: Timeout) -> Outcome {
-        let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
-        self.0.run(py, Duration::MAX, |inbox| {
-            // SAFETY: the caller holds the parts' owners.
-            Ok(unsafe { recv_parts(inbox.chosen()?, &expected, &parts, Duration::ZERO) }
-                .map(|()| self.1.free_place())?)
-        })
+    /// The host part of the next item, or `None` after the timeout. While a container is still in the queue,
+    /// `prepare` is shown it with `None` for its arrays.
+    fn get<'py>(&self, timeout: Timeout, prepare: &Bound<'py, PyAny>) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let (py, streams) = (prepare.py(), Streams::new(None));
+        let Some(item) = self.0.run(py, Duration::MAX, |inbox| Ok(inbox.look(timeout.on_cpu())?))? else {
+            return Ok(None);
+        };
+        if item.is_container() {
+            prepare.call1((build(py, &item.manifest.root, &[], false)?,))?;
+        }
+        let arrays = item.manifest.leaves.iter().map(|leaf| blank(py, leaf, &streams)).collect::<PyResult<Vec<_>>>()?;
+        let targets = arrays.iter().map(Array::part).collect();
+        // SAFETY: the arrays live through the call.
+        self.0.run(py, Duration::MAX, |inbox| Ok(unsafe { inbox.take(&item, targets) }?))?;
+        let values: Vec<_> = arrays.into_iter().map(|array| array.value).collect();
+        Ok(Some(build(py, &item.manifest.root, &values, false)?))
     }
 
     /// The ordinal of the GPU that holds this ring.
     fn gpu_of(&self, py: Python, ring: u64) -> Outcome<usize> {
-        self.0.run(py, Duration::MAX, |inbox| Ok(inbox.device(ring)?.0.ordinal()))
+        self.0.run(py, Duration::MAX, |inbox| Ok(inbox.gpu_of(ring)?.ordinal()))
     }
 
-    fn recv_device(&self, py: Python, ring: u64, form: Form, parts: &Bound<PyList>, stream: usize) -> Outcome {
-        let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
-        self.0.run(py, Duration::MAX, |inbox| {
-            let (ring, stream) = (&mut inbox.device(ring)?.1, stream_of(stream));
-            // A `get` that was interrupted has left its tensors behind.
-            while let Some(stale) =
-                Some(ring.end.peek(&stream, Duration::ZERO)?).filter(|next| next.tag() < expected.tag())
-            {
-                // SAFETY: address 0 drops a message.
-                unsafe {
-                    ring.recv(&stream, &stale, &[Part::Device { address: 0, len: stale.len() }], Duration::ZERO)
-                }?;
-            }
-            // SAFETY: the caller keeps the parts in stream order.
-            Ok(unsafe { ring.recv(&stream, &expected, &parts, Duration::ZERO) }?)
+    /// The tensors are new.
+    fn recv_device(&self, py: Python, ring: u64, tag: u64, tensors: Vec<Bound<PyAny>>) -> Outcome {
+        on_gpu(py, Gpu::new(self.gpu_of(py, ring)?)?, &tensors, Access::New, |stream, parts| {
+            // SAFETY: the tensors belong to that stream.
+            self.0.run(py, Duration::MAX, |inbox| Ok(unsafe { inbox.take_device(ring, stream, tag, parts) }?))
         })
     }
 
     fn close(&self, py: Python) -> Outcome {
         self.0.close(py, |_| Ok(()))
     }
+}
+
+fn on_gpu<R>(
+    py: Python,
+    gpu: Gpu,
+    tensors: &[Bound<PyAny>],
+    access: Access,
+    work: impl FnOnce(&RawStream, &[Part]) -> Outcome<R>,
+) -> Outcome<R> {
+    let streams = Streams::new(Some(gpu));
+    let arrays = tensors.iter().map(|tensor| Array::prepared(tensor, Class::of(tensor)?, access, &streams));
+    let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
+    streams.run(py, &arrays, |stream| work(stream, &arrays.iter().map(Array::part).collect::<Vec<_>>()))
 }

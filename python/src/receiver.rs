@@ -1,164 +1,229 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-use warpring::bindings::{Mixed, consumer_keeper, peek_payload, recv_parts};
-use warpring::{Consumer, StreamConsumer, Wait};
+use warpring::bindings::{Consumer, Incoming, Leaf, LeafKind, Part};
+use warpring::{Header, RawStream};
 
-use crate::arguments::{Facts, Form, Place, Spec, Timeout, facts_of, form_of, header_of, parts_of, spec_of, stream_of};
-use crate::errors::{Error, Outcome};
-use crate::guarded::{Guarded, waiting, within};
+use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
+use crate::errors::{Error, Mismatch, Outcome};
+use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::slot::Slot;
+use crate::values::{Array, Streams, Target, blank, build, finished, mark_overwritten};
 
-enum End {
-    Cpu(Box<Consumer>),
-    Stream(Box<Mixed<StreamConsumer>>),
-}
+/// What a message that cannot be put back gets for its rest, however short the caller's timeout.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
 struct State {
-    end: End,
+    end: Consumer,
     /// The stream that is reading a slot in place.
     borrowed_on: Option<usize>,
 }
 
 impl State {
-    fn unborrowed(&mut self, timeout: Timeout) -> Outcome<&mut End> {
+    #[inline]
+    fn unborrowed(&mut self, timeout: Timeout) -> Outcome<&mut Consumer> {
         if self.borrowed_on.is_some() {
             return Err(Error::new_err("a GPU end borrows one slot at a time; leave its `with` block first").into());
         }
-        if let End::Stream(mixed) = &mut self.end {
-            mixed.end.set_timeout(timeout.on_gpu());
-        }
+        self.end.set_timeout(timeout.on_gpu());
         Ok(&mut self.end)
+    }
+
+    #[inline]
+    fn peek(&mut self, stream: &RawStream, tag: Option<u64>, timeout: Timeout) -> Outcome<Header> {
+        let header = self.unborrowed(timeout)?.peek(stream, timeout.on_cpu())?;
+        let Some(tag) = tag.filter(|&tag| header.tag() != Some(tag)) else { return Ok(header) };
+        let (ring, found) =
+            (self.end.info().name(), header.tag().map_or("no tag".into(), |found| format!("tag {found}")));
+        Err(Mismatch::new_err(format!("ring `{ring}`: expected tag {tag}, but the message has {found}")).into())
+    }
+
+    /// The next message, and whether its sender may name classes.
+    #[inline]
+    fn look(&mut self, stream: &RawStream, tag: Option<u64>, timeout: Timeout) -> Outcome<(Incoming, bool)> {
+        let header = self.peek(stream, tag, timeout)?;
+        Ok((self.end.describe(stream, header, timeout.on_cpu())?, !self.end.has_foreign_peer()))
+    }
+
+    /// Takes all of a message whose start has arrived.
+    ///
+    /// # Safety
+    /// As for `Consumer::recv`.
+    #[inline]
+    unsafe fn take(&mut self, stream: &RawStream, header: &Header, parts: &[Part], timeout: Timeout) -> Outcome {
+        let ring = self.end.info();
+        let can_be_put_back = header.len() <= ring.slots() * ring.slot_bytes() && matches!(self.end, Consumer::Cpu(_));
+        let timeout = if can_be_put_back { timeout } else { timeout.at_least(LEAST_PATIENCE) };
+        // SAFETY: the caller's promise.
+        match unsafe { self.unborrowed(timeout)?.recv(stream, header, parts, true, timeout.on_cpu()) } {
+            Err(error @ warpring::Error::TimedOut { .. }) if !can_be_put_back => {
+                Err(Error::new_err(format!("the producer stopped inside a message, so this end is over: {error}"))
+                    .into())
+            }
+            taken => Ok(taken?),
+        }
     }
 }
 
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Receiver {
     #[pyo3(get)]
-    facts: Facts,
+    pub facts: Facts,
     state: Guarded<State>,
-}
-
-pub fn describe((wait, why): (Wait, &'static str)) -> (String, &'static str) {
-    (format!("{wait:?}").to_lowercase(), why)
+    /// Dropped after the end, which may still use one of its streams.
+    streams: Streams,
 }
 
 impl Receiver {
-    pub fn new(end: Consumer, place: Place) -> Outcome<Self> {
+    pub fn new(end: warpring::Consumer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
-        let facts = facts_of(end.info(), gpu);
-        let end = match gpu {
-            None => End::Cpu(end.into()),
-            Some(gpu) => End::Stream(Mixed::consumer(end.for_streams(&gpu)?)?.into()),
-        };
-        Ok(Self { facts, state: Guarded::new(State { end, borrowed_on: None }) })
+        let facts = Facts::new(end.info(), gpu);
+        let state = Guarded::new(State { end: Consumer::new(end, drive_on(gpu))?, borrowed_on: None });
+        Ok(Self { facts, state, streams: Streams::new(gpu) })
+    }
+
+    /// A receive is a look and then a take, and no other thread may come between them.
+    #[inline]
+    fn turn<'a>(&'a self, py: Python<'a>, timeout: Timeout) -> Outcome<(Turn<'a, State>, RawStream)> {
+        Ok((self.state.turn(py, timeout.on_cpu())?, stream_of(self.streams.current(py)?)))
+    }
+
+    /// One array on the GPU is filled with no wait on the CPU.
+    #[inline]
+    fn fill_array(&self, array: &mut Array, tag: Option<u64>, timeout: Timeout) -> Outcome {
+        array.prepare(&self.streams)?;
+        let (py, arrays, parts) = (array.value.py(), std::slice::from_ref(&*array), [array.part()]);
+        let header = array.leaf().header(tag).expect("a lone array has a header");
+        let must_begin = matches!(parts[0], Part::Host { len, .. } if len > self.facts.slots * self.facts.slot_bytes);
+        self.streams.run(py, arrays, |stream| {
+            self.state.run(py, timeout.on_cpu(), |state| {
+                if must_begin {
+                    state.peek(stream, tag, timeout)?;
+                    // SAFETY: the array lives through the call.
+                    return unsafe { state.take(stream, &header, &parts, timeout) };
+                }
+                // SAFETY: as above, and `Streams::run` keeps one on a GPU in stream order.
+                Ok(unsafe { state.unborrowed(timeout)?.recv(stream, &header, &parts, false, timeout.on_cpu()) }?)
+            })
+        })?;
+        Ok(mark_overwritten(py, arrays)?)
+    }
+
+    /// The next message, its slot, and whether its sender may name classes.
+    pub fn borrow(&self, py: Python, tag: Option<u64>, timeout: Timeout) -> Outcome<(Incoming, Slot, bool)> {
+        let stream = self.streams.current(py)?;
+        self.state.run(py, timeout.on_cpu(), |state| {
+            let (incoming, is_trusted) = state.look(&stream_of(stream), tag, timeout)?;
+            let slot = Slot::from(state.unborrowed(Timeout::NONE)?.borrow(&stream_of(stream), incoming.header.len())?);
+            state.borrowed_on = slot.is_on_gpu.then_some(stream);
+            Ok((incoming, slot, is_trusted))
+        })
+    }
+
+    /// Gives a borrowed GPU slot back, after the work on its stream.
+    pub fn release(&self, py: Python) -> Outcome {
+        if self.state.is_closed() {
+            return Ok(());
+        }
+        self.state.run(py, Duration::MAX, |state| {
+            Ok(state.borrowed_on.take().map_or(Ok(()), |stream| state.end.release(&stream_of(stream)))?)
+        })
     }
 }
+
+/// Length, tag, element type and shape.
+type Peeked = (usize, Option<u64>, Option<String>, Option<Vec<usize>>);
 
 #[pymethods]
 impl Receiver {
     #[staticmethod]
     fn create(py: Python, name: &str, spec: Spec) -> Outcome<Self> {
-        waiting(py, &false.into(), || Self::new(Consumer::create(name, spec_of(spec)?)?, Place::new(None)?))
+        waiting(py, &false.into(), || Self::new(warpring::Consumer::create(name, spec_of(spec)?)?, Place::new(None)?))
     }
 
     #[staticmethod]
     fn open(py: Python, name: &str, device: Option<i32>, timeout: Timeout) -> Outcome<Self> {
         waiting(py, &false.into(), || {
-            Place::new(device).and_then(|place| Self::new(Consumer::open(name, timeout.on_cpu())?, place))
+            Place::new(device).and_then(|place| Self::new(warpring::Consumer::open(name, timeout.on_cpu())?, place))
         })
     }
 
-    fn peek(&self, py: Python, stream: usize, timeout: Timeout) -> Outcome<Form> {
-        self.state.run(py, timeout.on_cpu(), |state| {
-            Ok(form_of(&match state.unborrowed(timeout)? {
-                End::Cpu(end) => end.peek(timeout.on_cpu()),
-                End::Stream(mixed) => mixed.end.peek(&stream_of(stream), timeout.on_cpu()),
-            }?))
-        })
-    }
-
-    /// The first `len` bytes of the next message. They must fit the message and the ring.
-    fn peek_bytes(&self, py: Python, len: usize, stream: usize, timeout: Timeout) -> Outcome<Vec<u8>> {
-        self.state.run(py, timeout.on_cpu(), |state| {
-            let mut start = vec![0; len];
-            match state.unborrowed(timeout)? {
-                End::Cpu(end) => peek_payload(end, &mut start, timeout.on_cpu()),
-                End::Stream(mixed) => mixed.peek_payload(&stream_of(stream), &mut start, timeout.on_cpu()),
-            }?;
-            Ok(start)
-        })
-    }
-
-    fn recv(&self, py: Python, form: Form, parts: &Bound<PyList>, stream: usize, timeout: Timeout) -> Outcome {
-        let (expected, (parts, _exports)) = (header_of(form)?, parts_of(parts, true)?);
-        self.state.run(py, timeout.on_cpu(), |state| {
-            Ok(match state.unborrowed(timeout)? {
-                // SAFETY: the caller holds the parts' owners.
-                End::Cpu(end) => unsafe { recv_parts(end, &expected, &parts, timeout.on_cpu()) },
-                // SAFETY: as above, and it keeps GPU parts in stream order.
-                End::Stream(mixed) => unsafe { mixed.recv(&stream_of(stream), &expected, &parts, timeout.on_cpu()) },
-            }?)
-        })
-    }
-
-    /// The message that `peek` has found. On the CPU, the ring must be in host memory.
-    fn borrow(&self, py: Python, len: usize, stream: usize, timeout: Timeout) -> Outcome<Slot> {
-        self.state.run(py, timeout.on_cpu(), |state| match state.unborrowed(timeout)? {
-            End::Cpu(end) => {
-                let lease = end.borrow(timeout.on_cpu())?;
-                Ok(Slot::on_host(&raw const *lease, consumer_keeper(end), Some(lease)))
+    pub fn recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
+        let (turn, stream) = self.turn(py, timeout)?;
+        let (incoming, is_trusted) = turn.run(|state| {
+            if newest {
+                state.unborrowed(timeout)?.skip_to_newest(&stream)?;
             }
-            End::Stream(mixed) => {
-                let slot = Slot::on_gpu(mixed.borrow(&stream_of(stream), len)?, len);
-                state.borrowed_on = Some(stream);
-                Ok(slot)
-            }
-        })
+            state.look(&stream, tag.0, timeout)
+        })?;
+        let leaves = &incoming.manifest.leaves;
+        let arrays = leaves.iter().map(|leaf| blank(py, leaf, &self.streams)).collect::<PyResult<Vec<_>>>()?;
+        let parts = incoming.parts(arrays.iter().map(Array::part));
+        self.streams.run(py, &arrays, |stream| {
+            // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
+            turn.run(|state| unsafe { state.take(stream, &incoming.header, &parts, timeout) })
+        })?;
+        drop(turn);
+        let values = leaves.iter().zip(&arrays).map(|(leaf, array)| finished(leaf, &array.value));
+        Ok(build(py, &incoming.manifest.root, &values.collect::<PyResult<Vec<_>>>()?, is_trusted)?)
     }
 
-    /// Gives a borrowed GPU slot back, after the work on its stream.
-    fn release(&self, py: Python) -> Outcome {
-        if self.state.is_closed() {
-            return Ok(());
+    fn recv_into(&self, target: Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome {
+        self.state.refuse_forked()?;
+        let (py, streams) = (target.py(), &self.streams);
+        let mut target = Target::read(target, streams)?;
+        if let Some(array) = target.lone_array() {
+            return self.fill_array(array, tag.0, timeout);
         }
-        self.state.run(py, Duration::MAX, |state| match (&mut state.end, state.borrowed_on.take()) {
-            (End::Stream(mixed), Some(stream)) => Ok(mixed.release(&stream_of(stream))?),
-            _ => Ok(()),
-        })
+        let (turn, stream) = self.turn(py, timeout)?;
+        let (incoming, _) = turn.run(|state| state.look(&stream, tag.0, timeout))?;
+        let filling = target.plan(&incoming, streams)?;
+        let (targets, repeats) = filling.routes();
+        let parts = incoming.parts(targets);
+        mark_overwritten(py, &filling.arrays)?;
+        streams.run(py, &filling.arrays, |stream| {
+            turn.run(|state| {
+                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
+                unsafe { state.take(stream, &incoming.header, &parts, timeout) }?;
+                // SAFETY: as above.
+                repeats.iter().try_for_each(|repeat| unsafe { repeat.run(streams, stream) })
+            })
+        })?;
+        drop(turn);
+        Ok(filling.finish()?)
     }
 
-    fn skip_to_newest(&self, py: Python, stream: usize, timeout: Timeout) -> Outcome<u64> {
-        self.state.run(py, timeout.on_cpu(), |state| match state.unborrowed(timeout)? {
-            End::Cpu(end) => Ok(end.skip_to_newest()?),
-            End::Stream(mixed) => Ok(mixed.end.skip_to_newest(&stream_of(stream))?),
-        })
+    fn peek(&self, py: Python, timeout: Timeout) -> Outcome<Peeked> {
+        let (turn, stream) = self.turn(py, timeout)?;
+        let header = turn.run(|state| state.peek(&stream, None, timeout))?;
+        let leaf = Leaf::of(&header);
+        let dtype = leaf.element.name().filter(|_| leaf.kind != LeafKind::Container).map(String::from);
+        Ok((header.len(), header.tag(), dtype, header.shape().map(Vec::from)))
+    }
+
+    fn skip_to_newest(&self, py: Python, timeout: Timeout) -> Outcome<u64> {
+        let (turn, stream) = self.turn(py, timeout)?;
+        turn.run(|state| Ok(state.unborrowed(timeout)?.skip_to_newest(&stream)?))
     }
 
     fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.state.run(py, timeout.on_cpu(), |state| match &mut state.end {
-            End::Cpu(_) => Ok(()),
-            End::Stream(mixed) => within(timeout.on_cpu(), "queued receives", || mixed.end.synchronize()),
-        })
+        let wait = |state: &mut State| within(timeout.on_cpu(), "queued receives", || state.end.synchronize());
+        let waited = self.state.run(py, timeout.on_cpu(), wait);
+        self.streams.let_go();
+        waited
     }
 
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
-        self.state.run(py, Duration::MAX, |state| match &state.end {
-            End::Cpu(_) => Ok(None),
-            End::Stream(mixed) => Ok(Some(describe(mixed.end.wait_mode()))),
-        })
+        self.state.run(py, Duration::MAX, |state| Ok(state.end.wait_mode().map(describe_wait)))
     }
 
     fn is_closed(&self) -> bool {
         self.state.is_closed()
     }
 
-    fn refuse_forked(&self) -> Outcome {
-        self.state.refuse_forked()
-    }
-
     fn close(&self, py: Python) -> Outcome {
-        self.state.close(py, |_| Ok(()))
+        let closed = self.state.close(py, |_| Ok(()));
+        self.streams.let_go();
+        closed
     }
 }

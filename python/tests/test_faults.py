@@ -1,11 +1,14 @@
 """Signals, forks, deaths, early reuse and containers."""
 
+import collections
 import os
 import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from conftest import GPU, LONG
@@ -254,3 +257,56 @@ def test_recv_never_returns_part_of_a_message(ring, device):
         tx.synchronize()
     with pytest.raises(warpring.PeerDied):
         rx.recv()
+
+
+def test_a_handler_s_exception_at_any_point_leaves_both_ends_usable(ring, device):
+    class Alarm(Exception):
+        pass
+
+    def ring_once(*_):
+        if armed:
+            armed.clear()
+            raise Alarm
+
+    def in_place():
+        with tx.reserve(2, torch.int32) as slot:
+            slot.fill_(1)
+        with rx.borrow() as slot:
+            slot.sum()
+
+    def containers():
+        tx.send(collections.OrderedDict(k=target.T, n=numpy.arange(4)[::2]))
+        rx.recv_into({"k": target.T, "n": numpy.zeros(2, int)}) if interrupted % 2 else rx.recv()
+
+    (tx, rx), armed, interrupted = ring(device, slots=8), [], 0
+    target, before = torch.zeros(2, 2, device=device), signal.signal(signal.SIGALRM, ring_once)
+    try:
+        for step in range(1500):
+            try:
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_REAL, (1 + step % 150) * 1e-6)
+                (in_place, containers)[step // 150 % 2]()
+                armed.clear()
+            except Alarm:
+                interrupted += 1
+            # On another thread, which a lock that this one had kept would stop.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(tx.send, step).result()
+                while not isinstance(got := pool.submit(rx.recv).result(), int):
+                    pass
+            assert got == step
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert interrupted > 20
+
+
+def test_threads_that_wait_on_one_end_take_turns(ring):
+    tx, rx = ring()
+    with ThreadPoolExecutor(2) as pool:
+        counts = [pool.submit(lambda: len(list(rx))) for _ in range(2)]
+        for _ in range(10):
+            time.sleep(0.05)
+            tx.send(b"x")
+        tx.close()
+        assert min(count.result() for count in counts) >= 2

@@ -10,7 +10,7 @@ import torch
 from conftest import LONG, SHORT
 
 import warpring
-from warpring._values import message
+from warpring import _queue
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -189,18 +189,19 @@ def test_a_worker_s_exception_reaches_the_trainer():
         next(iter(loader))
 
 
+def then_interrupt(function):
+    def interrupted(*arguments):
+        function(*arguments)
+        raise KeyboardInterrupt
+
+    return interrupted
+
+
 def test_an_interrupt_just_after_the_copy_keeps_the_count(monkeypatch):
-    def then_interrupt(function):
-        def interrupted(*arguments):
-            function(*arguments)
-            raise KeyboardInterrupt
-
-        return interrupted
-
     q = warpring.Queue(1)
-    for name, call, left in ("send", lambda: q.put("a"), 1), ("take_leaf", q.get, 0):
+    for name, call, left in ("put", lambda: q.put("a"), 1), ("get", q.get, 0):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(message, name, then_interrupt(getattr(message, name)))
+            patch.setattr(_queue._Connection, name, then_interrupt(getattr(_queue._Connection, name)))
             call()
         assert q.qsize() == left
     q.put_nowait("b")
@@ -226,14 +227,77 @@ def test_storages_lazy_parameters_and_read_only_arrays_go():
 
 @pytest.mark.gpu
 def test_the_tensors_of_an_interrupted_get_do_not_reach_the_next(monkeypatch):
-    def interrupted(*arguments):
-        take_tree(*arguments)
-        raise KeyboardInterrupt
-
-    q, take_tree = warpring.Queue(), message.take_tree
+    q = warpring.Queue()
     for number in range(2):
         q.put(torch.full((9,), number, device="cuda"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(message, "take_tree", interrupted)
+        patch.setattr(_queue._Connection, "_take_groups", then_interrupt(lambda *_: None))
         q.get()
     assert q.get().tolist() == [1] * 9
+
+
+VIEWS = {
+    "channels last": lambda t: t.view(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+    "one channel, last": lambda t: t.view(6, 1, 4, 5).to(memory_format=torch.channels_last),
+    "transposed": lambda t: t.view(10, 12).T,
+    "expanded": lambda t: t[3:6].expand(1000, 3),
+    "windows": lambda t: t.unfold(0, 7, 2),
+    "a column": lambda t: t.view(10, 12)[:, 5],
+    "an expanded column": lambda t: t.view(10, 12)[:, 5].expand(3, 10),
+    "conjugate": lambda t: torch.complex(t, t).view(10, 12).T.conj(),
+    "empty": lambda t: t.view(10, 12).T[:0],
+    "of no DLPack type": lambda t: t.view(torch.int32).view(torch.complex32).view(10, 12).T,
+}
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_tensor_keeps_its_strides(device, view):
+    q, sent = warpring.Queue(), VIEWS[view](torch.arange(120.0, device=device))
+    q.put(sent)
+    got = q.get()
+    assert (got.stride(), got.dtype, got.device, got.tolist()) == (
+        sent.stride(),
+        sent.dtype,
+        sent.device,
+        sent.tolist(),
+    )
+
+
+def test_views_that_overlap_still_do_and_only_their_memory_travels(device):
+    q, whole = warpring.Queue(), torch.arange(1e6, device=device)
+    part = whole[1001:1025]
+    weight = torch.nn.Parameter(part.view(4, 6))
+    q.put([part, whole[:0], weight, part[3::2], part.view(torch.uint8)[1:9], whole[1024:1030], whole[5000:5002]])
+    part, _, weight, odd, raw, tail, apart = q.get()
+    assert part.tolist() == list(range(1001, 1025)) and apart.tolist() == [5000, 5001]
+    assert part.untyped_storage().nbytes() < 200
+    part.zero_()
+    assert not (weight.any() or odd.any() or raw.any()) and tail.tolist() == [0, *range(1025, 1030)]
+
+
+def test_a_thin_view_of_a_huge_tensor_arrives_dense():
+    q = warpring.Queue()
+    q.put(torch.zeros(8, 1 << 22)[:, 1].add_(2))
+    got = q.get()
+    assert got.tolist() == [2] * 8 and got.untyped_storage().nbytes() == 32
+
+
+class Boxes(torch.Tensor):
+    __slots__ = ("canvas",)
+
+
+class Calibrated(torch.Tensor):
+    def __getstate__(self):
+        return self.scale * 2
+
+    def __setstate__(self, state):
+        self.scale = state + 1
+
+
+def test_a_subclass_keeps_its_slots_and_its_own_idea_of_its_state():
+    q, boxes, calibrated = warpring.Queue(), torch.ones(2).as_subclass(Boxes), torch.ones(2).as_subclass(Calibrated)
+    boxes.canvas, boxes.note, calibrated.scale = (480, 640), "kept", 3
+    q.put([boxes, calibrated])
+    boxes, calibrated = q.get()
+    assert (type(boxes), boxes.canvas, boxes.note, calibrated.scale) == (Boxes, (480, 640), "kept", 7)

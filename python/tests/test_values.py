@@ -99,7 +99,8 @@ def test_numpy_values_arrive_as_owned_numpy_values(ring, device, sent):
 @pytest.mark.parametrize(
     "sent",
     [b"", b"x", b"y" * 100_000, bytearray(b"abc"), memoryview(b"abcdef")[::2], array.array("f", [1, 2])]
-    + [array.array("B"), memoryview(bytes(range(24))).cast("i", (2, 3)), "text", 3, None],
+    + [array.array("B"), memoryview(bytes(range(24))).cast("i", (2, 3)), "text", 3, None]
+    + [memoryview(b"abcd").cast("i", ())],
     ids=lambda sent: type(sent).__name__,
 )
 def test_buffers_and_scalars_keep_their_type(ring, device, sent):
@@ -220,8 +221,10 @@ def test_a_container_that_does_not_match_is_named_and_stays(ring, device, target
     assert rx.recv()["a"].tolist() == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_cannot_go_is_refused_and_the_ring_goes_on(ring, device):
     tx, rx = ring(device, slots=4, slot_bytes=64)
+    (freed := torch.ones(2)).untyped_storage().resize_(0)
     for value, error, text in [
         (object(), TypeError, "object cannot go"),
         ([{1}], TypeError, "set cannot go"),
@@ -230,6 +233,10 @@ def test_what_cannot_go_is_refused_and_the_ring_goes_on(ring, device):
         (numpy.ma.array([1], mask=[1]), TypeError, "mask"),
         (torch.eye(2).to_sparse(), TypeError, "sparse"),
         (torch.empty(2, device="meta"), TypeError, "meta"),
+        (torch.eye(2).to_sparse_csr(), TypeError, "sparse"),
+        (torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), TypeError, "only dense"),
+        (torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), TypeError, "qint8"),
+        (freed, ValueError, "no memory"),
         (["long" * 100], ValueError, "the ring holds 256"),
     ]:
         with pytest.raises(error, match=text):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
-from ._native import Receiver, Sender
-from ._values.repeat import LastCall
-from ._values.streams import Streams
+from ._native import Receiver, Sender, whole_number
 
 if TYPE_CHECKING:
     from ._native import _Spec
@@ -33,16 +30,6 @@ def ordinal_of(device: Any) -> int:
     raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
 
 
-def whole_number(what: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be an integer, not {value!r}") from None
-    if not 0 <= number < 1 << 64:
-        raise ValueError(f"{what} must be from 0 to 2**64 - 1, not {number}")
-    return number
-
-
 def spec_of(
     slots: int | None, slot_bytes: int | None, device: Any, handles: str | None, broadcast: bool, any_user: bool
 ) -> _Spec:
@@ -60,31 +47,26 @@ class End(Generic[Native]):
         if not isinstance(native, (Sender, Receiver)):
             raise TypeError(f"use {type(self).__name__}.create or {type(self).__name__}.open")
         self._native: Native = native
-        _, slots, slot_bytes, ring_is_on_gpu, _, gpu = native.facts
-        self._streams = Streams(gpu)
-        self._last_call = LastCall(gpu)
-        self._room = slots * slot_bytes
-        # The CPU cannot see a GPU ring's slots, so there "in place" is a copy.
-        self._sees_slots = gpu >= 0 or not ring_is_on_gpu
+        self._facts = native.facts
         self.timeout = None
 
     @property
     def name(self) -> str:
-        return self._native.facts[0]
+        return self._facts.name
 
     @property
     def slots(self) -> int:
-        return self._native.facts[1]
+        return self._facts.slots
 
     @property
     def slot_bytes(self) -> int:
         """The most that `reserve` and `borrow` take."""
-        return self._native.facts[2]
+        return self._facts.slot_bytes
 
     @property
     def device(self) -> str:
         """Where this end runs, and where its tensors arrive: "cpu" or "cuda:N"."""
-        return "cpu" if self._streams.gpu < 0 else f"cuda:{self._streams.gpu}"
+        return "cpu" if self._facts.gpu < 0 else f"cuda:{self._facts.gpu}"
 
     @property
     def wait_mode(self) -> tuple[str, str] | None:
@@ -94,7 +76,6 @@ class End(Generic[Native]):
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for the calls that this end has queued on a GPU, and raises their first failure."""
         self._native.synchronize(self._limit(timeout))
-        self._streams.let_go()
 
     def _limit(self, timeout: float | None) -> float | None:
         return self.timeout if timeout is None else timeout
@@ -106,4 +87,4 @@ class End(Generic[Native]):
         raise TypeError(f"a {type(self).__name__} belongs to its process; pass the ring's name, or use a `Queue`")
 
     def __repr__(self) -> str:
-        return f"<warpring.{type(self).__name__} on {self.device} of {self._native.facts[4]}>"
+        return f"<warpring.{type(self).__name__} on {self.device} of {self._facts.description}>"

@@ -1,27 +1,18 @@
 """Ranks and collectives."""
 
-import itertools
-import math
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from ._channel import Channel
-from ._end import Name, ordinal_of, whole_number
-from ._native import Links, address_of
-from ._values.kinds import CONVERTERS, tensors
-from ._values.leaf import CODES, ITEM_BYTES, TORCH, Leaf
-from ._values.streams import Streams
+from ._end import Name, ordinal_of
+from ._native import Links, whole_number
 
 Op = Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
 Counts = Sequence[int] | None
 
-# In the order of the Rust crate's `Kind`.
-_BARRIER, _BROADCAST, _ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _ALL_GATHER, _GATHER, _SCATTER = range(8)
-_ALL_TO_ALL, _REDUCE_SCATTER_PARTS = 8, 9
-_LIST_FORMS = {"all_to_all": _ALL_TO_ALL, "all_gather": 10, "gather": 11, "scatter": 12}
-_REDUCING = (_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _REDUCE_SCATTER_PARTS)
+_NOTHING: tuple[Sequence[Any], Counts] = ((), None)
+_LIST_FORMS = {"all_gather": " into a list", "gather": " into a list", "scatter": " from a list", "all_to_all": ""}
 
 
 class Group:
@@ -36,7 +27,7 @@ class Group:
     def __init__(self, links: Links, rank: int, channels: list[Channel | None], gpu: int) -> None:
         if not isinstance(links, Links):
             raise TypeError("use Group.join")
-        self._links, self._rank, self._channels, self._streams = links, rank, channels, Streams(gpu)
+        self._links, self._rank, self._channels, self._gpu = links, rank, channels, gpu
         self.timeout = None
 
     @classmethod
@@ -71,7 +62,7 @@ class Group:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._streams.gpu < 0 else f"cuda:{self._streams.gpu}"
+        return "cpu" if self._gpu < 0 else f"cuda:{self._gpu}"
 
     @property
     def wait_mode(self) -> tuple[str, str] | None:
@@ -95,34 +86,29 @@ class Group:
         self.channel(source).recv_into(target, self._limit(timeout), tag=tag)
 
     def barrier(self, timeout: float | None = None) -> None:
-        self._links.run((_BARRIER, 0, "sum", None, 0), [], [], self._streams.current(), self._limit(timeout))
+        self._links.run(("barrier", "sum", None, 0), _NOTHING, _NOTHING, self._limit(timeout))
 
     def broadcast(self, value: Any, root: int, *, timeout: float | None = None) -> None:
         """Gives every rank the root's value."""
-        self._run_in_place(_BROADCAST, value, root == self.rank, root != self.rank, "sum", None, root, timeout)
+        self._links.run_in_place(("broadcast", "sum", None, root), value, root != self.rank, self._limit(timeout))
 
     def all_reduce(
         self, value: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces every rank's value with the reduction. A sum may first multiply this rank's by `scale`."""
-        # A short call's time is nearly all Python's, so the commonest value skips the general conversion.
-        is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-        if is_tensor and self._streams.gpu < 0 and (code := tensors().bare_code(value)):
-            spans = [(value.data_ptr(), value.nbytes)]
-            return self._links.run((_ALL_REDUCE, code, op, scale, 0), spans, spans, 0, self._limit(timeout))
-        self._run_in_place(_ALL_REDUCE, value, True, True, op, scale, 0, timeout)
+        self._links.run_in_place(("all_reduce", op, scale, 0), value, True, self._limit(timeout))
 
     def reduce(
         self, value: Any, root: int, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces the root's value with the reduction, and leaves the others'."""
-        self._run_in_place(_REDUCE, value, True, root == self.rank, op, scale, root, timeout)
+        self._links.run_in_place(("reduce", op, scale, root), value, root == self.rank, self._limit(timeout))
 
     def reduce_scatter(
         self, output: Any, input: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Gives rank r the reduction of part r of the inputs, which are `size` times as long as the output."""
-        self._run(_REDUCE_SCATTER, [output], [input], timeout, op=op, scale=scale)
+        self._run("reduce_scatter", [output], [input], timeout, op=op, scale=scale)
 
     def reduce_scatter_parts(
         self,
@@ -134,19 +120,19 @@ class Group:
         timeout: float | None = None,
     ) -> None:
         """Gives rank r the reduction of every rank's `inputs[r]`, whose length may depend on r."""
-        self._run(_REDUCE_SCATTER_PARTS, [output], self._by_rank(inputs), timeout, op=op, scale=scale)
+        self._run("reduce_scatter_parts", [output], self._by_rank(inputs), timeout, op=op, scale=scale)
 
     def all_gather(self, output: Any, input: Any, *, timeout: float | None = None) -> None:
         """Gives every rank all the inputs, in rank order."""
-        self._run(_ALL_GATHER, [output], [input], timeout)
+        self._run("all_gather", [output], [input], timeout)
 
     def gather(self, output: Any, input: Any, root: int, *, timeout: float | None = None) -> None:
         """Gives the root all the inputs, in rank order. Other ranks' outputs are not used."""
-        self._run(_GATHER, [output if root == self.rank else None], [input], timeout, root=root)
+        self._run("gather", [output if root == self.rank else None], [input], timeout, root=root)
 
     def scatter(self, output: Any, input: Any, root: int, *, timeout: float | None = None) -> None:
         """Gives rank r part r of the root's input. Other ranks' inputs are not used."""
-        self._run(_SCATTER, [output], [input if root == self.rank else None], timeout, root=root)
+        self._run("scatter", [output], [input if root == self.rank else None], timeout, root=root)
 
     def all_to_all(
         self,
@@ -158,7 +144,8 @@ class Group:
         timeout: float | None = None,
     ) -> None:
         """Part r of the input goes to rank r, and part r of the output comes from it. Counts are in elements."""
-        self._run(_ALL_TO_ALL, [output], [input], timeout, counts=(output_counts, input_counts))
+        coming, going = (None if each is None else self._by_rank(each) for each in (output_counts, input_counts))
+        self._links.run(("all_to_all", "sum", None, 0), ([output], coming), ([input], going), self._limit(timeout))
 
     def all_to_all_parts(self, outputs: Sequence[Any], inputs: Sequence[Any], *, timeout: float | None = None) -> None:
         """`inputs[r]` goes to rank r, and `outputs[r]` comes from it. None is an empty part."""
@@ -168,7 +155,7 @@ class Group:
         self, call: str, root: int, outputs: Sequence[Any], inputs: Sequence[Any], timeout: float | None
     ) -> None:
         """For the backend's list forms, which all move so but must not pass for each other."""
-        self._run(_LIST_FORMS[call], self._by_rank(outputs), self._by_rank(inputs), timeout, root=root)
+        self._run(call + _LIST_FORMS[call], self._by_rank(outputs), self._by_rank(inputs), timeout, root=root)
 
     def check(self) -> None:
         """Raises the first failure of a collective so far."""
@@ -177,7 +164,6 @@ class Group:
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for the calls that this rank has queued on a GPU, and raises their first failure."""
         self._links.synchronize(self._limit(timeout))
-        self._streams.let_go()
         for channel in filter(None, self._channels):
             if not channel.consumer._native.is_closed():
                 channel.synchronize(self._limit(timeout))
@@ -215,47 +201,11 @@ class Group:
     def _by_rank(self, parts: Sequence[Any]) -> Sequence[Any]:
         if len(parts) != self.size:
             raise ValueError(f"there are {len(parts)} parts, and the group has {self.size} ranks")
-        return parts
-
-    def _leaf_of(self, value: Any, is_target: bool) -> Leaf:
-        convert, gpu = CONVERTERS[type(value)], self._streams.gpu
-        if not convert:
-            raise TypeError(f"a collective takes an array or a tensor, not a {type(value).__name__}")
-        leaf = convert(value, gpu, is_target)
-        if leaf.write_back and leaf.kind == TORCH:
-            # Autograd does not see a collective's write to a dense tensor, so it must not see this one.
-            leaf = convert(value.data, gpu, is_target)
-        if leaf.is_on_gpu != (gpu >= 0):
-            raise ValueError(f"this group is on {self.device}, and the {type(value).__name__} is in host memory")
-        if type(leaf.part) is not tuple:
-            # The view keeps the buffer from being resized.
-            leaf.value = memoryview(leaf.part)
-            leaf.part = (address_of(leaf.value, is_target), leaf.nbytes, False)
-        return leaf
-
-    def _run_in_place(
-        self,
-        kind: int,
-        value: Any,
-        is_read: bool,
-        is_written: bool,
-        op: Op,
-        scale: float | None,
-        root: int,
-        timeout: float | None,
-    ) -> None:
-        target = self._leaf_of(value, is_written)
-        # A target that is not dense is a blank stand-in, so the values come from a dense copy.
-        source = self._leaf_of(value, False) if is_read and target.write_back else target
-        call = (kind, _code_of(kind, target.dtype), op, scale, root and whole_number("root", root))
-        stream = self._streams.claim((target,) if source is target else (target, source))
-        self._links.run(call, [source.part[:2]], [target.part[:2]], stream, self._limit(timeout))
-        if target.write_back:
-            target.write_back()
+        return list(parts)
 
     def _run(
         self,
-        kind: int,
+        call: str,
         outputs: Sequence[Any],
         inputs: Sequence[Any],
         timeout: float | None,
@@ -263,35 +213,5 @@ class Group:
         op: Op = "sum",
         scale: float | None = None,
         root: int = 0,
-        counts: tuple[Counts, Counts] = (None, None),
     ) -> None:
-        targets = [None if value is None else self._leaf_of(value, True) for value in outputs]
-        sources = [None if value is None else self._leaf_of(value, False) for value in inputs]
-        leaves = [leaf for leaf in targets + sources if leaf]
-        dtypes = {leaf.dtype for leaf in leaves if leaf.nbytes} or {leaf.dtype for leaf in leaves[:1]} or {None}
-        if len(dtypes) > 1:
-            raise TypeError(f"a collective's arrays must have one dtype, and these have {sorted(map(str, dtypes))}")
-        dtype = dtypes.pop()
-        call = (kind, _code_of(kind, dtype), op, scale, whole_number("root", root))
-        to, source = (self._spans(side, cuts) for side, cuts in zip((targets, sources), counts, strict=True))
-        self._links.run(call, source, to, self._streams.claim(leaves), self._limit(timeout))
-        for leaf in leaves:
-            if leaf.write_back:
-                leaf.write_back()
-
-    def _spans(self, leaves: Sequence[Leaf | None], counts: Counts) -> list[tuple[int, int]]:
-        spans = [leaf.part[:2] if leaf else (0, 0) for leaf in leaves]
-        if counts is None:
-            return spans
-        (address, nbytes), whole = spans[0], leaves[0]
-        held = math.prod(whole.shape) if whole and whole.dtype else nbytes
-        if sum(whole_number("a count", count) for count in self._by_rank(counts)) != held:
-            raise ValueError(f"the counts {list(counts)} do not add up to the array's {held} elements")
-        lengths = [int(count) * (nbytes // max(held, 1)) for count in counts]
-        return list(zip(itertools.accumulate(lengths, initial=address), lengths, strict=False))
-
-
-def _code_of(kind: int, dtype: str | None) -> int:
-    if kind in _REDUCING and dtype not in ITEM_BYTES:
-        raise TypeError(f"cannot reduce {dtype or 'plain bytes'}")
-    return CODES.get(dtype, 0)
+        self._links.run((call, op, scale, root), (outputs, None), (inputs, None), self._limit(timeout))

@@ -1,18 +1,16 @@
 import atexit
-import contextlib
-import math
 import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Self
 
-from ._end import End, Handles, Name, ordinal_of, spec_of, whole_number
-from ._native import Error, Sender
-from ._values import kinds, message
-from ._values.leaf import CODES, ITEM_BYTES, PLAIN
+from ._end import End, Handles, Name, ordinal_of, spec_of
+from ._native import Error, Reservation, Sender, whole_number
+from ._values.frameworks import parse_dtype
 
 # How long a program that ends without `close` waits for a consumer that has not come yet.
 _GRACE_AT_EXIT = 5.0
@@ -23,7 +21,6 @@ class Producer(End[Sender]):
 
     def __init__(self, native: Sender) -> None:
         super().__init__(native)
-        self._has_sent = False
         _open.add(self)
 
     @classmethod
@@ -49,42 +46,15 @@ class Producer(End[Sender]):
 
     def send(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
         """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
-        timeout = self.timeout if timeout is None else timeout
-        if tag is not None:
-            tag = whole_number("a tag", tag)
-        if repeated := self._last_call.arguments_for(value, tag):
-            self._native.send(repeated[0], repeated[1], repeated[2], timeout)
-        else:
-            message.send(self._native, value, tag, self._streams, self._room, timeout, self._last_call)
-        self._has_sent = True
+        self._native.send(value, tag, self.timeout if timeout is None else timeout)
 
-    @contextlib.contextmanager
     def reserve(
         self, shape: int | Iterable[int], dtype: Any = None, tag: int | None = None, *, timeout: float | None = None
-    ) -> Iterator[Any]:
+    ) -> AbstractContextManager[Any]:
         """Gives one slot to write in place, and sends it when the block ends without an exception."""
-        gpu, timeout = self._streams.gpu, self._limit(timeout)
-        dims = tuple(whole_number("a dimension", size) for size in (shape if isinstance(shape, Iterable) else [shape]))
-        kind, name = (PLAIN, None) if dtype is None else kinds.parse_dtype(dtype, gpu)
-        if name not in CODES or (name is None and len(dims) != 1):
-            raise ValueError(f"cannot reserve {dims} of {dtype}: give a length in bytes, or a shape and a usual dtype")
-        nbytes = math.prod(dims) * ITEM_BYTES.get(name or "", 1)
-        form = (kind, CODES[name], dims, nbytes, None if tag is None else whole_number("a tag", tag))
-        if not self._sees_slots:
-            staged = kinds.empty(kind, name, dims, nbytes, gpu).value if name else memoryview(bytearray(nbytes))
-            yield staged
-            leaf = message.single_leaf(staged, gpu, False)
-            assert leaf
-            self._native.send(form, [leaf.part], 0, timeout)
-        else:
-            slot = self._native.reserve(form, self._streams.current(), timeout)
-            try:
-                yield kinds.view(slot, 0, kind, name, dims, nbytes, gpu)
-            except BaseException:
-                self._native.end_reservation(False)
-                raise
-            self._native.end_reservation(True)
-        self._has_sent = True
+        dims = [whole_number("a dimension", size) for size in (shape if isinstance(shape, Iterable) else [shape])]
+        kind, name = ("plain", None) if dtype is None else parse_dtype(dtype, self._facts.gpu)
+        return Reservation(self._native, kind, name, dims, tag, self._limit(timeout))
 
     @property
     def consumers(self) -> int:
@@ -115,14 +85,14 @@ class Producer(End[Sender]):
             self.abort()
 
     def __del__(self) -> None:
-        if getattr(self, "_has_sent", None) is not None and not sys.is_finalizing():
+        if hasattr(self, "timeout") and not sys.is_finalizing():
             self._end_unasked(_is_cleaning_up_after_a_crash(sys._getframe().f_back))
 
     def _end_unasked(self, has_failed: bool) -> None:
         try:
-            self.abort() if has_failed else self.close(_GRACE_AT_EXIT if self._has_sent else 0)
+            self.abort() if has_failed else self.close(_GRACE_AT_EXIT if self._native.has_sent else 0)
         except (Error, TimeoutError) as error:
-            if self._has_sent:
+            if self._native.has_sent:
                 warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
 
 

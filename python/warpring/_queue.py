@@ -1,29 +1,40 @@
-"""A stand-in for `torch.multiprocessing.Queue`. src/bindings/mailbox.rs says how items travel.
+"""A stand-in for `torch.multiprocessing.Queue`. src/queue/mailbox.rs says how items travel.
 
-An item is a CPU tensor, a pickle, or [pickle, tensors, buffers, groups]. Each group is one message on a GPU ring,
-[ring, tag, [[place among the tensors, dtype, shape], ...]].
+An item is a CPU tensor, a pickle, or [pickle, pieces, layouts, buffers, groups]; `_values/storages.py` explains pieces
+and layouts. Each group is one message on a GPU ring, [ring, tag, [[place among the pieces, dtype, shape], ...]].
 """
 
 import itertools
 import os
 import pickle
 import queue
-import sys
 import threading
 import time
 import weakref
 from multiprocessing import context, reduction
 from typing import Any, Generic, TypeVar
 
-from ._native import Closed, Getter, Mailbox, Place, Putter
-from ._values import kinds, message, pickling, tree
-from ._values.leaf import PLAIN, TORCH, TREE
-from ._values.streams import Streams
+from ._native import Closed, Getter, Mailbox, Place, Putter, is_plain_tensor
+from ._values import pickling
+from ._values.common import optional
+from ._values.frameworks import tensors
 
 Item = TypeVar("Item")
-_ON_CPU = Streams(-1)
-# A queue's ring always holds the whole item.
-_ROOM = sys.maxsize
+
+
+def _pack(item: Any) -> Any:
+    if is_plain_tensor(item):
+        return item
+    text, found, buffers = pickling.dump(item)
+    pieces, layouts = optional("warpring._values.storages").split(found) if found else ([], [])
+    return [text, pieces, layouts, buffers] if pieces or buffers else text
+
+
+def _unpack(packed: Any) -> Any:
+    if type(packed) is not list:
+        return pickle.loads(packed) if type(packed) is bytes else packed
+    text, pieces, layouts, buffers, _ = packed
+    return pickling.load(text, [optional("warpring._values.storages").join(pieces, each) for each in layouts], buffers)
 
 
 class _Connection:
@@ -35,31 +46,28 @@ class _Connection:
         self.getter: Getter | None = None
         self.putting, self.getting = threading.Lock(), threading.Lock()
         self._tags = itertools.count()
+        # Room for the GPU's pieces of the item that is being got: each ring and tag, and the pieces by place.
+        self._arrivals: list[tuple[int, int, dict[int, Any]]] = []
 
     def put(self, place: Place, packed: Any, timeout: float | None) -> None:
-        if type(packed) is tuple:
-            return place.send(packed[0], packed[1], 0, timeout)
         if type(packed) is not list:
-            return message.send(place, packed, None, _ON_CPU, _ROOM, timeout)
-        text, tensors, buffers = packed
+            return place.send(packed, timeout)
+        text, pieces, layouts, buffers = packed
         # Items must reach the host ring in the order in which their tensors reached a GPU's.
         with self.putting:
             try:
-                gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
-                groups = [self._put_group(tensors, gpu) for gpu in gpus]
-                on_host = [None if tensor.is_cuda else tensor for tensor in tensors]
-                message.send(place, [text, on_host, buffers, groups], None, _ON_CPU, _ROOM, timeout)
+                gpus = sorted({piece.get_device() for piece in pieces if piece.is_cuda})
+                groups = [self._put_group(pieces, gpu) for gpu in gpus]
+                on_host = [None if piece.is_cuda else piece for piece in pieces]
+                place.send([text, on_host, layouts, buffers, groups], timeout)
             except BaseException:
                 self.putter.abandon_device_rings()
                 raise
 
-    def _put_group(self, tensors: list[Any], gpu: int) -> list[Any]:
-        leaf_of = kinds.tensors().leaf_of
-        leaves = {at: leaf_of(tensor, gpu, False) for at, tensor in enumerate(tensors) if tensor.get_device() == gpu}
-        parts, length = tree.lay_out(None, 0, list(leaves.values()))
-        tag = next(self._tags)
-        ring = self.putter.send_device(gpu, (PLAIN, 0, None, length, tag), parts, Streams(gpu).current())
-        return [ring, tag, [[at, leaf.dtype, leaf.shape] for at, leaf in leaves.items()]]
+    def _put_group(self, pieces: list[Any], gpu: int) -> list[Any]:
+        group, tag = {at: piece for at, piece in enumerate(pieces) if piece.get_device() == gpu}, next(self._tags)
+        ring = self.putter.send_device(gpu, tag, list(group.values()))
+        return [ring, tag, [[at, tensors().NAMES[piece.dtype], tuple(piece.shape)] for at, piece in group.items()]]
 
     def get(self, timeout: float | None) -> Any:
         if not self.getting.acquire(False):
@@ -69,32 +77,29 @@ class _Connection:
             timeout = None if timeout is None else max(timeout - (time.monotonic() - started), 0)
         try:
             getter = self.getter = self.getter or Getter(self.mailbox)
-            form = getter.choose(timeout)
-            if form is None:
+            packed = getter.get(timeout, self._make_room)
+            if packed is None:
                 raise queue.Empty
-            packed = (
-                self._take_tree(getter, form) if form[0] == TREE else message.take_leaf(getter, form, _ON_CPU, None)
-            )
+            if type(packed) is list:
+                self._take_groups(getter, packed[1])
         finally:
             self.getting.release()
-        if type(packed) is bytes:
-            return pickle.loads(packed)
-        return pickling.load(*packed[:3]) if type(packed) is list else packed
+        return _unpack(packed)
 
-    def _take_tree(self, getter: Getter, form: Any) -> Any:
-        manifest, groups = message.read_manifest(getter, form, 0, _ROOM, None), []
-        # Room comes before anything is taken, so that a GPU out of memory leaves the item in the queue.
-        for ring, tag, tensors in tree.build(manifest.root[1][3], ()):
-            gpu = getter.gpu_of(ring)
-            leaves = {at: kinds.empty(TORCH, dtype, shape, 0, gpu) for at, dtype, shape in tensors}
-            groups.append((ring, tag, gpu, leaves))
-        packed = message.take_tree(getter, form, manifest, _ON_CPU, None)
-        for ring, tag, gpu, leaves in groups:
-            parts, length = tree.lay_out(None, 0, list(leaves.values()))
-            getter.recv_device(ring, (PLAIN, 0, None, length, tag), parts, Streams(gpu).current())
-            for at, leaf in leaves.items():
-                packed[1][at] = leaf.value
-        return packed
+    def _make_room(self, outline: list[Any]) -> None:
+        """Before anything is taken, so that a GPU out of memory leaves the item in the queue."""
+        assert self.getter
+        self._arrivals = []
+        for ring, tag, entries in outline[-1]:
+            gpu = self.getter.gpu_of(ring)
+            self._arrivals.append((ring, tag, {at: tensors().maker(dtype, gpu)(shape) for at, dtype, shape in entries}))
+
+    def _take_groups(self, getter: Getter, pieces: list[Any]) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        for ring, tag, group in arrivals:
+            getter.recv_device(ring, tag, list(group.values()))
+            for at, piece in group.items():
+                pieces[at] = piece
 
     def close(self) -> None:
         self.putter.close()
@@ -138,10 +143,7 @@ class Queue(Generic[Item]):
         """Puts a copy of `obj` as it is now. It waits only at `maxsize`, and then raises `queue.Full`."""
         connection = self._connection or self._connect()
         timeout = _seconds(block, timeout)
-        packed: Any = pickling.as_message(obj)
-        if packed is None:
-            text, tensors, buffers = pickling.dump(obj)
-            packed = [text, tensors, buffers] if tensors or buffers else text
+        packed = _pack(obj)
         place = connection.putter.take_place(self._maxsize, timeout)
         if place is None:
             raise queue.Full

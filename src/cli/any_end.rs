@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use super::Outcome;
 use super::toolbox::Toolbox;
-use crate::{
-    Consumer, Header, KernelConsumer, KernelProducer, Producer, StreamConsumer, StreamOptions, StreamProducer, Wait,
-};
+use crate::dynamic::{self, Driven};
+use crate::{Consumer, Header, Producer, StreamOptions, Wait};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Drive {
@@ -23,8 +22,14 @@ impl Drive {
         ["cpu", "stream-spin", "stream-park", "kernel"][self as usize]
     }
 
-    fn options(self, timeout: Duration) -> StreamOptions {
-        StreamOptions::new().wait(if self == Self::Park { Wait::Park } else { Wait::Spin }).timeout(timeout)
+    fn on(self, tools: Option<&Toolbox>) -> Outcome<dynamic::Drive> {
+        let gpu = || tools.map(|tools| tools.gpu).ok_or(NO_TOOLS);
+        Ok(match self {
+            Self::Cpu => dynamic::Drive::Cpu,
+            Self::Spin => dynamic::Drive::Stream(gpu()?, StreamOptions::new().wait(Wait::Spin)),
+            Self::Park => dynamic::Drive::Stream(gpu()?, StreamOptions::new().wait(Wait::Park)),
+            Self::Kernel => dynamic::Drive::Kernel(gpu()?),
+        })
     }
 }
 
@@ -46,23 +51,19 @@ fn group_for(bytes: usize) -> (u32, u32) {
 
 const NO_TOOLS: &str = "only a CPU end works without a GPU";
 
-pub enum AnyProducer<'a> {
-    Cpu(Producer, Duration),
-    Stream(Box<StreamProducer>, &'a Toolbox),
-    Kernel(KernelProducer, &'a Toolbox),
+pub struct Blocking<'a, End> {
+    pub end: End,
+    pub tools: Option<&'a Toolbox>,
+    timeout: Duration,
 }
+
+pub type AnyProducer<'a> = Blocking<'a, dynamic::Producer>;
 
 impl<'a> AnyProducer<'a> {
     pub fn new(end: Producer, drive: Drive, tools: Option<&'a Toolbox>, timeout: Duration) -> Outcome<Self> {
-        Ok(match (drive, tools.ok_or(NO_TOOLS)) {
-            (Drive::Cpu, _) => Self::Cpu(end, timeout),
-            (Drive::Kernel, tools) => {
-                let mut end = end.for_kernels(&tools?.gpu)?;
-                end.set_timeout(timeout);
-                Self::Kernel(end, tools?)
-            }
-            (_, tools) => Self::Stream(end.for_streams_with(&tools?.gpu, drive.options(timeout))?.into(), tools?),
-        })
+        let mut end = dynamic::Producer::new(end, drive.on(tools)?)?;
+        end.set_timeout(timeout);
+        Ok(Self { end, tools, timeout })
     }
 
     /// A `tag` of zero is none.
@@ -73,14 +74,16 @@ impl<'a> AnyProducer<'a> {
             tools.stream.memcpy_htod(payload, &mut buffer)?;
             Ok(buffer)
         };
-        match self {
-            Self::Cpu(end, timeout) if tag == 0 => end.send(payload, *timeout)?,
-            Self::Cpu(end, timeout) => end.send_with(&header, &[payload], *timeout)?,
-            Self::Stream(end, tools) => {
+        match (&mut self.end, self.tools.ok_or(NO_TOOLS)) {
+            (Driven::Cpu(end), _) if tag == 0 => end.send(payload, self.timeout)?,
+            (Driven::Cpu(end), _) => end.send_with(&header, &[payload], self.timeout)?,
+            (Driven::Stream(end), tools) => {
+                let tools = tools?;
                 end.send_with(&tools.stream, &header, &[&upload(tools)?.slice(..payload.len())])?;
                 end.synchronize()?;
             }
-            Self::Kernel(end, tools) => {
+            (Driven::Kernel(end), tools) => {
+                let tools = tools?;
                 let buffer = upload(tools)?;
                 let words = [tools.address(&buffer), payload.len() as u64, tag];
                 // SAFETY: those are its parameters, and the buffer lives until the stream is idle.
@@ -93,45 +96,33 @@ impl<'a> AnyProducer<'a> {
     }
 
     pub fn close(self, timeout: Duration) -> crate::Result<()> {
-        match self {
-            Self::Cpu(end, _) => end.close(timeout),
-            Self::Stream(end, _) => end.close(timeout),
-            Self::Kernel(end, _) => end.close(timeout),
-        }
+        self.end.close(timeout)
     }
 }
 
-pub enum AnyConsumer<'a> {
-    Cpu(Consumer, Duration),
-    Stream(Box<StreamConsumer>, &'a Toolbox),
-    Kernel(KernelConsumer, &'a Toolbox),
-}
+pub type AnyConsumer<'a> = Blocking<'a, dynamic::Consumer>;
 
 impl<'a> AnyConsumer<'a> {
     pub fn new(end: Consumer, drive: Drive, tools: Option<&'a Toolbox>, timeout: Duration) -> Outcome<Self> {
-        Ok(match (drive, tools.ok_or(NO_TOOLS)) {
-            (Drive::Cpu, _) => Self::Cpu(end, timeout),
-            (Drive::Kernel, tools) => {
-                let mut end = end.for_kernels(&tools?.gpu)?;
-                end.set_timeout(timeout);
-                Self::Kernel(end, tools?)
-            }
-            (_, tools) => Self::Stream(end.for_streams_with(&tools?.gpu, drive.options(timeout))?.into(), tools?),
-        })
+        let mut end = dynamic::Consumer::new(end, drive.on(tools)?)?;
+        end.set_timeout(timeout);
+        Ok(Self { end, tools, timeout })
     }
 
     /// Receives a message of exactly `bytes`.
     pub fn recv(&mut self, bytes: usize) -> Outcome<Vec<u8>> {
         let mut payload = vec![0; bytes];
-        match self {
-            Self::Cpu(end, timeout) => _ = end.recv_into(&mut payload, *timeout)?,
-            Self::Stream(end, tools) => {
+        match (&mut self.end, self.tools.ok_or(NO_TOOLS)) {
+            (Driven::Cpu(end), _) => _ = end.recv_into(&mut payload, self.timeout)?,
+            (Driven::Stream(end), tools) => {
+                let tools = tools?;
                 let mut buffer = tools.alloc(bytes)?;
                 end.recv_into(&tools.stream, &mut buffer.slice_mut(..bytes))?;
                 end.synchronize()?;
                 tools.stream.memcpy_dtoh(&buffer.slice(..bytes), &mut payload)?;
             }
-            Self::Kernel(end, tools) => {
+            (Driven::Kernel(end), tools) => {
+                let tools = tools?;
                 let buffer = tools.alloc(bytes)?;
                 // SAFETY: those are its parameters, and the buffer lives until the stream is idle.
                 unsafe {

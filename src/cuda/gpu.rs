@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{GroupKernels, Kernels, StreamHandle, call, driver};
+use super::{GroupKernels, Kernels, StreamHandle, call, driver, tally};
 use crate::layout::Identity;
 use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
@@ -154,6 +154,7 @@ impl Gpu {
     /// # Safety
     /// `from` must be valid on this GPU for `to.len()` bytes.
     pub(crate) unsafe fn read(&self, from: u64, to: &mut [u8]) -> Result<()> {
+        tally::count(&tally::READS);
         let _entered = self.enter_aside()?;
         // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
         unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.utility().0)) }?;

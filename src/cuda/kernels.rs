@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, call};
+use super::{Gpu, StreamHandle, call, tally};
 use crate::Result;
 
 const STREAM_PTX: &str = concat!(include_str!("../../cuda/ptx/stream.ptx"), "\0");
@@ -136,6 +136,7 @@ impl Kernel {
     /// must stay valid until it has run.
     #[inline]
     pub unsafe fn launch(self, stream: StreamHandle, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        tally::count(&tally::LAUNCHES);
         let arguments = arguments.as_ptr().cast_mut();
         // SAFETY: the caller's promise. The driver only reads the arguments.
         unsafe {
@@ -161,6 +162,7 @@ impl Kernel {
     /// As for `launch`. The GPU must allow it, and the kernel must begin with `follow_last_kernel`.
     #[inline]
     pub unsafe fn launch_early(self, stream: StreamHandle, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        tally::count(&tally::LAUNCHES);
         // A `CUlaunchAttribute` that sets programmatic stream serialization (6) to 1.
         let mut attribute: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
         const { assert!(size_of::<sys::CUlaunchAttribute>() == 72) };

@@ -11,6 +11,7 @@ mod gpu;
 mod kernels;
 pub(crate) mod reclaim;
 mod scratch;
+pub(crate) mod tally;
 pub(crate) mod topology;
 
 pub(crate) use allocation::Allocation;

@@ -9,21 +9,27 @@ use super::{Gpu, call};
 use crate::Result;
 use crate::os::Mapping;
 
-/// Zeroed GPU memory that no other process sees.
+/// GPU memory that no other process sees.
 pub(crate) struct Scratch {
     gpu: Gpu,
     pub address: u64,
 }
 
 impl Scratch {
-    /// `bytes` long, starting with `start`.
-    pub fn new(gpu: Gpu, bytes: usize, start: &[u8]) -> Result<Self> {
-        assert!(start.len() <= bytes);
+    /// Its contents are unspecified. Unlike `new`, it waits for no stream.
+    pub fn blank(gpu: Gpu, bytes: usize) -> Result<Self> {
         let _entered = gpu.enter_aside()?;
         let mut address = 0;
         // SAFETY: `address` outlives the call.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
-        let scratch = Self { gpu, address };
+        Ok(Self { gpu, address })
+    }
+
+    /// `bytes` long: `start`, and then zeros.
+    pub fn new(gpu: Gpu, bytes: usize, start: &[u8]) -> Result<Self> {
+        assert!(start.len() <= bytes);
+        let scratch = Self::blank(gpu, bytes)?;
+        let (_entered, address) = (gpu.enter_aside()?, scratch.address);
         // SAFETY: that is the allocation's length.
         unsafe { call!(cuMemsetD8Async(address, 0, bytes, gpu.utility().0)) }?;
         // SAFETY: `start` fits, and is borrowed until the stream is idle.

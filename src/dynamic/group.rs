@@ -26,7 +26,7 @@ impl Group {
         Ok(Self { driver: Driver::Cpu(crate::Group::join(name, rank, size, timeout)?), is_paced: false })
     }
 
-    /// For a caller that holds its buffers for a bounded number of calls, and drives any channels itself. The
+    /// For a caller that must never block in the driver, and drives any channels itself. The
     /// group has no `send` and `recv`. All ranks must agree on `with_channels`.
     pub fn join_paced(
         member: Member,

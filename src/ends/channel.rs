@@ -32,6 +32,7 @@ impl Channel {
                 Some(_) => return Err(connector.out_of_turn()),
                 None => continue,
             };
+            inbound.note_peer(&socket);
             let outbound = import(name, &theirs)?;
             _ = outbound.wake_fd.set(wake_fd);
             return Self::attach((outbound, link), (inbound, socket)).map(|(channel, _)| channel);
@@ -53,6 +54,7 @@ impl Channel {
         };
         let Ok(outbound) = import(name, theirs).inspect_err(refuse) else { return Ok(None) };
         let (inbound, offer) = RingMemory::create(name, spec).inspect_err(refuse)?;
+        inbound.note_peer(&socket);
         let (link, their_link) = socket::pair().during("create a socket pair").inspect_err(refuse)?;
         _ = inbound.wake_fd.set(wake_fd.duplicate().during("duplicate a descriptor").inspect_err(refuse)?);
         if HandshakeMessage::Accept(&offer, &their_link, wake_fd).send(&socket).is_err() {

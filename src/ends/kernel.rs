@@ -25,6 +25,10 @@ macro_rules! kernel_end {
                 Self(end)
             }
 
+            pub(crate) fn device(&self) -> &DeviceEnd {
+                &self.0
+            }
+
             /// The argument for a kernel.
             pub fn config(&self) -> RingConfig {
                 self.0.current_config()

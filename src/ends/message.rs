@@ -11,6 +11,11 @@ pub struct Message {
 }
 
 impl Message {
+    /// Room for a payload that `header` describes.
+    pub(crate) fn blank(header: Header) -> Result<Self> {
+        Ok(Self { payload: Buffer::try_zeroed(header.len())?, header })
+    }
+
     /// Its length, tag, element type and shape.
     pub fn header(&self) -> &Header {
         &self.header

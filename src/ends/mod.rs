@@ -19,7 +19,6 @@ pub use channel::Channel;
 pub use consumer::Consumer;
 #[cfg(feature = "internals")]
 pub(crate) use device::{Handover, config_for};
-#[cfg(feature = "internals")]
 pub(crate) use end_core::EndCore;
 pub use kernel::{KernelConsumer, KernelProducer};
 pub use lease::Lease;

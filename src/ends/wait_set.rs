@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::layout::{ASLEEP, Driver, End};
+use crate::memory::{Glimpse, RingMemory};
 use crate::os::Fd;
 use crate::os::fork::ParentOnly;
 use crate::protocol::{peer_status, poll_slot};
@@ -64,7 +65,7 @@ impl WaitSet {
         let memory = &*inbound.memory;
         // An error counts too: the receive that follows reports it.
         let has_news = peer_status(memory, End::CONSUMER).is_err()
-            || (!matches!(poll_slot(memory, inbound.cursor.load(Relaxed)), Ok(None))
+            || (has_begun(memory, inbound.cursor.load(Relaxed))
                 // Kernels keep their cursor to themselves.
                 && memory.page(End::CONSUMER).driver() != Some(Driver::Kernel));
         has_news.then(|| {
@@ -86,6 +87,15 @@ impl WaitSet {
             let started = Instant::now();
             poll(sleeper.set).inspect(|_| sleeper.poll_time = started.elapsed())
         })
+    }
+}
+
+#[inline]
+fn has_begun(memory: &RingMemory, position: u64) -> bool {
+    match memory.glimpse(End::CONSUMER, position) {
+        Glimpse::Arrived(_) => true,
+        Glimpse::NotYet => false,
+        Glimpse::Unknown => !matches!(poll_slot(memory, position), Ok(None)),
     }
 }
 

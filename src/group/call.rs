@@ -46,7 +46,8 @@ impl Kind {
         Self::ALL[self as usize].1
     }
 
-    pub(super) fn reduces(self) -> bool {
+    #[allow(missing_docs)]
+    pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::UnevenReduceScatter)
     }
 

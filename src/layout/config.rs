@@ -27,6 +27,8 @@ pub struct RingConfig {
 pub(crate) const BROADCAST: u32 = 1;
 /// The peer has promised never to park, so its doorbell needs no ringing.
 pub(crate) const PEER_QUIET: u32 = 2;
+/// The library's own send kernels write previews.
+pub(crate) const PREVIEWS: u32 = 4;
 
 /// Private to one device end. A counter for each slot follows it.
 #[derive(Clone, Copy, Pod, Zeroable)]

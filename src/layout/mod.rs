@@ -5,12 +5,14 @@ mod cell;
 mod config;
 mod geometry;
 mod page;
+mod preview;
 
 pub(crate) use cell::*;
 pub use config::RingConfig;
-pub(crate) use config::{BROADCAST, EndState, PEER_QUIET, Status};
+pub(crate) use config::{BROADCAST, EndState, PEER_QUIET, PREVIEWS, Status};
 pub(crate) use geometry::Geometry;
 pub(crate) use page::*;
+pub(crate) use preview::*;
 
 /// Raise it with any change to this module, to the handshake, to a manifest or to a group's rounds.
 pub(crate) const LAYOUT_VERSION: u32 = 2;

@@ -79,7 +79,11 @@ pub(crate) struct EndPage {
     identity: [AtomicU64; 4],
     /// Whether a stream end parks at present.
     pub parks: AtomicU64,
-    spare2: [AtomicU64; 3],
+    /// In the producer's page: one more than the position from which every message has a preview, or zero.
+    pub previews_from: AtomicU64,
+    /// In the producer's page, a hint that any consumer sets: it looks at messages from its CPU.
+    pub previews_wanted: AtomicU64,
+    spare2: AtomicU64,
 
     /// One past the position of a long wait. Kernels never clear it, so check that position.
     pub waiting: AtomicU64,

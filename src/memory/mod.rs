@@ -7,14 +7,17 @@ mod access;
 mod device_body;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod part;
+mod previews;
 mod region;
 mod setup;
 mod view;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use device_body::DeviceBody;
 pub use part::Part;
+pub(crate) use previews::Glimpse;
 pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
@@ -28,13 +31,15 @@ use crate::os::{Fd, Mapping};
 pub(crate) struct RingMemory {
     pub info: RingInfo,
     pub start: u64,
-    /// The host page, and then a host ring's body.
+    /// The host page, and then a host ring's body or a GPU ring's previews.
     pub mapping: Arc<Mapping>,
     /// The start of `mapping`, one indirection closer.
     base: *mut u8,
     pub device: Option<DeviceBody>,
     /// Wakes the listener that waits on this ring's consumer.
     pub wake_fd: OnceLock<Fd>,
+    /// A process of another user holds an end, or has held one.
+    pub has_foreign_peer: AtomicBool,
 }
 
 // SAFETY: `base` points into `mapping`, whose contents the protocol guards.
@@ -59,6 +64,11 @@ impl RingMemory {
     #[inline]
     pub fn page_offset(end: End) -> usize {
         size_of::<PageHead>() + end.0.min(64) as usize * size_of::<EndPage>()
+    }
+
+    /// Comes before the peer on `socket` is given its end.
+    pub fn note_peer(&self, socket: &Fd) {
+        self.has_foreign_peer.fetch_or(!crate::os::socket::is_same_user(socket), std::sync::atomic::Ordering::SeqCst);
     }
 
     pub fn allocation(&self) -> Option<&Arc<Allocation>> {

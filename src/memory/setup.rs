@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 
+use super::previews::preview_count;
 use super::region::{find_gpu, handles_of};
 use super::{DeviceBody, Region, RingMemory};
-use crate::layout::{Description, End, Geometry, LAYOUT_VERSION, Origin, STAMP_MASK, write_words};
+use crate::layout::{Description, End, Geometry, LAYOUT_VERSION, Origin, Preview, STAMP_MASK, write_words};
 use crate::os::Fd;
 use crate::protocol::{Memory, Reader, Word};
 use crate::{Error, Gpu, Result, RingInfo, RingSpec};
@@ -32,7 +33,7 @@ fn describe(name: &str, description: &Description) -> Result<RingInfo> {
 }
 
 fn host_bytes(geometry: &Geometry, on_gpu: bool) -> usize {
-    Geometry::PAGE_BYTES + if on_gpu { 0 } else { geometry.body_bytes() }
+    Geometry::PAGE_BYTES + if on_gpu { preview_count(geometry) * size_of::<Preview>() } else { geometry.body_bytes() }
 }
 
 impl RingMemory {
@@ -88,7 +89,15 @@ impl RingMemory {
 
     fn assemble(info: RingInfo, start: u64, host: Region, device: Option<DeviceBody>) -> Self {
         let mapping = host.mapping().expect("the page is made and imported as host memory").clone();
-        Self { info, start, base: mapping.start(), mapping, device, wake_fd: OnceLock::new() }
+        Self {
+            info,
+            start,
+            base: mapping.start(),
+            mapping,
+            device,
+            wake_fd: OnceLock::new(),
+            has_foreign_peer: false.into(),
+        }
     }
 }
 

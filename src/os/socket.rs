@@ -65,6 +65,11 @@ pub(crate) fn peer(socket: &Fd) -> nix::Result<sys::UnixCredentials> {
     sys::getsockopt(socket, sys::sockopt::PeerCredentials)
 }
 
+/// Whether the process that connected, or that listens, runs as this one's user.
+pub(crate) fn is_same_user(socket: &Fd) -> bool {
+    peer(socket).is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
+}
+
 /// Hangs up even if a child that has not reached `exec` still holds a copy.
 pub(crate) fn hang_up(socket: &Fd) {
     _ = sys::shutdown(socket.raw(), sys::Shutdown::Both);

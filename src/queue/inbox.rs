@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Mailbox;
-use super::mailbox::Posted;
-use super::outbox::never_waiting;
+use super::mailbox::{NAME, Posted};
+use super::outbox::{device_message, never_waiting};
 use crate::ends::WaitSet;
-use crate::ends::mixed::Mixed;
-use crate::memory::gpu_of;
+use crate::memory::{Part, gpu_of};
+use crate::message::Incoming;
 use crate::{Consumer, Error, Gpu, Header, RawStream, Result, StreamConsumer};
 
 /// Polls before the first look at the clock: some 50 µs, in which a Python peer can answer.
@@ -18,7 +18,7 @@ const SPINS: u32 = 1024;
 pub struct Inbox {
     rings: Rings,
     sleepers: WaitSet,
-    devices: HashMap<u64, (Gpu, Mixed<StreamConsumer>)>,
+    devices: HashMap<u64, (Gpu, StreamConsumer)>,
 }
 
 struct Rings {
@@ -37,8 +37,44 @@ impl Inbox {
         Ok(Self { rings: Rings { mailbox, seen_posts: 0, posted, open, chosen: 0 }, sleepers, devices })
     }
 
-    /// Waits for a whole item and describes it. It is then the next message of `chosen`.
-    pub fn choose(&mut self, timeout: Duration) -> Result<Option<Header>> {
+    /// Waits for a whole item and describes it. It stays in the queue until `take`.
+    pub fn look(&mut self, timeout: Duration) -> Result<Option<Incoming>> {
+        let Some(header) = self.choose(timeout)? else { return Ok(None) };
+        let ring = self.chosen()?;
+        Incoming::read(header, NAME, usize::MAX, |to| ring.peek_payload(to, Duration::ZERO)).map(Some)
+    }
+
+    /// # Safety
+    /// The targets of the item's leaves must be writable host memory.
+    pub unsafe fn take(&mut self, item: &Incoming, targets: Vec<Part>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.chosen()?.recv_parts(&item.header, &item.parts(targets), Duration::ZERO) }?;
+        self.rings.mailbox.free_place();
+        Ok(())
+    }
+
+    /// The GPU that holds the ring with this number.
+    pub fn gpu_of(&mut self, number: u64) -> Result<Gpu> {
+        Ok(self.device(number)?.0)
+    }
+
+    /// Receives the GPU parts of an item that has been taken.
+    ///
+    /// # Safety
+    /// The parts must be writable on that ring's GPU until the work on `stream` is done.
+    pub unsafe fn take_device(&mut self, number: u64, stream: &RawStream, tag: u64, parts: &[Part]) -> Result<()> {
+        let (ring, (expected, parts)) = (&mut self.device(number)?.1, device_message(tag, parts));
+        // A `get` that was interrupted has left its parts behind.
+        while let Some(stale) = Some(ring.peek(stream, Duration::ZERO)?).filter(|next| next.tag() < expected.tag()) {
+            // SAFETY: a gap is no memory.
+            unsafe { ring.recv_parts(stream, &stale, &[Part::Gap(stale.len())], false, Duration::ZERO) }?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { ring.recv_parts(stream, &expected, &parts, false, Duration::ZERO) }
+    }
+
+    /// The item is then the next message of `chosen`.
+    fn choose(&mut self, timeout: Duration) -> Result<Option<Header>> {
         for _ in 0..if timeout.is_zero() { 0 } else { SPINS / self.rings.open.len().max(1) as u32 } {
             if let Some(header) = self.rings.poll(&mut self.sleepers)? {
                 return Ok(Some(header));
@@ -49,17 +85,17 @@ impl Inbox {
         self.sleepers.wait(&mailbox.wake_fd, timeout, |sleepers| self.rings.poll(sleepers))
     }
 
-    pub fn chosen(&mut self) -> Result<&mut Consumer> {
+    fn chosen(&mut self) -> Result<&mut Consumer> {
         self.rings.open.get_mut(self.rings.chosen).ok_or(Error::Empty)
     }
 
     /// The GPU ring with this number, and its GPU.
-    pub fn device(&mut self, number: u64) -> Result<&mut (Gpu, Mixed<StreamConsumer>)> {
+    fn device(&mut self, number: u64) -> Result<&mut (Gpu, StreamConsumer)> {
         if let Some(index) = self.rings.posted.iter().position(|posted| posted.number == number) {
             let end = self.rings.posted[index].attach()?;
             self.rings.posted.swap_remove(index);
             let gpu = gpu_of(end.info())?.ok_or(Error::Empty)?;
-            let ring = Mixed::consumer(end.for_streams_with(&gpu, never_waiting())?)?;
+            let ring = end.for_streams_with(&gpu, never_waiting())?;
             self.devices.retain(|_, (_, ring)| !is_spent(ring));
             self.devices.insert(number, (gpu, ring));
         }
@@ -120,8 +156,8 @@ impl Rings {
     }
 }
 
-fn is_spent(ring: &mut Mixed<StreamConsumer>) -> bool {
+fn is_spent(ring: &mut StreamConsumer) -> bool {
     // SAFETY: the default stream always exists.
     let stream = unsafe { RawStream::new(std::ptr::null_mut()) };
-    matches!(ring.end.peek(&stream, Duration::ZERO), Err(Error::Closed { .. } | Error::PeerDied { .. }))
+    matches!(ring.peek(&stream, Duration::ZERO), Err(Error::Closed { .. } | Error::PeerDied { .. }))
 }

@@ -23,7 +23,7 @@ use crate::rendezvous::{HandshakeMessage, HangUp, Received};
 use crate::wait::interrupt;
 use crate::{Consumer, Error, Producer, Result, RingSpec};
 
-const NAME: &str = "queue";
+pub(super) const NAME: &str = "queue";
 
 /// Only CPUs touch it, so its words may have many writers.
 #[repr(C)]
@@ -141,7 +141,7 @@ impl Mailbox {
     }
 
     /// Counts an item out: it was got, or its put failed.
-    pub fn free_place(&self) {
+    pub(super) fn free_place(&self) {
         self.page().freed.fetch_add(1, SeqCst);
         if self.page().sleepers.load(SeqCst) != 0 {
             futex::wake(&self.page().freed);

@@ -50,8 +50,7 @@ impl Acceptor {
                 Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => return Ok(()),
                 accepted => accepted?,
             };
-            if !self.any_user && !socket::peer(&caller).is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
-            {
+            if !self.any_user && !socket::is_same_user(&caller) {
                 _ = HandshakeMessage::Refused(Refusal::OtherUser).send(&caller);
             } else if let Ok(caller) = self.token.watch(caller) {
                 self.keep(caller);

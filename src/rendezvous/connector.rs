@@ -31,6 +31,7 @@ pub(crate) fn open(name: &str, role: Role, timeout: Duration) -> Result<Shared> 
             None => continue,
         };
         let memory = RingMemory::import(name, &offer)?;
+        memory.note_peer(&socket);
         let is_ours = |end: End| end.is_producer() == (role == Role::Producer) && end.0 < memory.info.geometry.ends();
         match connector.ask(&socket, HandshakeMessage::Claim(role))? {
             Some(HandshakeMessage::Granted(end)) if is_ours(end) => {

@@ -91,6 +91,7 @@ impl Creator {
 
     fn seat(&mut self, end: End, caller: Watched) {
         self.vacant.pop_front();
+        self.memory.note_peer(&caller);
         self.peers.push((end, caller));
         if self.memory.info.is_broadcast() {
             self.memory.page(end).reset();

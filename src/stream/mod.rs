@@ -6,6 +6,7 @@ mod cudarc_019;
 mod order;
 mod pacer;
 mod park;
+mod progress;
 
 pub use buffers::{AsStream, RawBuffer, RawStream, Source, Target};
 pub(crate) use buffers::{header_of, sealed};
@@ -14,3 +15,4 @@ pub use cudarc_019::Element;
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};
+pub use progress::{Progress, chain_streams, copy_part};

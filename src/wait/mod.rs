@@ -38,6 +38,18 @@ impl Sleeper for Unwoken {
     }
 }
 
+struct Parked;
+
+impl Sleeper for Parked {
+    fn pace(&mut self, waited: Duration) -> Option<Duration> {
+        back_off(waited, true)
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        std::thread::park_timeout(limit);
+    }
+}
+
 /// The usual `Sleeper::pace`.
 pub(crate) fn back_off(waited: Duration, will_be_woken: bool) -> Option<Duration> {
     if waited < if will_be_woken { POLL_IF_WOKEN } else { POLL_IF_NOT_WOKEN } {
@@ -83,4 +95,9 @@ pub fn poll_until<T>(
     mut poll: impl FnMut() -> crate::Result<Option<T>>,
 ) -> crate::Result<Option<T>> {
     until(&mut Unwoken, timeout, |_| poll())
+}
+
+/// Waits for another thread of this process, which unparks this one. `None` once `timeout` has passed.
+pub fn park_until<T>(timeout: Duration, mut poll: impl FnMut() -> Option<T>) -> crate::Result<Option<T>> {
+    until(&mut Parked, timeout, |_| Ok(poll()))
 }

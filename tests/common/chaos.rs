@@ -72,10 +72,9 @@ impl Worker<'_> {
             }
             (_, false) => {
                 let mut rx = self.receiver(Consumer::open(&self.name, LONG)?)?;
-                let first = match &mut rx {
-                    AnyConsumer::Cpu(rx, timeout) => rx.peek(*timeout)?.tag(),
-                    AnyConsumer::Stream(rx, tools) => rx.peek(&tools.stream, self.drive().1)?.tag(),
-                    AnyConsumer::Kernel(..) => unreachable!(),
+                let first = match &mut rx.end {
+                    Driven::Stream(end) => end.peek(&rx.tools.unwrap().stream, self.drive().1)?.tag(),
+                    other => other.cpu()?.peek(self.drive().1)?.tag(),
                 };
                 (first.unwrap_or(1)..).try_for_each(|number| self.recv(&mut rx, number))
             }

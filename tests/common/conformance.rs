@@ -37,9 +37,8 @@ fn recv_lengths(mut rx: AnyConsumer) {
 
 fn send_and_give_up(mut tx: AnyProducer) {
     tx.send(&filled(300, 1), 0).unwrap();
-    match tx {
-        AnyProducer::Cpu(tx, _) => tx.abort(),
-        AnyProducer::Stream(tx, _) => tx.abort(),
+    match tx.end {
+        tx @ (Driven::Cpu(_) | Driven::Stream(_)) => tx.abort(),
         // Dropping during a panic is the only way for a kernel end.
         tx => {
             _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || {

@@ -11,7 +11,7 @@ use std::time::Duration;
 #[allow(unused_imports)]
 pub use scene::{Peer, Role, Scene, pause, say};
 #[allow(unused_imports)]
-pub use warpring::internals::{AnyConsumer, AnyProducer, Drive, Toolbox, filled, is_filled};
+pub use warpring::internals::{AnyConsumer, AnyProducer, Drive, Driven, Toolbox, filled, is_filled};
 use warpring::{Consumer, Error, Producer, RingSpec};
 
 /// Never reached by a test that passes.

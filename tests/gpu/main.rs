@@ -11,6 +11,7 @@ mod one_process;
 mod pairings;
 mod soak;
 mod two_gpus;
+mod values;
 
 use std::sync::Arc;
 

@@ -150,11 +150,7 @@ fn a_broadcast_reaches_every_driver_and_a_late_joiner() {
         let mut tx = AnyProducer::new(tx, drive, Some(&tools), LONG).unwrap();
         (0..6).for_each(|number| tx.send(&filled(length(number), number), 0).unwrap());
         consumers[3].nudge();
-        match &mut tx {
-            AnyProducer::Cpu(tx, _) => tx.wait_for_consumers(4, LONG).unwrap(),
-            AnyProducer::Stream(tx, _) => tx.wait_for_consumers(4, LONG).unwrap(),
-            AnyProducer::Kernel(tx, _) => tx.wait_for_consumers(4, LONG).unwrap(),
-        }
+        tx.end.wait_for_consumers(4, LONG).unwrap();
         (6..12).for_each(|number| tx.send(&filled(length(number), number), 0).unwrap());
         tx.close(LONG).unwrap();
     }

@@ -14,3 +14,4 @@ mod names;
 mod ptx;
 mod queue_model;
 mod tagged;
+mod values;

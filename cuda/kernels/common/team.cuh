@@ -29,6 +29,7 @@ struct Team {
 
 // The user's side is touched once, and the ring's side should stay in L2.
 struct IntoRing {
+  static constexpr bool is_send = true;
   template <class Unit>
   static WARPRING_FN Unit load(const Unit* from) {
     return __ldcs(from);
@@ -41,6 +42,7 @@ struct IntoRing {
 };
 
 struct OutOfRing {
+  static constexpr bool is_send = false;
   template <class Unit>
   static WARPRING_FN Unit load(const Unit* from) {
     return __ldcg(from);

@@ -1,6 +1,7 @@
 // A grid's side of a send.
 #pragma once
 #include "../common/doorbell.cuh"
+#include "preview.cuh"
 #include "transfer.cuh"
 
 namespace warpring::detail {
@@ -52,11 +53,14 @@ WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, co
     }
     const u64 stamp = stamp_of(ring, position, state.cursor, header);
     if (!Team::all(!state.failed)) return;
-    if (Team::rank() == 0 && completes_slot(ring, position, piece)) {
+    const bool stamps = Team::rank() == 0 && completes_slot(ring, position, piece);
+    if (stamps) {
       // FILLED: the payload is written before the stamp moves.
       store_release_u64<FILLED>(slot.sequence, stamp);
       owes_ring = !(ring.flags & PEER_QUIET);
     }
+    if ((ring.flags & PREVIEWS) && piece.slot == 0 && Team::rank() < 32 && Warp::share(stamps))
+      preview_slot<Warp>(ring, position, transfer.label);
     if (index < Team::count() && advance(ring, transfer, state) && transfer.pieces <= Team::count()) {
       const u64 next = state.cursor + transfer.resume;
       refresh_credit(ring, max(state.credit, next), next + transfer.advance);

@@ -52,19 +52,25 @@ struct LeanSpan : OneSpan {
   WARPRING_FN void move(u8*, u64, u32) const {}
 };
 
+struct Span {
+  u64 address;  // zero for a gap; up to the size of `ManySpans::carried`, one more than an offset there
+  u64 end;      // the offset in the message just past this span
+};
+
+// Mirrors src/ends/stream/spans.rs.
 struct ManySpans {
   static constexpr bool is_lean = false;
   u64 begin, count;
-  struct {
-    u8* address;
-    u64 end;  // the offset in the message just past this span
-  } spans[192];
+  const Span* table;  // for more spans than `listed` holds
+  Span listed[160];
+  u8 carried[1024];  // a send's small host parts, which so need no copy of their own
 
   WARPRING_FN u8* start_of(const Piece&) const { return nullptr; }
   WARPRING_FN u32 aligned_bytes(const Piece&) const { return 0; }
 
   template <class Direction>
   WARPRING_FN void move(u8* slot, u64 at, u32 bytes) const {
+    const Span* spans = table ? table : listed;
     u32 index = 0;
     for (u32 past = count - 1; index < past;) {
       const u32 middle = (index + past) / 2;
@@ -76,13 +82,19 @@ struct ManySpans {
     for (; bytes; index++) {
       const u64 start = index ? spans[index - 1].end : begin;
       const u32 part = min(u64(bytes), spans[index].end - at);
-      Direction::copy(slot, spans[index].address + (at - start), part);
+      const u64 address = spans[index].address;
+      if (address > sizeof carried) {
+        Direction::copy(slot, (u8*)address + (at - start), part);
+      } else if (Direction::is_send && address) {
+        WARPRING_NO_UNROLL
+        for (u32 k = Team::rank(); k < part; k += Team::size()) slot[k] = carried[address - 1 + (at - start) + k];
+      }
       slot += part, at += part, bytes -= part;
     }
   }
 };
 
-static_assert(sizeof(Transfer) == 216 && sizeof(LeanSpan) == 8 && sizeof(ManySpans) == 3088, "layout");
+static_assert(sizeof(Transfer) == 216 && sizeof(LeanSpan) == 8 && sizeof(ManySpans) == 3608, "layout");
 
 template <class Spans>
 WARPRING_FN Piece piece_of(const RingConfig& ring, const Transfer& transfer, u32 index) {

@@ -1,1 +1,1 @@
-"""From Python's values to memory and back. No framework is imported until a value or a message needs it."""
+"""What the native module leaves to each framework: making arrays, viewing slots, and copying across strides."""

@@ -2,17 +2,17 @@
 
 import ast
 import functools
-import sys
 from typing import Any
 
 import numpy
 from numpy.lib import format as npy
 
-from .leaf import CUPY, ITEM_BYTES, NUMPY, NUMPY_SCALAR, Leaf, optional, refuse_overlap
+from .._native import DTYPES
+from .common import Description, optional
 
 # Followed by the type as a .npy file gives it.
 _DESCRIBED = "numpy:"
-NATIVE = {name: numpy.dtype(name) for name in ITEM_BYTES if "float8" not in name and name != "bfloat16"}
+NATIVE = {name: numpy.dtype(name) for name in DTYPES if "float8" not in name and name != "bfloat16"}
 
 
 @functools.cache
@@ -34,30 +34,29 @@ def dtype_of(name: str) -> numpy.dtype[Any] | None:
     return numpy.dtype(scalar) if isinstance(scalar, type) and issubclass(scalar, numpy.generic) else None
 
 
-def leaf_of(array: Any, gpu: int, is_target: bool) -> Leaf:
-    kind = NUMPY_SCALAR if isinstance(array, numpy.generic) else NUMPY
-    if type(array) is not numpy.ndarray and isinstance(array, numpy.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask; send its data and its mask")
-    if is_target and (kind == NUMPY_SCALAR or not array.flags.writeable):
-        raise ValueError("cannot receive into a read-only NumPy array")
-    array = numpy.asarray(array)
-    dense, write_back = array, None
-    if not array.flags.c_contiguous:
-        dense = array.copy(order="C")
-        if is_target:
-            refuse_overlap(array.shape, array.strides)
-            write_back = functools.partial(numpy.copyto, array, dense)
-    return Leaf(kind, name_of(array.dtype), array.shape, array.nbytes, dense, dense, False, write_back)
+def describe(array: Any) -> Description:
+    """For the arrays that the buffer protocol does not describe."""
+    address, is_read_only = array.__array_interface__["data"]
+    return address, -1, name_of(array.dtype), array.shape, array.nbytes, _strides_of(array), is_read_only
 
 
-def cupy_leaf_of(array: Any, gpu: int, is_target: bool) -> Leaf:
-    if array.device.id != gpu:
-        raise ValueError(f"the array is on cuda:{array.device.id}; give its end that device")
-    dense, write_back = array, None
-    if not array.flags.c_contiguous:
-        dense = array.copy(order="C")
-        if is_target:
-            refuse_overlap(array.shape, array.strides)
-            write_back = functools.partial(sys.modules["cupy"].copyto, array, dense)
-    part = (dense.data.ptr, dense.nbytes, True)
-    return Leaf(CUPY, name_of(array.dtype), array.shape, array.nbytes, part, dense, True, write_back)
+def describe_cupy(array: Any) -> Description:
+    return array.data.ptr, array.device.id, name_of(array.dtype), array.shape, array.nbytes, _strides_of(array), False
+
+
+def _strides_of(array: Any) -> Any:
+    return None if array.flags.c_contiguous else array.strides
+
+
+def of_scalar(scalar: numpy.generic) -> Any:
+    array = numpy.array(scalar)
+    array.flags.writeable = False
+    return array
+
+
+def stand_in(array: Any) -> Any:
+    return array.copy(order="C")
+
+
+def write_back(target: Any, dense: Any) -> None:
+    target[...] = dense

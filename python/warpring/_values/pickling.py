@@ -6,7 +6,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .kinds import tensors
+from .frameworks import tensors
 
 
 def _tensor_number(number: int) -> Any:
@@ -19,11 +19,6 @@ def _dress(tensor: Any, cls: type, requires_grad: bool) -> Any:
 
 def _storage_of(tensor: Any) -> Any:
     return tensor.untyped_storage()
-
-
-def as_message(item: Any) -> tuple[Any, list[Any]] | None:
-    """The form and the parts of an item that is just a dense CPU tensor, and so needs no pickle."""
-    return tensors().bare_message(item) if type(item) is getattr(sys.modules.get("torch"), "Tensor", None) else None
 
 
 class _Pickler(ForkingPickler):
@@ -46,14 +41,26 @@ class _Pickler(ForkingPickler):
         if is_plain and type(item) is torch.Tensor and not (item.requires_grad or vars(item)):
             self.tensors.append(item)
             return _tensor_number, (len(self.tensors) - 1,)
-        if is_plain and not torch.nn.parameter.is_lazy(item):
+        if is_plain and _is_pickled_as_usual(type(item)):
             bare = item.detach().as_subclass(torch.Tensor)
-            return _dress, (bare, type(item), item.requires_grad), vars(item) or None, None, None, _set_attributes
+            return _dress, (bare, type(item), item.requires_grad), item.__getstate__(), None, None, _set_state
         return item.__reduce_ex__(5)
 
 
-def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
+def _is_pickled_as_usual(cls: Any) -> bool:
+    """False for a subclass that says itself how to pickle it, as a lazy parameter does."""
+    torch = sys.modules["torch"]
+    return cls.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+
+def _set_state(tensor: Any, state: Any) -> None:
+    if type(tensor).__setstate__ is not sys.modules["torch"].Tensor.__setstate__:
+        tensor.__setstate__(state)
+        return
+    attributes, slots = state if type(state) is tuple else (state, {})
+    vars(tensor).update(attributes or ())
+    for name, value in slots.items():
+        setattr(tensor, name, value)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,18 +1,17 @@
 """PyTorch tensors."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from .leaf import CODES, MOST_DIMS, TORCH, Leaf, refuse_overlap
+from .common import Description, Shape
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_CODES = {dtype: CODES.get(name) for dtype, name in NAMES.items()}
 _CPU = torch.device("cpu")
-# So that autograd refuses a saved tensor that a receive has changed.
 mark_overwritten = torch.autograd.graph.increment_version
+current_stream_object = torch.cuda.current_stream
 
 
 @functools.cache
@@ -20,72 +19,58 @@ def device_of(gpu: int) -> torch.device:
     return _CPU if gpu < 0 else torch.device("cuda", gpu)
 
 
+def is_wrapper(cls: type[torch.Tensor]) -> bool:
+    """Such as DTensor, whose own memory is not its value."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """False for sparse, nested, quantized and meta tensors, and for wrappers such as DTensor."""
+    """False for sparse, nested, quantized and meta tensors, and for wrappers."""
     return (
         (tensor.is_cuda or tensor.is_cpu)
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not (tensor.is_nested or tensor.is_quantized or is_wrapper(type(tensor)))
     )
 
 
-def leaf_of(tensor: torch.Tensor, gpu: int, is_target: bool) -> Leaf:
+def why_refused(tensor: torch.Tensor) -> str:
+    return (
+        f"only dense CPU and CUDA tensors go through a ring, and this is a {type(tensor).__name__} of "
+        f"{tensor.dtype} on {tensor.device} with layout {tensor.layout}"
+    )
+
+
+def describe(tensor: torch.Tensor) -> Description:
+    """For the tensors that DLPack does not describe."""
     if not has_plain_memory(tensor):
-        raise TypeError(
-            f"only dense CPU and CUDA tensors go through a ring, and this is a {type(tensor).__name__} of "
-            f"{tensor.dtype} on {tensor.device} with layout {tensor.layout}"
-        )
-    place, dense, write_back = tensor.get_device(), tensor, None
-    is_reachable = place == gpu or place < 0
-    if not (is_reachable and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        place, tensor = place if is_reachable else gpu, tensor.detach()
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=device_of(place))
-        if is_target:
-            refuse_overlap(tensor.shape, tensor.stride())
-            write_back = functools.partial(_write_back, tensor, dense)
-        else:
-            dense.copy_(tensor)
-    nbytes, is_on_gpu = dense.nbytes, place >= 0
-    part = (dense.data_ptr(), nbytes, is_on_gpu)
-    return Leaf(TORCH, NAMES[dense.dtype], dense.shape, nbytes, part, dense, is_on_gpu, write_back)
+        raise TypeError(why_refused(tensor))
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError("the tensor has elements but no memory; its storage may have been resized to nothing")
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return tensor.data_ptr(), tensor.get_device(), NAMES[tensor.dtype], tensor.shape, tensor.nbytes, strides, False
 
 
-def bare_code(tensor: torch.Tensor) -> int | None:
-    """The dtype's code, if this tensor, of no subclass, lies in host memory just as it reads."""
-    is_strided = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    if is_strided and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return _CODES.get(tensor.dtype)
-    return None
+def stand_in(tensor: torch.Tensor, gpu: int, is_read: bool) -> torch.Tensor:
+    """A dense tensor like it, in memory that an end on `gpu` reaches."""
+    if tensor.is_cuda and tensor.get_device() != gpu:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=device_of(gpu if tensor.is_cuda else -1))
+    return dense.copy_(tensor.detach()) if is_read else dense
 
 
-def bare_message(tensor: torch.Tensor) -> tuple[Any, list[Any]] | None:
-    """A queue's short way, for a CPU tensor whose dtype, shape and memory are all there is to it."""
-    code = bare_code(tensor)
-    if not code or len(shape := tensor.shape) > MOST_DIMS or tensor.requires_grad or vars(tensor):
-        return None
-    nbytes = tensor.nbytes
-    return (TORCH, code, shape, nbytes, None), [(tensor.data_ptr(), nbytes, False)]
-
-
-def _write_back(target: torch.Tensor, dense: torch.Tensor) -> None:
+def write_back(target: torch.Tensor, dense: torch.Tensor) -> None:
+    """Autograd sees this no more than it sees a write to a dense tensor."""
     with torch.inference_mode(target.is_inference()):
-        target.copy_(dense)
+        target.data.copy_(dense)
 
 
 @functools.cache
-def _prototype(dtype: str, gpu: int) -> torch.Tensor:
-    return torch.empty(0, dtype=DTYPES[dtype], device=device_of(gpu))
-
-
-def empty(dtype: str, shape: tuple[int, ...], gpu: int) -> Leaf:
+def maker(dtype: str, gpu: int) -> Callable[[Shape], torch.Tensor]:
     # PyTorch parses a lone shape faster than one beside a dtype and a device.
-    tensor = _prototype(dtype, gpu).new_empty(shape)
-    nbytes = tensor.nbytes
-    return Leaf(TORCH, dtype, shape, nbytes, (tensor.data_ptr(), nbytes, gpu >= 0), tensor, gpu >= 0)
+    return torch.empty(0, dtype=DTYPES[dtype], device=device_of(gpu)).new_empty
 
 
-def view(memory: object, dtype: str, shape: tuple[int, ...], gpu: int) -> torch.Tensor:
+def view(memory: object, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:
     """`memory` is a buffer, or has `__cuda_array_interface__`. The tensor keeps it alive."""
     if 0 in shape:
         return torch.empty(shape, dtype=DTYPES[dtype], device=device_of(gpu))

@@ -5,8 +5,9 @@ use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
 use crate::ends::explain::Awaited;
-use crate::layout::UNKNOWN;
-use crate::protocol::{Reader, Stop};
+use crate::layout::{Preview, UNKNOWN};
+use crate::memory::Glimpse;
+use crate::protocol::{Reader, Stop, poll_slot, wait_until};
 use crate::stream::Capture;
 use crate::stream::header_of;
 use crate::stream::sealed::{self, Phase};
@@ -52,7 +53,7 @@ impl StreamConsumer {
             let spans = parts.iter_mut().map(|part| (part.write_on(stream, Phase::Before), part.bytes()));
             // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
             // its own only after the use recorded below.
-            let queued = unsafe { context.transfer(expected, spans) };
+            let queued = unsafe { context.transfer(expected, spans, &[]) };
             parts.iter_mut().for_each(|part| _ = part.write_on(stream, Phase::After));
             queued
         })
@@ -61,11 +62,32 @@ impl StreamConsumer {
     /// Waits on the CPU for the message that the next call would receive, and describes it. A timeout
     /// here is not final. It waits for `stream` only once this end has been captured.
     pub fn peek(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<Header> {
+        self.look(stream, timeout).map(|(header, _)| header)
+    }
+
+    /// As `peek`, with the message's preview if it has one.
+    pub(super) fn look(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<(Header, Option<Preview>)> {
         let reader = self.reader(stream)?;
+        if let Some((_, header, preview)) = self.end.arrived.filter(|(position, ..)| *position == reader.cursor) {
+            return Ok((header, preview));
+        }
         let memory = self.end.device.core().memory();
-        let header =
-            reader.wait_for_slot(memory, reader.cursor, timeout).and_then(|arrival| reader.header(memory, &arrival));
-        header.map_err(|stop| self.explain(stop, timeout))
+        let poll = || match memory.glimpse(reader.end, reader.cursor) {
+            Glimpse::Arrived(preview) => {
+                // SAFETY: the producer leaves it alone until this end releases the slot.
+                let preview = unsafe { preview.read() };
+                Ok(Some((Header::from_label(&preview.label).map_err(Stop::Corrupt)?, Some(preview))))
+            }
+            Glimpse::NotYet => Ok(None),
+            Glimpse::Unknown => {
+                let header = poll_slot(memory, reader.cursor)?.map(|arrival| reader.header(memory, &arrival));
+                Ok(header.transpose()?.map(|header| (header, None)))
+            }
+        };
+        let found =
+            wait_until(memory, reader.end, reader.cursor, timeout, poll).map_err(|stop| self.explain(stop, timeout))?;
+        *self.end.arrived = Some((reader.cursor, found.0, found.1));
+        Ok(found)
     }
 
     /// Drops every waiting message but the newest, and says how many. It does not wait for one.
@@ -81,8 +103,8 @@ impl StreamConsumer {
             });
             let Some((slots, header)) = stale.map_err(|stop| self.explain(stop, Duration::ZERO))? else { break };
             // SAFETY: address 0 drops the message.
-            let discard = |context: &super::launch::LaunchContext| unsafe {
-                context.transfer(&header, [(0, header.len())].into_iter())
+            let discard = |context: &mut super::launch::LaunchContext| unsafe {
+                context.transfer(&header, [(0, header.len())].into_iter(), &[])
             };
             self.end.enqueue(stream, Capture::Refused(ON_CPU), slots, discard)?;
             reader.cursor += slots;

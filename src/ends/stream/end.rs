@@ -4,14 +4,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::choice::Choice;
 use super::launch::{LaunchContext, Launcher};
+use super::staging::Staging;
 use super::{StreamOptions, Wait};
+use crate::ends::MappingGuard;
 use crate::ends::device::{DeviceEnd, Handover};
-use crate::layout::{Driver, RUNG};
+use crate::layout::{Driver, PREVIEWS, Preview, RUNG};
 use crate::os::lock;
-use crate::stream::ParkWatch;
 use crate::stream::sealed::Stream;
-use crate::stream::{Capture, Order};
-use crate::{Error, Gpu, Result};
+use crate::stream::{Capture, Order, Pacer, ParkWatch};
+use crate::{Error, Gpu, Header, Result};
 
 pub(super) struct StreamEnd {
     // Dropped before the stream that it may still enqueue on.
@@ -21,6 +22,15 @@ pub(super) struct StreamEnd {
     choice: Choice,
     /// Where queued work will leave the cursor. Graph replays move the real one unseen.
     cursor: u64,
+    /// The last message that the CPU saw arrive: its position, its header and its preview.
+    pub arrived: Box<Option<(u64, Header, Option<Preview>)>>,
+    /// A producer of a ring with previews that nobody has asked for yet.
+    may_preview: bool,
+    /// Taken while it is in use.
+    pacer: Option<Pacer>,
+    table: Staging,
+    pub host_parts: Staging,
+    pub guard: Option<MappingGuard>,
 }
 
 pub(super) const IN_PLACE: &str = "a replay would reuse the same slot's address";
@@ -46,7 +56,9 @@ impl StreamEnd {
                 ParkWatch::start([(core.attachment.memory.clone(), core.end())]).inspect_err(|_| core.give_up())?,
             );
         }
-        Ok(Self { device, order, launcher, choice, cursor })
+        let may_preview = device.core().end().is_producer() && device.core().memory().has_previews();
+        let (arrived, pacer, table, host_parts, guard) = Default::default();
+        Ok(Self { device, order, launcher, choice, cursor, arrived, may_preview, pacer, table, host_parts, guard })
     }
 
     pub fn wait_mode(&self) -> (Wait, &'static str) {
@@ -61,19 +73,34 @@ impl StreamEnd {
         stream: &dyn Stream,
         capture: Capture,
         slots: u64,
-        work: impl FnOnce(&LaunchContext) -> Result<()>,
+        work: impl FnOnce(&mut LaunchContext) -> Result<()>,
     ) -> Result<()> {
         self.device.check()?;
         let _entered = self.device.gpu.enter()?;
         let turn = self.order.take_turn(stream, capture)?;
         let is_capturing = turn.is_capturing;
+        if self.may_preview && self.device.core().page().previews_wanted.load(Relaxed) != 0 {
+            self.start_previews();
+        }
         let core = self.device.core();
         let goes_quiet = !self.choice.is_settled() && self.choice.update(core, self.device.gpu) && !is_capturing;
         let parked = self.choice.parks_next(is_capturing).into();
         let activity = turn.note(self.device.activity());
         let (geometry, config) = (&core.memory().info.geometry, self.device.current_config());
-        let context = LaunchContext { launcher: self.launcher, geometry, stream: turn.stream, config, parked };
-        let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&context));
+        let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
+        let has_arrived =
+            !activity.untracked && (*self.arrived).as_ref().is_some_and(|(position, ..)| *position == self.cursor);
+        let mut context = LaunchContext {
+            launcher: self.launcher,
+            geometry,
+            stream: turn.stream,
+            config,
+            parked,
+            gpu,
+            table,
+            has_arrived,
+        };
+        let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&mut context));
         drop(activity);
         if is_capturing {
             return queued;
@@ -83,6 +110,27 @@ impl StreamEnd {
         self.cursor += slots;
         self.device.core().attachment.cursor.store(self.cursor, Relaxed);
         Ok(())
+    }
+
+    #[cold]
+    fn start_previews(&mut self) {
+        self.may_preview = false;
+        self.device.config.flags |= PREVIEWS;
+        // A graph that was captured before now writes none.
+        if !lock(self.device.activity()).untracked {
+            self.device.core().page().previews_from.store(self.cursor + 1, Relaxed);
+        }
+    }
+
+    /// Comes before a call whose caller must never block in the driver. It may wait for earlier calls.
+    #[inline]
+    pub fn keep_pace(&mut self, stream: &dyn Stream) -> Result<()> {
+        self.device.check()?;
+        let mut pacer = self.pacer.take().map_or_else(|| Pacer::new(self.device.gpu), Ok)?;
+        let admitted = pacer
+            .admit(stream, |event| self.enqueue(stream, Capture::Allowed, 0, |context| event.record(context.stream)));
+        self.pacer = Some(pacer);
+        admitted
     }
 
     /// The position of the next message. After graphs, only the GPU knows it, so that waits for `stream`.

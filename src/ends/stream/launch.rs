@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 
-use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan, Span, span_lists};
+use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan};
+use super::spans::{self, LISTED_SPANS, ManySpans, Span};
+use super::staging::{QUICK_COPY_BYTES, Staging, upload};
 use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
 use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
 use crate::memory::RingMemory;
@@ -53,6 +55,11 @@ pub(super) struct LaunchContext<'a> {
     pub stream: StreamHandle,
     pub config: RingConfig,
     pub parked: u32,
+    pub gpu: Gpu,
+    /// For the entries of a long list of spans. A graph has none, since other calls would overwrite it.
+    pub table: Option<&'a mut Staging>,
+    /// The CPU has seen the next message arrive, so there is nothing to park for.
+    pub has_arrived: bool,
 }
 
 fn page_address(config: &RingConfig, field: usize) -> u64 {
@@ -69,8 +76,8 @@ impl LaunchContext<'_> {
 
     /// If the end parks, holds the stream until the doorbell shows `slots` or has been rung.
     #[inline]
-    pub fn park(&self, slots: u64) -> Result<()> {
-        if self.parked == 0 {
+    pub fn park(&mut self, slots: u64) -> Result<()> {
+        if self.parked == 0 || std::mem::take(&mut self.has_arrived) {
             return Ok(());
         }
         let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
@@ -113,12 +120,17 @@ impl LaunchContext<'_> {
         }
     }
 
-    /// Sends or receives one message. On a consumer, a single span at address 0 drops it.
+    /// Sends or receives one message. Only a send has `carried` bytes.
     ///
     /// # Safety
     /// `spans` must add up to the header's length, and stay valid until the work has run.
     #[inline]
-    pub unsafe fn transfer(&self, header: &Header, mut spans: impl ExactSizeIterator<Item = Span>) -> Result<()> {
+    pub unsafe fn transfer(
+        &mut self,
+        header: &Header,
+        mut spans: impl ExactSizeIterator<Item = Span>,
+        carried: &[u8],
+    ) -> Result<()> {
         let kernels = self.launcher.kernels;
         let (small, lean, one, many) = match End(self.config.end) {
             End::PRODUCER => (kernels.send_small, kernels.send_lean, kernels.send, kernels.gather),
@@ -132,26 +144,49 @@ impl LaunchContext<'_> {
             _ => self.launcher.blocks,
         };
         let plan = Plan::new(geometry, header, self.parked != 0, blocks);
-        let run = |kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
-            self.park(if self.config.end == 0 { launch.slots } else { 1 })?;
-            launch.transfer.overlaps = (launch.grid.blocks <= self.overlap_blocks()).into();
-            let arguments = [argument(&self.config), spans, argument(&launch.transfer)];
+        let run = |context: &mut Self, kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
+            context.park(if context.config.end == 0 { launch.slots } else { 1 })?;
+            launch.transfer.overlaps = (launch.grid.blocks <= context.overlap_blocks()).into();
+            let arguments = [argument(&context.config), spans, argument(&launch.transfer)];
             // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
-            unsafe { self.launch(kernel, launch.grid, &arguments) }
+            unsafe { context.launch(kernel, launch.grid, &arguments) }
         };
-        if spans.len() > 1 && !header.is_empty() {
-            return span_lists(spans).try_for_each(|(list, begin, end)| {
-                plan.launches(begin, end).try_for_each(|launch| run(many, argument(&list), launch))
-            });
+        if (spans.len() > 1 || !carried.is_empty()) && !header.is_empty() {
+            let run_list = |context: &mut Self, (list, end): (ManySpans, u64)| {
+                plan.launches(list.begin, end).try_for_each(|launch| run(context, many, argument(&list), launch))
+            };
+            let Some(table) = self.table.take().filter(|_| spans.len() > LISTED_SPANS) else {
+                return spans::lists(spans, carried).try_for_each(|list| run_list(self, list));
+            };
+            let list = self.upload_table(table, spans, carried)?;
+            return run_list(self, (list, header.len() as u64));
         }
         let (address, _) = spans.next().unwrap_or_default();
         if header.len() > PACKET_BYTES || header.label().form != 0 || address == 0 {
             return plan.launches(0, header.len() as u64).try_for_each(|launch| {
-                run(if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
+                run(self, if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
             });
         }
         self.park(1)?;
         // SAFETY: those are the kernel's parameters, and the caller vouches for the span.
         unsafe { self.launch_thread(small, &[argument(&address), argument(&(header.len() as u32))]) }
+    }
+
+    #[cold]
+    fn upload_table(
+        &self,
+        table: &mut Staging,
+        spans: impl Iterator<Item = Span>,
+        carried: &[u8],
+    ) -> Result<ManySpans> {
+        let entries: Vec<_> = spans::entries(spans).collect();
+        let mut list = ManySpans::carrying(carried);
+        (list.count, list.table) = (entries.len() as u64, table.reserve(self.gpu, size_of_val(&*entries))?);
+        let chunks = bytemuck::cast_slice(&entries).chunks(QUICK_COPY_BYTES);
+        for (to, chunk) in (list.table..).step_by(QUICK_COPY_BYTES).zip(chunks) {
+            // SAFETY: the table holds every chunk, and a `Vec` is not pinned.
+            unsafe { upload(self.stream, to, chunk) }?;
+        }
+        Ok(list)
     }
 }

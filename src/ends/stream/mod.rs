@@ -4,11 +4,13 @@ mod choice;
 mod consumer;
 mod end;
 mod launch;
-#[allow(missing_docs)]
-pub(crate) mod mixed;
+mod open_slots;
 mod options;
+mod parts;
 mod plan;
 mod producer;
+mod spans;
+mod staging;
 
 pub use consumer::{StreamConsumer, StreamLease};
 pub use options::{StreamOptions, Wait};
@@ -37,6 +39,19 @@ macro_rules! stream_end {
             /// replays, wait for their stream first.
             pub fn synchronize(&mut self) -> $crate::Result<()> {
                 self.end.synchronize()
+            }
+
+            pub(crate) fn device(&self) -> &$crate::ends::device::DeviceEnd {
+                &self.end.device
+            }
+
+            /// Refuses buffers that this end could not keep alive or reach.
+            pub(crate) fn check_buffers(
+                &self,
+                stream: &impl $crate::AsStream,
+                contexts: impl Iterator<Item = Option<*mut std::ffi::c_void>>,
+            ) -> $crate::Result<()> {
+                self.end.order.check_buffers(stream, contexts).map(drop)
             }
 
             /// The first failure so far. It does not wait for the GPU.

@@ -6,8 +6,6 @@ use crate::Header;
 use crate::cuda::Grid;
 use crate::layout::{Geometry, Label};
 
-/// As many as fit a kernel's 4 KiB of arguments, so that gathering needs no allocation.
-const MOST_SPANS: usize = 192;
 /// What one team moves between two fences. The `stream-graph` benchmark set these three.
 const LARGEST_PIECE: usize = 64 << 10;
 const SMALLEST_PIECE: usize = 4 << 10;
@@ -47,19 +45,7 @@ pub(super) struct Transfer {
     pub label: Label,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct ManySpans {
-    begin: u64,
-    count: u64,
-    /// Each span's address, and the offset in the message just past it.
-    spans: [[u64; 2]; MOST_SPANS],
-}
-
-const _: () = assert!(size_of::<Transfer>() == 216 && size_of::<ManySpans>() == 3088);
-
-/// A buffer: its address and its length.
-pub(super) type Span = (u64, usize);
+const _: () = assert!(size_of::<Transfer>() == 216);
 
 pub(super) struct Launch {
     pub transfer: Transfer,
@@ -164,21 +150,6 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Groups buffers into lists that one launch can take, each with the range of the message it covers.
-pub(super) fn span_lists(spans: impl Iterator<Item = Span>) -> impl Iterator<Item = (ManySpans, u64, u64)> {
-    let mut spans = spans.filter(|&(_, len)| len > 0);
-    let mut at = 0;
-    std::iter::from_fn(move || {
-        let mut list = ManySpans { begin: at, ..ManySpans::zeroed() };
-        for (entry, (address, len)) in list.spans.iter_mut().zip(&mut spans) {
-            at += len as u64;
-            *entry = [address, at];
-            list.count += 1;
-        }
-        (list.count > 0).then_some((list, list.begin, at))
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -208,8 +179,8 @@ mod tests {
             prop_assume!(!header.is_empty());
             let plan = Plan::new(&geometry, &header, parked, blocks);
             let (mut covered, mut advanced) = (0, Vec::new());
-            for (_, begin, end) in span_lists(lengths.iter().map(|&len| (1, len))) {
-                for launch in plan.launches(begin, end) {
+            for (list, end) in super::super::spans::lists(lengths.iter().map(|&len| (0, len)), &[]) {
+                for launch in plan.launches(list.begin, end) {
                     prop_assert!(!parked || launch.slots <= geometry.capacity);
                     let Grid { teams, threads, .. } = launch.grid;
                     prop_assert!(teams as usize <= MOST_TEAMS && (teams * threads) as usize <= MOST_THREADS);

@@ -43,7 +43,7 @@ impl StreamProducer {
             let spans = parts.iter().map(|part| (part.read_on(stream, Phase::Before), part.bytes()));
             // SAFETY: the lengths were checked. A raw buffer's maker vouches for it, and cudarc frees
             // its own only after the use recorded below.
-            let queued = unsafe { context.transfer(header, spans) };
+            let queued = unsafe { context.transfer(header, spans, &[]) };
             parts.iter().for_each(|part| _ = part.read_on(stream, Phase::After));
             queued
         })
@@ -108,7 +108,7 @@ impl StreamProducer {
     }
 
     #[inline]
-    fn check_both(&self) -> Result<()> {
+    pub(super) fn check_both(&self) -> Result<()> {
         self.check()?;
         self.end.device.core().check_peer()
     }

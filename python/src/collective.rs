@@ -1,0 +1,135 @@
+//! From a collective's Python arguments to its spans.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use warpring::bindings::{Collective, ElementType, Kind, Part, Span};
+use warpring::{DType, Op, RawStream};
+
+use crate::arguments::whole_number;
+use crate::errors::{Outcome, invalid};
+use crate::values::{Access, Array, Class, Streams, type_name};
+
+/// The collective's name, its operation, the scale of a sum, and the root.
+pub type Call<'py> = (PyBackedStr, PyBackedStr, Option<f64>, Bound<'py, PyAny>);
+/// Arrays or `None`s, and perhaps the counts of elements into which the only one is cut.
+pub type Side<'py> = (Vec<Bound<'py, PyAny>>, Option<Vec<Bound<'py, PyAny>>>);
+
+/// A call's arrays, made ready for it.
+pub struct Operands<'py> {
+    arrays: Vec<Array<'py>>,
+    inputs: Vec<Span>,
+    outputs: Vec<Span>,
+}
+
+impl<'py> Operands<'py> {
+    #[inline]
+    pub fn in_place(value: &Bound<'py, PyAny>, is_written: bool, streams: &Streams) -> Outcome<Self> {
+        let array = operand(value, if is_written { Access::Update } else { Access::Read }, streams)?;
+        let spans = vec![span_of(&array)];
+        Ok(Self { arrays: vec![array], inputs: spans.clone(), outputs: spans })
+    }
+
+    pub fn new(outputs: Side<'py>, inputs: Side<'py>, streams: &Streams) -> Outcome<Self> {
+        let mut operands = Self { arrays: Vec::new(), inputs: Vec::new(), outputs: Vec::new() };
+        operands.outputs = operands.add(outputs, Access::Write, streams)?;
+        operands.inputs = operands.add(inputs, Access::Read, streams)?;
+        Ok(operands)
+    }
+
+    fn add(&mut self, (values, counts): Side<'py>, access: Access, streams: &Streams) -> Outcome<Vec<Span>> {
+        let (mut spans, mut held) = (Vec::with_capacity(values.len()), 0);
+        for value in values {
+            let array = (!value.is_none()).then(|| operand(&value, access, streams)).transpose()?;
+            spans.push(array.as_ref().map_or(Span::default(), span_of));
+            held = array.as_ref().map_or(0, |array| array.leaf().shape.iter().product());
+            self.arrays.extend(array);
+        }
+        let (Some(counts), &[whole]) = (counts, &*spans) else { return Ok(spans) };
+        let counts =
+            counts.iter().map(|count| Ok(whole_number("a count", count)? as usize)).collect::<PyResult<Vec<_>>>()?;
+        if counts.iter().try_fold(0usize, |total, &count| total.checked_add(count)) != Some(held) {
+            return Err(invalid(format!("the counts {counts:?} do not add up to the array's {held} elements")));
+        }
+        let lengths: Vec<_> = counts.iter().map(|count| count * (whole.len / held.max(1))).collect();
+        Ok(whole.split(&lengths, lengths.len(), DType::U8)?)
+    }
+
+    /// Gives `work` the collective and its stream, and keeps the arrays until it has run.
+    #[inline]
+    pub fn run(&self, call: Call, streams: &Streams, work: impl FnOnce(&Collective, &RawStream) -> Outcome) -> Outcome {
+        let (name, op, scale, root) = call;
+        let kind = Kind::ALL
+            .iter()
+            .find(|(_, known)| *known == &*name)
+            .ok_or_else(|| invalid(format!("{name} is no collective")))?
+            .0;
+        let (dtype, op, py) = (self.dtype(kind)?, op_of(&op, scale)?, root.py());
+        let root = whole_number("root", &root)? as usize;
+        let collective = Collective { kind, dtype, op, root, inputs: &self.inputs, outputs: &self.outputs };
+        streams.run(py, &self.arrays, |stream| work(&collective, stream))
+    }
+
+    /// An empty array's type does not count, since a rank with nothing to move may not know it.
+    #[inline]
+    fn dtype(&self, kind: Kind) -> PyResult<DType> {
+        let mut used = self.arrays.iter().map(Array::leaf).filter(|leaf| leaf.len > 0).map(|leaf| &leaf.element);
+        let element =
+            used.next().or(self.arrays.first().map(|array| &array.leaf().element)).unwrap_or(&ElementType::Bytes);
+        let name = |element: &ElementType| element.name().unwrap_or("plain bytes").to_owned();
+        match (used.find(|other| *other != element), element) {
+            (Some(other), _) => {
+                let found = format!("{} and {}", name(element), name(other));
+                Err(PyTypeError::new_err(format!("a collective's arrays must have one dtype, and these have {found}")))
+            }
+            (None, ElementType::Known(dtype)) => Ok(*dtype),
+            (None, _) if kind.reduces() => Err(PyTypeError::new_err(format!("cannot reduce {}", name(element)))),
+            (None, _) => Ok(DType::U8),
+        }
+    }
+}
+
+#[inline]
+fn operand<'py>(value: &Bound<'py, PyAny>, access: Access, streams: &Streams) -> Outcome<Array<'py>> {
+    let class = Class::of(value)?;
+    if !class.is_array() {
+        return Err(PyTypeError::new_err(format!(
+            "a collective takes an array or a tensor, not a {}",
+            type_name(value)
+        ))
+        .into());
+    }
+    let array = Array::prepared(value, class, access, streams)?;
+    match (streams.gpu(), array.part()) {
+        (Some(gpu), Part::Host { .. }) => Err(invalid(format!(
+            "this group is on cuda:{}, and the {} is in host memory",
+            gpu.ordinal(),
+            type_name(value)
+        ))),
+        _ => Ok(array),
+    }
+}
+
+fn span_of(array: &Array) -> Span {
+    match array.part() {
+        Part::Host { address, len } => Span { address: address as u64, len },
+        Part::Device { address, len } => Span { address, len },
+        Part::Gap(_) => Span::default(),
+    }
+}
+
+fn op_of(name: &str, scale: Option<f64>) -> Outcome<Op> {
+    Ok(match (name, scale) {
+        ("sum", Some(factor)) => Op::PreMulSum(factor),
+        (_, Some(_)) => return Err(invalid(format!("only a sum takes a scale, and this is '{name}'"))),
+        ("sum", _) => Op::Sum,
+        ("avg", _) => Op::Average,
+        ("product", _) => Op::Product,
+        ("min", _) => Op::Min,
+        ("max", _) => Op::Max,
+        ("and", _) => Op::And,
+        ("or", _) => Op::Or,
+        ("xor", _) => Op::Xor,
+        _ => return Err(invalid(format!("op must be sum, avg, product, min, max, and, or or xor, not '{name}'"))),
+    })
+}

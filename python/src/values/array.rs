@@ -1,0 +1,167 @@
+//! An array as an argument of one call. One that a kernel or a copy cannot use as it lies gets a dense stand-in.
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use warpring::bindings::{Leaf, Part};
+
+use super::read::{Export, Placement, read};
+use super::{Class, Streams, helper, type_name};
+use crate::errors::invalid;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// Read, and then written.
+    Update,
+    /// Written, and made for this call on its framework's current stream.
+    New,
+}
+
+pub struct Array<'py> {
+    pub value: Bound<'py, PyAny>,
+    pub class: Class,
+    pub access: Access,
+    pub(super) placement: Placement,
+    pub(super) export: Export<'py>,
+    pub(super) stand_in: Option<Box<Self>>,
+}
+
+impl<'py> Array<'py> {
+    /// Only looks at it. `prepare` must come before it is used.
+    #[inline]
+    pub fn read(value: &Bound<'py, PyAny>, class: Class, access: Access, streams: &Streams) -> PyResult<Self> {
+        let (placement, export) = read(value, class, streams)?;
+        Ok(Self { value: value.clone(), class, access, placement, export, stand_in: None })
+    }
+
+    #[inline]
+    pub fn prepared(value: &Bound<'py, PyAny>, class: Class, access: Access, streams: &Streams) -> PyResult<Self> {
+        let mut array = Self::read(value, class, access, streams)?;
+        array.prepare(streams).map(|()| array)
+    }
+
+    #[inline]
+    pub fn prepare(&mut self, streams: &Streams) -> PyResult<()> {
+        let Placement { gpu, strides, pending, is_read_only, .. } = &self.placement;
+        if *is_read_only && self.is_callers_target() {
+            return Err(invalid(format!("cannot receive into a read-only {}", type_name(&self.value))).0);
+        }
+        let is_reachable = gpu.is_none_or(|gpu| gpu as i32 == streams.ordinal());
+        if is_reachable && strides.is_none() && *pending == [false; 2] {
+            Ok(())
+        } else {
+            self.make_stand_in(is_reachable, streams)
+        }
+    }
+
+    #[cold]
+    fn make_stand_in(&mut self, is_reachable: bool, streams: &Streams) -> PyResult<()> {
+        let (py, Placement { leaf, gpu, strides, .. }) = (self.value.py(), &self.placement);
+        if let Some(gpu) = gpu.filter(|_| !is_reachable && self.class != Class::Tensor) {
+            return Err(invalid(format!("the {} is on cuda:{gpu}; give its end that device", type_name(&self.value))).0);
+        }
+        let is_expanded = strides.iter().flatten().zip(&leaf.shape).any(|(&stride, &size)| stride == 0 && size > 1);
+        if is_expanded && self.is_callers_target() {
+            return Err(invalid("cannot receive into an expanded array, whose elements share memory").0);
+        }
+        let dense = match self.class {
+            Class::Tensor => helper!(py, "tensors", "stand_in").call1((
+                &self.value,
+                streams.ordinal(),
+                self.access != Access::Write,
+            ))?,
+            Class::NumPy | Class::CuPy => helper!(py, "arrays", "stand_in").call1((&self.value,))?,
+            Class::Buffer => helper!(py, "buffers", "stand_in").call1((&self.value,))?,
+            _ => {
+                let adopted = helper!(py, "dlpack", "adopt").call1((&self.value, gpu.is_some()))?;
+                *self = Self::prepared(&adopted, Class::of(&adopted)?, self.access, streams)?;
+                return Ok(());
+            }
+        };
+        let dense = Self::read(&dense, Class::of(&dense)?, Access::New, streams)?;
+        if dense.placement.strides.is_some() || dense.leaf().len != leaf.len {
+            return Err(invalid(format!("the {} changed while it was being read", type_name(&self.value))).0);
+        }
+        self.stand_in = Some(dense.into());
+        Ok(())
+    }
+
+    pub fn leaf(&self) -> &Leaf {
+        &self.placement.leaf
+    }
+
+    /// The dense memory that the call uses.
+    #[inline]
+    pub fn part(&self) -> Part {
+        let Placement { leaf, address, gpu, .. } = &self.stand_in.as_deref().unwrap_or(self).placement;
+        match gpu {
+            Some(_) => Part::Device { address: *address, len: leaf.len },
+            None => Part::Host { address: *address as usize, len: leaf.len },
+        }
+    }
+
+    pub(super) fn is_callers_target(&self) -> bool {
+        matches!(self.access, Access::Write | Access::Update)
+    }
+
+    /// Moves what the call wrote into a stand-in to the caller's own array.
+    pub(super) fn write_back(&self) -> PyResult<()> {
+        let (py, Some(dense)) = (self.value.py(), self.stand_in.as_ref().filter(|_| self.is_callers_target())) else {
+            return Ok(());
+        };
+        let write_back = match self.class {
+            Class::Tensor => helper!(py, "tensors", "write_back"),
+            Class::Buffer => {
+                self.scatter_into_buffer(dense);
+                return Ok(());
+            }
+            _ => helper!(py, "arrays", "write_back"),
+        };
+        write_back.call1((&self.value, &dense.value)).map(drop)
+    }
+
+    /// Python has no way to assign to a buffer of any format and strides.
+    fn scatter_into_buffer(&self, dense: &Self) {
+        let Export::Buffer(buffer) = &self.export else { return };
+        let (item_bytes, mut index) = (buffer.item_size(), vec![0; buffer.dimensions()]);
+        for item in 0..buffer.item_count() {
+            index.iter_mut().zip(buffer.shape()).rev().fold(item, |rest, (at, &size)| {
+                *at = rest % size;
+                rest / size
+            });
+            let from = (dense.placement.address as *const u8).wrapping_add(item * item_bytes);
+            // SAFETY: both are exported, the buffer is writable, and the stand-in has its length.
+            unsafe { from.copy_to_nonoverlapping(buffer.get_ptr(&index).cast(), item_bytes) };
+        }
+    }
+}
+
+/// Finds arrays that are the same elements of the same memory.
+#[derive(Default)]
+pub(super) struct Ties(HashMap<(u64, usize, usize), usize>);
+
+impl Ties {
+    pub fn with_capacity(arrays: usize) -> Self {
+        Self(HashMap::with_capacity_and_hasher(arrays, Default::default()))
+    }
+
+    /// The index in `earlier` of an array that `array` is tied to. Otherwise it expects `array` to be added next.
+    #[inline]
+    pub fn find(&mut self, earlier: &[Array], array: &Array) -> Option<usize> {
+        let Placement { leaf, address, .. } = &array.placement;
+        // Different arrays can share an address and a length, as a matrix and its transpose do.
+        for attempt in (0..).take_while(|_| leaf.len > 0) {
+            let index = self.0.entry((*address, leaf.len, attempt)).or_insert(earlier.len());
+            match earlier.get(*index) {
+                Some(known) if known.placement == array.placement => return Some(*index),
+                Some(_) => {}
+                None => {
+                    *index = earlier.len();
+                    break;
+                }
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,70 @@
+//! What a value is, by its exact type.
+
+use std::sync::Mutex;
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyType;
+
+use super::helper;
+use crate::guarded::lock;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Scalar,
+    List,
+    Tuple,
+    Mapping,
+    Tensor,
+    NumPy,
+    NumPyScalar,
+    CuPy,
+    Jax,
+    DLPack,
+    /// It has the buffer protocol, or cannot go at all.
+    Buffer,
+    /// An array that would lose its meaning.
+    Refused,
+}
+
+/// By the type's address. Each type is kept, so that no other can get that address.
+type Known = HashMap<usize, (Class, Py<PyType>)>;
+
+static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
+
+impl Class {
+    #[inline]
+    pub fn of(value: &Bound<PyAny>) -> PyResult<Self> {
+        let known = lock(&KNOWN).as_ref().and_then(|known| Some(known.get(&(value.get_type_ptr() as usize))?.0));
+        known.map_or_else(|| Self::find(value.get_type()), Ok)
+    }
+
+    #[cold]
+    fn find(cls: Bound<PyType>) -> PyResult<Self> {
+        let name: PyBackedStr = helper!(cls.py(), "frameworks", "classify").call1((&cls,))?.extract()?;
+        let class = match &*name {
+            "scalar" => Self::Scalar,
+            "list" => Self::List,
+            "tuple" => Self::Tuple,
+            "mapping" => Self::Mapping,
+            "torch" => Self::Tensor,
+            "numpy" => Self::NumPy,
+            "numpy scalar" => Self::NumPyScalar,
+            "cupy" => Self::CuPy,
+            "jax" => Self::Jax,
+            "dlpack" => Self::DLPack,
+            "buffer" => Self::Buffer,
+            _ => Self::Refused,
+        };
+        lock(&KNOWN)
+            .get_or_insert_default()
+            .entry(cls.as_ptr() as usize)
+            .or_insert_with(|| (class, cls.clone().unbind()));
+        Ok(class)
+    }
+
+    pub fn is_array(self) -> bool {
+        !matches!(self, Self::Scalar | Self::List | Self::Tuple | Self::Mapping)
+    }
+}

@@ -1,0 +1,82 @@
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::drive::{Drive, Driven, Slot, dynamic_end};
+use crate::memory::Part;
+use crate::message::Incoming;
+use crate::{Header, KernelConsumer, RawStream, Result, StreamConsumer};
+
+/// An end on the CPU ignores every `stream`.
+pub type Consumer = Driven<crate::Consumer, StreamConsumer, KernelConsumer>;
+
+dynamic_end!(Consumer);
+
+impl Consumer {
+    /// Whether a process of another user may have sent the next message.
+    pub fn has_foreign_peer(&self) -> bool {
+        self.core().memory().has_foreign_peer.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn peek(&mut self, stream: &RawStream, timeout: Duration) -> Result<Header> {
+        match self {
+            Self::Cpu(end) => end.peek(timeout),
+            other => other.stream()?.peek(stream, timeout),
+        }
+    }
+
+    /// What the message that `peek` has found holds. It stays in the ring.
+    #[inline]
+    pub fn describe(&mut self, stream: &RawStream, header: Header, timeout: Duration) -> Result<Incoming> {
+        let memory = self.core().attachment.memory.clone();
+        Incoming::read(header, memory.info.name(), memory.info.capacity_bytes(), |to| match &mut *self {
+            Self::Cpu(end) => end.peek_payload(to, timeout),
+            other => other.stream()?.peek_payload(stream, to, timeout),
+        })
+    }
+
+    /// On a stream it returns at once, unless it has host parts or the message `must_be_whole`.
+    ///
+    /// # Safety
+    /// Host parts must be writable during the call, and device parts as for a `RawBuffer`.
+    #[inline]
+    pub unsafe fn recv(
+        &mut self,
+        stream: &RawStream,
+        expected: &Header,
+        parts: &[Part],
+        must_be_whole: bool,
+        timeout: Duration,
+    ) -> Result<()> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Cpu(end) => unsafe { end.recv_parts(expected, parts, timeout) },
+            // SAFETY: the caller's promise.
+            other => unsafe { other.stream()?.recv_parts(stream, expected, parts, must_be_whole, timeout) },
+        }
+    }
+
+    /// The message that `peek` has found. On a stream nothing but `release` may follow. On the CPU, the ring must
+    /// be in host memory.
+    pub fn borrow(&mut self, stream: &RawStream, len: usize) -> Result<Slot> {
+        if let Self::Cpu(end) = self {
+            let lease = end.borrow(Duration::ZERO)?;
+            let part = Part::Host { address: lease.as_ptr() as usize, len: lease.len() };
+            return Ok(Slot { part, guard: end.core().memory().mapping.clone(), lease: Some(lease) });
+        }
+        let (address, guard) = self.stream()?.borrow_open(stream, len)?;
+        Ok(Slot { part: Part::Device { address, len }, guard, lease: None })
+    }
+
+    /// Gives back the slot that a stream has borrowed.
+    pub fn release(&mut self, stream: &RawStream) -> Result<()> {
+        self.stream()?.release_open(stream)
+    }
+
+    pub fn skip_to_newest(&mut self, stream: &RawStream) -> Result<u64> {
+        match self {
+            Self::Cpu(end) => end.skip_to_newest(),
+            other => other.stream()?.skip_to_newest(stream),
+        }
+    }
+}

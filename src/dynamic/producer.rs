@@ -1,0 +1,72 @@
+use std::time::Duration;
+
+use super::drive::{Drive, Driven, Slot, dynamic_end};
+use crate::memory::Part;
+use crate::message::Outgoing;
+use crate::{Header, KernelProducer, RawStream, Result, StreamProducer};
+
+/// An end on the CPU ignores every `stream`.
+pub type Producer = Driven<crate::Producer, StreamProducer, KernelProducer>;
+
+dynamic_end!(Producer);
+
+impl Producer {
+    pub fn consumers(&self) -> usize {
+        self.core().consumers()
+    }
+
+    pub fn wait_for_consumers(&mut self, count: usize, timeout: Duration) -> Result<()> {
+        self.core().wait_for_consumers(count, timeout)
+    }
+
+    /// # Safety
+    /// Host parts must be readable during the call, and device parts as for a `RawBuffer`.
+    #[inline]
+    pub unsafe fn send(&mut self, stream: &RawStream, message: &Outgoing, timeout: Duration) -> Result<()> {
+        message.check_fits(self.info())?;
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Cpu(end) => unsafe { end.send_parts(&message.header, &message.parts, timeout) },
+            // SAFETY: the caller's promise.
+            other => unsafe { other.stream()?.send_parts(stream, &message.header, &message.parts) },
+        }
+    }
+
+    /// Nothing but `publish` may follow, if anything is sent. On the CPU, the ring must be in host memory.
+    pub fn reserve(&mut self, stream: &RawStream, header: &Header, timeout: Duration) -> Result<Slot> {
+        let len = header.len();
+        if let Self::Cpu(end) = self {
+            let part = Part::Host { address: end.reserve(*header, timeout)?.as_mut_ptr() as usize, len };
+            return Ok(Slot { part, guard: end.core().memory().mapping.clone(), lease: None });
+        }
+        let (address, guard) = self.stream()?.reserve_open(stream, header)?;
+        Ok(Slot { part: Part::Device { address, len }, guard, lease: None })
+    }
+
+    pub fn publish(&mut self, stream: &RawStream, header: &Header) -> Result<()> {
+        match self {
+            // The credit is still ours, so this is the same slot.
+            Self::Cpu(end) => end.reserve(*header, Duration::ZERO)?.publish(),
+            other => other.stream()?.publish_open(stream, header),
+        }
+    }
+
+    pub fn flush(&mut self, timeout: Duration) -> Result<()> {
+        match self {
+            Self::Cpu(end) => end.flush(timeout),
+            other => other.stream()?.flush(timeout),
+        }
+    }
+
+    pub fn close(self, timeout: Duration) -> Result<()> {
+        match self {
+            Self::Cpu(end) => end.close(timeout),
+            Self::Stream(end) => end.close(timeout),
+            Self::Kernel(end) => end.close(timeout),
+        }
+    }
+
+    pub fn abort(self) {
+        self.core().give_up();
+    }
+}

@@ -1,0 +1,143 @@
+//! A manifest in CBOR: the list of leaves, and then the root.
+
+use std::convert::Infallible;
+
+use minicbor::data::{Tag, Type};
+use minicbor::decode::Error;
+use minicbor::{Decoder, Encoder};
+
+use super::{ElementType, Kind, Leaf, MOST_DEPTH, Manifest, Node, Object};
+use crate::DType;
+
+// Tags that take one byte, and that CBOR leaves unassigned. A byte string is text.
+const LEAF: u64 = 6;
+const TUPLE: u64 = 7;
+const ORDERED: u64 = 8;
+const OBJECT: u64 = 9;
+const BIG_INT: u64 = 10;
+
+type Written = Result<(), minicbor::encode::Error<Infallible>>;
+
+/// Appends to `start`.
+pub(super) fn encode(manifest: &Manifest, start: Vec<u8>) -> Vec<u8> {
+    let mut encoder = Encoder::new(start);
+    write_manifest(&mut encoder, manifest).expect("a `Vec` takes any bytes");
+    encoder.into_writer()
+}
+
+fn write_manifest(to: &mut Encoder<Vec<u8>>, manifest: &Manifest) -> Written {
+    to.array(manifest.leaves.len() as u64)?;
+    for Leaf { kind, element, shape, len } in &manifest.leaves {
+        to.u8(*kind as u8)?;
+        match element {
+            ElementType::Bytes => to.null()?.encode(len)?,
+            ElementType::Known(dtype) => to.u8(*dtype as u8)?.encode(shape)?,
+            ElementType::Named(name) => to.str(name)?.encode(shape)?.encode(len)?,
+        };
+    }
+    write_node(to, &manifest.root)
+}
+
+fn write_node(to: &mut Encoder<Vec<u8>>, node: &Node) -> Written {
+    match node {
+        Node::None => to.null()?.ok(),
+        Node::Bool(value) => to.bool(*value)?.ok(),
+        Node::Int(value) => to.i64(*value)?.ok(),
+        Node::BigInt(bytes) => to.tag(Tag::new(BIG_INT))?.bytes(bytes)?.ok(),
+        Node::Float(value) => to.f64(*value)?.ok(),
+        Node::Text(bytes) => to.bytes(bytes)?.ok(),
+        Node::Leaf(index) => to.tag(Tag::new(LEAF))?.encode(index)?.ok(),
+        Node::List(items) | Node::Tuple(items) => {
+            if matches!(node, Node::Tuple(_)) {
+                to.tag(Tag::new(TUPLE))?;
+            }
+            to.array(items.len() as u64)?;
+            items.iter().try_for_each(|item| write_node(to, item))
+        }
+        Node::Map { pairs, is_ordered } => {
+            if *is_ordered {
+                to.tag(Tag::new(ORDERED))?;
+            }
+            to.map(pairs.len() as u64)?;
+            pairs.iter().try_for_each(|(key, value)| write_node(to, key).and_then(|()| write_node(to, value)))
+        }
+        Node::Object(object) => {
+            to.tag(Tag::new(OBJECT))?.array(3)?.str(&object.class)?;
+            write_node(to, &object.items).and_then(|()| write_node(to, &object.attributes))
+        }
+    }
+}
+
+/// Every leaf index in the result is in range, and nothing nests deeper than `MOST_DEPTH`.
+pub(super) fn decode(bytes: &[u8]) -> Result<Manifest, Error> {
+    let mut from = Decoder::new(bytes);
+    let leaves: Vec<_> = (0..counted(from.array())?).map(|_| read_leaf(&mut from)).collect::<Result<_, _>>()?;
+    Ok(Manifest { root: NodeReader { from, leaves: leaves.len() }.read(0)?, leaves })
+}
+
+fn counted(count: Result<Option<u64>, Error>) -> Result<u64, Error> {
+    count?.ok_or_else(|| Error::message("a container with no length"))
+}
+
+fn read_leaf(from: &mut Decoder) -> Result<Leaf, Error> {
+    let kind = Kind::from_code(from.u8()?);
+    Ok(match from.datatype()? {
+        Type::Null => from.null().and_then(|()| from.decode()).map(|len| Leaf::bytes(kind, len))?,
+        Type::String => {
+            Leaf { kind, element: ElementType::Named(from.decode()?), shape: from.decode()?, len: from.decode()? }
+        }
+        _ => {
+            let dtype = DType::from_code(from.u8()?).ok_or_else(|| Error::message("an unknown element type"))?;
+            Leaf::array(kind, dtype, from.decode()?)
+        }
+    })
+}
+
+struct NodeReader<'a> {
+    from: Decoder<'a>,
+    leaves: usize,
+}
+
+impl NodeReader<'_> {
+    fn read(&mut self, depth: usize) -> Result<Node, Error> {
+        if depth > MOST_DEPTH {
+            return Err(Error::message("containers nested too deeply"));
+        }
+        Ok(match self.from.datatype()? {
+            Type::Null => self.from.null().map(|()| Node::None)?,
+            Type::Bool => Node::Bool(self.from.bool()?),
+            Type::F64 => Node::Float(self.from.f64()?),
+            Type::Bytes => Node::Text(self.from.bytes()?.into()),
+            Type::Array => Node::List(self.items(depth)?),
+            Type::Map => self.map(depth, false)?,
+            Type::Tag => match self.from.tag()?.as_u64() {
+                LEAF => match self.from.decode()? {
+                    index if index < self.leaves => Node::Leaf(index),
+                    _ => return Err(Error::message("an array that the message does not have")),
+                },
+                TUPLE => Node::Tuple(self.items(depth)?),
+                ORDERED => self.map(depth, true)?,
+                BIG_INT => Node::BigInt(self.from.bytes()?.into()),
+                OBJECT if self.from.array()? == Some(3) => {
+                    let class = self.from.decode()?;
+                    Node::Object(Box::new(Object {
+                        class,
+                        items: self.read(depth + 1)?,
+                        attributes: self.read(depth + 1)?,
+                    }))
+                }
+                _ => return Err(Error::message("an unknown tag")),
+            },
+            _ => Node::Int(self.from.i64()?),
+        })
+    }
+
+    fn items(&mut self, depth: usize) -> Result<Vec<Node>, Error> {
+        (0..counted(self.from.array())?).map(|_| self.read(depth + 1)).collect()
+    }
+
+    fn map(&mut self, depth: usize, is_ordered: bool) -> Result<Node, Error> {
+        let pairs = (0..counted(self.from.map())?).map(|_| Ok((self.read(depth + 1)?, self.read(depth + 1)?)));
+        Ok(Node::Map { pairs: pairs.collect::<Result<_, Error>>()?, is_ordered })
+    }
+}

@@ -1,0 +1,191 @@
+//! Values of many parts for Rust programs.
+
+use std::time::Duration;
+
+use super::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Outgoing};
+use crate::memory::Part;
+use crate::stream::sealed::Phase;
+use crate::{
+    AsStream, Consumer, Error, Header, Message, Producer, Result, Source, StreamConsumer, StreamProducer, Target,
+};
+
+/// The structure of a message that holds several arrays. Python sends and receives the same as dicts, lists and tuples.
+///
+/// The arrays themselves go in a list beside it, and [`Array`](Self::Array) gives a place in that list.
+///
+/// ```
+/// # use warpring::{Consumer, DType, Header, Producer, RingSpec, Value};
+/// # let timeout = std::time::Duration::from_secs(5);
+/// # let mut tx = Producer::create("records", RingSpec::new())?;
+/// # let mut rx = Consumer::open("records", timeout)?;
+/// let record = Value::Map(vec![
+///     (Value::Text("step".into()), Value::Int(7)),
+///     (Value::Text("mask".into()), Value::Array(0)),
+/// ]);
+/// tx.send_value(&record, &[(Header::tensor(DType::Bool, &[2])?, &[1, 0])], timeout)?;
+///
+/// let (value, arrays) = rx.recv_value(timeout)?;
+/// assert_eq!((value, &*arrays[0]), (record, &[1, 0][..]));
+/// # Ok::<(), warpring::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names are the usual ones")]
+pub enum Value {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(String),
+    /// An index into the message's arrays. Tied arrays share one, and travel once.
+    Array(usize),
+    List(Vec<Value>),
+    Tuple(Vec<Value>),
+    /// Keys and their values, in order.
+    Map(Vec<(Value, Value)>),
+}
+
+impl Value {
+    fn to_node(&self, arrays: usize, depth: usize) -> Result<Node> {
+        if depth > MOST_DEPTH {
+            return Err(Error::Limit { what: "the depth of a value", found: depth as u64, limit: MOST_DEPTH as u64 });
+        }
+        let inner = |value: &Self| value.to_node(arrays, depth + 1);
+        Ok(match self {
+            Self::None => Node::None,
+            Self::Bool(value) => Node::Bool(*value),
+            Self::Int(value) => Node::Int(*value),
+            Self::Float(value) => Node::Float(*value),
+            Self::Text(text) => Node::Text(text.clone().into()),
+            Self::Array(index) if *index < arrays => Node::Leaf(*index),
+            Self::Array(index) => {
+                return Err(Error::invalid(format!("the value names array {index}, and has {arrays}")));
+            }
+            Self::List(items) => Node::List(items.iter().map(inner).collect::<Result<_>>()?),
+            Self::Tuple(items) => Node::Tuple(items.iter().map(inner).collect::<Result<_>>()?),
+            Self::Map(pairs) => {
+                let pairs = pairs.iter().map(|(key, value)| Ok((inner(key)?, inner(value)?)));
+                Node::Map { pairs: pairs.collect::<Result<_>>()?, is_ordered: false }
+            }
+        })
+    }
+
+    fn from_node(node: &Node) -> Result<Self> {
+        let all = |items: &[Node]| items.iter().map(Self::from_node).collect::<Result<_>>();
+        Ok(match node {
+            Node::None => Self::None,
+            Node::Bool(value) => Self::Bool(*value),
+            Node::Int(value) => Self::Int(*value),
+            Node::BigInt(_) => return Err(beyond_rust("an integer of more than 64 bits")),
+            Node::Float(value) => Self::Float(*value),
+            Node::Text(bytes) => {
+                Self::Text(str::from_utf8(bytes).map_err(|_| beyond_rust("text that is not UTF-8"))?.into())
+            }
+            Node::Leaf(index) => Self::Array(*index),
+            Node::List(items) => Self::List(all(items)?),
+            Node::Tuple(items) => Self::Tuple(all(items)?),
+            Node::Map { pairs, .. } => {
+                let pairs = pairs.iter().map(|(key, value)| Ok((Self::from_node(key)?, Self::from_node(value)?)));
+                Self::Map(pairs.collect::<Result<_>>()?)
+            }
+            Node::Object(object) => Self::from_node(&object.items)?,
+        })
+    }
+
+    fn pack<'a>(&self, arrays: impl Iterator<Item = (&'a Header, Part)>) -> Result<Outgoing> {
+        let check = |(header, part): (&Header, Part)| {
+            header.check_parts([part.len()].into_iter()).map(|()| (Leaf::of(header), part))
+        };
+        let (leaves, parts): (Vec<_>, _) = arrays.map(check).collect::<Result<_>>()?;
+        Outgoing::new(&Manifest { root: self.to_node(leaves.len(), 0)?, leaves }, parts, None)
+    }
+
+    fn unpack(incoming: &Incoming) -> Result<(Self, Vec<Header>)> {
+        let header = |leaf: &Leaf| leaf.header(None).ok_or_else(|| beyond_rust(&format!("an array of {leaf}")));
+        let headers = incoming.manifest.leaves.iter().map(header).collect::<Result<_>>()?;
+        Ok((Self::from_node(&incoming.manifest.root)?, headers))
+    }
+}
+
+fn beyond_rust(what: &str) -> Error {
+    Error::invalid(format!("the message holds {what}, which a `Value` cannot; it is still in the ring"))
+}
+
+impl Producer {
+    /// Sends `value` and its arrays as one message. All but the arrays must fit the ring.
+    pub fn send_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<()> {
+        let part = |bytes: &[u8]| Part::Host { address: bytes.as_ptr() as usize, len: bytes.len() };
+        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, part(bytes))))?;
+        message.check_fits(self.info())?;
+        // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
+        unsafe { self.send_parts(&message.header, &message.parts, timeout) }
+    }
+}
+
+impl Consumer {
+    /// Receives a value and its arrays. A message of one array is `Value::Array(0)`.
+    pub fn recv_value(&mut self, timeout: Duration) -> Result<(Value, Vec<Message>)> {
+        let (header, ring) = (self.peek(timeout)?, self.info().clone());
+        let incoming = Incoming::read(header, ring.name(), ring.capacity_bytes(), |to| self.peek_payload(to, timeout))?;
+        let (value, headers) = Value::unpack(&incoming)?;
+        let mut arrays = headers.into_iter().map(Message::blank).collect::<Result<Vec<_>>>()?;
+        let parts =
+            arrays.iter_mut().map(|array| Part::Host { address: array.as_mut_ptr() as usize, len: array.len() });
+        // SAFETY: the parts are the new arrays.
+        unsafe { self.recv_parts(&header, &incoming.parts(parts), timeout) }.map(|()| (value, arrays))
+    }
+}
+
+impl StreamProducer {
+    /// Sends `value` and its arrays as one message, in one launch. All but the arrays must fit the ring.
+    ///
+    /// It cannot be captured, and it waits on the CPU when it is more than 128 calls ahead of the GPU.
+    pub fn send_value(
+        &mut self,
+        stream: &impl AsStream,
+        value: &Value,
+        arrays: &[(Header, &dyn Source)],
+    ) -> Result<()> {
+        self.check_buffers(stream, arrays.iter().map(|(_, array)| array.context()))?;
+        let part =
+            |array: &dyn Source| Part::Device { address: array.read_on(stream, Phase::Before), len: array.bytes() };
+        let message = value.pack(arrays.iter().map(|(header, array)| (header, part(*array))))?;
+        message.check_fits(self.info())?;
+        // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
+        let queued = unsafe { self.send_parts(stream, &message.header, &message.parts) };
+        arrays.iter().for_each(|(_, array)| _ = array.read_on(stream, Phase::After));
+        queued
+    }
+}
+
+impl StreamConsumer {
+    /// Waits on the CPU for a value, asks `allocate` for a buffer for each of its arrays, and fills those in one
+    /// launch. The arrays are for work on `stream`. If `allocate` fails, the message stays in the ring.
+    pub fn recv_value<T: Target, E: From<Error>>(
+        &mut self,
+        stream: &impl AsStream,
+        timeout: Duration,
+        mut allocate: impl FnMut(&Header) -> Result<T, E>,
+    ) -> Result<(Value, Vec<(Header, T)>), E> {
+        let (header, ring) = (self.peek(stream, timeout)?, self.info().clone());
+        let incoming =
+            Incoming::read(header, ring.name(), ring.capacity_bytes(), |to| self.peek_payload(stream, to, timeout))?;
+        let (value, headers) = Value::unpack(&incoming)?;
+        let room = |header: Header| {
+            let array = allocate(&header)?;
+            header.check_parts([array.bytes()].into_iter())?;
+            Ok((header, array))
+        };
+        let mut arrays = headers.into_iter().map(room).collect::<Result<Vec<_>, E>>()?;
+        self.check_buffers(stream, arrays.iter().map(|(_, array)| array.context()))?;
+        let part = |(_, array): &mut (_, T)| Part::Device {
+            address: array.write_on(stream, Phase::Before),
+            len: array.bytes(),
+        };
+        let parts = incoming.parts(arrays.iter_mut().map(part));
+        // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
+        let queued = unsafe { self.recv_parts(stream, &header, &parts, true, timeout) };
+        arrays.iter_mut().for_each(|(_, array)| _ = array.write_on(stream, Phase::After));
+        Ok(queued.map(|()| (value, arrays))?)
+    }
+}

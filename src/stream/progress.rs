@@ -1,0 +1,65 @@
+//! For a caller with no CUDA of its own, whose arrays belong to several frameworks and their streams.
+
+use super::RawStream;
+use super::sealed::Stream;
+use crate::cuda::{Event, StreamHandle, call};
+use crate::memory::Part;
+use crate::{Gpu, Result, wait};
+
+fn handle_of(stream: &RawStream) -> StreamHandle {
+    StreamHandle(stream.handle().cast())
+}
+
+/// A point in a stream's work.
+pub struct Progress(Gpu, Event);
+
+impl Progress {
+    /// The point after the work queued so far, or `None` if that work is being captured.
+    pub fn mark(gpu: Gpu, stream: &RawStream) -> Result<Option<Self>> {
+        let _entered = gpu.enter_aside()?;
+        if handle_of(stream).is_capturing()? {
+            return Ok(None);
+        }
+        let event = Event::new(gpu)?;
+        event.record(handle_of(stream)).map(|()| Some(Self(gpu, event)))
+    }
+
+    /// A stream that has failed runs nothing any more, so that counts too.
+    pub fn has_passed(&self) -> bool {
+        self.0.enter_aside().and_then(|_entered| self.1.has_passed()).unwrap_or(true)
+    }
+}
+
+/// Puts `later`'s next work behind `earlier`'s work so far. An event cannot cross the edge of a capture.
+pub fn chain_streams(gpu: Gpu, earlier: &RawStream, later: &RawStream) -> Result<()> {
+    let (_entered, earlier, later) = (gpu.enter()?, handle_of(earlier), handle_of(later));
+    if earlier.is_capturing()? || later.is_capturing()? { Ok(()) } else { Event::new(gpu)?.chain(earlier, later) }
+}
+
+/// Copies a part to another of its length, in `stream`'s order. It waits for the stream unless both are on the GPU.
+///
+/// # Safety
+/// Both must be valid until the copy has run, and device parts need a `gpu`.
+pub unsafe fn copy_part(gpu: Option<Gpu>, stream: &RawStream, from: Part, to: Part) -> Result<()> {
+    let address = |part| match part {
+        Part::Host { address, .. } => (address as u64, false),
+        Part::Device { address, .. } => (address, true),
+        Part::Gap(_) => (0, false),
+    };
+    let ((source, is_from_gpu), (target, is_to_gpu), len) = (address(from), address(to), from.len().min(to.len()));
+    if source == 0 || target == 0 || len == 0 {
+        return Ok(());
+    }
+    let Some(gpu) = gpu.filter(|_| is_from_gpu || is_to_gpu) else {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy(source as *const u8, target as *mut u8, len) };
+        return Ok(());
+    };
+    let (_entered, stream, stays_on_gpu) = (gpu.enter()?, handle_of(stream), is_from_gpu && is_to_gpu);
+    if !stays_on_gpu {
+        wait::for_gpu(|| stream.is_done())?;
+    }
+    // SAFETY: the caller's promise. The driver tells host addresses from the GPU's.
+    unsafe { call!(cuMemcpyAsync(target, source, len, stream.0)) }?;
+    if stays_on_gpu { Ok(()) } else { stream.synchronize() }
+}
