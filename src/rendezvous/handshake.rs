@@ -82,7 +82,7 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
     Refused(Refusal),
     /// The ring on which the client receives.
     Connect(O),
-    /// The ring on which the server receives, the socket that watches it, and the listener's wake_fd.
+    /// The ring on which the server receives, the socket that watches it, and the listener's `WakeFd`.
     Accept(O, F, F),
     /// A ring left in a mailbox for its consumer, the socket that watches it, and its number there.
     Post(O, F, u64),
