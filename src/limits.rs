@@ -1,4 +1,4 @@
-//! Every limit in one place. `docs/rings.md` lists them.
+//! The limits on rings, messages and groups. `docs/rings.md` lists them.
 
 use crate::{Error, Result};
 

@@ -95,6 +95,7 @@ impl Receiver {
         let (py, arrays, parts) = (array.value.py(), std::slice::from_ref(&*array), [array.part()]);
         let header = array.leaf().header(tag).expect("a lone array has a header");
         let must_begin = matches!(parts[0], Part::Host { len, .. } if len > self.facts.slots * self.facts.slot_bytes);
+        mark_overwritten(py, arrays)?;
         self.streams.run(py, arrays, |stream| {
             self.state.run(py, timeout.on_cpu(), |state| {
                 if must_begin {
@@ -105,8 +106,7 @@ impl Receiver {
                 // SAFETY: as above, and `Streams::run` keeps one on a GPU in stream order.
                 Ok(unsafe { state.unborrowed(timeout)?.recv(stream, &header, &parts, false, timeout.on_cpu()) }?)
             })
-        })?;
-        Ok(mark_overwritten(py, arrays)?)
+        })
     }
 
     /// The next message, its slot, and whether its sender may name classes.

@@ -175,6 +175,9 @@ def test_only_the_same_elements_are_tied_and_a_tied_target_takes_the_last_value(
     tx.send([torch.ones(2, 2), torch.full((2, 2), 2.0)])
     rx.recv_into([square, square])
     assert square.eq(2).all()
+    tx.send([ones := torch.ones(2, 2), torch.zeros(2, 2), ones])
+    rx.recv_into([torch.empty(2, 2), square, square])
+    assert square.eq(1).all()
 
 
 def test_thousands_of_views_of_odd_lengths_go_as_one_message(ring, device):

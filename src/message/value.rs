@@ -137,9 +137,9 @@ impl Consumer {
 }
 
 impl StreamProducer {
-    /// Sends `value` and its arrays as one message, in one launch. All but the arrays must fit the ring.
+    /// Sends `value` and its arrays as one message. All but the arrays must fit the ring.
     ///
-    /// It cannot be captured, and it waits on the CPU when it is more than 128 calls ahead of the GPU.
+    /// A container cannot be captured. The call waits on the CPU when it is more than 128 calls ahead of the GPU.
     pub fn send_value(
         &mut self,
         stream: &impl AsStream,

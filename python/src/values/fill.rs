@@ -240,7 +240,7 @@ impl<'py> Filling<'_, 'py> {
         }
         match self.ties.find(&self.arrays, &array) {
             // As in `load_state_dict`, the last of several values for one tensor wins.
-            Some(tied) => self.sources[tied] = self.sources[tied].max(index),
+            Some(tied) => self.sources[tied] = index,
             None => {
                 array.prepare(self.streams)?;
                 self.arrays.push(array);
