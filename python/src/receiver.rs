@@ -5,10 +5,10 @@ use warpring::bindings::{Consumer, Incoming, Leaf, LeafKind, Part};
 use warpring::{Header, RawStream};
 
 use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
-use crate::errors::{Error, Mismatch, Outcome};
+use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::slot::Slot;
-use crate::values::{Array, Streams, Target, blank, build, finished, mark_overwritten};
+use crate::values::{Array, Forecast, Streams, Target, build, finished, mark_overwritten};
 
 /// What a message that cannot be put back gets for its rest, however short the caller's timeout.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -45,7 +45,7 @@ impl State {
         Ok((self.end.describe(stream, header, timeout.on_cpu())?, !self.end.has_foreign_peer()))
     }
 
-    /// Takes all of a message whose start has arrived.
+    /// Takes a message whose start has arrived. On a GPU, `await_whole` must follow.
     ///
     /// # Safety
     /// As for `Consumer::recv`.
@@ -55,14 +55,22 @@ impl State {
         let can_be_put_back = header.len() <= ring.slots() * ring.slot_bytes() && matches!(self.end, Consumer::Cpu(_));
         let timeout = if can_be_put_back { timeout } else { timeout.at_least(LEAST_PATIENCE) };
         // SAFETY: the caller's promise.
-        match unsafe { self.unborrowed(timeout)?.recv(stream, header, parts, true, timeout.on_cpu()) } {
-            Err(error @ warpring::Error::TimedOut { .. }) if !can_be_put_back => {
-                Err(Error::new_err(format!("the producer stopped inside a message, so this end is over: {error}"))
-                    .into())
-            }
-            taken => Ok(taken?),
-        }
+        let taken = unsafe { self.unborrowed(timeout)?.recv(stream, header, parts, timeout.on_cpu()) };
+        taken.map_err(|error| if can_be_put_back { error.into() } else { cut_short(error) })
     }
+
+    #[inline]
+    fn await_whole(&mut self, header: &Header) -> Outcome {
+        self.end.await_whole(header).map_err(cut_short)
+    }
+}
+
+/// A timeout elsewhere means that the call may be made again.
+fn cut_short(error: warpring::Error) -> Failure {
+    if !matches!(error, warpring::Error::TimedOut { .. }) {
+        return error.into();
+    }
+    Error::new_err(format!("the producer stopped inside a message, so this end is over: {error}")).into()
 }
 
 #[pyclass(frozen, module = "warpring._native")]
@@ -70,6 +78,7 @@ pub struct Receiver {
     #[pyo3(get)]
     pub facts: Facts,
     state: Guarded<State>,
+    forecast: Forecast,
     /// Dropped after the end, which may still use one of its streams.
     streams: Streams,
 }
@@ -79,7 +88,7 @@ impl Receiver {
         let gpu = place.gpu_for(end.info())?;
         let facts = Facts::new(end.info(), gpu);
         let state = Guarded::new(State { end: Consumer::new(end, drive_on(gpu))?, borrowed_on: None });
-        Ok(Self { facts, state, streams: Streams::new(gpu) })
+        Ok(Self { facts, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
     }
 
     /// A receive is a look and then a take, and no other thread may come between them.
@@ -104,7 +113,7 @@ impl Receiver {
                     return unsafe { state.take(stream, &header, &parts, timeout) };
                 }
                 // SAFETY: as above, and `Streams::run` keeps one on a GPU in stream order.
-                Ok(unsafe { state.unborrowed(timeout)?.recv(stream, &header, &parts, false, timeout.on_cpu()) }?)
+                Ok(unsafe { state.unborrowed(timeout)?.recv(stream, &header, &parts, timeout.on_cpu()) }?)
             })
         })
     }
@@ -150,18 +159,21 @@ impl Receiver {
 
     pub fn recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
         let (turn, stream) = self.turn(py, timeout)?;
+        let room = self.forecast.make_room(py, &self.streams)?;
         let (incoming, is_trusted) = turn.run(|state| {
             if newest {
                 state.unborrowed(timeout)?.skip_to_newest(&stream)?;
             }
             state.look(&stream, tag.0, timeout)
         })?;
-        let leaves = &incoming.manifest.leaves;
-        let arrays = leaves.iter().map(|leaf| blank(py, leaf, &self.streams)).collect::<PyResult<Vec<_>>>()?;
+        let (header, leaves) = (&incoming.header, &incoming.manifest.leaves);
+        let arrays = self.forecast.arrays_for(py, leaves, room, &self.streams)?;
         let parts = incoming.parts(arrays.iter().map(Array::part));
         self.streams.run(py, &arrays, |stream| {
             // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
-            turn.run(|state| unsafe { state.take(stream, &incoming.header, &parts, timeout) })
+            turn.run(|state| {
+                unsafe { state.take(stream, header, &parts, timeout) }.and_then(|()| state.await_whole(header))
+            })
         })?;
         drop(turn);
         let values = leaves.iter().zip(&arrays).map(|(leaf, array)| finished(leaf, &array.value));
@@ -180,14 +192,16 @@ impl Receiver {
         let filling = target.plan(&incoming, streams)?;
         let (targets, repeats) = filling.routes();
         let parts = incoming.parts(targets);
-        mark_overwritten(py, &filling.arrays)?;
         streams.run(py, &filling.arrays, |stream| {
-            turn.run(|state| {
+            let taken = turn.run(|state| {
                 // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
                 unsafe { state.take(stream, &incoming.header, &parts, timeout) }?;
                 // SAFETY: as above.
                 repeats.iter().try_for_each(|repeat| unsafe { repeat.run(streams, stream) })
-            })
+            });
+            // While the GPU copies. A receive that fails may have changed them too.
+            let marked = mark_overwritten(py, &filling.arrays);
+            taken.and_then(|()| turn.run(|state| state.await_whole(&incoming.header))).and(marked.map_err(Failure))
         })?;
         drop(turn);
         Ok(filling.finish()?)

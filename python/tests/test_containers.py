@@ -212,3 +212,16 @@ def test_a_container_that_holds_itself_is_refused_and_a_deep_one_goes(ring):
     assert rx.recv() == deep
     with pytest.raises(RecursionError):
         tx.send([deep])
+
+
+def test_a_form_that_repeats_and_then_changes_gets_fresh_arrays_of_the_right_form(ring, device):
+    tx, rx = ring(device)
+    forms = [((4,), torch.float32)] * 4 + [((4,), torch.int32)] * 3 + [((2, 2), torch.int32), ((4,), torch.float32)]
+    sent = [{"x": torch.full(shape, at, dtype=dtype, device=device)} for at, (shape, dtype) in enumerate(forms)]
+    got = []
+    for value in sent:
+        with pytest.raises(TimeoutError):
+            rx.recv(0)
+        tx.send(value)
+        got.append(rx.recv())
+    torch.testing.assert_close(got, sent)

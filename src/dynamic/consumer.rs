@@ -35,7 +35,7 @@ impl Consumer {
         })
     }
 
-    /// On a stream it returns at once, unless it has host parts or the message `must_be_whole`.
+    /// On a stream it returns at once, unless it has host parts.
     ///
     /// # Safety
     /// Host parts must be writable during the call, and device parts as for a `RawBuffer`.
@@ -45,15 +45,20 @@ impl Consumer {
         stream: &RawStream,
         expected: &Header,
         parts: &[Part],
-        must_be_whole: bool,
         timeout: Duration,
     ) -> Result<()> {
         match self {
             // SAFETY: the caller's promise.
             Self::Cpu(end) => unsafe { end.recv_parts(expected, parts, timeout) },
             // SAFETY: the caller's promise.
-            other => unsafe { other.stream()?.recv_parts(stream, expected, parts, must_be_whole, timeout) },
+            other => unsafe { other.stream()?.recv_parts(stream, expected, parts, timeout) },
         }
+    }
+
+    /// After `recv` of a message that `peek` had found, waits until none of it can fail to come.
+    #[inline]
+    pub fn await_whole(&mut self, header: &Header) -> Result<()> {
+        if let Self::Stream(end) = self { end.await_whole(header) } else { Ok(()) }
     }
 
     /// The message that `peek` has found. On a stream nothing but `release` may follow. On the CPU, the ring must

@@ -6,6 +6,7 @@ use minicbor::data::{Tag, Type};
 use minicbor::decode::Error;
 use minicbor::{Decoder, Encoder};
 
+use super::leaf::Shape;
 use super::{ElementType, Kind, Leaf, MOST_DEPTH, Manifest, Node, Object};
 use crate::DType;
 
@@ -31,8 +32,8 @@ fn write_manifest(to: &mut Encoder<Vec<u8>>, manifest: &Manifest) -> Written {
         to.u8(*kind as u8)?;
         match element {
             ElementType::Bytes => to.null()?.encode(len)?,
-            ElementType::Known(dtype) => to.u8(*dtype as u8)?.encode(shape)?,
-            ElementType::Named(name) => to.str(name)?.encode(shape)?.encode(len)?,
+            ElementType::Known(dtype) => to.u8(*dtype as u8)?.encode(&**shape)?,
+            ElementType::Named(name) => to.str(name)?.encode(&**shape)?.encode(len)?,
         };
     }
     write_node(to, &manifest.root)
@@ -79,16 +80,20 @@ fn counted(count: Result<Option<u64>, Error>) -> Result<u64, Error> {
     count?.ok_or_else(|| Error::message("a container with no length"))
 }
 
+fn read_shape(from: &mut Decoder) -> Result<Shape, Error> {
+    from.array_iter()?.collect()
+}
+
 fn read_leaf(from: &mut Decoder) -> Result<Leaf, Error> {
     let kind = Kind::from_code(from.u8()?);
     Ok(match from.datatype()? {
         Type::Null => from.null().and_then(|()| from.decode()).map(|len| Leaf::bytes(kind, len))?,
         Type::String => {
-            Leaf { kind, element: ElementType::Named(from.decode()?), shape: from.decode()?, len: from.decode()? }
+            Leaf { kind, element: ElementType::Named(from.decode()?), shape: read_shape(from)?, len: from.decode()? }
         }
         _ => {
             let dtype = DType::from_code(from.u8()?).ok_or_else(|| Error::message("an unknown element type"))?;
-            Leaf::array(kind, dtype, from.decode()?)
+            Leaf::array(kind, dtype, read_shape(from)?)
         }
     })
 }

@@ -103,22 +103,26 @@ fn long_name(dtype: DType) -> &'static str {
     }
 }
 
+/// A value may have thousands of leaves, so a usual shape takes no allocation.
+pub type Shape = smallvec::SmallVec<[usize; 4]>;
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Leaf {
     pub kind: Kind,
     pub element: ElementType,
     /// Plain bytes have one dimension, their length.
-    pub shape: Vec<usize>,
+    pub shape: Shape,
     pub len: usize,
 }
 
 impl Leaf {
     pub fn bytes(kind: Kind, len: usize) -> Self {
-        Self { kind, element: ElementType::Bytes, shape: vec![len], len }
+        Self { kind, element: ElementType::Bytes, shape: Shape::from_slice(&[len]), len }
     }
 
     /// A length past every limit stands for one that overflows.
-    pub fn array(kind: Kind, dtype: DType, shape: Vec<usize>) -> Self {
+    pub fn array(kind: Kind, dtype: DType, shape: impl IntoIterator<Item = usize>) -> Self {
+        let shape = Shape::from_iter(shape);
         let len = shape.iter().fold(dtype.size(), |len, &dim| dim.saturating_mul(len));
         Self { kind, element: ElementType::Known(dtype), shape, len }
     }
@@ -126,9 +130,8 @@ impl Leaf {
     pub fn of(header: &Header) -> Self {
         let kind = Kind::of(header);
         match (header.dtype(), header.shape()) {
-            (Some(dtype), shape) => {
-                Self::array(kind, dtype, shape.map_or_else(|| vec![header.len() / dtype.size()], Vec::from))
-            }
+            (Some(dtype), Some(shape)) => Self::array(kind, dtype, shape.iter().copied()),
+            (Some(dtype), None) => Self::array(kind, dtype, [header.len() / dtype.size()]),
             (None, _) => Self::bytes(kind, header.len()),
         }
     }

@@ -184,8 +184,8 @@ impl StreamConsumer {
         };
         let parts = incoming.parts(arrays.iter_mut().map(part));
         // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
-        let queued = unsafe { self.recv_parts(stream, &header, &parts, true, timeout) };
+        let queued = unsafe { self.recv_parts(stream, &header, &parts, timeout) };
         arrays.iter_mut().for_each(|(_, array)| _ = array.write_on(stream, Phase::After));
-        Ok(queued.map(|()| (value, arrays))?)
+        Ok(queued.and_then(|()| self.await_whole(&header)).map(|()| (value, arrays))?)
     }
 }

@@ -67,10 +67,10 @@ impl Inbox {
         // A `get` that was interrupted has left its parts behind.
         while let Some(stale) = Some(ring.peek(stream, Duration::ZERO)?).filter(|next| next.tag() < expected.tag()) {
             // SAFETY: a gap is no memory.
-            unsafe { ring.recv_parts(stream, &stale, &[Part::Gap(stale.len())], false, Duration::ZERO) }?;
+            unsafe { ring.recv_parts(stream, &stale, &[Part::Gap(stale.len())], Duration::ZERO) }?;
         }
         // SAFETY: the caller's promise.
-        unsafe { ring.recv_parts(stream, &expected, &parts, false, Duration::ZERO) }
+        unsafe { ring.recv_parts(stream, &expected, &parts, Duration::ZERO) }
     }
 
     /// The item is then the next message of `chosen`.

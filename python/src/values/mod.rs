@@ -4,6 +4,7 @@
 mod array;
 mod class;
 mod fill;
+mod forecast;
 mod pack;
 mod read;
 mod streams;
@@ -12,6 +13,7 @@ mod unpack;
 pub use array::{Access, Array};
 pub use class::Class;
 pub use fill::{Target, mark_overwritten};
+pub use forecast::Forecast;
 pub use pack::Packed;
 pub use read::is_plain_tensor;
 pub use streams::Streams;

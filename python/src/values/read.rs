@@ -63,9 +63,9 @@ fn refusal(value: &Bound<PyAny>) -> PyErr {
 
 /// For an array that only its framework can describe.
 fn described(describe: &Bound<PyAny>, value: &Bound<PyAny>, kind: LeafKind) -> PyResult<Placement> {
-    let (address, gpu, name, shape, len, strides, is_read_only): (_, i32, PyBackedStr, _, _, _, _) =
+    let (address, gpu, name, shape, len, strides, is_read_only): (_, i32, PyBackedStr, Vec<usize>, _, _, _) =
         describe.call1((value,))?.extract()?;
-    let leaf = Leaf { kind, element: ElementType::named(Some(&name)), shape, len };
+    let leaf = Leaf { kind, element: ElementType::named(Some(&name)), shape: shape.into(), len };
     Ok(Placement { leaf, address, gpu: gpu.try_into().ok(), strides, pending: [false; 2], is_read_only })
 }
 
@@ -176,7 +176,7 @@ unsafe fn place(tensor: &DLTensor, dtype: DType, kind: LeafKind) -> Option<Place
     };
     // SAFETY: the caller's promise.
     let (shape, strides) = unsafe { lists_of(tensor) };
-    let leaf = Leaf::array(kind, dtype, shape.iter().map(|&size| size as usize).collect());
+    let leaf = Leaf::array(kind, dtype, shape.iter().map(|&size| size as usize));
     let follows =
         |step: i64, (&size, &stride): (&i64, &i64)| (size == 1 || stride == step).then(|| step.saturating_mul(size));
     let is_dense = leaf.len == 0 || shape.iter().zip(strides).rev().try_fold(1, follows).is_some();
@@ -278,7 +278,7 @@ fn numpy<'py>(value: &Bound<'py, PyAny>, kind: LeafKind) -> PyResult<Reading<'py
     if let Ok(buffer) = PyUntypedBuffer::get(value)
         && let Some(dtype) = buffer_dtype(buffer.format().to_bytes(), buffer.item_size())
     {
-        let leaf = Leaf::array(kind, dtype, buffer.shape().into());
+        let leaf = Leaf::array(kind, dtype, buffer.shape().iter().copied());
         return Ok(exported(buffer, leaf));
     }
     Ok((described(helper!(py, "arrays", "describe"), value, kind)?, Export::None))

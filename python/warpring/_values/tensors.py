@@ -10,7 +10,7 @@ from .common import Description, Shape
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CPU = torch.device("cpu")
-mark_overwritten = torch.autograd.graph.increment_version
+mark_overwritten = torch._C._increment_version
 current_stream_object = torch.cuda.current_stream
 
 
@@ -66,8 +66,9 @@ def write_back(target: torch.Tensor, dense: torch.Tensor) -> None:
 
 @functools.cache
 def maker(dtype: str, gpu: int) -> Callable[[Shape], torch.Tensor]:
-    # PyTorch parses a lone shape faster than one beside a dtype and a device.
-    return torch.empty(0, dtype=DTYPES[dtype], device=device_of(gpu)).new_empty
+    # PyTorch parses a shape fastest if it is named, and has no dtype or device beside it.
+    make = torch.empty(0, dtype=DTYPES[dtype], device=device_of(gpu)).new_empty
+    return lambda shape: make(size=shape)
 
 
 def view(memory: object, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:

@@ -123,8 +123,7 @@ impl StreamProducer {
 }
 
 impl StreamConsumer {
-    /// With host parts, or if the message `must_be_whole`, it waits on the CPU: for `timeout` until the message
-    /// begins, and then until none of it can fail to come. Host parts are filled on return.
+    /// With host parts it waits on the CPU: for `timeout` until the message begins, and then until they are filled.
     ///
     /// # Safety
     /// Host parts must be writable during the call, and device parts as for a `RawBuffer`.
@@ -133,14 +132,13 @@ impl StreamConsumer {
         stream: &impl AsStream,
         expected: &Header,
         parts: &[Part],
-        must_be_whole: bool,
         timeout: Duration,
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(Part::len))?;
         let slots = self.info().geometry.slots_for(expected.len());
         self.end.keep_pace(stream)?;
-        let (waits, mut preview) = (must_be_whole || has_host_parts(parts), None);
-        if waits {
+        let mut preview = None;
+        if has_host_parts(parts) {
             // Up to here a timeout, a signal or a mismatch leaves the message in the ring.
             let header;
             (header, preview) = self.look(stream, timeout)?;
@@ -166,9 +164,8 @@ impl StreamConsumer {
             })?;
             staged
         };
-        // The producer can still die inside a message of several slots.
-        if staged.is_empty() && !(waits && slots > 1) {
-            return Ok(());
+        if staged.is_empty() {
+            return if has_host_parts(parts) { self.await_whole(expected) } else { Ok(()) };
         }
         let gpu = end.device.gpu;
         // SAFETY: the caller's promise, and the staging holds that range.
@@ -176,6 +173,16 @@ impl StreamConsumer {
         let delivered = end.synchronize().and_then(|()| staged.into_iter().try_for_each(copy_out));
         // The message is taken but not delivered, and no later one may stand in for it.
         delivered.inspect_err(|error| end.device.break_with(error))
+    }
+
+    /// After `recv_parts` of a message whose start had arrived, waits until none of it can fail to come.
+    #[inline]
+    pub(crate) fn await_whole(&mut self, header: &Header) -> Result<()> {
+        // The producer can die only between slots.
+        if self.info().geometry.slots_for(header.len()) == 1 {
+            return Ok(());
+        }
+        self.end.synchronize().inspect_err(|error| self.end.device.break_with(error))
     }
 
     /// The start of the next message, which stays in the ring. `to` must fit the message and the ring.
