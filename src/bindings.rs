@@ -8,6 +8,6 @@ pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEP
 pub use crate::os::fork::generation as fork_generation;
 pub use crate::queue::{Inbox, Mailbox, Outbox};
 pub use crate::rendezvous::Name;
-pub use crate::stream::{Progress, chain_streams, copy_part};
+pub use crate::stream::{Hold, Holding, Progress, Release, Teller, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};

@@ -118,6 +118,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// The ring or the group whose wait has failed.
+    pub(crate) fn subject(&self) -> Option<&str> {
+        match self {
+            Self::Closed { ring, .. } | Self::PeerDied { ring, .. } | Self::TimedOut { ring, .. } => Some(ring),
+            Self::Mismatch { ring, .. } | Self::Corrupt { ring, .. } | Self::Disagreement { group: ring, .. } => {
+                Some(ring)
+            }
+            _ => None,
+        }
+    }
+
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::Invalid { reason: reason.into() }
     }

@@ -409,6 +409,9 @@ warpring_status warpring_stream_peek(struct warpring_consumer *consumer,
 // Waits for everything that a stream end has enqueued, and reports its first failure.
 warpring_status warpring_producer_synchronize(struct warpring_producer *producer);
 
+// As warpring_group_hold_on_failure, for the receives of a consumer on streams.
+warpring_status warpring_consumer_hold_on_failure(struct warpring_consumer *consumer);
+
 // As warpring_producer_synchronize. Trust what was received only once this has succeeded.
 warpring_status warpring_consumer_synchronize(struct warpring_consumer *consumer);
 
@@ -577,6 +580,11 @@ warpring_status warpring_all_to_all(struct warpring_group *group,
 
 // Waits for everything that a group on a GPU has enqueued, and reports its first failure.
 warpring_status warpring_group_synchronize(struct warpring_group *group);
+
+// From now on a collective or a receive of a group on a GPU that fails holds its stream, so that no later work can
+// use its output. The stream goes on once a call on the group has returned the error, or the group is freed. If
+// neither happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+warpring_status warpring_group_hold_on_failure(struct warpring_group *group);
 
 // Leaves the group, and fails the work that it still has queued. The handle may be NULL.
 void warpring_group_free(struct warpring_group *group);

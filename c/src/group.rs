@@ -349,6 +349,14 @@ pub extern "C" fn warpring_group_synchronize(group: Option<&mut warpring_group>)
     guard(|| Ok(required(group, "group")?.group.synchronize()?))
 }
 
+/// From now on a collective or a receive of a group on a GPU that fails holds its stream, so that no later work can
+/// use its output. The stream goes on once a call on the group has returned the error, or the group is freed. If
+/// neither happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_group_hold_on_failure(group: Option<&mut warpring_group>) -> warpring_status {
+    guard(|| Ok(required(group, "group")?.group.hold_on_failure(warpring::bindings::Release::ByError)?))
+}
+
 /// Leaves the group, and fails the work that it still has queued. The handle may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_group_free(group: Option<Box<warpring_group>>) {

@@ -151,6 +151,12 @@ pub extern "C" fn warpring_producer_synchronize(producer: Option<&mut warpring_p
     guard(|| Ok(sending(producer)?.stream()?.synchronize()?))
 }
 
+/// As warpring_group_hold_on_failure, for the receives of a consumer on streams.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_consumer_hold_on_failure(consumer: Option<&mut warpring_consumer>) -> warpring_status {
+    guard(|| Ok(receiving(consumer)?.stream()?.hold_on_failure()?))
+}
+
 /// As warpring_producer_synchronize. Trust what was received only once this has succeeded.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_consumer_synchronize(consumer: Option<&mut warpring_consumer>) -> warpring_status {

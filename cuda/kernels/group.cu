@@ -1,5 +1,6 @@
 // The kernels behind a group's collectives. `scripts/ptx` turns them into cuda/ptx/group.ptx.
 #include "collective/numbers.cuh"
+#include "common/hold.cuh"
 #include "common/launch.cuh"
 #include "common/team.cuh"
 
@@ -26,6 +27,7 @@ __device__ __noinline__ void copy_piece(u8* to, const u8* from, u32 bytes) {
 
 // A mover makes one round's two copies: into the peers' slots, and out of its own.
 struct Copier {
+  static constexpr bool may_use_outboxes = true;
   const Round& round;
 
   WARPRING_FN Copier(const Round& round) : round(round) {}
@@ -33,7 +35,7 @@ struct Copier {
   WARPRING_FN void send() const {
     WARPRING_NO_UNROLL
     for (u32 peer = 0; peer < round.exchange.size; peer++)
-      if (peer != round.exchange.rank && round.sends(peer))
+      if (round.fills(peer) && round.sends(peer))
         copy_piece(round.outbound(peer), round.source(peer), round.sends(peer));
   }
 
@@ -85,7 +87,7 @@ struct FloatReducer : Copier {
     if (exchange.op != PRE_MUL_SUM) return Copier::send();
     WARPRING_NO_UNROLL
     for (u32 peer = 0; peer < exchange.size; peer++) {
-      const u32 bytes = peer == exchange.rank ? 0 : round.sends(peer), unit = Scalar::bytes(exchange);
+      const u32 bytes = round.fills(peer) ? round.sends(peer) : 0, unit = Scalar::bytes(exchange);
       for (u32 at = threadIdx.x * unit; at < bytes; at += blockDim.x * unit) {
         const auto value = Scalar::load(exchange, round.source(peer) + at);
         Scalar::store(exchange, round.outbound(peer) + at, Scalar::contribution(exchange, value));
@@ -104,6 +106,7 @@ struct FloatReducer : Copier {
 // Two ranks' all-reduce, in whole aligned vectors. Its own values stay in registers while it waits.
 template <class Float>
 struct PairReducer {
+  static constexpr bool may_use_outboxes = false;
   using Vector = Floats<Float, uint4>;
   const Round& round;
   const Batch<IntoRing> own;
@@ -146,7 +149,7 @@ WARPRING_FN void run(const Exchange& exchange) {
   bool ok = !__ldcg(&exchange.state->failed);
   WARPRING_NO_UNROLL
   for (u64 piece = exchange.first_piece + blockIdx.x; piece < exchange.end_piece; piece += gridDim.x) {
-    const Round round(exchange, piece, counts);
+    const Round round(exchange, piece, counts, Mover::may_use_outboxes && exchange.outbox_stride);
     const Mover mover(round);
     const bool has_peer = threadIdx.x < exchange.size && round.meets(threadIdx.x);
     if (exchange.steps & SEND) {
@@ -159,7 +162,9 @@ WARPRING_FN void run(const Exchange& exchange) {
     ok ? mover.receive() : spoil(round);
     counts = round.counts;
   }
-  if (threadIdx.x == 0) exchange.state->rounds[blockIdx.x] = counts;
+  if (threadIdx.x != 0) return;
+  exchange.state->rounds[blockIdx.x] = counts;
+  if (!ok) hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
 }
 
 }  // namespace

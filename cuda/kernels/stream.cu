@@ -20,13 +20,13 @@ GRID_KERNEL warpring_gather(IN RingConfig ring, IN ManySpans spans, IN Transfer 
   send_range(ring, transfer, spans);
 }
 GRID_KERNEL warpring_recv_lean(IN RingConfig ring, IN LeanSpan spans, IN Transfer transfer) {
-  recv_range(ring, transfer, spans);
+  hold_unless(recv_range(ring, transfer, spans), ring);
 }
 GRID_KERNEL warpring_recv(IN RingConfig ring, IN OneSpan spans, IN Transfer transfer) {
-  recv_range(ring, transfer, spans);
+  hold_unless(recv_range(ring, transfer, spans), ring);
 }
 GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) {
-  recv_range(ring, transfer, spans);
+  hold_unless(recv_range(ring, transfer, spans), ring);
 }
 
 THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked) {
@@ -52,6 +52,7 @@ THREAD_KERNEL warpring_recv_small(IN RingConfig ring, u8* to, u32 length, u32 pa
   if (parked) pass_park(ring);
   const Status status = Consumer<Thread>(ring).recv(to, min(length, PACKET_BYTES));
   if (status == Status::Ok && parked) rearm_consumer(ring, load_cursor(ring));
+  hold_unless(status == Status::Ok, ring);
 }
 
 THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
@@ -83,12 +84,13 @@ THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked)
   if (parked) pass_park(ring);
   Arrival arrival;
   if (state.failed || fail(ring, await_slot(ring, state.cursor, arrival), state.cursor, state.messages) != Status::Ok)
-    return;
+    return hold_unless(false, ring);
   if (arrival.is_packet)
     spill_packet(ring, state.cursor, arrival.packet);
   else if (cell_of(ring, state.cursor)->first != state.cursor)
-    fail(ring, Status::Corrupt, state.cursor, state.messages);
-  check_label(ring, state.cursor, state.messages, expected, header_of(ring, state.cursor, arrival));
+    return fail(ring, Status::Corrupt, state.cursor, state.messages), hold_unless(false, ring);
+  const Header found = header_of(ring, state.cursor, arrival);
+  hold_unless(check_label(ring, state.cursor, state.messages, expected, found) == Status::Ok, ring);
 }
 
 THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {

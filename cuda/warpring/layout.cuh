@@ -94,11 +94,17 @@ struct Failure {
   Label expected, found;
 };
 
+struct HoldWords {
+  u64 told, caught_up, held;
+};
+
 // One end's part of the host page. src/layout/page.rs says who writes each word.
 struct EndPage {
   u64 asleep, doorbell, spare0[14];
   u64 state, peer_gone, abort, overdue, quiet, joined, identity[10];
-  u64 waiting, park, held, spare1[13];
+  u64 waiting, park, held;
+  HoldWords hold;
+  u64 spare1[10];
   Failure failure;
   u64 spare2[6];
 };
@@ -121,7 +127,8 @@ struct alignas(16) EndState {
   u64 arrivals;
   u64 passes;
   u64 checked;  // when the host page was last read
-  u64 spare[8];
+  u64 holder;
+  u64 spare[7];
 };
 
 constexpr u32 BROADCAST = 1, PEER_QUIET = 2;
@@ -189,6 +196,7 @@ WARPRING_AT(detail::EndPage, doorbell, 8);
 WARPRING_AT(detail::EndPage, state, 128);
 WARPRING_AT(detail::EndPage, quiet, 160);
 WARPRING_AT(detail::EndPage, waiting, 256);
+WARPRING_AT(detail::EndPage, hold, 280);
 WARPRING_AT(detail::EndPage, failure, 384);
 WARPRING_AT(detail::Page, seats, 128);
 WARPRING_AT(detail::Page, ends, 8320);

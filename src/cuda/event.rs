@@ -41,7 +41,10 @@ impl Event {
     }
 
     pub fn chain(&self, earlier: StreamHandle, later: StreamHandle) -> Result<()> {
-        self.record(earlier)?;
+        self.record(earlier).and_then(|()| self.precede(later))
+    }
+
+    pub fn precede(&self, later: StreamHandle) -> Result<()> {
         // SAFETY: the event and the stream are alive.
         unsafe { call!(cuStreamWaitEvent(later.0, self.0.1, 0)) }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 use super::drive::{Drive, Driven, Slot, dynamic_end};
 use crate::memory::Part;
 use crate::message::Incoming;
+use crate::stream::Release;
 use crate::{Header, KernelConsumer, RawStream, Result, StreamConsumer};
 
 /// An end on the CPU ignores every `stream`.
@@ -12,6 +13,11 @@ pub type Consumer = Driven<crate::Consumer, StreamConsumer, KernelConsumer>;
 dynamic_end!(Consumer);
 
 impl Consumer {
+    /// For an end on streams.
+    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+        self.stream()?.hold(release)
+    }
+
     /// Whether a process of another user may have sent the next message.
     pub fn has_foreign_peer(&self) -> bool {
         self.core().memory().has_foreign_peer.load(SeqCst)

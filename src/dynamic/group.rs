@@ -1,9 +1,10 @@
 //! A group on the CPU or on a GPU's streams. On the CPU every `stream` argument is ignored.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, Span};
-use crate::stream::Capture;
+use crate::stream::{Capture, Hold, Holding, Release};
 use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait};
 
 pub struct Group {
@@ -86,6 +87,19 @@ impl Group {
                 Err(Error::invalid(format!("{what} needs a group on the CPU, and this one is on a GPU")))
             }
         }
+    }
+
+    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+        match &mut self.driver {
+            Driver::Cpu(_) => Err(Error::invalid("only a group on a GPU has a stream to hold")),
+            Driver::Stream(group) => group.hold(release),
+        }
+    }
+
+    /// Of its collectives.
+    pub fn hold(&self) -> Option<Arc<Hold>> {
+        let Driver::Stream(group) = &self.driver else { return None };
+        group.collectives.holding.as_ref().map(Holding::shared)
     }
 
     /// On a GPU, how collectives wait, and why.

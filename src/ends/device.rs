@@ -1,7 +1,7 @@
 //! What stream and kernel ends share: the ring as a GPU sees it, failures, and a drop that never
 //! waits for a peer.
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, offset_of};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,19 +9,17 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::end_core::EndCore;
-use super::explain::Awaited;
+use super::failure::failure_of;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
-use crate::layout::{self, Driver, End, EndState, Failure, Geometry, KERNEL_LAYOUT_VERSION, Status};
+use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOUT_VERSION};
 use crate::memory::{GpuView, Region, RingMemory};
 use crate::os::lock;
-use crate::protocol::{Stop, force_wake};
-use crate::{Error, Gpu, Header, Result, RingConfig};
+use crate::protocol::force_wake;
+use crate::stream::{Holding, Release};
+use crate::{Error, Gpu, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-
-const STALL_HINT: &str = ". If the peer is waiting for a later call of this process, that call may be stuck behind this wait: \
-    the first launch of any kernel and cudaFree always are, and so is work on a stream that shares a hardware queue";
 
 /// An end on its way from the CPU to a GPU.
 pub(crate) struct Handover {
@@ -49,6 +47,7 @@ pub(crate) struct DeviceEnd {
     pub config: RingConfig,
     /// A failure on the host that cut a message short.
     broken: Option<Error>,
+    pub holding: Option<Holding>,
     core: ManuallyDrop<EndCore>,
     activity: ManuallyDrop<Arc<Mutex<Activity>>>,
     resources: ManuallyDrop<Resources>,
@@ -84,7 +83,7 @@ impl DeviceEnd {
             core.page().quiet.store(1, Relaxed);
         }
         let (core, activity) = (ManuallyDrop::new(core), ManuallyDrop::new(activity));
-        Ok(Self { gpu, config, broken: None, core, activity, resources: ManuallyDrop::new(resources) })
+        Ok(Self { gpu, config, broken: None, holding: None, core, activity, resources: ManuallyDrop::new(resources) })
     }
 
     fn map(core: &EndCore, gpu: Gpu, start: &EndState) -> Result<(RingConfig, Resources)> {
@@ -134,6 +133,28 @@ impl DeviceEnd {
         RingConfig { flags: self.config.flags | if quiet { layout::PEER_QUIET } else { 0 }, ..self.config }
     }
 
+    /// The same for a kernel of the library's.
+    #[inline]
+    pub fn launch_config(&self, is_capturing: bool) -> RingConfig {
+        let mut config = self.current_config();
+        if let Some(holding) = &self.holding {
+            holding.mark(is_capturing);
+            config.flags |= layout::HOLDS | if is_capturing { layout::IN_GRAPH } else { 0 };
+        }
+        config
+    }
+
+    /// For a consumer on streams.
+    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+        self.check()?;
+        if self.holding.is_none() {
+            let (memory, end) = (self.core.attachment.memory.clone(), self.core.end());
+            let words = self.config.page + (RingMemory::page_offset(end) + offset_of!(EndPage, hold)) as u64;
+            self.holding = Some(Holding::start((memory, end), Some((self.gpu, words)), release, false)?);
+        }
+        Ok(())
+    }
+
     pub fn slot_address(&self, position: u64) -> u64 {
         self.config.data + position % u64::from(self.config.capacity) * self.config.slot_stride
     }
@@ -149,7 +170,11 @@ impl DeviceEnd {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.core.refuse_forked()?;
-        self.broken.clone().or_else(|| Some(self.explain(&self.core.page().failure()?))).map_or(Ok(()), Err)
+        let Some(error) = self.broken.clone().or_else(|| failure_of(self.core.memory(), self.core.end())) else {
+            return Ok(());
+        };
+        self.holding.as_deref().inspect(|hold| hold.note_error());
+        Err(error)
     }
 
     #[cold]
@@ -161,32 +186,6 @@ impl DeviceEnd {
     pub fn first_failed_message(&self) -> Option<u64> {
         self.core.refuse_forked().ok()?;
         self.core.page().failure().map(|failure| failure.message).filter(|&message| message != layout::UNKNOWN)
-    }
-
-    #[cold]
-    fn explain(&self, failure: &Failure) -> Error {
-        let ring = self.core.memory().info.name.clone();
-        let stop = match Status::from_code(failure.status) {
-            Status::Closed | Status::Aborted => Stop::Closed,
-            Status::PeerDied => Stop::PeerDied,
-            Status::TimedOut => Stop::TimedOut,
-            Status::Corrupt => Stop::Corrupt("a slot that does not belong to its message"),
-            Status::Mismatch => match (Header::from_label(&failure.expected), Header::from_label(&failure.found)) {
-                (Ok(expected), Ok(found)) => {
-                    return Error::Mismatch { ring, expected: expected.into(), found: found.into() };
-                }
-                (Err(what), _) | (_, Err(what)) => Stop::Corrupt(what),
-            },
-        };
-        let awaited = match self.core.end() {
-            End::PRODUCER => Awaited::Room { number: failure.message, blocked_at: failure.position },
-            _ => Awaited::Message { number: failure.message },
-        };
-        let mut error = self.core.explain(stop, Duration::from_nanos(failure.timeout_ns), awaited);
-        if let Error::TimedOut { detail, .. } = &mut error {
-            detail.push_str(STALL_HINT);
-        }
-        error
     }
 }
 
@@ -203,6 +202,7 @@ impl Drop for DeviceEnd {
                 ManuallyDrop::take(&mut self.resources),
             )
         };
+        self.holding = None;
         core.attachment.free_name();
         if std::thread::panicking() {
             core.give_up();

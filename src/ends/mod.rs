@@ -6,6 +6,7 @@ mod cpu;
 mod device;
 mod end_core;
 mod explain;
+mod failure;
 mod kernel;
 mod lease;
 mod listener;

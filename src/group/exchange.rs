@@ -74,6 +74,8 @@ pub(super) struct Exchange {
     pub reduction: Option<Reduction>,
     /// The longest part of any rank, where the calls prove that all ranks know it.
     pub longest: Option<usize>,
+    /// Every rank sends all of its peers the same bytes.
+    pub sends_all_the_same: bool,
 }
 
 impl Collective<'_> {
@@ -92,7 +94,8 @@ impl Collective<'_> {
         }
         let share = input.len.div_ceil(size).next_multiple_of(256);
         let shares = |whole: Span| from_fn(|peer| whole.cut(peer * share, share));
-        let (own, exchange) = ([shares(output)[rank]; _], Exchange { longest: Some(share), ..exchange });
+        let (own, exchange) =
+            ([shares(output)[rank]; _], Exchange { longest: Some(share), sends_all_the_same: false, ..exchange });
         let scatter = Exchange { sends: shares(input), receives: own, ..exchange };
         Ok((scatter, Some(Exchange { sends: own, receives: shares(output), reduction: None, ..exchange })))
     }
@@ -151,6 +154,7 @@ impl Collective<'_> {
             expected: receives.map(call),
             reduction,
             longest,
+            sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather),
         })
     }
 

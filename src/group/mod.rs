@@ -10,6 +10,7 @@ mod cpu;
 mod device;
 mod exchange;
 mod fault;
+mod hold;
 mod host;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod member;

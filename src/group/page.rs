@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::MOST_RANKS;
+use crate::layout::HoldWords;
 
 #[repr(C)]
 pub(super) struct GroupPage {
@@ -24,7 +25,9 @@ pub(super) struct RankPage {
     /// A futex that holds one more than the rank waited for. A hint with two writers: this rank sets it, and
     /// whoever has news clears it.
     pub asleep: AtomicU32,
-    spare0: [AtomicU32; 31],
+    padding: AtomicU32,
+    pub hold: HoldWords,
+    spare0: [AtomicU64; 12],
 
     /// The rank will stamp nothing more. It closed in good order unless it has a fault. This rank's, as is
     /// everything below unless it says otherwise.

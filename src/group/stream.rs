@@ -7,15 +7,19 @@ use super::device::DeviceCollectives;
 use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::ByPeer;
+use crate::stream::Release;
 use crate::stream::sealed::Phase;
-use crate::{AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait};
+use crate::{
+    AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait, wait,
+};
 
 /// A [`Group`](crate::Group) driven by CUDA streams, whose calls mean the same. Each enqueues its work and
 /// returns, and calls on raw streams and buffers can be captured in a graph.
 ///
 /// Collectives run in the order they were made, also across streams. A failure is final, and surfaces at
 /// the next call or at [`synchronize`](Self::synchronize). The part of the output that a failed
-/// collective did not finish is filled with 0xFF bytes, which read as NaN.
+/// collective did not finish is filled with 0xFF bytes, which read as NaN. To keep later work from
+/// using it, see [`hold_on_failure`](Self::hold_on_failure).
 ///
 /// Dropping it fails the work that is still queued, so synchronise first.
 pub struct StreamGroup {
@@ -80,22 +84,50 @@ impl StreamGroup {
         }
     }
 
+    /// From now on a collective or a `recv` that fails holds its stream, so that no later work can use its output.
+    ///
+    /// The stream goes on once a call on this group has returned the error, or the group is dropped. So wait by
+    /// [`synchronize`](Self::synchronize), or let another thread [`check`](Self::check). If neither happens
+    /// within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+    pub fn hold_on_failure(&mut self) -> Result<()> {
+        self.hold(Release::ByError)
+    }
+
+    pub(crate) fn hold(&mut self, release: Release) -> Result<()> {
+        self.collectives.hold_on_failure(release)?;
+        self.channels.0.iter_mut().flatten().try_for_each(|(_, from)| from.hold(release))
+    }
+
     /// The first failure so far. It does not wait for the GPU.
     pub fn check(&self) -> Result<()> {
-        self.collectives.check()?;
-        self.channels.iter().try_for_each(|(peer, (to, from))| {
-            to.check().and(from.check()).map_err(|error| self.collectives.mesh.explain(peer, error))
+        // Each is asked, since that lets its stream go.
+        self.channels.iter().fold(self.collectives.check(), |first, (peer, (to, from))| {
+            first.and(to.check().and(from.check()).map_err(|error| self.collectives.mesh.explain(peer, error)))
         })
     }
 
     /// Waits for everything this rank has enqueued, and reports its first failure. For graph replays, wait
     /// for their stream first.
     pub fn synchronize(&mut self) -> Result<()> {
-        let mut waited = self.collectives.synchronize();
+        let mut waited = self.outwait_holds().and(self.collectives.synchronize());
         for (to, from) in self.channels.0.iter_mut().flatten() {
             waited = waited.and(to.synchronize()).and(from.synchronize());
         }
         self.check().and(waited)
+    }
+
+    /// One part's work can be behind another's hold, so a wait for any must look at all.
+    fn outwait_holds(&self) -> Result<()> {
+        if self.collectives.holding.is_none() || self.channels.iter().next().is_none() {
+            return Ok(());
+        }
+        wait::for_gpu(|| {
+            if let Err(Error::Forked) = self.check() {
+                return Ok(true);
+            }
+            let is_done = |all, (_, (_, from)): (_, &(_, StreamConsumer))| Ok(all && from.is_done()?);
+            self.channels.iter().try_fold(self.collectives.order.is_done()?, is_done)
+        })
     }
 
     /// Sends to one rank, apart from the collectives. It waits only once 8 MiB or 512 messages are unread.

@@ -29,6 +29,9 @@ pub(crate) const BROADCAST: u32 = 1;
 pub(crate) const PEER_QUIET: u32 = 2;
 /// The library's own send kernels write previews.
 pub(crate) const PREVIEWS: u32 = 4;
+/// Only stream consumers get these two.
+pub(crate) const HOLDS: u32 = 8;
+pub(crate) const IN_GRAPH: u32 = 16;
 
 /// Private to one device end. A counter for each slot follows it.
 #[derive(Clone, Copy, Pod, Zeroable)]

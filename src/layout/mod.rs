@@ -9,7 +9,7 @@ mod preview;
 
 pub(crate) use cell::*;
 pub use config::RingConfig;
-pub(crate) use config::{BROADCAST, EndState, PEER_QUIET, PREVIEWS, Status};
+pub(crate) use config::{BROADCAST, EndState, HOLDS, IN_GRAPH, PEER_QUIET, PREVIEWS, Status};
 pub(crate) use geometry::Geometry;
 pub(crate) use page::*;
 pub(crate) use preview::*;

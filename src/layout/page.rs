@@ -91,11 +91,24 @@ pub(crate) struct EndPage {
     pub park: AtomicU64,
     /// Slots that the consumer has borrowed and not released.
     pub held: AtomicU64,
-    spare3: [AtomicU64; 13],
+    pub hold: HoldWords,
+    spare3: [AtomicU64; 10],
 
     /// A `Failure`, whose first word is stored last.
     pub failure: [AtomicU64; size_of::<Failure>() / 8],
     spare4: [AtomicU64; 6],
+}
+
+/// How a kernel that has failed holds its stream until the program knows.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct HoldWords {
+    /// How often the program has been told. The CPU's.
+    pub told: AtomicU64,
+    /// What `told` was when the graph replays that now run were launched. A stream's.
+    pub caught_up: AtomicU64,
+    /// High half: one more than the `told` that a kernel waits to see change. Low half: its timeout in ms.
+    pub held: AtomicU64,
 }
 
 /// The first failed wait of a device end.
@@ -154,7 +167,8 @@ impl EndPage {
         self.asleep.store(0, Relaxed);
         let status = [&self.state, &self.peer_gone, &self.abort, &self.overdue, &self.quiet, &self.joined, &self.pid];
         let progress = [&self.doorbell, &self.driver, &self.parks, &self.waiting, &self.park, &self.held];
-        for word in status.into_iter().chain(progress).chain(&self.failure) {
+        let hold = [&self.hold.told, &self.hold.caught_up, &self.hold.held];
+        for word in status.into_iter().chain(progress).chain(hold).chain(&self.failure) {
             word.store(0, Relaxed);
         }
     }
@@ -178,4 +192,4 @@ const _: () = assert!(size_of::<Description>() == 128 && offset_of!(PageHead, se
 const _: () = assert!(size_of::<PageHead>() == 8320 && size_of::<EndPage>() == 768);
 const _: () = assert!(offset_of!(EndPage, doorbell) == 8 && offset_of!(EndPage, state) == 128);
 const _: () = assert!(offset_of!(EndPage, quiet) == 160 && offset_of!(EndPage, waiting) == 256);
-const _: () = assert!(offset_of!(EndPage, failure) == 384);
+const _: () = assert!(offset_of!(EndPage, hold) == 280 && offset_of!(EndPage, failure) == 384);

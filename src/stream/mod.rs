@@ -1,17 +1,21 @@
-//! What stream ends and groups share: their arguments, order across streams and graphs, pacing and parking.
+//! What stream ends and groups share: their arguments, order across streams and graphs, pacing, parking and holding.
 
 mod buffers;
 #[cfg(feature = "cudarc-019")]
 mod cudarc_019;
+mod hold;
 mod order;
 mod pacer;
 mod park;
 mod progress;
+mod tick;
 
 pub use buffers::{AsStream, RawBuffer, RawStream, Source, Target};
 pub(crate) use buffers::{header_of, sealed};
 #[cfg(feature = "cudarc-019")]
 pub use cudarc_019::Element;
+pub(crate) use hold::HoldSite;
+pub use hold::{Hold, Holding, Release, Teller};
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};

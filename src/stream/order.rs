@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::Hold;
 use super::buffers::sealed::Stream;
 use crate::cuda::reclaim::Activity;
 use crate::cuda::{Event, StreamHandle};
@@ -119,10 +120,14 @@ impl Order {
         }
     }
 
-    /// Waits for the eager work. Every wait in it has a deadline.
-    pub fn synchronize(&self) -> Result<()> {
-        let Some(used) = &self.eager else { return Ok(()) };
-        let _entered = self.gpu.enter()?;
-        wait::for_gpu(|| used.handle.is_done())
+    /// Whether the eager work has run.
+    pub fn is_done(&self) -> Result<bool> {
+        let Some(used) = &self.eager else { return Ok(true) };
+        self.gpu.enter().and_then(|_entered| used.handle.is_done())
+    }
+
+    /// Waits for the eager work. Every wait in it has a deadline. The caller then checks for a failure.
+    pub fn synchronize(&self, hold: Option<&Hold>) -> Result<()> {
+        wait::for_gpu(|| Ok(self.is_done()? || hold.is_some_and(Hold::ends_wait)))
     }
 }

@@ -1,9 +1,10 @@
 //! Keeps a caller from running so far ahead of the GPU that a launch blocks in the driver, where nothing
 //! can interrupt it.
 
+use super::Hold;
 use super::sealed::Stream;
 use crate::cuda::{Event, StreamHandle};
-use crate::{Gpu, Result, wait};
+use crate::{Error, Gpu, Result, wait};
 
 /// A caller stays at most twice this many calls ahead.
 const CALLS_PER_EVENT: u64 = 64;
@@ -20,15 +21,21 @@ impl Pacer {
         Ok(Self { gpu, event: Event::new(gpu)?, calls: 0 })
     }
 
-    /// Comes before each call, and may wait for an earlier one. `mark` records the event behind all calls so far.
+    /// Comes before each call, and may wait for an earlier one. `mark` checks for a failure, and
+    /// records the event behind all calls so far.
     #[inline]
-    pub fn admit(&mut self, stream: &dyn Stream, mark: impl FnOnce(&Event) -> Result<()>) -> Result<()> {
+    pub fn admit(
+        &mut self,
+        stream: &dyn Stream,
+        hold: Option<&Hold>,
+        mark: impl FnOnce(&Event) -> Result<()>,
+    ) -> Result<()> {
         if self.calls % CALLS_PER_EVENT == CALLS_PER_EVENT - 1 {
             let _entered = self.gpu.enter_aside()?;
             if StreamHandle(stream.handle().cast()).is_capturing()? {
                 return Ok(());
             }
-            wait::for_gpu(|| self.event.has_passed())?;
+            wait::for_gpu(|| Ok::<_, Error>(self.event.has_passed()? || hold.is_some_and(Hold::ends_wait)))?;
             mark(&self.event)?;
         }
         self.calls += 1;

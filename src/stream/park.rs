@@ -1,26 +1,15 @@
 //! A parked stream runs no code, so the monitor keeps its deadline and lets it go when its wait is over.
 
-use std::collections::HashMap;
-use std::os::fd::{AsFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use nix::sys::time::TimeSpec;
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-
+use super::tick::Tick;
 use crate::Result;
-use crate::error::During;
 use crate::layout::{End, RUNG};
 use crate::memory::RingMemory;
-use crate::os::fork::PerProcess;
-use crate::os::{Fd, lock};
 use crate::protocol::peer_status;
-use crate::rendezvous::{Watch, Watched, Watcher};
-
-/// Well inside the 100 ms in which a death must be reported, and far under 1% of a core.
-const TICK: Duration = Duration::from_millis(20);
 
 /// The host words of one doorbell. `EndPage` says what each means.
 pub(crate) struct ParkWords<'a> {
@@ -51,25 +40,20 @@ impl ParkSite for (Arc<RingMemory>, End) {
 
 /// The monitor watches some sites while this lives, and lets their stream go from all of them together.
 pub(crate) struct ParkWatch {
-    ticker: Arc<Watch<Ticker>>,
-    id: u64,
+    _tick: Tick,
 }
 
 impl ParkWatch {
     pub fn start(sites: impl IntoIterator<Item = impl ParkSite>) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (ticker, id) = (Ticker::shared()?, NEXT_ID.fetch_add(1, Relaxed));
         let parks = sites.into_iter().map(|site| Park { site: Box::new(site), seen: 0, since: Instant::now() });
-        let parks = parks.collect();
-        ticker.with(|ticker| ticker.streams.insert(id, parks));
-        Ok(Self { ticker, id })
-    }
-}
-
-impl Drop for ParkWatch {
-    fn drop(&mut self) {
-        // The sites go outside the lock, since that may free GPU memory.
-        drop(self.ticker.with(|ticker| ticker.streams.remove(&self.id)));
+        let mut parks: Vec<_> = parks.collect();
+        // Again and again, since each kernel that still finds what it waits for lowers the doorbell after it.
+        let look = move || {
+            if parks.iter_mut().fold(false, |lets_go, park| lets_go | park.must_end()) {
+                parks.iter().for_each(|park| park.site.words().doorbell.store(RUNG, Release));
+            }
+        };
+        Tick::start(look).map(|_tick| Self { _tick })
     }
 }
 
@@ -96,46 +80,10 @@ impl Park {
     }
 }
 
-/// One timer for the process, while anything may park.
-struct Ticker {
-    timer: Watched,
-    streams: HashMap<u64, Vec<Park>>,
-}
-
-impl Ticker {
-    fn shared() -> Result<Arc<Watch<Self>>> {
-        static RUNNING: PerProcess<Mutex<Weak<Watch<Ticker>>>> = PerProcess::new();
-        let mut running = lock(RUNNING.get());
-        if let Some(ticker) = running.upgrade() {
-            return Ok(ticker);
-        }
-        let timer = Fd::open(|| -> std::io::Result<_> {
-            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
-            timer.set(Expiration::Interval(TimeSpec::from(TICK)), TimerSetTimeFlags::empty())?;
-            timer.as_fd().try_clone_to_owned()
-        })
-        .during("create a timer")?;
-        let ticker = Arc::new(Watch::start(|token| Ok(Self { timer: token.watch(timer)?, streams: HashMap::new() }))?);
-        *running = Arc::downgrade(&ticker);
-        Ok(ticker)
-    }
-}
-
-impl Watcher for Ticker {
-    fn on_event(&mut self, _: RawFd) {
-        _ = nix::unistd::read(&self.timer, &mut [0; 8]);
-        for parks in self.streams.values_mut() {
-            // Again and again, since each kernel that still finds what it waits for lowers the doorbell after it.
-            if parks.iter_mut().fold(false, |lets_go, park| lets_go | park.must_end()) {
-                parks.iter().for_each(|park| park.site.words().doorbell.store(RUNG, Release));
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stream::tick::TICK;
     use crate::{RingSpec, wait};
 
     fn site() -> (Arc<RingMemory>, End) {
@@ -151,8 +99,7 @@ mod tests {
     fn an_overdue_park_lets_its_own_stream_go_from_every_site_and_no_other() {
         let [overdue, beside, other] = [(); 3].map(|()| site());
         let first = ParkWatch::start([overdue.clone(), beside.clone()]).unwrap();
-        let second = ParkWatch::start([other.clone()]).unwrap();
-        assert!(Arc::ptr_eq(&first.ticker, &second.ticker));
+        let _second = ParkWatch::start([other.clone()]).unwrap();
         overdue.words().park.store(1, Relaxed);
         assert!(is_rung(&beside, Duration::from_secs(20)) && !is_rung(&other, 3 * TICK));
         assert_eq!([&overdue, &beside].map(|site| site.words().overdue.load(Relaxed)), [1, 0]);

@@ -20,8 +20,25 @@ impl Progress {
         if handle_of(stream).is_capturing()? {
             return Ok(None);
         }
-        let event = Event::new(gpu)?;
-        event.record(handle_of(stream)).map(|()| Some(Self(gpu, event)))
+        Self::record(gpu, stream).map(Some)
+    }
+
+    /// As `mark`, but also in a capture, where only `precede` may use it.
+    pub fn record(gpu: Gpu, stream: &RawStream) -> Result<Self> {
+        let (_entered, event) = (gpu.enter()?, Event::new(gpu)?);
+        event.record(handle_of(stream)).map(|()| Self(gpu, event))
+    }
+
+    /// Moves it to the end of `earlier`'s work so far, and puts `later`'s next work behind it. Says whether that
+    /// is being captured.
+    pub fn chain(&self, earlier: &RawStream, later: &RawStream) -> Result<bool> {
+        let _entered = self.0.enter()?;
+        self.1.chain(handle_of(earlier), handle_of(later)).and_then(|()| handle_of(earlier).is_capturing())
+    }
+
+    /// Puts `stream`'s next work behind it.
+    pub fn precede(&self, stream: &RawStream) -> Result<()> {
+        self.0.enter().and_then(|_entered| self.1.precede(handle_of(stream)))
     }
 
     /// A stream that has failed runs nothing any more, so that counts too.

@@ -55,10 +55,17 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
 }
 
 #[test]
-fn nothing_traps_or_reads_through_the_non_coherent_cache() {
-    for instruction in ["trap;", "ld.global.nc"] {
-        assert!(PTX.iter().all(|ptx| !ptx.contains(instruction)), "{instruction}");
+fn nothing_reads_through_the_non_coherent_cache() {
+    assert!(PTX.iter().all(|ptx| !ptx.contains("ld.global.nc")));
+}
+
+#[test]
+fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
+    let has_output = |name: &str| ["_recv", "_scatter", "_borrow", "_group_"].iter().any(|part| name.contains(part));
+    for (name, body) in kernels(PTX[0]).chain(kernels(PTX[2])) {
+        assert_eq!(body.contains("trap;"), has_output(name), "{name}");
     }
+    assert!(!PTX[1].contains("trap;"));
 }
 
 #[test]

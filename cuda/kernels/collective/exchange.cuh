@@ -11,13 +11,15 @@ constexpr u32 STAMP_BYTES = 256;
 
 // Private to one rank, in its own GPU's memory.
 struct GroupState {
-  u64 failed, spare[15];
-  u64 rounds[MOST_LANES];   // a byte for each rank: the rounds that this lane has had with it, modulo 128
+  u64 failed, holder, spare[14];
+  u64 rounds[MOST_LANES];   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
+                            // its own byte counts those with outboxes
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank
 };
 
 // What moves between this rank and one other. Its own entry is its contribution, and where that goes.
+// With outboxes, its own `outbound` is its outbox, and a peer's `source` is that peer's.
 struct PeerPart {
   u8 *outbound, *inbound;  // this rank's section of the peer's inbox, and the peer's section of this rank's
   u8 *source, *target;
@@ -37,11 +39,13 @@ struct Exchange {
   u32 op, dtype, item_bytes;
   u32 steps;  // a parked stream launches SEND, parks, and launches RECEIVE
   u32 overlaps;
+  u32 hold;           // the mark of `hold_stream`
+  u32 outbox_stride;  // zero unless each rank writes its source once, into its outbox
   PeerPart peers[MOST_RANKS];
 
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
 };
 
-static_assert(sizeof(Exchange) == 600 && sizeof(GroupState) == 1280, "layout");
+static_assert(sizeof(Exchange) == 608 && sizeof(GroupState) == 1280, "layout");
 
 }  // namespace warpring::detail

@@ -16,7 +16,9 @@ struct PeerWords {
 };
 
 struct RankPage {
-  u64 asleep, spare0[15];
+  u64 asleep;
+  HoldWords hold;
+  u64 spare0[12];
   u64 has_left, abort, first_death, is_ready, spare1[12];
   FaultRecord host_fault, device_fault;
   PeerWords peers[MOST_RANKS];

@@ -2,6 +2,8 @@
 // In a round, each pair's blocks fill a slot for each other, stamp it, and wait for the other's stamp.
 // A stamp also frees the slot of the round before, which its sender has finished reading, so there is
 // no gating. src/group/model.rs checks that with loom.
+// Where all peers get the same bytes, a rank may instead fill a slot of its own outbox, which they all read.
+// Every pair meets in such a round, so the stamps of the next such round free that slot.
 #pragma once
 #include "../common/doorbell.cuh"
 #include "wait.cuh"
@@ -13,9 +15,11 @@ struct Round {
   const Exchange& exchange;
   u64 at;
   u64 counts;  // `GroupState::rounds` with this round counted
+  bool uses_outboxes;
 
-  WARPRING_FN Round(const Exchange& exchange, u64 piece, u64 before)
-      : exchange(exchange), at(piece * exchange.piece_bytes), counts(before) {
+  WARPRING_FN Round(const Exchange& exchange, u64 piece, u64 before, bool uses_outboxes)
+      : exchange(exchange), at(piece * exchange.piece_bytes), counts(before), uses_outboxes(uses_outboxes) {
+    if (uses_outboxes) counts += 1ull << 8 * exchange.rank;
     WARPRING_NO_UNROLL
     for (u32 peer = 0; peer < exchange.size; peer++) counts += u64(meets(peer)) << 8 * peer;
     counts &= 0x7f7f7f7f7f7f7f7full;
@@ -39,10 +43,18 @@ struct Round {
   WARPRING_FN u8* slot_in(u8* section, u32 peer) const {
     return section + (exchange.data_at + slot(count(peer)) * exchange.slot_stride);
   }
-  WARPRING_FN u8* outbound(u32 peer) const { return slot_in(exchange.peers[peer].outbound, peer); }
+  WARPRING_FN u8* slot_in_outbox(u8* outbox) const {
+    return outbox + slot(count(exchange.rank)) * exchange.outbox_stride;
+  }
+  // Whether this rank writes `outbound(peer)`.
+  WARPRING_FN bool fills(u32 peer) const { return (peer == exchange.rank) == uses_outboxes; }
+  WARPRING_FN u8* outbound(u32 peer) const {
+    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].outbound) : slot_in(exchange.peers[peer].outbound, peer);
+  }
   // What `peer` contributes.
   WARPRING_FN u8* inbound(u32 peer) const {
-    return peer == exchange.rank ? source(peer) : slot_in(exchange.peers[peer].inbound, peer);
+    if (peer == exchange.rank) return source(peer);
+    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].source) : slot_in(exchange.peers[peer].inbound, peer);
   }
 };
 

@@ -1,9 +1,19 @@
 // A grid's side of a receive.
 #pragma once
 #include "../common/doorbell.cuh"
+#include "../common/hold.cuh"
 #include "transfer.cuh"
 
 namespace warpring::detail {
+
+// Flags of `RingConfig` that only stream consumers get.
+constexpr u32 HOLDS = 8, IN_GRAPH = 16;
+
+// An end is told only once it has failed, and takes no eager call after that.
+WARPRING_FN void hold_unless(bool is_sound, const RingConfig& ring) {
+  if (WARPRING_LIKELY(is_sound) || !(ring.flags & HOLDS)) return;
+  hold_stream(&own_page(ring)->hold, &ring.state->holder, ring.flags & IN_GRAPH ? REPLAYED : 1, ring.timeout_ns);
+}
 
 // `Header::satisfies` in src/header.rs is the same rule.
 WARPRING_FN bool satisfies(const Label& expected, Header found, const u64* shape) {
@@ -80,17 +90,18 @@ WARPRING_FN bool belongs(const RingConfig& ring, const Transfer& transfer, const
   return false;
 }
 
+// False in some thread if the receive has failed.
 template <class Spans>
-WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, const Spans& spans) {
+WARPRING_FN bool recv_range(const RingConfig& ring, const Transfer& transfer, const Spans& spans) {
   __shared__ int packet_lengths[MOST_TEAMS];
   int& packet_length = packet_lengths[threadIdx.y];
   u32 index = Team::index();
   Piece piece = piece_of<Spans>(ring, transfer, index);
   follow_last_kernel(transfer.overlaps);
-  if (index >= transfer.pieces) return;
+  if (index >= transfer.pieces) return true;
   const EndState state = load_state(ring);
   if (owns_doorbell<Spans>(transfer)) pass_park(ring);
-  bool owes_ring = false;
+  bool owes_ring = false, is_sound = true;
   for (u64 held = UNKNOWN;;) {
     const u64 position = state.cursor + piece.slot;
     u8* slot = make_slot_view(ring, position).data + piece.offset;
@@ -105,7 +116,7 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
       return status == Status::Closed && piece.slot != 0 ? closed_before(ring, state.cursor) : status;
     };
     // Reads of one host line queue up, so a team looks at a slot's cell only when it must.
-    if (position != held && !team_waits(ring, state, position, wait)) return;
+    if (position != held && !team_waits(ring, state, position, wait)) return false;
     held = position;
     // The header is checked while the payload is in flight.
     const Batch<OutOfRing> start(slot, spans.aligned_bytes(piece));
@@ -113,15 +124,15 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
         Team::rank() != Team::size() - 1 || piece.offset != 0 || belongs(ring, transfer, state, piece, packet_length);
     const u32 stored = start.store(spans.start_of(piece));
     spans.template move<OutOfRing>(slot + stored, piece.at + stored, piece.bytes - stored);
-    if (!Team::all(ok)) return;
+    if (!Team::all(ok)) return false;
     // A short message's check goes to another warp, where the fence need not wait for it.
     if (Spans::is_lean && Team::rank() == Team::size() - 1)
-      fail(ring, check_unspoiled(ring, position), position, state.messages);
+      is_sound = fail(ring, check_unspoiled(ring, position), position, state.messages) == Status::Ok;
     if (Team::rank() == 0 && completes_slot(ring, position, piece)) {
       if (Spans::is_lean)
         open_gate(ring, position);
       else
-        fail(ring, drain_slot(ring, position), position, state.messages);
+        is_sound &= fail(ring, drain_slot(ring, position), position, state.messages) == Status::Ok;
       owes_ring = !(ring.flags & PEER_QUIET);
     }
     if (index < Team::count()) advance(ring, transfer, state);
@@ -131,6 +142,7 @@ WARPRING_FN void recv_range(const RingConfig& ring, const Transfer& transfer, co
   }
   if (owes_ring) ring_last(ring, transfer);
   if (owns_doorbell<Spans>(transfer)) rearm_consumer(ring, state.cursor + transfer.resume);
+  return is_sound;
 }
 
 }  // namespace warpring::detail

@@ -11,7 +11,7 @@ use crate::protocol::{Reader, Stop, poll_slot, wait_until};
 use crate::stream::Capture;
 use crate::stream::header_of;
 use crate::stream::sealed::{self, Phase};
-use crate::stream::{AsStream, Target};
+use crate::stream::{AsStream, Release, Target};
 use crate::{Error, Gpu, Header, Result};
 
 const ON_CPU: &str = "it reads the ring from the CPU";
@@ -20,7 +20,8 @@ const ON_CPU: &str = "it reads the ring from the CPU";
 ///
 /// Calls run in the order they were made, also across streams. The work behind a failed wait still
 /// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
-/// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`.
+/// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`, or use
+/// [`hold_on_failure`](Self::hold_on_failure).
 pub struct StreamConsumer {
     pub(super) end: StreamEnd,
 }
@@ -30,6 +31,23 @@ stream_end!(StreamConsumer);
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
         Ok(Self { end: StreamEnd::new(handover, gpu, options)? })
+    }
+
+    /// From now on a receive that fails holds its stream, so that no later work can use the buffer.
+    ///
+    /// The stream goes on once a call on this end has returned the error, or the end is dropped. So wait by
+    /// [`synchronize`](Self::synchronize), or let another thread [`check`](Self::check). If neither happens
+    /// within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+    pub fn hold_on_failure(&mut self) -> Result<()> {
+        self.hold(Release::ByError)
+    }
+
+    pub(crate) fn hold(&mut self, release: Release) -> Result<()> {
+        self.end.device.hold_on_failure(release)
+    }
+
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        self.end.order.is_done()
     }
 
     /// Receives the next message, which must have `buffer`'s length and, if both have one, its
@@ -156,10 +174,6 @@ impl StreamLease<'_> {
 
     /// Frees the slot after the work enqueued on the stream so far.
     pub fn release(mut self) -> Result<()> {
-        self.finish()
-    }
-
-    fn finish(&mut self) -> Result<()> {
         self.end.take().map_or(Ok(()), |end| release(end, self.stream))
     }
 }
@@ -173,7 +187,11 @@ pub(super) fn release(end: &mut StreamEnd, stream: &dyn sealed::Stream) -> Resul
 
 impl Drop for StreamLease<'_> {
     fn drop(&mut self) {
-        _ = self.finish();
+        let Some(end) = self.end.take() else { return };
+        // Nobody hears of an error here, so it must not let a held stream go.
+        let holding = end.device.holding.take();
+        _ = release(end, self.stream);
+        end.device.holding = holding;
     }
 }
 

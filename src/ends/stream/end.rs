@@ -11,7 +11,7 @@ use crate::ends::device::{DeviceEnd, Handover};
 use crate::layout::{Driver, PREVIEWS, Preview, RUNG};
 use crate::os::lock;
 use crate::stream::sealed::Stream;
-use crate::stream::{Capture, Order, Pacer, ParkWatch};
+use crate::stream::{Capture, Holding, Order, Pacer, ParkWatch};
 use crate::{Error, Gpu, Header, Result};
 
 pub(super) struct StreamEnd {
@@ -86,7 +86,7 @@ impl StreamEnd {
         let goes_quiet = !self.choice.is_settled() && self.choice.update(core, self.device.gpu) && !is_capturing;
         let parked = self.choice.parks_next(is_capturing).into();
         let activity = turn.note(self.device.activity());
-        let (geometry, config) = (&core.memory().info.geometry, self.device.current_config());
+        let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(is_capturing));
         let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
         let has_arrived =
             !activity.untracked && (*self.arrived).as_ref().is_some_and(|(position, ..)| *position == self.cursor);
@@ -127,8 +127,10 @@ impl StreamEnd {
     pub fn keep_pace(&mut self, stream: &dyn Stream) -> Result<()> {
         self.device.check()?;
         let mut pacer = self.pacer.take().map_or_else(|| Pacer::new(self.device.gpu), Ok)?;
-        let admitted = pacer
-            .admit(stream, |event| self.enqueue(stream, Capture::Allowed, 0, |context| event.record(context.stream)));
+        let hold = self.device.holding.as_ref().map(Holding::shared);
+        let admitted = pacer.admit(stream, hold.as_deref(), |event| {
+            self.enqueue(stream, Capture::Allowed, 0, |context| event.record(context.stream))
+        });
         self.pacer = Some(pacer);
         admitted
     }
@@ -146,7 +148,7 @@ impl StreamEnd {
     /// Waits for the eager work. Every wait in it has a deadline.
     pub fn synchronize(&self) -> Result<()> {
         self.device.core().refuse_forked()?;
-        self.order.synchronize()?;
+        self.order.synchronize(self.device.holding.as_deref())?;
         self.device.check()
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
 use super::memory::{GroupMemory, InboxLayout};
-use super::schedule::{Schedule, Shape};
+use super::schedule::{PARKED_PIECE, Schedule, Shape};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::MOST_RANKS;
 use crate::group::exchange::Exchange;
@@ -51,10 +51,12 @@ struct Arguments {
     item_bytes: u32,
     steps: u32,
     overlaps: u32,
+    hold: u32,
+    outbox_stride: u32,
     peers: [PeerPart; MOST_RANKS],
 }
 
-const _: () = assert!(size_of::<Arguments>() == 600);
+const _: () = assert!(size_of::<Arguments>() == 608);
 
 /// Its addresses are valid while the `GroupMemory` that gave them lives.
 pub(super) struct Launcher {
@@ -62,6 +64,8 @@ pub(super) struct Launcher {
     kernels: &'static GroupKernels,
     /// What every launch has in common.
     common: Arguments,
+    /// By rank, if the schedule has them.
+    outboxes: Vec<u64>,
 }
 
 impl Launcher {
@@ -80,7 +84,17 @@ impl Launcher {
             common.peers[peer].outbound = memory.section_address(member.rank, peer);
             common.peers[peer].inbound = memory.section_address(peer, member.rank);
         }
-        Self { schedule, kernels, common }
+        let outboxes = (0..member.size).filter(|_| schedule.has_outboxes).map(|rank| memory.outbox_address(rank));
+        Self { schedule, kernels, common, outboxes: outboxes.collect() }
+    }
+
+    #[inline]
+    pub fn set_hold_mark(&mut self, mark: u32) {
+        self.common.hold = mark;
+    }
+
+    pub fn hold_address(&self) -> u64 {
+        self.own_word(offset_of!(RankPage, hold))
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
@@ -129,6 +143,11 @@ impl Launcher {
             (peer.source, peer.sends, peer.call) = (source.address, source.len as u64, exchange.calls[rank].0);
             (peer.target, peer.receives, peer.expected) =
                 (target.address, target.len as u64, exchange.expected[rank].0);
+        }
+        if shape.uses_outboxes {
+            exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
+            arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
+            arguments.outbox_stride = PARKED_PIECE as u32;
         }
         let Some(reduction) = exchange.reduction else { return (self.kernels.copy, arguments) };
         (arguments.op, arguments.dtype) = (reduction.op.code().into(), reduction.dtype as u32);

@@ -1,11 +1,12 @@
 //! The memory that a rank's kernels touch.
 //!
 //! A rank's *inbox* is one region on its own GPU, with a section for each peer. The peer stores into that
-//! section and the rank polls it, so a link between two GPUs carries only stores.
+//! section and the rank polls it, so a link between two GPUs carries only stores. If the ranks have
+//! *outboxes*, each follows its rank's last section.
 
 use std::time::Duration;
 
-use super::schedule::{MOST_LANES, Schedule};
+use super::schedule::{MOST_LANES, PARKED_PIECE, Schedule};
 use crate::cuda::{Pinned, Scratch};
 use crate::group::MOST_RANKS;
 use crate::group::member::section_of;
@@ -52,7 +53,8 @@ impl GroupMemory {
     /// stall behind another group's pending wait.
     pub fn share(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, timeout: Duration) -> Result<Self> {
         let (member, layout) = (mesh.member(), InboxLayout::new(schedule));
-        let bytes = layout.section_at(member.size - 1);
+        let outbox_bytes = if schedule.has_outboxes { 2 * schedule.lanes * PARKED_PIECE } else { 0 };
+        let bytes = layout.section_at(member.size - 1) + outbox_bytes;
         let (own, offer) =
             if schedule.through_host { Region::on_host(bytes) } else { Region::on_gpu(gpu, None, bytes) }?;
         let view = |region: Option<Region>| {
@@ -70,6 +72,10 @@ impl GroupMemory {
 
     pub fn page_address(&self) -> u64 {
         self.page.address
+    }
+
+    pub fn outbox_address(&self, owner: usize) -> u64 {
+        self.inboxes[owner].0.address() + self.layout.section_at(self.inboxes.len() - 1) as u64
     }
 
     /// The section that `sender` fills in the inbox of `owner`.

@@ -23,7 +23,7 @@ use crate::cuda::{Event, StreamHandle};
 use crate::memory::FORCE_HOST_PATH;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::stream::{Capture, Order, Pacer, ParkSite, ParkWatch, ParkWords, sealed};
+use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
 use crate::{Channel, Error, Gpu, Result, RingSpec, Wait};
 
 const CHANNEL_SLOTS: usize = 512;
@@ -35,6 +35,7 @@ pub(crate) struct DeviceCollectives {
     pub order: Order,
     launcher: Launcher,
     pacer: Option<Pacer>,
+    pub holding: Option<Holding>,
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
     activity: Arc<Mutex<Activity>>,
@@ -71,7 +72,16 @@ impl DeviceCollectives {
             let _park_watch = schedule.parks.then(|| ParkWatch::start(sites)).transpose()?;
             let resources = ParentOnly::new(Some(Resources { _park_watch, _memory: memory, mesh: mesh.clone() }));
             let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
-            Ok(Self { mesh: mesh.clone(), order, launcher, pacer: None, broken: None, activity, resources })
+            Ok(Self {
+                mesh: mesh.clone(),
+                order,
+                launcher,
+                pacer: None,
+                holding: None,
+                broken: None,
+                activity,
+                resources,
+            })
         })
     }
 
@@ -88,6 +98,15 @@ impl DeviceCollectives {
         Ok(())
     }
 
+    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+        self.check()?;
+        if self.holding.is_none() {
+            self.holding =
+                Some(self.mesh.start_holding(Some((self.order.gpu, self.launcher.hold_address())), release)?);
+        }
+        Ok(())
+    }
+
     pub fn wait_mode(&self) -> (Wait, &'static str) {
         let schedule = &self.launcher.schedule;
         (if schedule.parks { Wait::Park } else { Wait::Spin }, schedule.reason)
@@ -99,16 +118,19 @@ impl DeviceCollectives {
 
     #[inline]
     pub fn check(&self) -> Result<()> {
-        match (self.mesh.check(), &self.broken) {
-            (Err(Error::Forked), _) => Err(Error::Forked),
-            (_, Some(error)) => Err(error.clone()),
-            (checked, None) => checked,
-        }
+        let error = match (self.mesh.check(), &self.broken) {
+            (Ok(()), None) => return Ok(()),
+            (Err(Error::Forked), _) => return Err(Error::Forked),
+            (_, Some(error)) => error.clone(),
+            (Err(error), None) => error,
+        };
+        self.holding.as_deref().inspect(|hold| hold.note_error());
+        Err(error)
     }
 
     pub fn synchronize(&self) -> Result<()> {
         if !self.resources.is_inherited() {
-            self.order.synchronize()?;
+            self.order.synchronize(self.holding.as_deref())?;
         }
         self.check()
     }
@@ -126,7 +148,8 @@ impl DeviceCollectives {
         let (first, second) = collective.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
         let _entered = self.order.gpu.enter()?;
         if let Some(pacer) = &mut self.pacer {
-            pacer.admit(stream, |event| {
+            pacer.admit(stream, self.holding.as_deref(), |event| {
+                self.mesh.check()?;
                 let turn = self.order.take_turn(stream, capture)?;
                 let _busy = turn.note(&self.activity);
                 event.record(turn.stream)
@@ -134,6 +157,9 @@ impl DeviceCollectives {
         }
         let turn = self.order.take_turn(stream, capture)?;
         let busy = turn.note(&self.activity);
+        if let Some(holding) = &self.holding {
+            self.launcher.set_hold_mark(holding.mark(turn.is_capturing));
+        }
         // SAFETY: the caller's promise, and the context is current.
         let launch = |exchange| unsafe { self.launcher.launch(turn.stream, exchange) };
         let queued = [&first].into_iter().chain(&second).try_for_each(launch);
@@ -166,6 +192,7 @@ impl Drop for DeviceCollectives {
         if std::thread::panicking() {
             self.mesh.give_up();
         }
+        self.holding = None;
         self.mesh.roster().abort_kernels();
         let (is_idle, last_stream) = {
             let mut activity = lock(&self.activity);

@@ -12,8 +12,9 @@ const MOST_THREADS: usize = 512;
 const SMALLEST_PIECE: usize = 4 << 10;
 /// What a block holds in its registers while it waits. The `all-reduce` benchmark set these.
 const SPINNING_PIECE: usize = 32 << 10;
-/// Each window of a piece for every lane costs a context switch.
-const PARKED_PIECE: usize = 256 << 10;
+/// A piece for every lane is a window, and each window needs every rank to be scheduled. The peers share this
+/// much of an inbox's lane, and it is all of an outbox's.
+pub(super) const PARKED_PIECE: usize = 256 << 10;
 const LANES_BETWEEN_GPUS: usize = 32;
 const LANES_THROUGH_HOST: usize = 16;
 const HALVE_FROM: usize = 256 << 10;
@@ -36,6 +37,8 @@ pub(super) struct Schedule {
     /// This many may spin while a rank on the same GPU still has other kernels to run.
     few_lanes: usize,
     pub slot_bytes: usize,
+    /// More than two ranks take turns on one GPU, where a peer's memory is as near as one's own.
+    pub has_outboxes: bool,
 }
 
 pub(super) struct Shape {
@@ -44,6 +47,7 @@ pub(super) struct Shape {
     pub threads: usize,
     /// The grid fills the GPU, so one block must first see that every rank has come.
     pub is_large: bool,
+    pub uses_outboxes: bool,
 }
 
 fn power_of_two_within(most: usize) -> usize {
@@ -62,7 +66,7 @@ impl Schedule {
         let neighbours = (0..ranks.len()).map(beside).max().unwrap_or(0);
         let multiprocessors = ranks.iter().map(|rank| rank.multiprocessors as usize).min().unwrap_or(1);
         let (lanes, few_lanes) = match neighbours {
-            _ if parks => (MOST_LANES / (ranks.len() - 1), MOST_LANES),
+            _ if parks => (MOST_LANES, MOST_LANES),
             0 => (LANES_BETWEEN_GPUS.min(multiprocessors), MOST_LANES),
             // The ranks that wait must leave the last one some empty SMs.
             _ => (multiprocessors.saturating_sub(2) / neighbours, multiprocessors / 4 / neighbours),
@@ -74,13 +78,24 @@ impl Schedule {
             (.., 0) => "each rank has a GPU of its own",
             _ => "the ranks that share a GPU run together",
         };
-        let slot_bytes = if parks { PARKED_PIECE } else { SPINNING_PIECE };
-        Self { parks, through_host, reason, lanes, few_lanes: power_of_two_within(few_lanes).min(lanes), slot_bytes }
+        let slot_bytes = match (parks, through_host) {
+            (true, true) => PARKED_PIECE,
+            (true, false) => PARKED_PIECE / (ranks.len() - 1).next_power_of_two(),
+            (false, _) => SPINNING_PIECE,
+        };
+        let is_one_gpu = ranks.iter().all(|rank| rank.identity.gpu == ranks[0].identity.gpu);
+        let has_outboxes = parks && !through_host && is_one_gpu && ranks.len() > 2;
+        let few_lanes = power_of_two_within(few_lanes).min(lanes);
+        Self { parks, through_host, reason, lanes, few_lanes, slot_bytes, has_outboxes }
     }
 
     /// Time-sliced, a second exchange pays only if it saves a window.
     pub fn halve_from(&self) -> usize {
-        if self.parks { 2 * self.lanes * self.slot_bytes } else { HALVE_FROM }
+        match (self.has_outboxes, self.parks) {
+            (true, _) => usize::MAX,
+            (_, true) => 2 * self.lanes * self.slot_bytes,
+            _ => HALVE_FROM,
+        }
     }
 
     #[inline]
@@ -89,15 +104,17 @@ impl Schedule {
             && exchange.longest.is_some_and(|len| len > 2 * self.few_lanes * self.slot_bytes);
         let lanes = if is_large { self.lanes } else { self.few_lanes };
         let share = exchange.longest.map_or(self.slot_bytes, |len| len.div_ceil(lanes).next_power_of_two());
-        let piece_bytes = share.clamp(SMALLEST_PIECE, self.slot_bytes);
+        let uses_outboxes = self.has_outboxes && exchange.sends_all_the_same;
+        let piece_bytes = share.clamp(SMALLEST_PIECE, if uses_outboxes { PARKED_PIECE } else { self.slot_bytes });
         let threads = piece_bytes.min(exchange.longest.unwrap_or(piece_bytes)).div_ceil(16).next_multiple_of(32);
-        Shape { lanes, piece_bytes, threads: threads.clamp(32, MOST_THREADS), is_large }
+        Shape { lanes, piece_bytes, threads: threads.clamp(32, MOST_THREADS), is_large, uses_outboxes }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::group::{Collective, Kind, Span};
 
     fn schedule(gpus: &[u8], mps: u64, through_host: bool) -> Schedule {
         let facts = |(process, &gpu): (usize, &u8)| Facts {
@@ -114,6 +131,19 @@ mod tests {
         assert!(!schedule(&[1, 2, 3, 4], 0, false).parks);
         assert!(!schedule(&[1], 0, false).parks);
         assert!(schedule(&[1, 2], 0, true).reason.contains("host memory"));
+    }
+
+    #[test]
+    fn ranks_that_take_turns_on_one_gpu_meet_once_for_a_bucket_of_gradients() {
+        let bucket = [Span { address: 256, len: 30 << 20 }];
+        let call = Collective { kind: Kind::AllReduce, inputs: &bucket, outputs: &bucket, ..Collective::BARRIER };
+        for size in 2..=8 {
+            let schedule = schedule(&vec![1; size], 0, false);
+            let (exchange, second) = call.plan(0, size, schedule.halve_from()).unwrap();
+            let shape = schedule.shape(&exchange);
+            assert!(second.is_none() && exchange.pieces(shape.piece_bytes) <= shape.lanes, "{size} ranks");
+        }
+        assert!(!schedule(&[1, 1, 2], 0, false).has_outboxes && !schedule(&[1, 1, 1], 1, false).has_outboxes);
     }
 
     #[test]

@@ -1,0 +1,29 @@
+// A kernel that has failed does not end until its program has been told, so nothing behind it can use its output.
+// src/stream/hold.rs is the host's half.
+#pragma once
+#include "../../warpring.cuh"
+
+namespace warpring::detail {
+
+// A launch's `mark` is zero if it never holds, this in a graph, and otherwise one more than `told` was at the launch.
+constexpr u32 REPLAYED = ~0u;
+
+// Only a process that is frozen takes this much longer than the call's timeout to act.
+constexpr u64 HOLD_GRACE_NS = 120'000'000'000;
+
+// Every thread that knows of the failure may call it, and one of them waits. `holder` is in this GPU's memory.
+WARPRING_FN void hold_stream(HoldWords* words, u64* holder, u32 mark, u64 timeout_ns) {
+  if (mark == 0 || !replace(holder, 0, 1)) return;
+  const u64 told = mark == REPLAYED ? load_relaxed(&words->caught_up) : mark - 1;
+  const u64 timeout_ms = min(timeout_ns / 1000000, 0xffffffffull), started = clock_ns();
+  store_relaxed(&words->held, (told + 1) << 32 | timeout_ms);
+  WARPRING_NO_UNROLL
+  while (load_relaxed(&words->told) == told) {
+    __nanosleep(20000);
+    // Going on would hand over a wrong value. The clock can be set back.
+    if (const u64 now = clock_ns(); now > started && now - started > timeout_ms * 1000000 + HOLD_GRACE_NS) __trap();
+  }
+  store_relaxed(holder, 0);
+}
+
+}  // namespace warpring::detail

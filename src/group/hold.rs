@@ -1,0 +1,31 @@
+//! A group as a place at which a stream is held.
+
+use std::sync::Arc;
+
+use super::mesh::Mesh;
+use super::roster::Roster;
+use crate::layout::HoldWords;
+use crate::stream::{HoldSite, Holding, Release};
+use crate::{Error, Gpu, Result};
+
+impl HoldSite for Arc<Roster> {
+    fn words(&self) -> &HoldWords {
+        &self.own_page().hold
+    }
+
+    fn cause(&self) -> Option<Error> {
+        self.check().err().or_else(|| Some(self.first_cause()?.to_error(&self.member)))
+    }
+}
+
+impl Mesh {
+    pub(super) fn start_holding(&self, gpu: Option<(Gpu, u64)>, release: Release) -> Result<Holding> {
+        Holding::start(self.roster().clone(), gpu, release, true)
+    }
+
+    /// For tests with no GPU, which play the kernel's part on the words at the address that it gives.
+    #[cfg(debug_assertions)]
+    pub fn rehearse_holding(&self, release: Release) -> Result<(Holding, usize)> {
+        Ok((self.start_holding(None, release)?, std::ptr::from_ref(self.roster().words()).addr()))
+    }
+}
