@@ -39,6 +39,7 @@ impl From<Failure> for PyErr {
 impl From<warpring::Error> for Failure {
     fn from(error: warpring::Error) -> Self {
         use warpring::Error as Cause;
+        crate::holds::note_raised(&error);
         let text = error.to_string();
         Self(match error {
             Cause::Closed { .. } => Closed::new_err(text),

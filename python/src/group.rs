@@ -1,20 +1,25 @@
 //! A group's collectives. Its pairs' own channels go to Python as ordinary ends.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use warpring::Gpu;
-use warpring::bindings::{DynamicGroup, Member};
+use warpring::bindings::{DynamicGroup, Hold, Member};
 
 use crate::arguments::{Place, Timeout, describe_wait};
 use crate::channel::{Ends, ends_of};
 use crate::collective::{Call, Operands, Side};
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting, within};
+use crate::holds;
 use crate::values::Streams;
 
+/// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
+const ABORTS_WITHIN: Duration = Duration::from_millis(100);
+
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Links(pub Guarded<DynamicGroup>, Streams);
+pub struct Links(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<Hold>>);
 
 impl Links {
     #[inline]
@@ -45,9 +50,12 @@ impl Links {
             // A rank that never starts cannot be seen to die.
             let (place, timeout) = (Place::new(Some(gpu))?, timeout.on_gpu());
             let gpu = usize::try_from(gpu).ok().map(Gpu::new).transpose()?;
-            let (group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
+            let release = gpu.map(|_| holds::release()).transpose()?.flatten();
+            let (mut group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
+            release.map(|release| group.hold_on_failure(release)).transpose()?;
+            let hold = group.hold();
             let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-            let links = Self(Guarded::abandoned_by(group, DynamicGroup::abort), Streams::new(gpu));
+            let links = Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold);
             Ok((links, ends.collect::<Outcome<_>>()?))
         })
     }
@@ -79,10 +87,26 @@ impl Links {
     }
 
     fn abort(&self, py: Python) -> Outcome {
-        self.0.close(py, |group| {
-            group.abort();
+        self.0.close(py, |mut group| {
+            group.mesh().give_up();
+            // A thread that is blocked behind one of its calls must hear of this before the stream goes on.
+            _ = self.2.as_ref().map(|_| within(ABORTS_WITHIN, "aborted collectives", || group.synchronize()));
             Ok(())
         })
+    }
+
+    /// Whether a failure would be news to the program.
+    fn is_untold(&self) -> bool {
+        self.2.as_ref().is_some_and(|hold| !hold.was_told())
+    }
+
+    /// For tests with no GPU. Gives the address of the words on which they play the kernel's part.
+    #[cfg(debug_assertions)]
+    fn rehearse_holding(&self, py: Python) -> Outcome<Option<usize>> {
+        let Some(release) = holds::release()? else { return Ok(None) };
+        let (holding, words) = self.0.run(py, Duration::MAX, |group| Ok(group.mesh().rehearse_holding(release)?))?;
+        std::mem::forget(holding);
+        Ok(Some(words))
     }
 }
 

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use warpring::bindings::{fork_generation, interrupt_after, interruptible, park_until};
 
 use crate::errors::{Closed, Error, Failure, Outcome};
+use crate::holds;
 
 fn closed_here() -> PyErr {
     Closed::new_err("it was closed in this process")
@@ -21,9 +22,22 @@ fn closed_here() -> PyErr {
 
 /// Runs `work` with the interpreter's lock released. A signal handler's exception ends its waits.
 pub fn waiting<R: Send>(py: Python, closing: &AtomicBool, work: impl FnOnce() -> Outcome<R> + Send) -> Outcome<R> {
+    waiting_on(py, false, closing, work)
+}
+
+/// The same. A held stream could keep work that `uses_gpu` from ending, so that counts as blocked on it.
+pub fn waiting_on<R: Send>(
+    py: Python,
+    uses_gpu: bool,
+    closing: &AtomicBool,
+    work: impl FnOnce() -> Outcome<R> + Send,
+) -> Outcome<R> {
     py.detach(|| {
         let raised = Cell::new(None);
         let should_stop = || {
+            if uses_gpu {
+                holds::note_waiting();
+            }
             let reason = if closing.load(Relaxed) {
                 Some(closed_here())
             } else {
@@ -75,6 +89,7 @@ pub struct Guarded<T> {
     closing: AtomicBool,
     generation: u64,
     abandon: fn(T),
+    uses_gpu: bool,
 }
 
 /// One thread's hold on the value, for a call of several steps.
@@ -87,7 +102,7 @@ impl<T: Send> Turn<'_, T> {
     #[inline]
     pub fn run<R: Send>(&self, work: impl FnOnce(&mut T) -> Outcome<R> + Send) -> Outcome<R> {
         let guarded = self.guarded;
-        waiting(self.py, &guarded.closing, || {
+        waiting_on(self.py, guarded.uses_gpu, &guarded.closing, || {
             work(lock(&guarded.value).as_mut().filter(|_| !guarded.is_closed()).ok_or_else(closed_here)?)
         })
     }
@@ -115,7 +130,11 @@ impl<T: Send> Guarded<T> {
     /// `abandon` ends a value that a signal handler closes in the middle of a call.
     pub fn abandoned_by(value: T, abandon: fn(T)) -> Self {
         let (value, generation) = (Mutex::new(Some(value)), fork_generation());
-        Self { value, turns: Mutex::default(), closing: false.into(), generation, abandon }
+        Self { value, turns: Mutex::default(), closing: false.into(), generation, abandon, uses_gpu: false }
+    }
+
+    pub fn on(self, gpu: Option<warpring::Gpu>) -> Self {
+        Self { uses_gpu: gpu.is_some(), ..self }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -189,7 +208,7 @@ impl<T: Send> Guarded<T> {
         // A second close does nothing, so if this one is interrupted the holder must end the value.
         let _turn =
             self.await_turn(py, &never, Duration::MAX).inspect_err(|_| lock(&self.turns).is_abandoned = true)?;
-        waiting(py, &never, || {
+        waiting_on(py, self.uses_gpu, &never, || {
             let value = lock(&self.value).take();
             value.map_or(Ok(()), finish)
         })

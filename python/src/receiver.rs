@@ -7,6 +7,7 @@ use warpring::{Header, RawStream};
 use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
+use crate::holds;
 use crate::slot::Slot;
 use crate::values::{Array, Forecast, Streams, Target, build, finished, mark_overwritten};
 
@@ -70,6 +71,7 @@ fn cut_short(error: warpring::Error) -> Failure {
     if !matches!(error, warpring::Error::TimedOut { .. }) {
         return error.into();
     }
+    holds::note_raised(&error);
     Error::new_err(format!("the producer stopped inside a message, so this end is over: {error}")).into()
 }
 
@@ -87,7 +89,10 @@ impl Receiver {
     pub fn new(end: warpring::Consumer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
         let facts = Facts::new(end.info(), gpu);
-        let state = Guarded::new(State { end: Consumer::new(end, drive_on(gpu))?, borrowed_on: None });
+        let release = gpu.map(|_| holds::release()).transpose()?.flatten();
+        let mut end = Consumer::new(end, drive_on(gpu))?;
+        release.map(|release| end.hold_on_failure(release)).transpose()?;
+        let state = Guarded::new(State { end, borrowed_on: None }).on(gpu);
         Ok(Self { facts, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
     }
 
@@ -170,8 +175,8 @@ impl Receiver {
         let arrays = self.forecast.arrays_for(py, leaves, room, &self.streams)?;
         let parts = incoming.parts(arrays.iter().map(Array::part));
         self.streams.run(py, &arrays, |stream| {
-            // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
             turn.run(|state| {
+                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
                 unsafe { state.take(stream, header, &parts, timeout) }.and_then(|()| state.await_whole(header))
             })
         })?;

@@ -44,7 +44,7 @@ impl Sender {
         let gpu = place.gpu_for(end.info())?;
         let facts = Facts::new(end.info(), gpu);
         let state = State { end: Producer::new(end, drive_on(gpu))?, reserved: None };
-        let state = Guarded::abandoned_by(state, |state| state.end.abort());
+        let state = Guarded::abandoned_by(state, |state| state.end.abort()).on(gpu);
         Ok(Self { facts, state, streams: Streams::new(gpu), has_sent: false.into() })
     }
 

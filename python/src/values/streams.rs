@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
 
 use foldhash::HashMap;
 use pyo3::intern;
@@ -31,6 +31,8 @@ static ORPHANS: Mutex<Vec<(u64, Hold)>> = Mutex::new(Vec::new());
 pub struct Streams {
     gpu: Option<Gpu>,
     generation: u64,
+    /// A stream on which the caller keeps its arrays itself.
+    left_to_caller: OnceLock<usize>,
     /// No Python code runs while it is locked, not even a destructor.
     state: Mutex<State>,
 }
@@ -47,7 +49,12 @@ struct State {
 
 impl Streams {
     pub fn new(gpu: Option<Gpu>) -> Self {
-        Self { gpu, generation: fork_generation(), state: Mutex::default() }
+        Self { gpu, generation: fork_generation(), left_to_caller: OnceLock::new(), state: Mutex::default() }
+    }
+
+    /// PyTorch's allocator would keep each block that a loop drops until the GPU had caught up.
+    pub fn leave_to_caller(&self, stream: usize) {
+        _ = self.left_to_caller.set(stream);
     }
 
     pub fn gpu(&self) -> Option<Gpu> {
@@ -113,6 +120,9 @@ impl Streams {
     /// PyTorch's allocator is told of the use. Every other array is held until the stream has passed it.
     fn protect(&self, py: Python, gpu: Gpu, arrays: &[Array], own: usize, other: Option<usize>) -> Outcome {
         self.let_go();
+        if self.left_to_caller.get() == Some(&own) {
+            return Ok(());
+        }
         let (mut held, mut covered, mut torch_stream) = (Vec::new(), 0..0, None);
         for array in arrays.iter().filter(|array| array.placement.gpu == Some(gpu.ordinal())) {
             if array.class != Class::Tensor {
