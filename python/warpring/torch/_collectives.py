@@ -1,6 +1,5 @@
 """When and where a collective runs: inline or on a thread for the CPU, and on which stream for a GPU."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable
@@ -11,7 +10,8 @@ from .. import Group
 from ._errors import FINAL
 from ._hierarchy import Hierarchy
 from ._layout import Layout
-from ._work import StreamWork, Tensors, ThreadWork, Work
+from ._side_stream import SideStream
+from ._work import Tensors, ThreadWork, Work
 from ._worker import Worker
 
 Engine = Group | Hierarchy
@@ -34,10 +34,13 @@ class _Collectives:
             path = f"warpring inside each of {islands}, and {'NCCL' if use_nccl else 'Gloo'} between them"
         log.info("%s tensors of ranks %s go through %s", device, layout.global_ranks, path)
 
-    def close(self, timeout: float) -> None:
-        # A failure has been raised by the calls that it spoiled, and must not stop the rest from closing.
-        with contextlib.suppress(*FINAL):
+    def close(self, timeout: float) -> Exception | None:
+        """A failure must not stop the rest from closing. On a GPU, it gives one that no call has raised."""
+        try:
             self.engine.close(timeout)
+        except FINAL as error:
+            return error
+        return None
 
 
 class CpuCollectives(_Collectives):
@@ -62,19 +65,19 @@ class GpuCollectives(_Collectives):
         use_nccl = _can_all_use_nccl(cpu, layout, device, timeout)
         super().__init__(layout, "-gpu", str(device), timeout, use_nccl)
         self.device = device
-        self._side = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._side = SideStream(self.group, device, self.engine.check)
 
     def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:
-        if not is_async:
-            call(self.engine, timeout)
-            return Work(outputs)
-        self._side.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._side):
-            call(self.engine, timeout)
-            for tensor in (*outputs, *inputs):
-                if tensor.is_cuda:
-                    tensor.record_stream(self._side)
-            return StreamWork(outputs, self.device, self.engine.check)
+        if is_async:
+            return self._side.run(functools.partial(call, self.engine, timeout), outputs, [*outputs, *inputs])
+        call(self.engine, timeout)
+        return Work(outputs)
+
+    def close(self, timeout: float) -> Exception | None:
+        is_untold = self.group._links.is_untold()
+        failure = super().close(timeout)
+        self._side.close()
+        return failure if is_untold else None
 
 
 def _can_all_use_nccl(cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> bool:

@@ -109,45 +109,6 @@ class ThreadWork(Work):
             future.set_result(self._outputs)
 
 
-class StreamWork(Work):
-    """The call that was just queued on the current stream, for other streams to wait for."""
-
-    def __init__(self, outputs: Tensors, device: torch.device, check: Callable[[], None]) -> None:
-        super().__init__(outputs)
-        self._device, self._check = device, check
-        self._done = torch.cuda.current_stream(device).record_event()
-        # Setting the result marks the stream, so it cannot be left until the future is asked for.
-        self._future: Future[Tensors] = Future(devices=[device])
-        self._future.set_result(outputs)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        """As with NCCL, the CPU waits too only if there is a timeout."""
-        torch.cuda.current_stream(self._device).wait_event(self._done)
-        if seconds := seconds_of(timeout):
-            deadline = time.monotonic() + seconds
-            while not self.is_completed():
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"the call has not finished after {seconds} s")
-                time.sleep(1e-4)
-        self._check()
-        return True
-
-    def is_completed(self) -> bool:
-        is_done = bool(self._done.query())
-        self._check()
-        return is_done
-
-    def exception(self) -> Exception | None:
-        try:
-            self._check()
-        except Exception as error:
-            return error
-        return None
-
-    def get_future(self) -> Future[Tensors]:
-        return self._future
-
-
 class Batch(Work):
     """The calls of one coalescing block."""
 
