@@ -112,7 +112,7 @@ pub enum Error {
     Cuda { call: &'static str, code: u32, description: String },
 
     /// The operating system reported an error.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {cause}{}", advice_on(cause))]
     #[non_exhaustive]
     Os { action: String, cause: Arc<std::io::Error> },
 }
@@ -132,6 +132,13 @@ impl Error {
 
     pub(crate) fn os(action: impl ToString, cause: impl Into<std::io::Error>) -> Self {
         Self::Os { action: action.to_string(), cause: Arc::new(cause.into()) }
+    }
+}
+
+fn advice_on(cause: &std::io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(nix::libc::EMFILE) => "; this process has run out of file descriptors, and `ulimit -n` raises its limit",
+        _ => "",
     }
 }
 

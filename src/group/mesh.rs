@@ -4,16 +4,16 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::connect::Pairs;
 use super::fault::{Fault, FaultKind};
 use super::member::{ByPeer, Member};
 use super::page::GroupPage;
 use super::roster::Roster;
 use crate::layout::End;
 use crate::memory::{Region, RegionOffer};
-use crate::os::Mapping;
-use crate::rendezvous::{Connection, ConnectionEvent, ConnectionListener, Subscription};
+use crate::rendezvous::Connection;
 use crate::{Channel, Consumer, Error, Producer, Result, RingSpec, wait};
 
 /// What a mesh sends over its connections.
@@ -31,9 +31,7 @@ pub(crate) enum Purpose {
 pub struct Mesh(Arc<Shared>);
 
 struct Shared {
-    roster: Arc<Roster>,
-    connections: ByPeer<Arc<Connection>>,
-    _hang_ups: Vec<Subscription>,
+    pairs: Pairs,
     /// Tells its offers from those of other meshes on the same connections.
     number: u32,
     next_number: Arc<AtomicU32>,
@@ -42,60 +40,41 @@ struct Shared {
 impl Mesh {
     /// Waits until this rank has a connection to every other.
     pub(super) fn connect(member: Member, timeout: Duration) -> Result<Self> {
-        let connections = connect_pairs(&member, timeout)?;
-        let mapping =
-            share_page(&member, &connections, 0, |first, purpose| match first.recv_region(purpose, timeout) {
-                Ok(received) => received.ok_or_else(|| join_timed_out(&member, 0, timeout).to_error(&member)),
-                Err(Error::PeerDied { .. }) => Err(Fault::new(FaultKind::GaveUp, 0, 0).to_error(&member)),
-                Err(error) => Err(error),
-            })?;
-        Self::assemble(Roster::new(member, mapping), connections, 0, Arc::new(AtomicU32::new(1)))
+        let pairs = Pairs::connect(member, timeout)?;
+        Ok(Self(Arc::new(Shared { pairs, number: 0, next_number: Arc::new(AtomicU32::new(1)) })))
     }
 
     /// Another group of the same ranks, on the same connections. Each of the two closes and fails apart from
     /// the other. Every rank calls it.
     pub(super) fn duplicate(&self, timeout: Duration) -> Result<Self> {
-        let Shared { connections, next_number, .. } = &*self.0;
+        let (member, connections, next_number) = (self.member(), &self.0.pairs.connections, self.0.next_number.clone());
         let number = next_number.fetch_add(1, Relaxed);
-        let mapping = share_page(self.member(), connections, number, |first, purpose| {
-            let received = self.poll_peer(0, timeout, || first.recv_region(purpose, Duration::ZERO))?;
-            received.ok_or_else(|| join_timed_out(self.member(), 0, timeout).to_error(self.member()))
-        })?;
-        Self::assemble(Roster::new(self.member().clone(), mapping), connections.clone(), number, next_number.clone())
-    }
-
-    fn assemble(
-        roster: Roster,
-        connections: ByPeer<Arc<Connection>>,
-        number: u32,
-        next_number: Arc<AtomicU32>,
-    ) -> Result<Self> {
-        let roster = Arc::new(roster);
-        // Ahead of any ring of this mesh, so that a death is on record before an end can report it.
-        let subscribe = |(peer, connection): (usize, &Arc<Connection>)| {
-            let roster = roster.clone();
-            connection.subscribe(move |event| {
-                if event == ConnectionEvent::HungUp {
-                    roster.report_hang_up(peer);
-                }
-            })
+        let purpose = purpose_in(number, Purpose::Page);
+        let page = if member.rank == 0 {
+            let (page, offer) = Region::on_host(GroupPage::BYTES)?;
+            connections.iter().try_for_each(|(_, peer)| peer.send_region(purpose, &offer, GroupPage::BYTES))?;
+            (page, GroupPage::BYTES)
+        } else {
+            let received = self.poll_peer(0, timeout, || connections[0].recv_region(purpose, Duration::ZERO))?;
+            received.ok_or_else(|| join_timed_out(member, 0, timeout).to_error(member))?
         };
-        let _hang_ups = connections.iter().map(subscribe).collect::<Result<_>>()?;
-        Ok(Self(Arc::new(Shared { roster, connections, _hang_ups, number, next_number })))
+        let mut pairs = Pairs::new(member.clone(), page)?;
+        connections.iter().try_for_each(|(peer, connection)| pairs.add(peer, connection.clone()))?;
+        Ok(Self(Arc::new(Shared { pairs, number, next_number })))
     }
 
     #[inline]
     pub fn member(&self) -> &Member {
-        &self.0.roster.member
+        &self.0.pairs.roster.member
     }
 
     #[inline]
     pub(super) fn roster(&self) -> &Arc<Roster> {
-        &self.0.roster
+        &self.0.pairs.roster
     }
 
     pub(crate) fn connection(&self, peer: usize) -> Result<&Arc<Connection>> {
-        self.0.connections.get(peer)
+        self.0.pairs.connections.get(peer)
     }
 
     /// The number under which this mesh sends such offers. The caller may use the low 16 bits.
@@ -106,13 +85,13 @@ impl Mesh {
     /// Fails once this rank has given up or closed, or one of its collectives has failed.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.0.roster.check()
+        self.0.pairs.roster.check()
     }
 
     /// Names the rank that died or failed first, and never one that only gave up because of it. An orderly
     /// close is no cause. It reads shared memory and makes no system call.
     pub fn first_cause(&self) -> Option<Error> {
-        match &self.0.roster {
+        match &self.0.pairs.roster {
             roster if roster.is_inherited() => Some(Error::Forked),
             roster => roster.first_cause().map(|cause| cause.to_error(self.member())),
         }
@@ -120,37 +99,36 @@ impl Mesh {
 
     /// Why `peer` is no longer in the group: the first cause, or `Closed` if there is none.
     pub fn departure_of(&self, peer: usize) -> Option<Error> {
-        match &self.0.roster {
+        match &self.0.pairs.roster {
             roster if roster.is_inherited() => Some(Error::Forked),
             roster => roster.departure(peer).map(|fault| roster.trace(fault).to_error(self.member())),
         }
     }
 
+    /// As `departure_of`, but only once `peer` has hung up: its process has ended, or has dropped the group.
+    pub fn exit_of(&self, peer: usize) -> Option<Error> {
+        self.connection(peer).ok()?.has_hung_up().then(|| self.departure_of(peer))?
+    }
+
     /// Ends the group for a reason of this rank's own, and gives the first cause. The others blame this rank
     /// only if nothing went wrong before.
     pub fn give_up(&self) -> Error {
-        let (roster, rank) = (&self.0.roster, self.member().rank);
-        if roster.is_inherited() {
-            return Error::Forked;
-        }
-        // The caller may have learned of a death by another way, sooner than the monitor.
-        self.0.connections.iter().for_each(|(_, connection)| _ = connection.has_hung_up());
-        roster.fail(roster.first_cause().unwrap_or(Fault::new(FaultKind::GaveUp, rank, rank)))
+        if self.0.pairs.roster.is_inherited() { Error::Forked } else { self.0.pairs.give_up() }
     }
 
     /// Leaves in good order, unless this thread is panicking.
     pub(super) fn leave(&self) {
         if std::thread::panicking() {
             self.give_up();
-        } else if !self.0.roster.is_inherited() {
-            self.0.roster.leave();
+        } else if !self.0.pairs.roster.is_inherited() {
+            self.0.pairs.roster.leave();
         }
     }
 
     /// Puts ranks into an error from a ring to or from `peer`. It keeps its kind.
     #[cold]
     pub fn explain(&self, peer: usize, mut error: Error) -> Error {
-        let (roster, member) = (&self.0.roster, self.member());
+        let (roster, member) = (&self.0.pairs.roster, self.member());
         match &mut error {
             Error::Closed { peer: who, rank, .. } => (*who, *rank) = (member.describe(peer), Some(peer)),
             Error::PeerDied { peer: who, how, rank, .. } => {
@@ -172,7 +150,11 @@ impl Mesh {
     /// Offers every peer this rank's inbox, and maps theirs. All are `bytes` long.
     pub(super) fn share_inbox(&self, offer: RegionOffer, bytes: usize, timeout: Duration) -> Result<ByPeer<Region>> {
         let purpose = self.purpose(Purpose::Inbox);
-        self.0.connections.iter().try_for_each(|(_, connection)| connection.send_region(purpose, &offer, bytes))?;
+        self.0
+            .pairs
+            .connections
+            .iter()
+            .try_for_each(|(_, connection)| connection.send_region(purpose, &offer, bytes))?;
         drop(offer);
         ByPeer::try_from_fn(self.member(), |peer| {
             match self.await_peer(peer, timeout, || self.connection(peer)?.recv_region(purpose, Duration::ZERO))? {
@@ -201,7 +183,7 @@ impl Mesh {
     /// in the same process, and the group's name is free for the next group.
     pub(crate) fn finish_set_up<T>(&self, timeout: Duration, step: impl FnOnce() -> Result<T>) -> Result<T> {
         self.set_up(|| {
-            let (made, roster) = (step()?, &self.0.roster);
+            let (made, roster) = (step()?, &self.0.pairs.roster);
             roster.own_page().is_ready.store(1, Release);
             let is_ready = |peer| Ok((roster.page(peer).is_ready.load(Acquire) != 0).then_some(()));
             self.member().peers().try_for_each(|peer| self.await_peer(peer, timeout, || is_ready(peer)))?;
@@ -212,7 +194,7 @@ impl Mesh {
     /// As `poll_peer`, but a timeout ends the group.
     fn await_peer<T>(&self, peer: usize, timeout: Duration, poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let found = self.poll_peer(peer, timeout, poll)?;
-        found.ok_or_else(|| self.0.roster.fail(join_timed_out(self.member(), peer, timeout)))
+        found.ok_or_else(|| self.0.pairs.roster.fail(join_timed_out(self.member(), peer, timeout)))
     }
 
     /// Waits for a step of `peer`'s set-up, which any rank's failure may keep from coming.
@@ -233,54 +215,10 @@ impl Mesh {
     }
 }
 
-fn purpose_in(number: u32, purpose: Purpose) -> u64 {
+pub(super) fn purpose_in(number: u32, purpose: Purpose) -> u64 {
     u64::from(number) << 32 | (purpose as u64) << 16
 }
 
-fn join_timed_out(member: &Member, peer: usize, timeout: Duration) -> Fault {
+pub(super) fn join_timed_out(member: &Member, peer: usize, timeout: Duration) -> Fault {
     Fault { timeout, ..Fault::new(FaultKind::JoinTimedOut, peer, member.rank) }
-}
-
-/// The lower rank of each pair listens. It does so from the start, and its monitor answers, so a timeout names
-/// a rank that has really not come.
-fn connect_pairs(member: &Member, timeout: Duration) -> Result<ByPeer<Arc<Connection>>> {
-    let (rank, size, started) = (member.rank, member.size as u64, Instant::now());
-    let name_of = |low: usize, high: usize| format!("{}.{low}-{high}.all", member.name);
-    let listen = |peer| (peer > rank).then(|| ConnectionListener::bind(&name_of(rank, peer), size)).transpose();
-    ByPeer::try_from_fn(member, listen)?.try_map(|peer, listener| {
-        let left = timeout.saturating_sub(started.elapsed());
-        let greeted = match listener {
-            Some(listener) => listener.accept(left),
-            None => Connection::connect(&name_of(peer, rank), size, left).map(Some),
-        };
-        match greeted {
-            Ok(Some((connection, theirs))) if theirs == size => Ok(connection),
-            Ok(Some((_, theirs))) => {
-                let (peer, rank) = (member.describe(peer), member.describe(rank));
-                let detail = format!("{peer} counts {theirs} ranks, and {rank} counts {size}");
-                Err(Error::Disagreement { group: member.name.clone(), detail })
-            }
-            Ok(None) | Err(Error::TimedOut { .. }) => Err(join_timed_out(member, peer, timeout).to_error(member)),
-            Err(error) => Err(error),
-        }
-    })
-}
-
-/// Rank 0 makes the page. The others get it by `receive`, from their connection to rank 0.
-fn share_page(
-    member: &Member,
-    connections: &ByPeer<Arc<Connection>>,
-    number: u32,
-    receive: impl FnOnce(&Connection, u64) -> Result<(Region, usize)>,
-) -> Result<Arc<Mapping>> {
-    let purpose = purpose_in(number, Purpose::Page);
-    let (region, bytes) = if member.rank == 0 {
-        let (region, offer) = Region::on_host(GroupPage::BYTES)?;
-        connections.iter().try_for_each(|(_, connection)| connection.send_region(purpose, &offer, GroupPage::BYTES))?;
-        (region, GroupPage::BYTES)
-    } else {
-        receive(connections.get(0)?, purpose)?
-    };
-    let mapping = region.mapping().filter(|_| bytes == GroupPage::BYTES).cloned();
-    mapping.ok_or_else(|| Error::corrupt(&member.name, "rank 0 sent something that is not a group's page"))
 }

@@ -6,10 +6,12 @@
 //! disagrees is caught before its data is used.
 
 mod call;
+mod connect;
 mod cpu;
 mod device;
 mod exchange;
 mod fault;
+mod gate;
 mod host;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod member;

@@ -35,7 +35,9 @@ pub(super) struct RankPage {
     pub first_death: AtomicU64,
     /// The rank has finished setting up.
     pub is_ready: AtomicU64,
-    spare1: [AtomicU64; 12],
+    /// A futex that counts the rank's calls of `Mesh::barrier_apart`. No kernel touches it.
+    pub barriers: AtomicU32,
+    spare1: [AtomicU32; 23],
 
     /// Two records, so that each has one writer.
     pub host_fault: FaultRecord,

@@ -60,6 +60,11 @@ impl Connector {
 
     /// Waits for the name to appear.
     pub fn connect(&mut self) -> Result<Fd> {
+        self.connect_while(|| Ok(()))
+    }
+
+    /// As `connect`, but an error from `check` ends the wait.
+    pub fn connect_while(&mut self, check: impl Fn() -> Result<()>) -> Result<Fd> {
         // A second connection follows a hang-up or a refusal, so it does not come at once.
         let (mut must_rest, left) = (self.retries.attempts > 0, self.time_left());
         let attempt = |retries: &mut Retries| {
@@ -69,7 +74,7 @@ impl Connector {
             retries.attempts += 1;
             match socket::connect(&self.name.path) {
                 Ok(socket) => Ok(Some(socket)),
-                Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN | Errno::EINTR) => Ok(None),
+                Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN | Errno::EINTR) => check().map(|()| None),
                 Err(Errno::EACCES) => Err(Refusal::OtherUser.error(&self.name.text)),
                 Err(errno) => Err(Error::os(format_args!("connect to {:?}", self.name.path), errno)),
             }

@@ -111,6 +111,38 @@ fn a_rank_that_never_comes_is_named_to_those_on_both_sides_of_it() {
 }
 
 #[test]
+fn a_rank_that_dies_or_times_out_while_connecting_is_named_to_all_who_have_come() {
+    let scene = Scene::new();
+    let name = &scene.name("g");
+    let role = scene.role(|_| _ = Group::join(name, 1, 4, LONG));
+    // Rank 3 never comes. A pair's name goes once its lower rank has accepted.
+    let await_name = |pair: &str, is_there: bool| {
+        while std::fs::exists(format!("{name}.{pair}.all")).unwrap() != is_there {
+            std::thread::sleep(SHORT / 10);
+        }
+    };
+    for is_killed in [true, false] {
+        std::thread::scope(|scope| {
+            for (rank, pair) in [(0, "0-3"), (2, "2-3")] {
+                scope.spawn(move || match is_killed {
+                    true => fails!(Group::join(name, rank, 4, LONG), PeerDied, "rank 1 died"),
+                    false => fails!(Group::join(name, rank, 4, LONG), TimedOut, "to join"),
+                });
+                await_name(pair, true);
+            }
+            await_name("0-2", false);
+            if is_killed {
+                let victim = role.start("");
+                await_name("0-1", false);
+                victim.kill();
+            } else {
+                fails!(Group::join(name, 1, 4, 30 * SHORT), TimedOut, "to join");
+            }
+        });
+    }
+}
+
+#[test]
 fn a_group_of_eight_costs_a_rank_seven_descriptors_and_gives_all_back() {
     on_every_rank(&[8], false, |join| {
         let before = open_descriptors();

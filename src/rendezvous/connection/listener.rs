@@ -2,15 +2,14 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Connection;
+use crate::Result;
 use crate::error::During;
 use crate::os::{Fd, socket};
 use crate::rendezvous::{Acceptor, Claim, HandshakeMessage, Name, Refusal, Request, Watch, Watched, Watcher};
-use crate::{Result, wait};
 
-/// The monitor answers the peer, which so need not wait for `accept`.
+/// The monitor answers the peer, which so need not wait for `try_accept`.
 pub(crate) struct ConnectionListener {
     name: String,
     greeter: Watch<Greeter>,
@@ -21,7 +20,7 @@ struct Greeter {
     greeting: u64,
     /// The peer's socket, which is not watched since its offers stay unread, and its greeting.
     peer: Option<(Fd, u64)>,
-    /// `accept` has taken the peer, and the name is about to go.
+    /// `try_accept` has taken the peer, and the name is about to go.
     is_done: bool,
 }
 
@@ -34,8 +33,8 @@ impl ConnectionListener {
         Ok(Self { name: name.into(), greeter })
     }
 
-    /// The connection and the peer's greeting, or `None` after `timeout`. The name is free on return.
-    pub fn accept(self, timeout: Duration) -> Result<Option<(Arc<Connection>, u64)>> {
+    /// The connection and the peer's greeting, if it has come. The name is free once this is dropped.
+    pub fn try_accept(&self) -> Result<Option<(Arc<Connection>, u64)>> {
         let take = |greeter: &mut Greeter| match greeter.peer.take() {
             None => greeter.acceptor.admit_callers().map(|()| None),
             peer => {
@@ -43,8 +42,7 @@ impl ConnectionListener {
                 Ok(peer)
             }
         };
-        let poll = || self.greeter.with(take).unwrap_or(Ok(None)).during(format_args!("accept at `{}`", self.name));
-        let peer = wait::poll_until(timeout, poll)?;
+        let peer = self.greeter.with(take).unwrap_or(Ok(None)).during(format_args!("accept at `{}`", self.name))?;
         peer.map(|(socket, greeting)| Ok((Connection::over(&self.name, socket)?, greeting))).transpose()
     }
 }

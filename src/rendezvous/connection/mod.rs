@@ -38,10 +38,16 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Waits for a `ConnectionListener` at `name`. Each side gives the other a number, its greeting.
-    pub fn connect(name: &str, greeting: u64, timeout: Duration) -> Result<(Arc<Self>, u64)> {
+    /// An error from `check` ends the wait.
+    pub fn connect(
+        name: &str,
+        greeting: u64,
+        timeout: Duration,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<(Arc<Self>, u64)> {
         let mut connector = Connector::new(name, timeout)?;
         loop {
-            let socket = connector.connect()?;
+            let socket = connector.connect_while(&check)?;
             match connector.ask(&socket, HandshakeMessage::Greeting(greeting))? {
                 Some(HandshakeMessage::Greeting(theirs)) => return Ok((Self::over(name, socket)?, theirs)),
                 Some(_) => return Err(connector.out_of_turn()),

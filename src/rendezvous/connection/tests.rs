@@ -84,13 +84,14 @@ fn a_listener_greets_one_peer_and_takes_another_only_in_its_place() {
     let folder = tempfile::tempdir().unwrap();
     let name = folder.path().join("pair").into_os_string().into_string().unwrap();
     let listener = ConnectionListener::bind(&name, 1).unwrap();
-    let (first, greeting) = Connection::connect(&name, 2, LONG).unwrap();
+    let (first, greeting) = Connection::connect(&name, 2, LONG, || Ok(())).unwrap();
     assert_eq!(greeting, 1);
-    assert!(matches!(Connection::connect(&name, 3, Duration::ZERO), Err(Error::Refused { .. })));
+    assert!(matches!(Connection::connect(&name, 3, Duration::ZERO, || Ok(())), Err(Error::Refused { .. })));
     drop(first);
-    let (second, _) = Connection::connect(&name, 4, LONG).unwrap();
+    let (second, _) = Connection::connect(&name, 4, LONG, || Ok(())).unwrap();
     send_byte(&second, 1, 40);
-    let (accepted, greeting) = listener.accept(LONG).unwrap().unwrap();
+    let (accepted, greeting) = listener.try_accept().unwrap().unwrap();
+    drop(listener);
     assert_eq!((greeting, recv_byte(&accepted, 1)), (4, 40));
 }
 
