@@ -30,7 +30,7 @@ pub fn waiting<R: Send>(py: Python, closing: &AtomicBool, work: impl FnOnce() ->
                 // Only the main thread runs handlers, and another must not take the lock while Python exits.
                 (gettid() == getpid()).then(|| Python::attach(|py| py.check_signals().err())).flatten()
             };
-            reason.map(|reason| raised.set(Some(reason))).is_some()
+            reason.or_else(crate::watch::objection).map(|reason| raised.set(Some(reason))).is_some()
         };
         let outcome = interruptible(&should_stop, work);
         raised.take().map_or(outcome, |reason| Err(Failure(reason)))

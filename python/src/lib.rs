@@ -13,6 +13,7 @@ mod sender;
 mod slot;
 mod tagged;
 mod values;
+mod watch;
 
 use std::ffi::OsString;
 
@@ -36,8 +37,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(values::is_plain_tensor, module)?)?;
     module.add_function(wrap_pyfunction!(channel::open_channel, module)?)?;
     module.add_function(wrap_pyfunction!(tagged::folder_of_names, module)?)?;
+    module.add_function(wrap_pyfunction!(watch::watching, module)?)?;
     module.add_class::<group::Links>()?;
     module.add_class::<tagged::Postbox>()?;
+    module.add_class::<tagged::Roster>()?;
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
     module.add_class::<arguments::Facts>()?;

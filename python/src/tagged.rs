@@ -1,4 +1,4 @@
-//! Tagged messages for the torch.distributed backend, and the folder in which its ranks meet.
+//! For the torch.distributed backend: tagged messages, news of its ranks, and the folder in which they meet.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use warpring::Gpu;
-use warpring::bindings::{Name, tagged};
+use warpring::bindings::{Mesh, Name, tagged};
 
 use crate::arguments::{Timeout, stream_of};
 use crate::errors::Outcome;
@@ -39,6 +39,38 @@ fn post(
         };
         Ok(Transfer { transfer: call(buffer)?, postbox: postbox.clone() })
     })
+}
+
+/// What any thread may ask of a group, even while another is in a collective. It keeps the connections open.
+#[pyclass(frozen, module = "warpring._native")]
+pub struct Roster(Mesh);
+
+#[pymethods]
+impl Roster {
+    #[new]
+    fn new(py: Python, links: &Links) -> Outcome<Self> {
+        links.0.run(py, Duration::MAX, |group| Ok(Self(group.mesh().clone())))
+    }
+
+    /// Raises the first failure or death that any rank has seen.
+    fn check(&self) -> Outcome {
+        self.0.first_cause().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Raises the first cause if that rank is no longer in the group.
+    fn check_member(&self, rank: usize) -> Outcome {
+        self.0.departure_of(rank).map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Raises the first cause if that rank's process has ended.
+    fn check_process(&self, py: Python, rank: usize) -> Outcome {
+        py.detach(|| self.0.exit_of(rank)).map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// It takes no place in the order of the collectives.
+    fn barrier(&self, py: Python, timeout: Timeout) -> Outcome {
+        waiting(py, &false.into(), || Ok(self.0.barrier_apart(timeout.on_cpu())?))
+    }
 }
 
 #[pyclass(frozen, module = "warpring._native")]

@@ -1,9 +1,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 _Spec: TypeAlias = tuple[int | None, int | None, int | None, str | None, bool, bool]
 _Timeout: TypeAlias = float | None
+_T = TypeVar("_T")
 
 __version__: str
 DTYPES: list[str]
@@ -122,6 +123,14 @@ class Links:
     def abort(self) -> None: ...
 
 def folder_of_names() -> Path: ...
+def watching(check: Callable[[], None], work: Callable[[], _T], /) -> _T: ...
+
+class Roster:
+    def __init__(self, links: Links) -> None: ...
+    def check(self) -> None: ...
+    def check_member(self, rank: int, /) -> None: ...
+    def check_process(self, rank: int, /) -> None: ...
+    def barrier(self, timeout: _Timeout, /) -> None: ...
 
 # A dense tensor, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
 _Tensor: TypeAlias = tuple[object, int, int, str, tuple[int, int] | None]
