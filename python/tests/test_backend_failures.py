@@ -178,6 +178,31 @@ def test_a_death_is_named_on_the_other_machine(rank):
     store.wait([f"raised/{other}" for other in range(3)])
 
 
+@pytest.mark.kills
+@pytest.mark.parametrize("call", ["recv", "all_reduce"])
+@on_ranks("abb", killed=2)
+def test_a_death_that_a_transfer_finds_is_named_on_the_other_machine(rank, call):
+    meet("joined")
+    if rank == 2:
+        die()
+    with pytest.raises(warpring.PeerDied, match="global rank 2"):
+        dist.recv(torch.ones(1), rank + 1) if rank == 1 or call == "recv" else dist.all_reduce(torch.ones(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.kills
+@pytest.mark.parametrize("device", ["cuda:0"])
+@on_ranks(2, killed=1)
+def test_a_death_while_a_group_is_set_up_on_the_gpu_is_named(rank, device):
+    tensor = torch.ones(1, device=device)
+    meet("joined")
+    if rank == 1:
+        time.sleep(0.3)
+        die()
+    with pytest.raises(warpring.PeerDied, match="rank 1"):
+        dist.all_reduce(tensor)
+
+
 def run_script(tmp_path, launcher, source):
     header = "import os, sys, time, torch, torch.distributed as dist, warpring.torch\n"
     (script := tmp_path / "script.py").write_text(header + textwrap.dedent(source))

@@ -1,21 +1,22 @@
 """A `Group`'s collectives over several islands: warpring inside each, and an outer engine between them."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch._C._distributed_c10d import PrefixStore
 
-from .. import Closed, Error, Group, Mismatch, PeerDied
+from .. import Group, Mismatch
 from .._group import Op
-from ._errors import FINAL
+from ._errors import FINAL, from_report, report_of
 from ._layout import Layout
 from ._outer import Outer, OuterError
 from ._tensors import bytes_of, fill
+from ._watch import aside
 
 Tensor = torch.Tensor
-_KINDS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (Closed, Mismatch, PeerDied, TimeoutError)}
 # How long a rank that has only the outer engine's word waits for one that knows who failed.
 _PATIENCE_FOR_A_REPORT = 0.3
 # Room for the longest description of a call.
@@ -37,14 +38,28 @@ class Hierarchy:
             self.payloads = self._connect("payloads", layout.rank, layout.size, timeout) if is_on_cpu else None
             place = layout.islands.index(layout.island)
             self._leaders = self._connect("leaders", place, len(layout.islands), timeout) if inner.rank == 0 else None
-            self.everyone.wait_until_all_are_connected(timeout)
+            aside(lambda: self.everyone.wait_until_all_are_connected(timeout))
         except OuterError as error:
             raise self._fail(error) from None
+        except BaseException:
+            self.abort()
+            raise
 
     def barrier(self, timeout: float) -> None:
         with self._step("barrier", timeout):
             # Comparing calls has waited for every rank. Only the CPU's group, which always compares, is asked for this.
             pass
+
+    def barrier_apart(self, meet_inside: Callable[[], None], timeout: float) -> None:
+        """Other threads may run collectives meanwhile, since none of them uses the engine for payloads."""
+        if self._failure:
+            raise self._failure
+        assert self.payloads
+        try:
+            meet_inside()
+            self.payloads.barrier(timeout)
+        except FINAL as error:
+            raise self._fail(error) from None
 
     def broadcast(self, value: Tensor, root: int, *, timeout: float) -> None:
         island = self._layout.island
@@ -146,8 +161,29 @@ class Hierarchy:
         self._inner.abort()
         self._close_engines(True)
 
+    def report(self, error: Exception) -> Exception:
+        """The first report in the store is everyone's error, since the rest follow from it."""
+        report = report_of(error)
+        # The store may have gone with the rank that failed.
+        with contextlib.suppress(RuntimeError):
+            report = self._store.compare_set("failure", "", report).decode()
+        return from_report(report)
+
+    def await_report(self) -> Exception | None:
+        """For a rank that has only the outer engine's word."""
+        deadline = time.monotonic() + _PATIENCE_FOR_A_REPORT
+        with contextlib.suppress(RuntimeError):
+            while not self._store.check(["failure"]):
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(0.01)
+            return from_report(self._store.get("failure").decode())
+        return None
+
     def _connect(self, purpose: str, rank: int, size: int, timeout: float) -> Outer:
-        self._engines.append(Outer(PrefixStore(purpose, self._store), rank, size, timeout, self._uses_nccl))
+        make = functools.partial(Outer, PrefixStore(purpose, self._store), rank, size, timeout, self._uses_nccl)
+        # NCCL connects later.
+        self._engines.append(make() if self._uses_nccl else aside(make))
         return self._engines[-1]
 
     def _all_reduce(self, value: Tensor, op: Op, scale: float | None, timeout: float) -> None:
@@ -206,18 +242,10 @@ class Hierarchy:
             self._last_on_gpu = torch.cuda.current_stream(self._device).record_event()
 
     def _fail(self, error: Exception) -> Exception:
-        """Passes the failure on. The first report in the store is everyone's error, since the rest follow from it."""
-        is_hearsay = isinstance(error, OuterError)
-        kind = "TimeoutError" if is_hearsay and "Timed out" in str(error) else type(error).__name__
-        report = f"{kind} {error}"
-        # The store may have gone with the rank that failed.
-        with contextlib.suppress(RuntimeError):
-            deadline = time.monotonic() + _PATIENCE_FOR_A_REPORT
-            while is_hearsay and not self._store.check(["failure"]) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            report = self._store.compare_set("failure", "", report).decode()
-        kind, text = report.split(" ", 1)
-        self._failure = _KINDS.get(kind, Error)(text)
+        """Passes the failure on."""
+        if isinstance(error, OuterError):
+            error = self.await_report() or (TimeoutError(error) if "Timed out" in str(error) else error)
+        self._failure = self.report(error)
         self.abort()
         return self._failure
 

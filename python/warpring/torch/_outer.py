@@ -1,5 +1,6 @@
 """Gloo or NCCL, between islands."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -24,6 +25,34 @@ class OuterError(Error):
     """The engine failed, and does not say which rank is to blame."""
 
 
+class _PolledStore(c10d.Store):
+    """A TCP store serves one call at a time, so Gloo's wait for a dead rank's key would hide the report of it."""
+
+    def __init__(self, store: c10d.Store, timeout: float) -> None:
+        super().__init__()
+        self._store, self._timeout = store, timeout
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        started = time.monotonic()
+        while not self._store.check(keys):
+            if (waited := time.monotonic() - started) > self._timeout:
+                raise RuntimeError(f"Timed out waiting for {keys} in the store")
+            time.sleep(min(waited / 8, 0.1))
+
+
 class Outer:
     """Calls block with Gloo, which gets CUDA tensors through the host. With NCCL they are on the current stream."""
 
@@ -35,13 +64,18 @@ class Outer:
             options._timeout = limit
             self._engine: Any = self._attempt(lambda: c10d.ProcessGroupNCCL(store, rank, size, options))
         else:
-            self._engine = self._attempt(lambda: c10d.ProcessGroupGloo(store, rank, size, limit))
+            # Gloo does not keep the Python half of a store alive.
+            self._store = _PolledStore(store, timeout)
+            self._engine = self._attempt(lambda: c10d.ProcessGroupGloo(self._store, rank, size, limit))
 
     def wait_until_all_are_connected(self, timeout: float) -> None:
         """Gloo's constructor can return before a peer's, which fails if this rank then leaves. NCCL connects later."""
         if not self._uses_nccl:
-            options = c10d.BarrierOptions()
-            self._finish(lambda engine: engine.barrier(options), options, timeout)
+            self.barrier(timeout)
+
+    def barrier(self, timeout: float) -> None:
+        options = c10d.BarrierOptions()
+        self._finish(lambda engine: engine.barrier(options), options, timeout)
 
     def check_reduction(self, value: torch.Tensor, op: str) -> None:
         if self._uses_nccl and op in ("and", "or", "xor"):

@@ -54,6 +54,8 @@ class PointToPoint:
     def close(self, timeout: float, has_failed: bool) -> None:
         """Gives queued sends `timeout` to finish."""
         self._postbox.abort() if has_failed else self._postbox.close(timeout)
+        # That was a cycle, which would keep the group's descriptors until the next garbage collection.
+        self._abort_group = lambda: None
         for thread in list(self._threads):
             join(thread)
 
@@ -89,8 +91,8 @@ class PointToPoint:
     def _remote(self, tensor: torch.Tensor, peer: int) -> RemoteTransfer:
         self._postbox.check()
         engine = self._cpu.engine
-        assert isinstance(engine, Hierarchy) and engine.payloads
-        return RemoteTransfer(engine.everyone, engine.payloads, tensor, peer, self._layout.describe(peer))
+        assert isinstance(engine, Hierarchy)
+        return RemoteTransfer(engine, tensor, peer, self._layout.describe(peer))
 
 
 def _describe(dense: torch.Tensor, dtype: torch.dtype) -> "_native._Tensor":

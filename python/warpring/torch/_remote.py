@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import Error, Mismatch
-from ._outer import Outer
+from ._hierarchy import Hierarchy
 from ._tensors import DTYPE_NAMES, bytes_of, fill, is_dense
 from ._work import ThreadWork
 from ._worker import finish_own_stream, use_own_stream
@@ -25,9 +25,10 @@ _payload_tags = itertools.count()
 class RemoteTransfer(ThreadWork):
     """Gloo says that it has moved the bytes only to a thread that waits, so each transfer has one."""
 
-    def __init__(self, descriptions: Outer, payloads: Outer, tensor: torch.Tensor, peer: int, who: str) -> None:
+    def __init__(self, engine: Hierarchy, tensor: torch.Tensor, peer: int, who: str) -> None:
         super().__init__([tensor])
-        self._descriptions, self._payloads = descriptions, payloads
+        assert engine.payloads
+        self._engine, self._descriptions, self._payloads = engine, engine.everyone, engine.payloads
         self._tensor, self._peer, self._who = tensor, peer, who
 
     def send(self, tag: int) -> None:
@@ -85,4 +86,6 @@ class RemoteTransfer(ThreadWork):
             return call()
         except RuntimeError as error:
             kind = TimeoutError if "Timed out" in str(error) else Error
-            raise kind(f"a transfer with {self._who} failed in Gloo: {error}") from None
+            failure = kind(f"a transfer with {self._who} failed in Gloo: {error}")
+        # That rank may only have given up because of another.
+        raise self._engine.await_report() or failure

@@ -1,0 +1,88 @@
+"""From PyTorch's arguments to those that a `Group` takes."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from .._group import Op
+from ._errors import unsupported
+
+Tensor = torch.Tensor
+_SUM = dist.ReduceOp.SUM
+_OPS: dict[object, Op] = {
+    dist.ReduceOp.AVG: "avg", dist.ReduceOp.PRODUCT: "product", dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max", dist.ReduceOp.BAND: "and", dist.ReduceOp.BOR: "or", dist.ReduceOp.BXOR: "xor",
+}  # fmt: skip
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """Waits for a functional collective's pending result, as the dispatcher does for a backend in C++."""
+    while type(tensor) is AsyncCollectiveTensor:
+        tensor.trigger_wait()  # type: ignore[no-untyped-call]
+        tensor = tensor.elem
+    return tensor
+
+
+def all_settled(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """A new list, since the caller may change its own while the call is queued."""
+    return [*map(settled, tensors)]
+
+
+def reduction_of(opts: Any) -> tuple[Op, float | None]:
+    reduction = opts.reduceOp
+    # Hashing an op takes microseconds in older releases.
+    if reduction == _SUM:
+        return "sum", None
+    if op := _OPS.get(reduction.op):
+        return op, None
+    if reduction.op != dist.ReduceOp.PREMUL_SUM:
+        raise unsupported(str(reduction.op))
+    # Older releases give the factor in no other way.
+    return "sum", float(reduction.__getstate__()[1])
+
+
+def counts_of(tensor: Tensor, rows: list[int] | None, size: int) -> list[int] | None:
+    """PyTorch splits by rows, and a `Group` by elements."""
+    if not rows and tensor.dim() and len(tensor) % size:
+        raise ValueError(f"{len(tensor)} rows do not divide among {size} ranks")
+    return [count * math.prod(tensor.shape[1:]) for count in rows] if rows else None
+
+
+def write_apart(outputs: Sequence[Any], inputs: Sequence[Any], write: Callable[[Sequence[Any]], object]) -> None:
+    """Calls `write` with the outputs, any of which may be None.
+
+    One that is also an input or another output is written to a spare tensor first, and the last one listed wins.
+    """
+    written = [part.data_ptr() for part in outputs if part is not None]
+    read = {part.data_ptr() for part in inputs if part is not None}
+    if read.isdisjoint(written) and len(set(written)) == len(written):
+        write(outputs)
+        return
+    uses = collections.Counter([*written, *read])
+    spares = [
+        torch.empty_like(part) if part is not None and part.numel() and uses[part.data_ptr()] > 1 else part
+        for part in outputs
+    ]
+    write(spares)
+    with torch.inference_mode():
+        for part, spare in zip(outputs, spares, strict=True):
+            if spare is not part:
+                part.data.copy_(spare)
+
+
+def each_once(tensors: list[Tensor]) -> list[Tensor]:
+    """A repeat becomes a copy and is not left out, since another rank's list may have none."""
+    if len({tensor.data_ptr() for tensor in tensors}) == len(tensors):
+        return tensors
+    firsts: dict[int, Tensor] = {}
+    distinct = []
+    for tensor in tensors:
+        first = firsts.get(tensor.data_ptr())
+        distinct.append(tensor.detach().clone() if first is not None and first.is_set_to(tensor) else tensor)
+        firsts.setdefault(tensor.data_ptr(), tensor)
+    return distinct

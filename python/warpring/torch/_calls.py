@@ -1,0 +1,201 @@
+"""PyTorch's collectives, in the terms of a `Group`. Where releases name a method differently, it has each name."""
+
+# PyTorch declares each method with more overloads than its own functions use.
+# mypy: disable-error-code="override, assignment"
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from ._arguments import all_settled, counts_of, each_once, reduction_of, settled, write_apart
+from ._collectives import Call, Engine
+from ._layout import Layout
+from ._sparse import sparse_all_reduce
+from ._work import Tensors, Work
+
+Tensor = torch.Tensor
+# For a caller that gives no options: a sum, rooted at rank 0, asynchronous, with the group's timeout.
+DEFAULTS = c10d.ReduceOptions()
+_AllreduceOptions = c10d.AllreduceOptions
+
+
+class Calls(dist.ProcessGroup):
+    _layout: Layout
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = DEFAULTS) -> Work:
+        # DDP's `join` gives a bare tensor.
+        (tensor,) = tensors if type(tensors) is list or isinstance(tensors, (list, tuple)) else (tensors,)
+        if type(opts) is not _AllreduceOptions and isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
+            given, opts = opts, _AllreduceOptions()
+            opts.reduceOp = given
+        if type(tensor) is not Tensor:
+            tensor = settled(tensor)
+        op, scale = reduction_of(opts)
+        if tensor.is_sparse:
+            call = sparse_all_reduce(tensor, op, scale, self._layout)
+            # The CPU has to wait for the counts, so a side stream would gain nothing.
+            return self._run("all_reduce", call, [tensor], _synchronous(opts) if tensor.is_cuda else opts)
+        return self._run(
+            "all_reduce", lambda group, limit: group.all_reduce(tensor, op, scale=scale, timeout=limit), [tensor], opts
+        )
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+        tensors, (op, scale) = all_settled(tensors), reduction_of(opts)
+
+        def call(group: Engine, limit: float) -> None:
+            for tensor in each_once(tensors):
+                group.all_reduce(tensor, op, scale=scale, timeout=limit)
+
+        return self._run("all_reduce", call, tensors, opts)
+
+    def broadcast(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+        (tensor,), root = tensors, self._root(opts)
+        tensor = settled(tensor)
+        return self._run("broadcast", lambda group, limit: group.broadcast(tensor, root, timeout=limit), [tensor], opts)
+
+    def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+        (tensor,), root, (op, scale) = tensors, self._root(opts), reduction_of(opts)
+        tensor = settled(tensor)
+        return self._run(
+            "reduce", lambda group, limit: group.reduce(tensor, root, op, scale=scale, timeout=limit), [tensor], opts
+        )
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._exchange("all_gather", 0, [(parts, [input] * self._layout.size) for parts, input in pairs], opts)
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        # These outputs are listed by rank first.
+        return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
+        output, input = settled(output), settled(input)
+        return self._run(
+            "all_gather", lambda group, limit: group.all_gather(output, input, timeout=limit), [output], opts, [input]
+        )
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        outputs, inputs = all_settled(outputs), all_settled(inputs)
+        pairs = list(zip(outputs, inputs, strict=True))
+
+        def call(group: Engine, limit: float) -> None:
+            for output, input in pairs:
+                group.all_gather(output, input, timeout=limit)
+
+        return self._run("all_gather", call, outputs, opts, inputs)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = DEFAULTS) -> Work:
+        (output,), (parts,), (op, scale) = all_settled(outputs), inputs, reduction_of(opts)
+        parts, rank = self._one_for_each_rank(parts), self._layout.rank
+
+        def call(group: Engine, limit: float) -> None:
+            # The output may be this rank's own part as it is.
+            others = parts[:rank] + parts[rank + 1 :]
+            write_apart(
+                [output], others, lambda to: group.reduce_scatter_parts(to[0], parts, op, scale=scale, timeout=limit)
+            )
+
+        return self._run("reduce_scatter", call, [output], opts, parts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
+        output, input, (op, scale) = settled(output), settled(input), reduction_of(opts)
+
+        def call(group: Engine, limit: float) -> None:
+            group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
+
+        return self._run("reduce_scatter", call, [output], opts, [input])
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        outputs, inputs = all_settled(outputs), all_settled(inputs)
+        pairs, (op, scale) = list(zip(outputs, inputs, strict=True)), reduction_of(opts)
+
+        def call(group: Engine, limit: float) -> None:
+            for output, input in pairs:
+                group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
+
+        return self._run("reduce_scatter", call, outputs, opts, inputs)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        (input,), root = inputs, self._root(opts)
+        coming = outputs[0] if root == self._layout.rank else [None] * self._layout.size
+        return self._exchange("gather", root, [(coming, self._only_at(root, input))], opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
+        output, input, root = settled(output), settled(input), self._root(opts)
+        target = output if root == self._layout.rank else None
+        return self._run(
+            "gather", lambda group, limit: group.gather(target, input, root, timeout=limit), [output], opts, [input]
+        )
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = DEFAULTS) -> Work:
+        (output,), root = outputs, self._root(opts)
+        going = inputs[0] if root == self._layout.rank else [None] * self._layout.size
+        return self._exchange("scatter", root, [(self._only_at(root, output), going)], opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        return self._exchange("all_to_all", 0, [(outputs, inputs)], opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = DEFAULTS
+    ) -> Work:
+        output, input, size = settled(output), settled(input), self._layout.size
+        coming, going = counts_of(output, output_rows, size), counts_of(input, input_rows, size)
+
+        def call(group: Engine, limit: float) -> None:
+            if output is input:
+                write_apart([output], [input], lambda to: group.all_to_all(to[0], input, coming, going, timeout=limit))
+            else:
+                group.all_to_all(output, input, coming, going, timeout=limit)
+
+        return self._run("all_to_all", call, [output], opts, [input])
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather_into_tensor = gather_single
+    alltoall_base = all_to_all_single
+
+    def _run(self, name: str, call: Call, outputs: Tensors, opts: Any, inputs: Tensors | None = None) -> Work:
+        """A call in place has no `inputs`."""
+        raise NotImplementedError
+
+    def _exchange(self, name: str, root: int, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
+        """Each round has what comes from each rank and what goes to each, with None for nothing."""
+        rounds = [(self._one_for_each_rank(coming), self._one_for_each_rank(going)) for coming, going in rounds]
+        rank, is_gathering = self._layout.rank, name == "all_gather"
+        outputs = [part for coming, _ in rounds for part in coming if part is not None]
+        inputs = [part for _, going in rounds for part in (going[:1] if is_gathering else going) if part is not None]
+        for coming, going in rounds:
+            # An all-gather in place reads its own part for every rank, so it must not also write it.
+            if coming[rank] is not None and going[rank] is not None and coming[rank].is_set_to(going[rank]):
+                address = coming[rank].data_ptr()
+                if sum(part is not None and part.data_ptr() == address for part in coming) == 1:
+                    coming[rank] = going[rank] = None
+
+        def call(group: Engine, limit: float) -> None:
+            for coming, going in rounds:
+                write_apart(coming, going, lambda to: group._exchange(name, root, to, going, limit))  # noqa: B023
+
+        return self._run(name, call, outputs, opts, inputs)
+
+    def _root(self, opts: Any) -> int:
+        if not 0 <= opts.rootRank < self._layout.size:
+            raise ValueError(f"there is no rank {opts.rootRank} in a group of {self._layout.size}")
+        return int(opts.rootRank)
+
+    def _only_at(self, root: int, tensor: Tensor) -> list[Tensor | None]:
+        return [tensor if rank == root else None for rank in range(self._layout.size)]
+
+    def _one_for_each_rank(self, parts: list[Any]) -> list[Any]:
+        if len(parts) != self._layout.size:
+            raise ValueError(f"the list must have a tensor for each of {self._layout.size} ranks, not {len(parts)}")
+        return all_settled(parts)
+
+
+def _synchronous(opts: Any) -> Any:
+    copy = _AllreduceOptions()
+    copy.timeout, copy.asyncOp = opts.timeout, False
+    return copy
