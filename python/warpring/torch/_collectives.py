@@ -58,8 +58,8 @@ class CpuCollectives(_Collectives):
 
 class GpuCollectives(_Collectives):
     def __init__(self, cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> None:
-        # A rank that has died is named by this collective, where joining would only time out.
-        use_nccl = _can_all_use_nccl(cpu, layout, device, timeout)
+        # On one machine this makes no CPU collective, since another thread may be making those.
+        use_nccl = len(layout.islands) > 1 and _can_all_use_nccl(cpu, layout, device, timeout)
         super().__init__(layout, "-gpu", str(device), timeout, use_nccl)
         self.device = device
         self._side = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
