@@ -6,4 +6,11 @@ from ._process_group import NAME, create
 
 __all__: list[str] = []
 
-dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+
+def _register() -> None:
+    """Also the package's entry point, through which newer releases of PyTorch find the backend with no import."""
+    if NAME.upper() not in dist.Backend._plugins:
+        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+
+
+_register()
