@@ -15,6 +15,7 @@ mod side_stream;
 mod slot;
 mod tagged;
 mod values;
+mod watch;
 
 use std::ffi::OsString;
 
@@ -40,10 +41,12 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tagged::folder_of_names, module)?)?;
     let free_held_streams = wrap_pyfunction!(holds::free_held_streams, module)?;
     module.py().import("atexit")?.call_method1("register", (free_held_streams,))?;
+    module.add_function(wrap_pyfunction!(watch::watching, module)?)?;
     module.add_class::<group::Links>()?;
     module.add_class::<side_stream::SideStream>()?;
     module.add_class::<side_stream::Mark>()?;
     module.add_class::<tagged::Postbox>()?;
+    module.add_class::<tagged::Roster>()?;
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
     module.add_class::<arguments::Facts>()?;
