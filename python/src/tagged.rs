@@ -12,7 +12,7 @@ use warpring::bindings::{Mesh, Name, tagged};
 use crate::arguments::{Timeout, stream_of};
 use crate::errors::Outcome;
 use crate::group::Links;
-use crate::guarded::waiting;
+use crate::guarded::{waiting, waiting_on};
 
 /// Where names without a `/` live. It is made if it is missing.
 #[pyfunction]
@@ -37,7 +37,7 @@ fn post(
             Some((ordinal, stream)) => buffer.on_gpu(Gpu::new(ordinal)?, &stream_of(stream))?,
             None => buffer,
         };
-        Ok(Transfer { transfer: call(buffer)?, postbox: postbox.clone() })
+        Ok(Transfer { transfer: call(buffer)?, postbox: postbox.clone(), is_on_gpu: gpu.is_some() })
     })
 }
 
@@ -127,6 +127,7 @@ impl Postbox {
 pub struct Transfer {
     transfer: Arc<tagged::Transfer>,
     postbox: Arc<tagged::Postbox>,
+    is_on_gpu: bool,
 }
 
 #[pymethods]
@@ -143,7 +144,7 @@ impl Transfer {
     /// Says whether it has finished. It has if `is_final`, since running out of time then ends the group.
     fn wait(&self, py: Python, timeout: Timeout, is_final: bool) -> Outcome<bool> {
         if !self.is_finished() {
-            waiting(py, &false.into(), || {
+            waiting_on(py, self.is_on_gpu, &false.into(), || {
                 let is_late = !self.postbox.wait(&self.transfer, timeout.on_cpu())? && is_final;
                 Ok(if is_late { self.postbox.time_out(&self.transfer, timeout.on_cpu()) } else { Ok(()) }?)
             })?;

@@ -79,7 +79,7 @@ pub fn note_raised(error: &Error) {
         if holds.iter().any(|hold| hold.is_stalled()) {
             _ = tell_other_threads(py, error, is_to_main());
         }
-        holds.iter().for_each(|hold| hold.free());
+        Hold::free_told(&holds);
         for (hold, gpu) in holds.iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
             let Ok(stream) = Streams::new(Some(gpu)).current(py) else { continue };
             // A context that refuses this runs no replay either.
@@ -163,7 +163,7 @@ impl Teller for Watcher {
             // which before Python 3.13 is what makes it look for the exception.
             let is_told = blocked.iter().any(|thread| thread.is_main())
                 && raising::in_main(cause, threads::in_driver(threads::named(|name| !name.starts_with("warpring"))));
-            holds.iter().filter(|_| is_told).for_each(|hold| hold.free());
+            Hold::free_told(if is_told { &holds } else { &[] });
             return is_told;
         }
         // Also those that have only just blocked.
@@ -174,7 +174,7 @@ impl Teller for Watcher {
             }
             raising::in_threads(py, &cause, &blocked)?;
             let is_told = raising::in_main(&cause, Vec::new());
-            holds.iter().filter(|_| is_told).for_each(|hold| hold.free());
+            Hold::free_told(if is_told { &holds } else { &[] });
             Ok(is_told)
         });
         told.recv_timeout(10 * LOCK_WITHIN).unwrap_or(false)

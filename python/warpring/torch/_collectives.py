@@ -35,7 +35,7 @@ class _Collectives:
         log.info("%s tensors of ranks %s go through %s", device, layout.global_ranks, path)
 
     def close(self, timeout: float) -> Exception | None:
-        """A failure must not stop the rest from closing. On a GPU, it gives one that no call has raised."""
+        """A failure must not stop the rest from closing."""
         try:
             self.engine.close(timeout)
         except FINAL as error:
@@ -74,6 +74,7 @@ class GpuCollectives(_Collectives):
         return Work(outputs)
 
     def close(self, timeout: float) -> Exception | None:
+        """Gives only a failure that no call has raised."""
         is_untold = self.group._links.is_untold()
         failure = super().close(timeout)
         self._side.close()

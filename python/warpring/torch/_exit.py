@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 
 # Each is told whether the program has failed.
-_endings: dict[object, Callable[[bool], None]] = {}
+_endings: dict[object, Callable[[bool], object]] = {}
 # The child of a fork must leave its parent's groups alone.
 os.register_at_fork(after_in_child=_endings.clear)
 
 
-def end_at_exit(group: object, ending: Callable[[bool], None]) -> None:
+def end_at_exit(group: object, ending: Callable[[bool], object]) -> None:
     if not _endings:
         # A forked child of `multiprocessing` skips `atexit`, and starts with no finalizers.
         multiprocessing.util.Finalize(None, _end_all, exitpriority=0)

@@ -4,7 +4,6 @@ PyTorch keeps a registry of works by storage. From Python only `wait_tensor` tak
 for all of a storage's works. So each storage has one entry there, which stands for the calls that are still open.
 """
 
-import contextlib
 import threading
 from datetime import timedelta
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 from torch._C import _distributed_c10d as c10d
 from torch.futures import Future
 
-from ._errors import FINAL
 from ._work import Tensors, Work
 
 is_wanted = c10d._allow_inflight_collective_as_graph_input
@@ -107,7 +105,6 @@ class InFlight(Work):
             calls = [call for entry in _entries.values() for call in entry.calls]
         for call in calls:
             # A failed call stays, for `wait_tensor` to raise.
-            with contextlib.suppress(*FINAL):
-                if call.is_completed() and not call.exception():
-                    call._forget()
+            if call.is_completed() and not call.exception():
+                call._forget()
         cls._until_sweep = sum(bool(call._entries) for call in calls)

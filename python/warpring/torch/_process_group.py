@@ -90,7 +90,9 @@ class ProcessGroup(Calls):
         self._timeout = self._peers.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        self._close(self._timeout, has_failed=False)
+        # The program may go on to save what a collective has spoiled.
+        if untold := self._close(self._timeout, has_failed=False):
+            raise untold
 
     def abort(self) -> None:
         self._close(0, has_failed=True)
@@ -182,9 +184,10 @@ class ProcessGroup(Calls):
             return error
         return PeerDied(f"{self._layout.describe(self._layout.rank)} failed or gave up") if has_failed else None
 
-    def _close(self, timeout: float, has_failed: bool) -> None:
+    def _close(self, timeout: float, has_failed: bool) -> Exception | None:
+        """Gives a failure on the GPU that no call has raised."""
         if self._is_closed:
-            return
+            return None
         self._is_closed = True
         _exit.forget(self)
         workers = self._cpu.worker, self._barriers.worker
@@ -199,10 +202,11 @@ class ProcessGroup(Calls):
             for collectives in everything:
                 collectives.engine.abort()
         self._peers.close(0 if has_failed else timeout, has_failed)
-        for collectives in everything:
-            collectives.close(timeout)
+        untold = self._gpu.close(timeout) if self._gpu else None
+        self._cpu.close(timeout)
         for worker in workers:
             worker.stop()
+        return untold
 
 
 def _refuse(call: str) -> None:

@@ -14,6 +14,7 @@ use memory::GroupMemory;
 use schedule::{Facts, Schedule};
 
 use super::exchange::Collective;
+use super::hold::GroupSite;
 use super::host::HostCollectives;
 use super::member::ByPeer;
 use super::mesh::Mesh;
@@ -101,8 +102,10 @@ impl DeviceCollectives {
     pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
         self.check()?;
         if self.holding.is_none() {
-            self.holding =
-                Some(self.mesh.start_holding(Some((self.order.gpu, self.launcher.hold_address())), release)?);
+            let (gpu, roster) = (self.order.gpu, self.mesh.roster().clone());
+            let site =
+                GroupSite { roster, activity: Some((gpu, self.activity.clone(), self.launcher.failed_address())) };
+            self.holding = Some(Holding::start(site, Some((gpu, self.launcher.hold_address())), release, true)?);
         }
         Ok(())
     }

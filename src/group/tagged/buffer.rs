@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::copier::{Location, OwnGpuWork};
 use crate::cuda::{Event, StreamHandle};
 use crate::stream::sealed::Stream;
+use crate::stream::spoils;
 use crate::{DType, Error, Gpu, Header, RawStream, Result, limits, wait};
 
 /// The type of a message's values. All zeros is plain bytes, which match any type.
@@ -57,6 +58,7 @@ pub struct Buffer {
     pub(super) element: Element,
     /// Follows the GPU work that the caller had queued when it posted the transfer.
     ready: Option<(Gpu, Event)>,
+    spoils_at_post: u64,
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -68,7 +70,14 @@ impl Buffer {
     /// write it, with nothing racing.
     pub unsafe fn new(address: u64, len: usize, element: Element, owner: Box<dyn Send + Sync>) -> Result<Self> {
         limits::MESSAGE_BYTES.check(len as u64)?;
-        Ok(Self { start: Location { address, gpu: None }, len, element, ready: None, _owner: owner })
+        Ok(Self {
+            start: Location { address, gpu: None },
+            len,
+            element,
+            ready: None,
+            spoils_at_post: spoils(),
+            _owner: owner,
+        })
     }
 
     /// Says that the memory is on `gpu`, where the work that is now queued on `stream` may still use it.
@@ -83,6 +92,11 @@ impl Buffer {
             (self.start.gpu, self.ready) = (Some(gpu), Some((gpu, event)));
         }
         Ok(self)
+    }
+
+    /// Whether that work may have been behind a call that failed. Ask once it is ready.
+    pub(super) fn may_be_spoiled(&self) -> bool {
+        self.ready.is_some() && spoils() != self.spoils_at_post
     }
 
     /// Whether the caller's earlier work is done with the memory.

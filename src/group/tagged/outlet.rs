@@ -147,6 +147,9 @@ impl Mover for Outlet {
         if self.offset == 0 && !send.buffer.wait_until_ready(patience)? {
             return Ok(false);
         }
+        if self.offset == 0 && send.buffer.may_be_spoiled() {
+            return Err(office.peers.give_up());
+        }
         let Some(envelope) = self.send_piece(office, &send.buffer, send.tag, patience)? else { return Ok(false) };
         self.offset += envelope.piece_bytes;
         send.count_piece();

@@ -73,8 +73,8 @@ impl Peers {
     }
 
     /// Ends the group, so that no rank goes on waiting for this one.
-    pub fn give_up(&self) {
-        _ = self.mesh().map(|mesh| mesh.give_up());
+    pub fn give_up(&self) -> Error {
+        self.mesh().map_or_else(|closed| closed, |mesh| mesh.give_up())
     }
 
     /// Turns the error of a ring to or from `peer` into the group's.

@@ -1,20 +1,24 @@
 //! A kernel that has failed holds its stream until the program has been told, so that nothing uses its output.
-//! cuda/kernels/common/hold.cuh is the GPU's half. The monitor sees a hold begin, and a thread then keeps its
-//! deadline.
+//! cuda/kernels/common/hold.cuh is the GPU's half.
+
+mod deadline;
+mod downstream;
 
 use std::mem::{discriminant, offset_of};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+pub(crate) use downstream::spoils;
 
 use super::RawStream;
 use super::sealed::Stream;
-use super::tick::{TICK, Tick};
+use super::tick::Tick;
 use crate::cuda::{StreamHandle, call};
 use crate::layout::HoldWords;
 use crate::os::fork::{ParentOnly, PerProcess};
-use crate::os::{lock, spawn};
+use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
 /// A call's timeout can be far shorter than a program takes to make its next call.
@@ -30,6 +34,17 @@ pub(crate) trait HoldSite: Send + Sync + 'static {
 
     /// Why it has failed, or is bound to.
     fn cause(&self) -> Option<Error>;
+
+    /// Whether it may have calls queued that have not run. Only this and `cut_off` may use the driver.
+    fn is_busy(&self) -> bool {
+        self.cause().is_some()
+    }
+
+    /// Fails it, so that its peers take nothing more from it.
+    fn give_up(&self) {}
+
+    /// Keeps the calls that it has queued from sending.
+    fn cut_off(&self) {}
 }
 
 /// Who lets a held stream go.
@@ -156,41 +171,6 @@ impl Hold {
         }
         is_stalled && matches!(self.release, Release::ByBinding(_))
     }
-
-    /// The monitor's job.
-    fn look(self: &Arc<Self>) {
-        let is_stalled = self.site.try_read().is_ok_and(|site| site.as_deref().and_then(Self::stall_at).is_some());
-        if is_stalled && !self.has_keeper.swap(true, Relaxed) {
-            let hold = self.clone();
-            let keep = move || {
-                hold.keep_deadline();
-                hold.has_keeper.store(false, Relaxed);
-            };
-            // If no thread can be had, the next tick tries again.
-            _ = spawn("warpring hold", keep).inspect_err(|_| self.has_keeper.store(false, Relaxed));
-        }
-    }
-
-    fn keep_deadline(&self) {
-        let (since, mut first) = (Instant::now(), None);
-        let mut teller = if let Release::ByBinding(make) = self.release { Some(make()) } else { None };
-        while let Some(stall) = self.with_site(Self::stall_at).filter(|it| *first.get_or_insert(it.told) == it.told) {
-            let is_overdue = since.elapsed() >= stall.patience;
-            if !teller.as_mut().is_some_and(|teller| teller.tell(&stall.cause, is_overdue)) && is_overdue {
-                end_process(&stall);
-            }
-            std::thread::sleep(TICK);
-        }
-    }
-}
-
-/// With no handler run, since one might save what the failed call has spoiled.
-fn end_process(Stall { cause, patience, .. }: &Stall) -> ! {
-    let text = format!("warpring: ending the process, since no thread could be told for {patience:?} that {cause}\n");
-    // Another thread may hold the lock of `stderr`.
-    _ = nix::unistd::write(std::io::stderr(), text.as_bytes());
-    // SAFETY: it never returns.
-    unsafe { nix::libc::_exit(1) }
 }
 
 /// Its owner's calls hold their stream when they fail. Dropping it lets all of them go.
