@@ -14,7 +14,7 @@ from ._errors import FINAL, from_report, report_of
 from ._layout import Layout
 from ._outer import Outer, OuterError
 from ._tensors import bytes_of, fill
-from ._watch import aside
+from ._watch import aside, check_watch
 
 Tensor = torch.Tensor
 # How long a rank that has only the outer engine's word waits for one that knows who failed.
@@ -172,13 +172,17 @@ class Hierarchy:
     def await_report(self) -> Exception | None:
         """For a rank that has only the outer engine's word."""
         deadline = time.monotonic() + _PATIENCE_FOR_A_REPORT
-        with contextlib.suppress(RuntimeError):
+        try:
             while not self._store.check(["failure"]):
+                check_watch()
                 if time.monotonic() > deadline:
                     return None
                 time.sleep(0.01)
             return from_report(self._store.get("failure").decode())
-        return None
+        except FINAL as cause:
+            return cause
+        except RuntimeError:
+            return None
 
     def _connect(self, purpose: str, rank: int, size: int, timeout: float) -> Outer:
         make = functools.partial(Outer, PrefixStore(purpose, self._store), rank, size, timeout, self._uses_nccl)

@@ -128,12 +128,13 @@ class Watch:
                 return from_report(report)
         for rank, note in notes.items():
             if note == b"":
-                return PeerDied(f"global rank {self._global_ranks[rank]} died while the group was being made")
+                death = PeerDied(f"global rank {self._global_ranks[rank]} died while a group was being made")
+                self._publish_exit(self._global_ranks[rank], death)
+                return death
         # A rank that has made the group may exit at once.
         return next((error for rank, error in exits.items() if not notes.get(rank)), None)
 
     def _exits(self) -> dict[int, Exception]:
-        """Those that this island sees go into the default group's store, for ranks elsewhere that come later."""
         if (world := self._world) is None:
             return {}
         known = dict(map(json.loads, self._read(world.store, "exits").splitlines()))
@@ -144,10 +145,15 @@ class Watch:
                 except FINAL as error:
                     known[global_rank] = report_of(error)
                     if not self._has_left_note(self._global_ranks.index(global_rank)):
-                        line = json.dumps([global_rank, known[global_rank]]) + "\n"
-                        with contextlib.suppress(RuntimeError):
-                            world.store.append("exits", line)  # type: ignore[attr-defined]
+                        self._publish_exit(global_rank, error)
         return {rank: from_report(known[each]) for rank, each in enumerate(self._global_ranks) if each in known}
+
+    def _publish_exit(self, global_rank: int, error: Exception) -> None:
+        """For ranks on other machines that have not come yet, or are still making the group before."""
+        if self._world:
+            line = json.dumps([global_rank, report_of(error)]) + "\n"
+            with contextlib.suppress(RuntimeError):
+                self._world.store.append("exits", line)  # type: ignore[attr-defined]
 
     def _read(self, store: Store, key: str) -> str:
         """The store may have gone with the rank that failed, and PyTorch logs every call that finds it so."""
@@ -203,6 +209,11 @@ def watched(check: Callable[[], None], work: Callable[[], T]) -> T:
         del _current.check
 
 
+def check_watch() -> None:
+    """Inside `watched`, runs its check."""
+    getattr(_current, "check", lambda: None)()
+
+
 def aside(work: Callable[[], T]) -> T:
     """For a wait that nothing can end. If the watch objects, its thread is left to run into its timeout."""
     outcome: futures.Future[T] = futures.Future()
@@ -215,5 +226,5 @@ def aside(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="warpring connect", daemon=True).start()
     while not futures.wait([outcome], _LONGEST_NAP).done:
-        getattr(_current, "check", lambda: None)()
+        check_watch()
     return outcome.result()
