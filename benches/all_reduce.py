@@ -1,17 +1,11 @@
-"""The torch.distributed backend: all-reduce of CPU tensors beside Gloo, and how soon a rank's death is noticed.
-
-Do not run `kill` under MPS, where killing one client can take the others down.
-"""
+"""The torch.distributed backend: all-reduce of CPU tensors beside Gloo."""
 
 import argparse
-import multiprocessing
 import os
-import signal
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,6 +47,7 @@ def time_round(tensor: torch.Tensor, calls: int, group: Any) -> list[float]:
 
 
 def compare(rank: int, arguments: argparse.Namespace, folder: str) -> None:
+    torch.set_num_threads(1)
     cores = separate_cores()
     # Gloo's threads inherit this, so each rank has one core for everything.
     os.sched_setaffinity(0, {cores[rank - 2]})
@@ -73,63 +68,14 @@ def compare(rank: int, arguments: argparse.Namespace, folder: str) -> None:
     dist.destroy_process_group()
 
 
-def kill(rank: int, arguments: argparse.Namespace, folder: str) -> None:
-    dist.init_process_group("warpring", f"file://{folder}/store", rank=rank, world_size=arguments.ranks)
-    layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))).to(arguments.device)
-    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
-    inputs = torch.ones(8, 512, device=arguments.device)
-
-    def die(_: torch.Tensor) -> None:
-        with open(f"{folder}/death", "w") as record:
-            record.write(str(time.monotonic()))
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        for step in range(1000):
-            if step == 10 and rank == arguments.ranks - 1:
-                # Halfway through the backward pass, with some buckets reduced and some not.
-                layers[4].get_parameter("weight").register_hook(die)  # type: ignore[no-untyped-call]
-            model(inputs).sum().backward()
-    except RuntimeError as error:
-        raised = time.monotonic()
-        with open(f"{folder}/death") as record:
-            delay = (raised - float(record.read())) * 1e3
-        # One write, so that the ranks' lines stay apart.
-        sys.stdout.write(
-            f"rank {rank} raised after {delay:.0f} ms on {arguments.device}: {str(error).splitlines()[0]}\n"
-        )
-    else:
-        sys.exit(f"rank {rank} never raised")
-
-
-def start(case: Callable[..., None], *arguments: object) -> None:
-    torch.set_num_threads(1)
-    case(*arguments)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = parser.add_subparsers()
-    parser.set_defaults(case=compare, ranks=2, rounds=7)
-    cases.add_parser("compare", help="the default").add_argument("--rounds", type=int, default=7)
-    killing = cases.add_parser("kill")
-    killing.set_defaults(case=kill)
-    killing.add_argument("--device", default="cpu")
-    killing.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    if arguments.case is compare and len(separate_cores()) < 2:
+    if len(separate_cores()) < 2:
         sys.exit("This needs two cores.")
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            multiprocessing.get_context("spawn").Process(target=start, args=(arguments.case, rank, arguments, folder))
-            for rank in range(arguments.ranks)
-        ]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-    survivors = ranks[:-1] if arguments.case is kill else ranks
-    sys.exit(any(process.exitcode for process in survivors))
+        torch.multiprocessing.start_processes(compare, (arguments, folder), nprocs=2)  # type: ignore[attr-defined, no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use warpring::Gpu;
-use warpring::bindings::{DynamicGroup, Hold, Member};
+use warpring::bindings::{DynamicGroup, Hold, Member, Release};
 
 use crate::arguments::{Place, Timeout, describe_wait};
 use crate::channel::{Ends, ends_of};
@@ -13,6 +13,7 @@ use crate::collective::{Call, Operands, Side};
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting, within};
 use crate::holds;
+use crate::tagged::Roster;
 use crate::values::Streams;
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
@@ -22,6 +23,12 @@ const ABORTS_WITHIN: Duration = Duration::from_millis(100);
 pub struct Links(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<Hold>>);
 
 impl Links {
+    fn new(mut group: DynamicGroup, gpu: Option<Gpu>, release: Option<Release>) -> Outcome<Self> {
+        release.map(|release| group.hold_on_failure(release)).transpose()?;
+        let hold = group.hold();
+        Ok(Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold))
+    }
+
     #[inline]
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
         let limit = if self.1.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
@@ -51,12 +58,19 @@ impl Links {
             let (place, timeout) = (Place::new(Some(gpu))?, timeout.on_gpu());
             let gpu = usize::try_from(gpu).ok().map(Gpu::new).transpose()?;
             let release = gpu.map(|_| holds::release()).transpose()?.flatten();
-            let (mut group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
-            release.map(|release| group.hold_on_failure(release)).transpose()?;
-            let hold = group.hold();
+            let (group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
+            let links = Self::new(group, gpu, release)?;
             let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-            let links = Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold);
             Ok((links, ends.collect::<Outcome<_>>()?))
+        })
+    }
+
+    /// The same ranks on a GPU. It needs no more descriptors, and takes no place among that group's collectives.
+    #[staticmethod]
+    fn join_beside(py: Python, roster: &Roster, gpu: usize, timeout: Timeout) -> Outcome<Self> {
+        waiting(py, &false.into(), || {
+            let (gpu, release) = (Gpu::new(gpu)?, holds::release()?);
+            Self::new(DynamicGroup::join_beside(&roster.0, gpu, timeout.on_gpu())?, Some(gpu), release)
         })
     }
 

@@ -43,7 +43,7 @@ fn post(
 
 /// What any thread may ask of a group, even while another is in a collective. It keeps the connections open.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Roster(Mesh);
+pub struct Roster(pub Mesh);
 
 #[pymethods]
 impl Roster {

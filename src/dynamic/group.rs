@@ -9,8 +9,6 @@ use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait
 
 pub struct Group {
     driver: Driver,
-    /// It came from `join_paced`.
-    is_paced: bool,
 }
 
 enum Driver {
@@ -24,7 +22,7 @@ type Channels = Vec<Option<Channel>>;
 impl Group {
     /// A group on the CPU that has `send` and `recv`.
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        Ok(Self { driver: Driver::Cpu(crate::Group::join(name, rank, size, timeout)?), is_paced: false })
+        Ok(Self { driver: Driver::Cpu(crate::Group::join(name, rank, size, timeout)?) })
     }
 
     /// For a caller that must never block in the driver, and drives any channels itself. The
@@ -43,17 +41,24 @@ impl Group {
             Some(gpu) => paced_on_gpu(&mut host, gpu, with_channels, timeout)?,
             None => (Driver::Cpu(crate::Group::without_channels(host)), channels),
         };
-        Ok((Self { driver, is_paced: true }, channels.unwrap_or(none).0))
+        Ok((Self { driver }, channels.unwrap_or(none).0))
     }
 
-    /// A group of the same ranks and the same sort on a GPU, over the same connections. It is a collective.
+    /// A paced group on a GPU, with no channels, over the connections of `mesh`. Every rank calls it, while other
+    /// threads may run collectives on that mesh.
+    pub fn join_beside(mesh: &Mesh, gpu: Gpu, timeout: Duration) -> Result<Self> {
+        let mut host = HostCollectives::on(mesh.duplicate("-gpu", timeout)?, timeout)?;
+        host.mesh.finish_set_up(timeout, || Ok(()))?;
+        Ok(Self { driver: paced_on_gpu(&mut host, gpu, false, timeout)?.0 })
+    }
+
+    /// A group of the same ranks on a GPU, over the same connections. It is a collective.
     pub fn for_streams(&mut self, gpu: Gpu, timeout: Duration) -> Result<Self> {
         let driver = match &mut self.driver {
-            Driver::Cpu(group) if self.is_paced => paced_on_gpu(&mut group.collectives, gpu, false, timeout)?.0,
             Driver::Cpu(group) => Driver::Stream(group.for_streams(&gpu, timeout)?.into()),
             Driver::Stream(_) => return Err(Error::invalid("this group is on a GPU already")),
         };
-        Ok(Self { driver, ..*self })
+        Ok(Self { driver })
     }
 
     #[inline]

@@ -45,8 +45,8 @@ impl Mesh {
     }
 
     /// Another group of the same ranks, on the same connections. Each of the two closes and fails apart from
-    /// the other. Every rank calls it.
-    pub(super) fn duplicate(&self, timeout: Duration) -> Result<Self> {
+    /// the other. Every rank calls it. Its name is this one's with `suffix`.
+    pub(crate) fn duplicate(&self, suffix: &str, timeout: Duration) -> Result<Self> {
         let (member, connections, next_number) = (self.member(), &self.0.pairs.connections, self.0.next_number.clone());
         let number = next_number.fetch_add(1, Relaxed);
         let purpose = purpose_in(number, Purpose::Page);
@@ -58,7 +58,9 @@ impl Mesh {
             let received = self.poll_peer(0, timeout, || connections[0].recv_region(purpose, Duration::ZERO))?;
             received.ok_or_else(|| join_timed_out(member, 0, timeout).to_error(member))?
         };
-        let mut pairs = Pairs::new(member.clone(), page)?;
+        let mut member = member.clone();
+        member.name += suffix;
+        let mut pairs = Pairs::new(member, page)?;
         connections.iter().try_for_each(|(peer, connection)| pairs.add(peer, connection.clone()))?;
         Ok(Self(Arc::new(Shared { pairs, number, next_number })))
     }

@@ -196,3 +196,39 @@ fn a_paced_rank_stays_a_bounded_number_of_calls_ahead_of_a_late_one() {
     late.nudge();
     [early, late].into_iter().for_each(Peer::finish);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_failed_collective_holds_its_stream_until_a_call_returns_the_error() {
+    on_every_rank(&[2], true, |join| {
+        for waits in [false, true] {
+            let mut member = join();
+            let len = 100 + member.place().0;
+            let (group, tools) = member.gpu.as_mut().unwrap();
+            let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
+            group.hold_on_failure().unwrap();
+            group.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+            let behind = tools.stream.record_event(None).unwrap();
+            member.host.barrier(LONG).unwrap();
+            std::thread::sleep(10 * SHORT);
+            assert!(!behind.is_complete());
+            let told = if waits { group.synchronize() } else { group.check() };
+            fails!(told, Disagreement);
+            behind.synchronize().unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_that_use_outboxes_mix_with_those_that_do_not() {
+    on_every_rank(&[4], true, |join| {
+        let mut group = join();
+        let (rank, size) = group.place();
+        for len in [5, 17 << 20, 70_001, 3] {
+            let sum = sum_in_rank_order(size, |rank| floats(rank, len));
+            group.expect(Call::AllReduce(Op::Sum), floats(rank, len), &[], &sum);
+            moves(&mut group, len % 100_000);
+        }
+    });
+}

@@ -5,6 +5,7 @@
 mod common;
 mod groups;
 mod hidden_sync;
+mod holds;
 mod kernels;
 mod kills;
 mod one_process;

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from .. import Group
+from .. import Group, _native
 from ._errors import FINAL
 from ._hierarchy import Hierarchy
 from ._layout import Layout
@@ -22,17 +22,15 @@ log = logging.getLogger("warpring.torch")
 
 
 class _Collectives:
-    def __init__(self, layout: Layout, suffix: str, device: str, timeout: float, use_nccl: bool) -> None:
-        place, size = layout.island.index(layout.rank), len(layout.island)
-        name, global_ranks = layout.name + suffix, layout.island_global_ranks
-        self.group = Group._join(name, place, size, timeout, device, with_channels=False, global_ranks=global_ranks)
+    def __init__(self, group: Group, layout: Layout, timeout: float, use_nccl: bool) -> None:
+        self.group = group
         self.engine: Engine = self.group
         path = "warpring alone"
         if len(layout.islands) > 1:
             self.engine = Hierarchy(self.group, layout, timeout, use_nccl)
             islands = [[layout.global_ranks[rank] for rank in island] for island in layout.islands]
             path = f"warpring inside each of {islands}, and {'NCCL' if use_nccl else 'Gloo'} between them"
-        log.info("%s tensors of ranks %s go through %s", device, layout.global_ranks, path)
+        log.info("%s tensors of ranks %s go through %s", group.device, layout.global_ranks, path)
 
     def close(self, timeout: float) -> Exception | None:
         """A failure must not stop the rest from closing."""
@@ -45,7 +43,10 @@ class _Collectives:
 
 class CpuCollectives(_Collectives):
     def __init__(self, layout: Layout, timeout: float) -> None:
-        super().__init__(layout, "", "cpu", timeout, False)
+        place, size, global_ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
+        group = Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=global_ranks)
+        super().__init__(group, layout, timeout, False)
+        self.roster = _native.Roster(group._links)
         self.worker = Worker("collectives")
 
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
@@ -63,8 +64,9 @@ class GpuCollectives(_Collectives):
     def __init__(self, cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> None:
         # On one machine this makes no CPU collective, since another thread may be making those.
         use_nccl = len(layout.islands) > 1 and _can_all_use_nccl(cpu, layout, device, timeout)
-        super().__init__(layout, "-gpu", str(device), timeout, use_nccl)
-        self.device = device
+        links = _native.Links.join_beside(cpu.roster, device.index, timeout)
+        super().__init__(Group(links, cpu.group.rank, [None] * cpu.group.size, device.index), layout, timeout, use_nccl)
+        self.device, self.ordinal = device, device.index
         self._side = SideStream(self.group, device, self.engine.check)
 
     def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:

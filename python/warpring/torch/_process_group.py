@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 
-from .. import Closed, PeerDied, _native
+from .. import Closed, PeerDied
 from . import _exit, _in_flight
 from ._arguments import settled
 from ._barrier import Barriers
@@ -29,6 +29,7 @@ from ._work import Batch, Tensors, Work, seconds_of
 NAME = "warpring"
 # How long a program that ends with the group open waits for its queued calls.
 _GRACE_AT_EXIT = 5.0
+_NO_TIMEOUT = DEFAULTS.timeout
 
 
 def create(options: Any, _backend_options: object) -> "ProcessGroup":
@@ -53,7 +54,7 @@ class ProcessGroup(Calls):
         self._layout, self._timeout = layout, timeout
         self._name = self._description = ""
         self._cpu = CpuCollectives(layout, timeout)
-        self._roster = _native.Roster(self._cpu.group._links)
+        self._roster = self._cpu.roster
         self._barriers = Barriers(self._cpu, self._roster, layout.has_gpu)
         # The device is often chosen after the group is made, so this waits for the first CUDA tensor.
         self._gpu: GpuCollectives | None = None
@@ -133,13 +134,14 @@ class ProcessGroup(Calls):
                 name, outputs if inputs is None else inputs, outputs, (self._name, self._description), self._layout
             ):
                 return self._run(None, call, outputs, opts, inputs)
-        timeout, is_async = seconds_of(opts.timeout) or self._timeout, opts.asyncOp
+        given, is_async = opts.timeout, opts.asyncOp
+        timeout = (given != _NO_TIMEOUT and seconds_of(given)) or self._timeout
         first = outputs[0] if outputs else inputs[0] if inputs else None
         if first is None or not first.is_cuda:
             work = self._cpu.run(call, outputs, is_async, timeout)
         else:
             gpu = self._gpu or self._join_gpu(first.device)
-            if first.device != gpu.device:
+            if first.get_device() != gpu.ordinal:
                 raise ValueError(f"this rank's collectives in this group are on {gpu.device}, not {first.device}")
             work = gpu.run(call, outputs, inputs or (), is_async, timeout)
         if is_async and _in_flight.is_wanted():

@@ -64,7 +64,7 @@ impl DeviceCollectives {
         // The stream kernels too: loading them for a first message would stall behind a pending collective.
         let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
         let schedule = agree_on_schedule(host, gpu, timeout)?;
-        let mesh = host.mesh.duplicate(timeout)?;
+        let mesh = host.mesh.duplicate("", timeout)?;
         mesh.set_up(|| {
             let (order, memory) = (Order::new(gpu)?, GroupMemory::share(&mesh, gpu, &schedule, timeout)?);
             let mut launcher = Launcher::new(mesh.member(), schedule, kernels, &memory);

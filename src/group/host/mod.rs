@@ -36,7 +36,11 @@ pub(crate) struct HostCollectives {
 impl HostCollectives {
     /// The caller ends the join with `Mesh::finish_set_up`.
     pub fn join(member: Member, timeout: Duration) -> Result<Self> {
-        let mesh = Mesh::connect(member, timeout)?;
+        Self::on(Mesh::connect(member, timeout)?, timeout)
+    }
+
+    /// The same on a mesh that has no collectives yet.
+    pub fn on(mesh: Mesh, timeout: Duration) -> Result<Self> {
         let links = mesh.set_up(|| {
             let Member { name, rank, size, .. } = mesh.member();
             let on_host = |region: &Region| {
