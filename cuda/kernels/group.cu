@@ -141,12 +141,29 @@ WARPRING_FN void spoil(const Round& round) {
   }
 }
 
+// Changes whenever a collective of any group fails on this GPU.
+__device__ u64 failures;
+
+// A call that was queued behind another group's failure may have spoiled inputs, which the other ranks would take
+// for good ones. src/stream/hold/downstream.rs has the rest.
+__device__ __noinline__ bool follows_failure(const Exchange& exchange, u64 failures_now) {
+  const HoldWords* words = &exchange.own_page().hold;
+  if (exchange.hold && load_relaxed(&words->told) != told_at_launch(words, exchange.hold))
+    return fail_group(exchange, Status::Aborted, exchange.rank, 0), true;
+  store_relaxed(&exchange.state->failures_seen, failures_now);
+  return false;
+}
+
 template <class Mover>
 WARPRING_FN void run(const Exchange& exchange) {
   follow_last_kernel(exchange.overlaps);
   u64 counts = __ldcg(&exchange.state->rounds[blockIdx.x]);
   // Another lane can fail while this one starts, so threads may disagree until the first barrier.
-  bool ok = !__ldcg(&exchange.state->failed);
+  const ulonglong2 failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
+  const u64 failures_now = __ldcg(&failures);
+  bool ok = !failed_and_seen.x;
+  if (!WARPRING_LIKELY(failures_now == failed_and_seen.y) && ok && threadIdx.x == 0)
+    ok = !follows_failure(exchange, failures_now);
   WARPRING_NO_UNROLL
   for (u64 piece = exchange.first_piece + blockIdx.x; piece < exchange.end_piece; piece += gridDim.x) {
     const Round round(exchange, piece, counts, Mover::may_use_outboxes && exchange.outbox_stride);
@@ -164,7 +181,9 @@ WARPRING_FN void run(const Exchange& exchange) {
   }
   if (threadIdx.x != 0) return;
   exchange.state->rounds[blockIdx.x] = counts;
-  if (!ok) hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
+  if (WARPRING_LIKELY(ok)) return;
+  hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
+  atomicAdd(&failures, 1);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
+use smallvec::{SmallVec, smallvec};
 use warpring::bindings::{Collective, ElementType, Kind, Part, Span};
 use warpring::{DType, Op, RawStream};
 
@@ -15,30 +16,32 @@ pub type Call<'py> = (PyBackedStr, PyBackedStr, Option<f64>, Bound<'py, PyAny>);
 /// Arrays or `None`s, and perhaps the counts of elements into which the only one is cut.
 pub type Side<'py> = (Vec<Bound<'py, PyAny>>, Option<Vec<Bound<'py, PyAny>>>);
 
+type Spans = SmallVec<[Span; 1]>;
+
 /// A call's arrays, made ready for it.
 pub struct Operands<'py> {
-    arrays: Vec<Array<'py>>,
-    inputs: Vec<Span>,
-    outputs: Vec<Span>,
+    arrays: SmallVec<[Array<'py>; 2]>,
+    inputs: Spans,
+    outputs: Spans,
 }
 
 impl<'py> Operands<'py> {
     #[inline]
     pub fn in_place(value: &Bound<'py, PyAny>, is_written: bool, streams: &Streams) -> Outcome<Self> {
         let array = operand(value, if is_written { Access::Update } else { Access::Read }, streams)?;
-        let spans = vec![span_of(&array)];
-        Ok(Self { arrays: vec![array], inputs: spans.clone(), outputs: spans })
+        let spans = smallvec![span_of(&array)];
+        Ok(Self { arrays: smallvec![array], inputs: spans.clone(), outputs: spans })
     }
 
     pub fn new(outputs: Side<'py>, inputs: Side<'py>, streams: &Streams) -> Outcome<Self> {
-        let mut operands = Self { arrays: Vec::new(), inputs: Vec::new(), outputs: Vec::new() };
+        let mut operands = Self { arrays: SmallVec::new(), inputs: Spans::new(), outputs: Spans::new() };
         operands.outputs = operands.add(outputs, Access::Write, streams)?;
         operands.inputs = operands.add(inputs, Access::Read, streams)?;
         Ok(operands)
     }
 
-    fn add(&mut self, (values, counts): Side<'py>, access: Access, streams: &Streams) -> Outcome<Vec<Span>> {
-        let (mut spans, mut held) = (Vec::with_capacity(values.len()), 0);
+    fn add(&mut self, (values, counts): Side<'py>, access: Access, streams: &Streams) -> Outcome<Spans> {
+        let (mut spans, mut held) = (Spans::with_capacity(values.len()), 0);
         for value in values {
             let array = (!value.is_none()).then(|| operand(&value, access, streams)).transpose()?;
             spans.push(array.as_ref().map_or(Span::default(), span_of));
@@ -52,7 +55,7 @@ impl<'py> Operands<'py> {
             return Err(invalid(format!("the counts {counts:?} do not add up to the array's {held} elements")));
         }
         let lengths: Vec<_> = counts.iter().map(|count| count * (whole.len / held.max(1))).collect();
-        Ok(whole.split(&lengths, lengths.len(), DType::U8)?)
+        Ok(whole.split(&lengths, lengths.len(), DType::U8)?.into())
     }
 
     /// Gives `work` the collective and its stream, and keeps the arrays until it has run.

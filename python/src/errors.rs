@@ -38,8 +38,15 @@ impl From<Failure> for PyErr {
 
 impl From<warpring::Error> for Failure {
     fn from(error: warpring::Error) -> Self {
-        use warpring::Error as Cause;
         crate::holds::note_raised(&error);
+        Self::unheard(error)
+    }
+}
+
+impl Failure {
+    /// For an error that the package may keep to itself, which therefore lets no held stream go.
+    pub fn unheard(error: warpring::Error) -> Self {
+        use warpring::Error as Cause;
         let text = error.to_string();
         Self(match error {
             Cause::Closed { .. } => Closed::new_err(text),

@@ -82,6 +82,10 @@ impl Links {
         self.perform(value.py(), call, Operands::in_place(value, is_written, &self.1)?, timeout)
     }
 
+    fn keep_step(&self, py: Python, is_before: bool) -> Outcome {
+        self.0.run(py, Duration::MAX, |group| Ok(group.keep_step(is_before)?))
+    }
+
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
         self.0.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe_wait)))
     }
@@ -104,7 +108,10 @@ impl Links {
         self.0.close(py, |mut group| {
             group.mesh().give_up();
             // A thread that is blocked behind one of its calls must hear of this before the stream goes on.
-            _ = self.2.as_ref().map(|_| within(ABORTS_WITHIN, "aborted collectives", || group.synchronize()));
+            if let Some(hold) = &self.2 {
+                _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
+                holds::tell_everyone(hold);
+            }
             Ok(())
         })
     }

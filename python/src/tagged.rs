@@ -10,7 +10,7 @@ use warpring::Gpu;
 use warpring::bindings::{Mesh, Name, tagged};
 
 use crate::arguments::{Timeout, stream_of};
-use crate::errors::Outcome;
+use crate::errors::{Failure, Outcome};
 use crate::group::Links;
 use crate::guarded::{waiting, waiting_on};
 
@@ -54,17 +54,17 @@ impl Roster {
 
     /// Raises the first failure or death that any rank has seen.
     fn check(&self) -> Outcome {
-        self.0.first_cause().map_or(Ok(()), |error| Err(error.into()))
+        self.0.first_cause().map_or(Ok(()), |error| Err(Failure::unheard(error)))
     }
 
     /// Raises the first cause if that rank is no longer in the group.
     fn check_member(&self, rank: usize) -> Outcome {
-        self.0.departure_of(rank).map_or(Ok(()), |error| Err(error.into()))
+        self.0.departure_of(rank).map_or(Ok(()), |error| Err(Failure::unheard(error)))
     }
 
     /// Raises the first cause if that rank's process has ended.
     fn check_process(&self, py: Python, rank: usize) -> Outcome {
-        py.detach(|| self.0.exit_of(rank)).map_or(Ok(()), |error| Err(error.into()))
+        py.detach(|| self.0.exit_of(rank)).map_or(Ok(()), |error| Err(Failure::unheard(error)))
     }
 
     /// It takes no place in the order of the collectives.

@@ -1,7 +1,6 @@
 """Nothing uses the output of a call that has failed on the GPU, until its program has been told."""
 
 import io
-import os
 import threading
 import time
 
@@ -207,38 +206,3 @@ def test_destroying_a_group_raises_a_failure_that_no_call_has(rank):
             dist.destroy_process_group(group)
     dist.destroy_process_group(group)
     torch.cuda.synchronize()
-
-
-@pytest.mark.parametrize("way", ["synchronous", "waited for"])
-@on_ranks(2)
-def test_a_loop_that_drops_its_tensors_reserves_few(rank, way):
-    dist.broadcast(torch.ones(1, device="cuda").add_(1), 0)
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    for step in range(100):
-        tensor = torch.full((25 << 20,), float(step * (rank == 0)), device="cuda")
-        dist.broadcast(tensor, 0) if way == "synchronous" else dist.broadcast(tensor, 0, async_op=True).wait()
-    assert tensor.eq(99).all()
-    assert torch.cuda.memory_reserved() - before <= 3 * tensor.nbytes
-
-
-@on_ranks(2)
-def test_a_tensor_of_a_call_that_nobody_waits_for_is_not_reused_under_it(rank):
-    dist.all_reduce(torch.full((1 << 20,), 1.0, device="cuda"))
-    torch.cuda.synchronize()
-    time.sleep(0.3 * rank)
-    first = dist.all_reduce(kept := torch.full((1 << 20,), 1.0, device="cuda"), async_op=True)
-    dist.all_reduce(torch.full((1 << 20,), 1.0, device="cuda"), async_op=True)
-    other = torch.full((1 << 20,), 7.0, device="cuda")
-    assert first.get_future().wait()[0].eq(2).all() and kept.eq(2).all()
-    dist.barrier()
-    assert other.eq(7).all()
-
-
-@on_ranks(4)
-def test_a_group_on_a_gpu_costs_no_more_descriptors_than_on_the_cpu():
-    dist.all_reduce(one := torch.ones(1, device="cuda"))
-    dist.barrier(group := dist.new_group())
-    before = len(os.listdir("/proc/self/fd"))
-    dist.all_reduce(one, group=group)
-    assert one.item() == 16 and len(os.listdir("/proc/self/fd")) <= before

@@ -96,7 +96,9 @@ class Group:
         self, value: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces every rank's value with the reduction. A sum may first multiply this rank's by `scale`."""
-        self._links.run_in_place(("all_reduce", op, scale, 0), value, True, self._limit(timeout))
+        self._links.run_in_place(
+            ("all_reduce", op, scale, 0), value, True, self.timeout if timeout is None else timeout
+        )
 
     def reduce(
         self, value: Any, root: int, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None

@@ -101,6 +101,13 @@ impl Group {
         }
     }
 
+    /// On a GPU, waits a while until every rank has come to the next collective if `is_before` it, and else until
+    /// every rank has launched the last.
+    pub fn keep_step(&mut self, is_before: bool) -> Result<()> {
+        let Driver::Stream(group) = &mut self.driver else { return Ok(()) };
+        group.collectives.step.keep(&group.collectives.mesh, is_before)
+    }
+
     /// Of its collectives.
     pub fn hold(&self) -> Option<Arc<Hold>> {
         let Driver::Stream(group) = &self.driver else { return None };

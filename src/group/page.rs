@@ -27,7 +27,9 @@ pub(super) struct RankPage {
     pub asleep: AtomicU32,
     padding: AtomicU32,
     pub hold: HoldWords,
-    spare0: [AtomicU64; 12],
+    /// Twice the collectives that the rank has launched on its GPU, and one more once it has come to the next.
+    pub progress: AtomicU64,
+    spare0: [AtomicU64; 11],
 
     /// The rank will stamp nothing more. It closed in good order unless it has a fault. This rank's, as is
     /// everything below unless it says otherwise.

@@ -38,6 +38,19 @@ impl Sleeper for Unwoken {
     }
 }
 
+/// The same for news that another process is waiting on, which is watched closely however long it takes.
+pub(crate) struct Closely;
+
+impl Sleeper for Closely {
+    fn pace(&mut self, waited: Duration) -> Option<Duration> {
+        back_off(waited, false).map(|nap| nap.min(Duration::from_micros(200)))
+    }
+
+    fn sleep(&mut self, limit: Duration) {
+        std::thread::sleep(limit);
+    }
+}
+
 struct Parked;
 
 impl Sleeper for Parked {

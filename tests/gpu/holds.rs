@@ -15,8 +15,8 @@ fn the_work_behind_a_failed_receive_waits_for_a_check_a_wait_or_a_drop() {
         std::thread::sleep(5 * SHORT);
         assert!(!behind.is_complete());
         match way {
-            0 => _ = fails!(rx.check(), Closed),
-            1 => _ = fails!(rx.synchronize(), Closed),
+            0 => fails!(rx.check(), Closed),
+            1 => fails!(rx.synchronize(), Closed),
             _ => drop(rx),
         }
         behind.synchronize().unwrap();

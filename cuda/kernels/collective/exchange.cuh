@@ -11,7 +11,7 @@ constexpr u32 STAMP_BYTES = 256;
 
 // Private to one rank, in its own GPU's memory.
 struct GroupState {
-  u64 failed, holder, spare[14];
+  u64 failed, failures_seen, holder, spare[13];
   u64 rounds[MOST_LANES];   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
                             // its own byte counts those with outboxes
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed

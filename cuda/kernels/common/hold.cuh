@@ -11,10 +11,15 @@ constexpr u32 REPLAYED = ~0u;
 // Only a process that is frozen takes this much longer than the call's timeout to act.
 constexpr u64 HOLD_GRACE_NS = 120'000'000'000;
 
+// How often the program had been told when it launched this kernel.
+WARPRING_FN u64 told_at_launch(const HoldWords* words, u32 mark) {
+  return mark == REPLAYED ? load_relaxed(&words->caught_up) : mark - 1;
+}
+
 // Every thread that knows of the failure may call it, and one of them waits. `holder` is in this GPU's memory.
 WARPRING_FN void hold_stream(HoldWords* words, u64* holder, u32 mark, u64 timeout_ns) {
   if (mark == 0 || !replace(holder, 0, 1)) return;
-  const u64 told = mark == REPLAYED ? load_relaxed(&words->caught_up) : mark - 1;
+  const u64 told = told_at_launch(words, mark);
   const u64 timeout_ms = min(timeout_ns / 1000000, 0xffffffffull), started = clock_ns();
   store_relaxed(&words->held, (told + 1) << 32 | timeout_ms);
   WARPRING_NO_UNROLL

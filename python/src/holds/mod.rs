@@ -80,11 +80,21 @@ pub fn note_raised(error: &Error) {
             _ = tell_other_threads(py, error, is_to_main());
         }
         Hold::free_told(&holds);
-        for (hold, gpu) in holds.iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
+        for (hold, gpu) in Hold::all().iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
             let Ok(stream) = Streams::new(Some(gpu)).current(py) else { continue };
             // A context that refuses this runs no replay either.
             _ = py.detach(|| hold.catch_up(&stream_of(stream)));
         }
+    });
+}
+
+/// For a hold that is about to go with its group, though the program has not heard of its failure.
+pub fn tell_everyone(hold: &Hold) {
+    let Some(cause) = hold.stalled_by() else { return };
+    Python::try_attach(|py| {
+        _ = tell_other_threads(py, &cause, true);
+        raising::in_main(&cause, Vec::new());
+        Hold::free_told(&reported_by(&cause, || true));
     });
 }
 

@@ -13,11 +13,11 @@ from .._group import Op
 from ._errors import unsupported
 
 Tensor = torch.Tensor
-_SUM = dist.ReduceOp.SUM
-_OPS: dict[object, Op] = {
-    dist.ReduceOp.AVG: "avg", dist.ReduceOp.PRODUCT: "product", dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max", dist.ReduceOp.BAND: "and", dist.ReduceOp.BOR: "or", dist.ReduceOp.BXOR: "xor",
+_NAMES: dict[str, Op] = {
+    "SUM": "sum", "AVG": "avg", "PRODUCT": "product", "MIN": "min", "MAX": "max",
+    "BAND": "and", "BOR": "or", "BXOR": "xor",
 }  # fmt: skip
+_OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): (op, None) for name, op in _NAMES.items()}
 
 
 def settled(tensor: Tensor) -> Tensor:
@@ -35,11 +35,9 @@ def all_settled(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def reduction_of(opts: Any) -> tuple[Op, float | None]:
     reduction = opts.reduceOp
-    # Hashing an op takes microseconds in older releases.
-    if reduction == _SUM:
-        return "sum", None
-    if op := _OPS.get(reduction.op):
-        return op, None
+    # Its hash is its number, and the fastest way to that.
+    if known := _OPS.get(hash(reduction)):
+        return known
     if reduction.op != dist.ReduceOp.PREMUL_SUM:
         raise unsupported(str(reduction.op))
     # Older releases give the factor in no other way.

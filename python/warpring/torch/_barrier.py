@@ -13,7 +13,7 @@ import torch
 from .. import _native
 from ._collectives import CpuCollectives, Engine, GpuCollectives
 from ._hierarchy import Hierarchy
-from ._work import ThreadWork, Work
+from ._work import ThreadWork, Work, finished
 from ._worker import Worker
 
 
@@ -48,7 +48,7 @@ class Barriers:
 
         if not (is_async or self.worker.unfinished):
             wait_in_turn()
-            return Work([])
+            return finished([])
         work = ThreadWork([])
         job = functools.partial(work.run, wait_in_turn)
         # A future's callback may wait for a barrier of its own.

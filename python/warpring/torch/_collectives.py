@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable
+from threading import get_ident, main_thread
 
 import torch
 
@@ -11,7 +12,7 @@ from ._errors import FINAL
 from ._hierarchy import Hierarchy
 from ._layout import Layout
 from ._side_stream import SideStream
-from ._work import Tensors, ThreadWork, Work
+from ._work import Tensors, ThreadWork, Work, finished
 from ._worker import Worker
 
 Engine = Group | Hierarchy
@@ -52,7 +53,7 @@ class CpuCollectives(_Collectives):
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
         if not (is_async or self.worker.unfinished):
             call(self.engine, timeout)
-            return Work(outputs)
+            return finished(outputs)
         work = ThreadWork(outputs)
         job = functools.partial(work.run, functools.partial(call, self.engine, timeout))
         # A future's callback may wait for a collective of its own, which must not queue behind that callback.
@@ -67,13 +68,25 @@ class GpuCollectives(_Collectives):
         links = _native.Links.join_beside(cpu.roster, device.index, timeout)
         super().__init__(Group(links, cpu.group.rank, [None] * cpu.group.size, device.index), layout, timeout, use_nccl)
         self.device, self.ordinal = device, device.index
+        self._main_thread = main_thread().ident
         self._side = SideStream(self.group, device, self.engine.check)
 
     def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:
         if is_async:
             return self._side.run(functools.partial(call, self.engine, timeout), outputs, [*outputs, *inputs])
-        call(self.engine, timeout)
-        return Work(outputs)
+        if get_ident() == self._main_thread or not self._must_keep_step():
+            call(self.engine, timeout)
+        else:
+            self.group._links.keep_step(True)
+            call(self.engine, timeout)
+            self.group._links.keep_step(False)
+        return finished(outputs)
+
+    def _must_keep_step(self) -> bool:
+        """Whether this thread may be one of several that each have a group. Autograd's acts for its caller."""
+        has_others = len(torch.distributed.distributed_c10d._world.pg_map) > 1
+        is_eager = torch._C._current_graph_task_id() < 0 and not torch.cuda.is_current_stream_capturing()
+        return has_others and is_eager and self.engine is self.group
 
     def close(self, timeout: float) -> Exception | None:
         """Gives only a failure that no call has raised."""

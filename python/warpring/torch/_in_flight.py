@@ -46,7 +46,8 @@ class InFlight(Work):
     _until_sweep = 0
 
     def __init__(self, work: Work, tensors: Tensors) -> None:
-        super().__init__(tensors)
+        super().__init__()
+        self._outputs = tensors
         self._work = work
         self._entries: list[_Entry] = []
         self._sweep()

@@ -79,7 +79,8 @@ class StreamWork(Work):
     """A call that is queued on a stream, for other streams to wait for."""
 
     def __init__(self, side: SideStream, done: _native.Mark, outputs: Tensors, kept: Tensors, is_aside: bool) -> None:
-        super().__init__(outputs)
+        super().__init__()
+        self._outputs = outputs
         self._call = side, done, kept, is_aside
         self._future: Future[Tensors] | None = None
 

@@ -29,7 +29,8 @@ class Transfer(Work):
     def __init__(
         self, owner: Owner, native: _native.Transfer, tensor: torch.Tensor, peer: int | None, dense: torch.Tensor | None
     ) -> None:
-        super().__init__([tensor])
+        super().__init__()
+        self._outputs = [tensor]
         self._owner, self._native, self._peer, self._dense = owner, native, peer, dense
         self._finishing = threading.Lock()
         self._is_finished = False

@@ -19,11 +19,9 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 
 class Work(dist.Work):
-    """A call that has finished, or that is on the caller's own stream."""
+    """A call that has finished, or that is on the caller's own stream. `finished` makes one."""
 
-    def __init__(self, outputs: Tensors) -> None:
-        super().__init__()
-        self._outputs = outputs
+    _outputs: Tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -52,11 +50,19 @@ class Work(dist.Work):
         return future
 
 
+def finished(outputs: Tensors) -> Work:
+    # An `__init__` in Python would double what this costs.
+    work = Work()
+    work._outputs = outputs
+    return work
+
+
 class ThreadWork(Work):
     """A call that another thread finishes."""
 
     def __init__(self, outputs: Tensors) -> None:
-        super().__init__(outputs)
+        super().__init__()
+        self._outputs = outputs
         self._done = threading.Event()
         self._lock = threading.Lock()
         self._error: Exception | None = None
@@ -113,7 +119,8 @@ class Batch(Work):
     """The calls of one coalescing block."""
 
     def __init__(self, works: Sequence[Work]) -> None:
-        super().__init__([output for work in works for output in work.result()])
+        super().__init__()
+        self._outputs = [output for work in works for output in work.result()]
         self._works = works
 
     def wait(self, timeout: timedelta | None = None) -> bool:

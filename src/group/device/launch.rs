@@ -93,11 +93,6 @@ impl Launcher {
         self.common.hold = mark;
     }
 
-    /// Of `GroupState::failed`, which comes first.
-    pub fn failed_address(&self) -> u64 {
-        self.common.state
-    }
-
     pub fn hold_address(&self) -> u64 {
         self.own_word(offset_of!(RankPage, hold))
     }

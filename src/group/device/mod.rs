@@ -4,6 +4,7 @@
 mod launch;
 mod memory;
 mod schedule;
+mod step;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -12,9 +13,9 @@ use std::time::Duration;
 use launch::Launcher;
 use memory::GroupMemory;
 use schedule::{Facts, Schedule};
+use step::Step;
 
 use super::exchange::Collective;
-use super::hold::GroupSite;
 use super::host::HostCollectives;
 use super::member::ByPeer;
 use super::mesh::Mesh;
@@ -37,6 +38,7 @@ pub(crate) struct DeviceCollectives {
     launcher: Launcher,
     pacer: Option<Pacer>,
     pub holding: Option<Holding>,
+    pub step: Step,
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
     activity: Arc<Mutex<Activity>>,
@@ -79,6 +81,7 @@ impl DeviceCollectives {
                 launcher,
                 pacer: None,
                 holding: None,
+                step: Step::default(),
                 broken: None,
                 activity,
                 resources,
@@ -102,10 +105,8 @@ impl DeviceCollectives {
     pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
         self.check()?;
         if self.holding.is_none() {
-            let (gpu, roster) = (self.order.gpu, self.mesh.roster().clone());
-            let site =
-                GroupSite { roster, activity: Some((gpu, self.activity.clone(), self.launcher.failed_address())) };
-            self.holding = Some(Holding::start(site, Some((gpu, self.launcher.hold_address())), release, true)?);
+            let words = (self.order.gpu, self.launcher.hold_address());
+            self.holding = Some(self.mesh.start_holding(Some(words), release)?);
         }
         Ok(())
     }
@@ -167,6 +168,9 @@ impl DeviceCollectives {
         let launch = |exchange| unsafe { self.launcher.launch(turn.stream, exchange) };
         let queued = [&first].into_iter().chain(&second).try_for_each(launch);
         drop(busy);
+        if !turn.is_capturing {
+            self.step.note_launch(&self.mesh);
+        }
         if let (Err(error), false) = (&queued, turn.is_capturing) {
             // Part of it may be queued, so nothing can follow.
             self.broken = Some(error.clone());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::copier::{Location, OwnGpuWork};
+use super::copier::Location;
 use crate::cuda::{Event, StreamHandle};
 use crate::stream::sealed::Stream;
 use crate::stream::spoils;
@@ -104,7 +104,8 @@ impl Buffer {
     pub(super) fn wait_until_ready(&self, timeout: Duration) -> Result<bool> {
         let Some((gpu, event)) = &self.ready else { return Ok(true) };
         let _entered = gpu.enter_aside()?;
-        let passed = wait::until(&mut OwnGpuWork, timeout, |_| event.has_passed().map(|passed| passed.then_some(())));
+        let passed =
+            wait::until(&mut wait::Closely, timeout, |_| event.has_passed().map(|passed| passed.then_some(())));
         passed.map(|passed| passed.is_some())
     }
 }

@@ -1,15 +1,9 @@
 //! Copies between host and GPU memory. They use no kernel of ours, since loading one can stall.
 
-use std::time::Duration;
-
 use cudarc::driver::sys;
 
 use crate::cuda::{StreamHandle, call};
-use crate::wait::{self, Sleeper};
-use crate::{Gpu, Result};
-
-/// A pipeline's next stage is waiting, so GPU work is watched closely however long it lasts.
-const LONGEST_NAP: Duration = Duration::from_micros(200);
+use crate::{Gpu, Result, wait};
 
 #[derive(Clone, Copy)]
 pub(super) struct Location {
@@ -29,19 +23,6 @@ impl Location {
 
     pub fn plus(self, bytes: usize) -> Self {
         Self { address: self.address + bytes as u64, ..self }
-    }
-}
-
-/// For work that this process has queued on a GPU.
-pub(super) struct OwnGpuWork;
-
-impl Sleeper for OwnGpuWork {
-    fn pace(&mut self, waited: Duration) -> Option<Duration> {
-        wait::back_off(waited, false).map(|nap| nap.min(LONGEST_NAP))
-    }
-
-    fn sleep(&mut self, limit: Duration) {
-        std::thread::sleep(limit);
     }
 }
 

@@ -35,16 +35,9 @@ pub(crate) trait HoldSite: Send + Sync + 'static {
     /// Why it has failed, or is bound to.
     fn cause(&self) -> Option<Error>;
 
-    /// Whether it may have calls queued that have not run. Only this and `cut_off` may use the driver.
-    fn is_busy(&self) -> bool {
+    fn has_failed(&self) -> bool {
         self.cause().is_some()
     }
-
-    /// Fails it, so that its peers take nothing more from it.
-    fn give_up(&self) {}
-
-    /// Keeps the calls that it has queued from sending.
-    fn cut_off(&self) {}
 }
 
 /// Who lets a held stream go.
@@ -123,7 +116,12 @@ impl Hold {
 
     /// Whether a kernel is holding its stream now.
     pub fn is_stalled(&self) -> bool {
-        self.with_site(Self::stall_at).is_some()
+        self.stalled_by().is_some()
+    }
+
+    /// The failure for which one is.
+    pub fn stalled_by(&self) -> Option<Error> {
+        self.with_site(Self::stall_at).map(|stall| stall.cause)
     }
 
     /// Whether it has ever been freed.
