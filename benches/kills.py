@@ -106,13 +106,13 @@ def run_rank(job: str, device: str, rank: int, size: int, folder: Path) -> None:
         (folder / f"raised{rank}").write_text(f"{time.monotonic()} {error}")
 
 
-def is_spoiled(path: Path) -> bool:
-    # A checkpoint that was cut short does not load, and harms nobody.
-    with contextlib.suppress(Exception):
+def is_sound(path: Path) -> bool | None:
+    """None for a checkpoint that was cut short, which does not load and so harms nobody."""
+    with contextlib.suppress(Exception, dcp.CheckpointException):
         if path.is_dir():
             dcp_to_torch_save(path, path := path / "whole")
-        return not all(value.isfinite().all() for value in torch.load(path, "cpu").values())
-    return False
+        return all(value.isfinite().all() for value in torch.load(path, "cpu").values())
+    return None
 
 
 def trial(number: int, device: str) -> tuple[str, list[float], list[str]]:
@@ -142,7 +142,9 @@ def trial(number: int, device: str) -> tuple[str, list[float], list[str]]:
             if set(re.findall(r"rank (\d) died", text)) != {str(victim)}:
                 faults.append(f"rank {victim} was killed, and rank {rank} raised {text[-300:]}")
         newest = sorted((folder / "saved").iterdir(), key=lambda path: int(path.stem))[-4 * size :]
-        faults += [f"{path.name} is spoiled" for path in newest if is_spoiled(path)]
+        verdicts = {path.name: is_sound(path) for path in newest}
+        faults += [f"{name} is spoiled" for name, verdict in verdicts.items() if verdict is False]
+        faults += ["no checkpoint loads"] * (bool(verdicts) and not any(verdicts.values()))
         faults += ["a wrong answer was served"] * (folder / "served").exists()
     return job, delays, faults
 

@@ -138,7 +138,6 @@ impl<'py> Array<'py> {
 }
 
 /// Finds arrays that are the same elements of the same memory.
-#[derive(Default)]
 pub(super) struct Ties(HashMap<(u64, usize, usize), usize>);
 
 impl Ties {

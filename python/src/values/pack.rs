@@ -9,6 +9,9 @@ use super::array::Ties;
 use super::{Access, Array, Class, Streams, helper, type_name};
 use crate::errors::Outcome;
 
+/// A long list may hold only scalars.
+const MOST_RESERVED: usize = 1 << 16;
+
 pub struct Packed<'py> {
     pub message: Outgoing,
     /// They own the memory of the message's parts.
@@ -19,8 +22,11 @@ impl<'py> Packed<'py> {
     /// With `keeps_ties`, arrays that are the same memory travel once, and arrive as one.
     #[inline]
     pub fn new(value: &Bound<'py, PyAny>, tag: Option<u64>, keeps_ties: bool, streams: &Streams) -> Outcome<Self> {
-        let ties = (keeps_ties && !Class::of(value)?.is_array()).then(Ties::default);
-        let mut packer = Packer { streams, arrays: Vec::new(), ties, open: Vec::new() };
+        let class = Class::of(value)?;
+        // Growing these costs a long list a tenth of its time.
+        let likely = if class == Class::List { value.len()?.min(MOST_RESERVED) } else { 0 };
+        let ties = (keeps_ties && !class.is_array()).then(|| Ties::with_capacity(likely));
+        let mut packer = Packer { streams, arrays: Vec::with_capacity(likely), ties, open: Vec::new() };
         let (root, arrays) = (packer.node(value)?, packer.arrays);
         let manifest = Manifest { root, leaves: arrays.iter().map(|array| array.leaf().clone()).collect() };
         Ok(Self { message: Outgoing::new(&manifest, arrays.iter().map(Array::part).collect(), tag)?, arrays })

@@ -73,7 +73,7 @@ struct Torch {
     tensor_type: Py<PyAny>,
     /// From DLPack's C exchange API, which older releases lack.
     describe: DLPackDLTensorFromPyObjectNoSync,
-    /// DLPack gives some of PyTorch's types the same code, so they are told apart by their objects.
+    /// DLPack gives some of PyTorch's types the same code, so all but the wide floats are told apart by their objects.
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
@@ -98,20 +98,30 @@ impl Torch {
         })
     }
 
-    /// `None` unless it is a usual tensor of a usual type.
     #[inline]
-    fn exchange(&self, tensor: &Bound<PyAny>) -> PyResult<Option<(DLTensor, DType)>> {
-        let dtype = tensor.getattr(intern!(tensor.py(), "dtype"))?;
-        let dtype = self.dtypes.iter().find(|(known, _)| known.is(&dtype));
-        let (Some(describe), Some(&(_, dtype))) = (self.describe, dtype) else { return Ok(None) };
-        let mut found = std::mem::MaybeUninit::uninit();
+    fn description(&self, tensor: &Bound<PyAny>) -> Option<DLTensor> {
+        let (describe, mut found) = (self.describe?, std::mem::MaybeUninit::uninit());
         // SAFETY: it is a tensor, and the interpreter's lock is held.
         if unsafe { describe(tensor.as_ptr().cast::<c_void>(), found.as_mut_ptr()) } != 0 {
             drop(PyErr::take(tensor.py()));
-            return Ok(None);
+            return None;
         }
         // SAFETY: the call has filled it.
-        Ok(Some((unsafe { found.assume_init() }, dtype)))
+        Some(unsafe { found.assume_init() })
+    }
+
+    /// `None` unless it is a usual tensor of a usual type.
+    #[inline]
+    fn exchange(&self, tensor: &Bound<PyAny>) -> PyResult<Option<(DLTensor, DType)>> {
+        let Some(found) = self.description(tensor) else { return Ok(None) };
+        let DLDataType { code, bits, lanes } = found.dtype;
+        if bits > 8 && lanes == 1 && [DLDataTypeCode::FLOAT, DLDataTypeCode::BFLOAT].contains(&code) {
+            return Ok(dlpack_dtype(code, bits).map(|dtype| (found, dtype)));
+        }
+        // A subclass's attribute can run Python code, after which the description might not hold.
+        let dtype = tensor.getattr(intern!(tensor.py(), "dtype"))?;
+        let Some(&(_, dtype)) = self.dtypes.iter().find(|(known, _)| known.is(&dtype)) else { return Ok(None) };
+        Ok(self.description(tensor).map(|found| (found, dtype)))
     }
 }
 
