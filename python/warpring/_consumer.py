@@ -46,7 +46,7 @@ class Consumer(End[Receiver]):
 
     def recv_into(self, target: Any, timeout: float | None = None, *, tag: int | None = None) -> None:
         """Overwrites `target`, which must match the message. One GPU array is filled on the current stream,
-        with no wait on the CPU; a failure then comes from a later call or from `synchronize`.
+        with no wait on the CPU; a failure then comes from a later call, or from a wait for that stream.
         If the producer dies inside the message, `target` may be left half new."""
         self._native.recv_into(target, tag, self.timeout if timeout is None else timeout)
 

@@ -18,7 +18,7 @@ _LIST_FORMS = {"all_gather": " into a list", "gather": " into a list", "scatter"
 class Group:
     """Up to 8 ranks on one machine. All make the same collectives in the same order.
 
-    On a GPU each call is queued on the current stream, and a failure comes from a later call.
+    On a GPU each call is queued on the current stream, and a failure comes from a later call or wait.
     """
 
     timeout: float | None
