@@ -90,8 +90,9 @@ pub fn spec_of((slots, slot_bytes, gpu, handles, broadcast, any_user): Spec) -> 
 pub struct Place(Option<Option<Gpu>>);
 
 impl Place {
-    /// Before the ring is touched, since an end that cannot reach its GPU would end the ring.
+    /// Before the ring is touched, since an end that cannot reach its GPU, or has a bad setting, would end the ring.
     pub fn new(device: Option<i32>) -> Outcome<Self> {
+        crate::holds::release()?;
         let gpu = |ordinal: i32| usize::try_from(ordinal).ok().map(Gpu::new).transpose();
         Ok(Self(device.map(gpu).transpose()?))
     }

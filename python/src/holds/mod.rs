@@ -131,8 +131,9 @@ struct Watcher {
 impl Watcher {
     /// Says whether the interpreter's lock could be had.
     fn take_census(&mut self) -> bool {
+        let patience = if self.census.is_some() { Duration::ZERO } else { LOCK_WITHIN };
         let census = self.census.get_or_insert_with(|| with_interpreter(raising::python_threads));
-        match census.recv_timeout(LOCK_WITHIN) {
+        match census.recv_timeout(patience) {
             Err(mpsc::RecvTimeoutError::Timeout) => false,
             answer => {
                 self.census = None;
