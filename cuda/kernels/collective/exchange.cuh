@@ -6,6 +6,8 @@ namespace warpring::detail {
 
 constexpr u32 MOST_LANES = 128;
 constexpr u32 SEND = 1, RECEIVE = 2;
+// With packets, each rank then sends what it has reduced to all the others.
+constexpr u32 GATHER = 4;
 // A section of an inbox starts with a stamp for each slot, this far apart.
 constexpr u32 STAMP_BYTES = 256;
 
@@ -16,6 +18,7 @@ struct GroupState {
                             // its own byte counts those with outboxes
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank
+  u64 norms[MOST_LANES];    // how many fused norms have run, the same in every entry
 };
 
 // What moves between this rank and one other. Its own entry is its contribution, and where that goes.
@@ -32,20 +35,26 @@ struct Exchange {
   GroupState* state;
   GroupPage* page;
   u64 timeout_ns;
-  u64 first_piece, end_piece;
+  u64 first_piece, end_piece;  // with packets, a piece is a unit for every thread of the grid
   double factor;
-  u32 piece_bytes, slot_stride, data_at;
+  u32 piece_bytes;  // with packets, the room for them in a slot
+  u32 slot_stride, data_at;
   u32 rank, size;
   u32 op, dtype, item_bytes;
   u32 steps;  // a parked stream launches SEND, parks, and launches RECEIVE
   u32 overlaps;
   u32 hold;           // the mark of `hold_stream`
   u32 outbox_stride;  // zero unless each rank writes its source once, into its outbox
+  u32 compares;       // no kernel before it has compared the ranks' calls
+  u32 has_one_source;  // every peer gets the same bytes
+  u32 tune, tune2;
   PeerPart peers[MOST_RANKS];
 
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
+  // Each rank starts at its own neighbour, or all would store over the link to rank 0 at once. Its last turn is its own.
+  WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 608 && sizeof(GroupState) == 1280, "layout");
+static_assert(sizeof(Exchange) == 624 && sizeof(GroupState) == 2304, "layout");
 
 }  // namespace warpring::detail

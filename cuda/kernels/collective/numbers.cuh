@@ -1,6 +1,6 @@
 // How values combine. src/group/reduce.rs has the same rules.
 #pragma once
-#include "rounds.cuh"
+#include "units.cuh"
 
 namespace warpring::detail {
 
@@ -42,26 +42,24 @@ struct BF16 {
   // To nearest even. sm_70 has no instruction for it.
   static WARPRING_FN Item narrow(Wide wide) {
     const u32 bits = __float_as_uint(wide);
-    return wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    Item item = wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    asm("// sm_90: cvt.rn.bf16.f32 %0, %1;" : "+h"(item) : "f"(wide));
+    return item;
   }
 };
 
-// `COUNT` values in their accumulators. They come from a `Unit` of memory, and go back to one.
-template <class Float, class UnitType>
+// The values of one unit, in their accumulators.
+template <class Float>
 struct Floats {
-  using Unit = UnitType;
   using Item = typename Float::Item;
   using Wide = typename Float::Wide;
-  static constexpr u32 COUNT = sizeof(Unit) / sizeof(Item);
+  static constexpr u32 COUNT = UNIT / sizeof(Item);
+  static constexpr bool reduces = true;
   union Packed {
-    Unit unit;
+    uint4 unit;
     Item items[COUNT];
   };
   Wide values[COUNT];
-
-  static WARPRING_FN u32 bytes(const Exchange&) { return sizeof(Unit); }
-  static WARPRING_FN Unit load(const Exchange&, const u8* from) { return __ldcg((const Unit*)from); }
-  static WARPRING_FN void store(const Exchange&, u8* to, Unit unit) { __stcg((Unit*)to, unit); }
 
   template <class Change>
   WARPRING_FN void each(Change change) {
@@ -69,39 +67,61 @@ struct Floats {
     for (u32 k = 0; k < COUNT; k++) values[k] = change(values[k], k);
   }
 
-  WARPRING_FN Floats(const Exchange&, Unit unit) {
+  WARPRING_FN Floats(uint4 unit) {
     const Packed packed = {unit};
     each([&](Wide, u32 k) { return Float::widen(packed.items[k]); });
   }
 
-  WARPRING_FN Unit packed() const {
+  WARPRING_FN uint4 packed() const {
     Packed packed;
     WARPRING_UNROLL
     for (u32 k = 0; k < COUNT; k++) packed.items[k] = Float::narrow(values[k]);
     return packed.unit;
   }
 
+  WARPRING_FN void add(const Floats& next) {
+    each([&](Wide value, u32 k) { return value + next.values[k]; });
+  }
+
   // What a rank puts into the reduction.
-  static WARPRING_FN Unit contribution(const Exchange& exchange, Unit unit) {
-    if (exchange.op != PRE_MUL_SUM) return unit;
-    Floats scaled(exchange, unit);
+  static WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
+    if (WARPRING_LIKELY(exchange.op != PRE_MUL_SUM)) return unit;
+    Floats scaled(unit);
     scaled.each([&](Wide value, u32) { return times(value, Wide(exchange.factor)); });
     return scaled.packed();
   }
 
-  WARPRING_FN void fold(const Exchange& exchange, Unit unit) {
-    const Floats next(exchange, unit);
-    const u32 op = exchange.op;
-    if (op <= AVERAGE) return each([&](Wide a, u32 k) { return a + next.values[k]; });
-    each([&](Wide a, u32 k) {
-      const Wide b = next.values[k];
-      return op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
-    });
+  static WARPRING_FN Floats sum(const Exchange& exchange, const Units& units) {
+    Floats total(units[0]);
+    WARPRING_UNROLL
+    for (u32 rank = 1; rank < MOST_RANKS; rank++) {
+      if (rank >= exchange.size) break;
+      total.add(units[rank]);
+    }
+    return total;
   }
 
-  WARPRING_FN Unit result(const Exchange& exchange) {
-    if (exchange.op == AVERAGE) each([&](Wide value, u32) { return value / Wide(exchange.size); });
-    return packed();
+  // It uses the units up.
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, Units& units) {
+    const u32 op = exchange.op;
+    if (WARPRING_LIKELY(op <= AVERAGE)) {
+      Floats total = sum(exchange, units);
+      if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
+      return total.packed();
+    }
+    Floats total(units[0]);
+    WARPRING_NO_UNROLL
+    for (u32 rank = 1; rank < exchange.size; rank++) {
+      const Floats next(units[1]);
+      // Registers cannot be indexed.
+      WARPRING_UNROLL
+      for (u32 later = 2; later < MOST_RANKS; later++) units[later - 1] = units[later];
+      total.each([&](Wide a, u32 k) {
+        const Wide b = next.values[k];
+        return op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
+      });
+    }
+    return total.packed();
   }
 
   // Never fused with an addition, which would round one rank's own values differently.
@@ -109,48 +129,56 @@ struct Floats {
   static WARPRING_FN double times(double a, double b) { return __dmul_rn(a, b); }
 };
 
-// One integer of any width.
-struct Integer {
-  using Unit = long long;
-  Unit value;
+// Integers of any width. Each accumulates in 64 bits.
+struct Integers {
+  using Wide = long long;
+  static constexpr bool reduces = true;
 
-  static WARPRING_FN u32 bytes(const Exchange& exchange) { return exchange.item_bytes; }
+  static WARPRING_FN uint4 contribution(const Exchange&, uint4 unit) { return unit; }
 
-  static WARPRING_FN Unit load(const Exchange& exchange, const u8* from) {
-    const u32 spare = 64 - 8 * bytes(exchange);
-    const u64 bits = spare == 0    ? __ldcg((const u64*)from)
-                     : spare == 32 ? __ldcg((const u32*)from)
-                     : spare == 48 ? __ldcg((const unsigned short*)from)
-                                   : __ldcg(from);
-    return exchange.dtype <= u32(DType::I64) ? Unit(bits << spare) >> spare : Unit(bits);
+  static WARPRING_FN Wide item_of(const Exchange& exchange, uint4 unit, u32 at) {
+    const u32 spare = 64 - 8 * exchange.item_bytes;
+    const u64 at_top = (at < 8 ? words_of(unit).first : words_of(unit).second) >> at % 8 * 8 << spare;
+    return exchange.dtype <= u32(DType::I64) ? Wide(at_top) >> spare : Wide(at_top >> spare);
   }
 
-  static WARPRING_FN void store(const Exchange& exchange, u8* to, Unit unit) {
-    if (bytes(exchange) == 8) *(u64*)to = unit;
-    if (bytes(exchange) == 4) *(u32*)to = unit;
-    if (bytes(exchange) == 2) *(unsigned short*)to = unit;
-    if (bytes(exchange) == 1) *to = unit;
-  }
-
-  WARPRING_FN Integer(const Exchange&, Unit unit) : value(unit) {}
-  static WARPRING_FN Unit contribution(const Exchange&, Unit unit) { return unit; }
-
-  WARPRING_FN void fold(const Exchange& exchange, Unit next) {
-    const u64 a = value, b = next;
-    const bool is_less = exchange.dtype == u32(DType::U64) ? a < b : value < next;
+  static WARPRING_FN Wide fold(const Exchange& exchange, Wide total, Wide next) {
+    const u64 a = total, b = next;
+    const bool is_less = exchange.dtype == u32(DType::U64) ? a < b : total < next;
     const u32 op = exchange.op;
-    value = op <= AVERAGE   ? a + b
-            : op == PRODUCT ? a * b
-            : op <= MAX     ? (is_less == (op == MIN) ? a : b)
-            : op == AND     ? a & b
-            : op == OR      ? a | b
-                            : a ^ b;
+    return op <= AVERAGE   ? a + b
+           : op == PRODUCT ? a * b
+           : op <= MAX     ? (is_less == (op == MIN) ? a : b)
+           : op == AND     ? a & b
+           : op == OR      ? a | b
+                           : a ^ b;
   }
 
-  WARPRING_FN Unit result(const Exchange& exchange) const {
-    if (exchange.op != AVERAGE) return value;
-    return exchange.dtype == u32(DType::U64) ? Unit(u64(value) / exchange.size) : value / Unit(exchange.size);
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units) {
+    const u32 spare = 64 - 8 * exchange.item_bytes;
+    u64 low = 0, high = 0;
+    WARPRING_NO_UNROLL
+    for (u32 at = 0; at < UNIT; at += exchange.item_bytes) {
+      Wide total = item_of(exchange, units[0], at);
+      WARPRING_UNROLL
+      for (u32 rank = 1; rank < MOST_RANKS; rank++) {
+        if (rank >= exchange.size) break;
+        total = fold(exchange, total, item_of(exchange, units[rank], at));
+      }
+      if (exchange.op == AVERAGE)
+        total = exchange.dtype == u32(DType::U64) ? Wide(u64(total) / exchange.size) : total / Wide(exchange.size);
+      const u64 bits = u64(total) << spare >> spare << at % 8 * 8;
+      low |= at < 8 ? bits : 0;
+      high |= at < 8 ? 0 : bits;
+    }
+    return unit_of(low, high);
   }
+};
+
+// For a call that only moves data.
+struct Bytes {
+  static constexpr bool reduces = false;
+  static WARPRING_FN uint4 contribution(const Exchange&, uint4 unit) { return unit; }
 };
 
 }  // namespace warpring::detail

@@ -1,4 +1,4 @@
-// The rounds of a group's kernels. A lane is one block of each rank, with two slots of every section to itself.
+// The rounds of a group's kernels. A lane is one team of each rank, with two slots of every section to itself.
 // In a round, each pair's blocks fill a slot for each other, stamp it, and wait for the other's stamp.
 // A stamp also frees the slot of the round before, which its sender has finished reading, so there is
 // no gating. src/group/model.rs checks that with loom.
@@ -6,12 +6,14 @@
 // Every pair meets in such a round, so the stamps of the next such round free that slot.
 #pragma once
 #include "../common/doorbell.cuh"
+#include "../common/team.cuh"
 #include "wait.cuh"
 
 namespace warpring::detail {
 
 // One piece of an exchange, in one lane.
 struct Round {
+  static constexpr u64 COUNTS = 0x7f7f7f7f7f7f7f7full;
   const Exchange& exchange;
   u64 at;
   u64 counts;  // `GroupState::rounds` with this round counted
@@ -22,13 +24,19 @@ struct Round {
     if (uses_outboxes) counts += 1ull << 8 * exchange.rank;
     WARPRING_NO_UNROLL
     for (u32 peer = 0; peer < exchange.size; peer++) counts += u64(meets(peer)) << 8 * peer;
-    counts &= 0x7f7f7f7f7f7f7f7full;
+    counts &= COUNTS;
   }
 
-  // Every pair meets in the first piece, to compare calls.
+  // A round of packets, in which every pair meets.
+  WARPRING_FN Round(const Exchange& exchange, u64 before) : exchange(exchange), at(0), uses_outboxes(false) {
+    const u64 ranks = 0x0101010101010101ull >> 8 * (MOST_RANKS - exchange.size);
+    counts = (before + (ranks ^ 1ull << 8 * exchange.rank)) & COUNTS;
+  }
+
   WARPRING_FN bool meets(u32 peer) const {
     const PeerPart& part = exchange.peers[peer];
-    return peer != exchange.rank && (at == 0 || at < part.sends || at < part.receives);
+    const bool is_for_all = uses_outboxes || (at == 0 && exchange.compares);
+    return peer != exchange.rank && (is_for_all || at < part.sends || at < part.receives);
   }
 
   WARPRING_FN u32 bytes_of(u64 length) const { return at < length ? min(length - at, u64(exchange.piece_bytes)) : 0; }
@@ -38,7 +46,7 @@ struct Round {
   WARPRING_FN u8* target(u32 peer) const { return exchange.peers[peer].target + at; }
 
   WARPRING_FN u32 count(u32 peer) const { return u8(counts >> 8 * peer); }
-  static WARPRING_FN u32 slot(u32 count) { return 2 * blockIdx.x + count % 2; }
+  static WARPRING_FN u32 slot(u32 count) { return 2 * Team::index() + count % 2; }
   static WARPRING_FN u64* stamp_in(u8* section, u32 count) { return (u64*)(section + slot(count) * STAMP_BYTES); }
   WARPRING_FN u8* slot_in(u8* section, u32 peer) const {
     return section + (exchange.data_at + slot(count(peer)) * exchange.slot_stride);
@@ -73,14 +81,27 @@ __device__ __noinline__ Status wait_patiently(const Exchange& exchange, u32 peer
   return wait_for_peer(exchange, peer, [&] { return is_stamped(load_pair_acquire<FILLED>(stamp), count); });
 }
 
+WARPRING_FN Pair stamp_for(const Round& round, u32 peer) {
+  const u64 call = round.exchange.peers[peer].call, count = round.count(peer);
+  return {call >> 32 << 32 | count, call << 32 | count};
+}
+
+WARPRING_FN bool calls_agree(const Exchange& exchange, u32 peer, Pair stamp) {
+  const u64 call = stamp.first >> 32 << 32 | stamp.second >> 32;
+  if (WARPRING_LIKELY(call == exchange.peers[peer].expected)) return true;
+  return fail_group(exchange, Status::Mismatch, peer, call), false;
+}
+
 // One thread for each peer runs these two, after a barrier.
 WARPRING_FN void stamp(const Round& round, u32 peer) {
   const Exchange& exchange = round.exchange;
-  const PeerPart& part = exchange.peers[peer];
-  const u32 count = round.count(peer);
+  const Pair words = stamp_for(round, peer);
   // FILLED and DRAINED: this round's payload, and the reads of the last, come before the stamp.
-  store_pair_release<FILLED>(Round::stamp_in(part.outbound, count), part.call >> 32 << 32 | count,
-                             part.call << 32 | count);
+  u64* where = Round::stamp_in(exchange.peers[peer].outbound, round.count(peer));
+  if (exchange.tune & 1)
+  asm volatile("st.release.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(where)), "l"(words.first), "l"(words.second) : "memory");
+  else
+  store_pair_release<FILLED>(where, words.first, words.second);
   if (exchange.steps == SEND && blockIdx.x == 0) {
     const u64 timeout_ms = min(exchange.timeout_ns / 1000000 + 1, 0xffffffffull);
     store_relaxed(&exchange.own_page().peers[peer].park, exchange.state->passes[peer] << 32 | timeout_ms);
@@ -106,8 +127,7 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
     const Status status = wait_patiently(exchange, peer, stamp, count);
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
   }
-  const u64 call = seen.first >> 32 << 32 | seen.second >> 32;
-  if (call != part.expected) return fail_group(exchange, Status::Mismatch, peer, call), false;
+  if (!calls_agree(exchange, peer, seen)) return false;
   if (owns_doorbell) {
     const u32 next = (count + 1) % 128;
     rearm(&exchange.own_page().peers[peer].doorbell, 0,

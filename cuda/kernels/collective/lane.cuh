@@ -1,0 +1,52 @@
+// How every lane of a collective starts and ends.
+#pragma once
+#include "../common/hold.cuh"
+#include "../common/launch.cuh"
+#include "rounds.cuh"
+
+namespace warpring::detail {
+
+// Changes whenever a collective of any group fails on this GPU.
+__device__ u64 failures;
+
+// A call that was queued behind another group's failure may have spoiled inputs, which the other ranks would take
+// for good ones. src/stream/hold/downstream.rs has the rest.
+__device__ __noinline__ bool follows_failure(const Exchange& exchange, u64 failures_now) {
+  const HoldWords* words = &exchange.own_page().hold;
+  if (exchange.hold && load_relaxed(&words->told) != told_at_launch(words, exchange.hold))
+    return fail_group(exchange, Status::Aborted, exchange.rank, 0), true;
+  store_relaxed(&exchange.state->failures_seen, failures_now);
+  return false;
+}
+
+// Its loads are in flight until `may_start`.
+struct Lane {
+  const Exchange& exchange;
+  u64 counts, failures_now;
+  ulonglong2 failed_and_seen;
+
+  WARPRING_FN Lane(const Exchange& exchange) : exchange(exchange) {
+    follow_last_kernel(exchange.overlaps);
+    counts = __ldcg(&exchange.state->rounds[Team::index()]);
+    failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
+    failures_now = __ldcg(&failures);
+  }
+
+  // Another lane can fail while this one starts, so threads may disagree until the first barrier.
+  WARPRING_FN bool may_start() const {
+    if (failed_and_seen.x) return false;
+    if (WARPRING_LIKELY(failures_now == failed_and_seen.y) || threadIdx.x != 0) return true;
+    return !follows_failure(exchange, failures_now);
+  }
+
+  // The whole team agrees on `ok`.
+  WARPRING_FN void end(u64 counts_now, bool ok) const {
+    if (threadIdx.x != 0) return;
+    __stcg(&exchange.state->rounds[Team::index()], counts_now);
+    if (WARPRING_LIKELY(ok)) return;
+    hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
+    atomicAdd(&failures, 1);
+  }
+};
+
+}  // namespace warpring::detail

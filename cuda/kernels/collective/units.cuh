@@ -1,0 +1,64 @@
+// A unit is the 16 bytes that a thread moves at once. A user's buffer may be unaligned, and may end within one.
+#pragma once
+#include "exchange.cuh"
+
+namespace warpring::detail {
+
+constexpr u32 UNIT = sizeof(uint4), WARP = 32, WHOLE_WARP = ~0u;
+
+// A unit for each rank.
+using Units = uint4[MOST_RANKS];
+
+WARPRING_FN uint4 unit_of(u64 low, u64 high) { return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
+WARPRING_FN Pair words_of(uint4 unit) { return {u64(unit.y) << 32 | unit.x, u64(unit.w) << 32 | unit.z}; }
+
+WARPRING_FN void place_own(const Exchange& exchange, Units& units, uint4 own) {
+  WARPRING_UNROLL
+  for (u32 rank = 0; rank < MOST_RANKS; rank++)
+    if (rank == exchange.rank) units[rank] = own;
+}
+
+__device__ __noinline__ uint4 load_ragged(const u8* from, u32 bytes) {
+  if (bytes >= UNIT && (u64)from % 4 == 0) {
+    const u32* words = (const u32*)from;
+    return {__ldca(words), __ldca(words + 1), __ldca(words + 2), __ldca(words + 3)};
+  }
+  u32 words[4] = {};
+  WARPRING_UNROLL
+  for (u32 at = 0; at < UNIT; at++)
+    if (at < bytes) words[at / 4] |= u32(__ldca(from + at)) << at % 4 * 8;
+  return {words[0], words[1], words[2], words[3]};
+}
+
+__device__ __noinline__ void store_ragged(u8* to, u32 bytes, uint4 unit) {
+  const u32 words[4] = {unit.x, unit.y, unit.z, unit.w};
+  if (bytes >= UNIT && (u64)to % 4 == 0) {
+    WARPRING_UNROLL
+    for (u32 at = 0; at < 4; at++) __stcg((u32*)to + at, words[at]);
+    return;
+  }
+  WARPRING_UNROLL
+  for (u32 at = 0; at < UNIT; at++)
+    if (at < bytes) __stcg(to + at, u8(words[at / 4] >> at % 4 * 8));
+}
+
+// For a buffer that is about to be used again.
+struct ThroughL2 {
+  static WARPRING_FN uint4 load(const uint4* from) { return __ldcg(from); }
+  static WARPRING_FN void store(uint4* to, uint4 unit) { __stcg(to, unit); }
+};
+
+// `bytes` are left in the buffer from there on. What lies past them reads as zeros.
+template <class Access = ThroughL2>
+WARPRING_FN uint4 load_unit(const u8* from, u32 bytes) {
+  if (WARPRING_LIKELY(bytes >= UNIT && (u64)from % UNIT == 0)) return Access::load((const uint4*)from);
+  return load_ragged(from, bytes);
+}
+
+template <class Access = ThroughL2>
+WARPRING_FN void store_unit(u8* to, u32 bytes, uint4 unit) {
+  if (WARPRING_LIKELY(bytes >= UNIT && (u64)to % UNIT == 0)) return Access::store((uint4*)to, unit);
+  store_ragged(to, bytes, unit);
+}
+
+}  // namespace warpring::detail
