@@ -2,7 +2,7 @@
 
 pub use crate::dynamic::{Consumer, Drive, Driven, Group as DynamicGroup, Producer, Slot};
 pub use crate::ends::MappingGuard;
-pub use crate::group::{Collective, Kind, Member, Mesh, Span, tagged};
+pub use crate::group::{Collective, Kind, Member, Mesh, RmsNorm, Span, tagged};
 pub use crate::memory::{Part, gpu_of};
 pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
 pub use crate::os::fork::generation as fork_generation;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Op;
+use super::{Op, RmsNorm};
 use crate::DType;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -68,10 +68,21 @@ impl Kind {
 pub(super) struct Call(pub u64);
 
 impl Call {
+    /// The kind of an [`RmsNorm`], which is no `Kind` because it is no `Collective`.
+    const RMS_NORM: usize = Kind::ALL.len();
+
     pub fn new(kind: Kind, op: Op, dtype: DType, root: usize, len: usize) -> Self {
         let op = if kind.reduces() { op.code() } else { 0 };
         let root = if kind.has_root() { root } else { 0 };
         Self((kind as u64) << 60 | u64::from(op) << 56 | (dtype as u64) << 51 | (root as u64) << 48 | len as u64)
+    }
+
+    /// The length's 48 bits hold `rows` above `width`, which fit since their product is at most 2^46. The fields of the
+    /// operation and the root say how many bits `width` takes.
+    pub fn rms_norm(dtype: DType, rows: usize, width: usize) -> Self {
+        let bits = u64::from(usize::BITS - width.leading_zeros());
+        let head = (Self::RMS_NORM as u64) << 60 | (bits / 8) << 56 | (dtype as u64) << 51 | (bits % 8) << 48;
+        Self(head | (rows as u64) << bits | width as u64)
     }
 
     fn field(self, shift: u32, bits: u32) -> usize {
@@ -81,8 +92,15 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dtype = DType::from_code(self.field(51, 5) as u8);
+        let width_bits = (self.field(56, 4) * 8 + self.field(48, 3)) as u32;
+        if let (Self::RMS_NORM, Some(dtype), ..48) = (self.field(60, 4), dtype, width_bits) {
+            let (rows, width) = (self.field(width_bits, 48 - width_bits), self.field(0, width_bits));
+            let plural = if rows == 1 { "" } else { "s" };
+            return write!(f, "{} of {rows} row{plural} of {width} {dtype}", RmsNorm::NAME);
+        }
         let (kind, op) = (Kind::ALL.get(self.field(60, 4)), Op::NAMES.get(self.field(56, 4)));
-        let (Some(&(kind, name)), Some(op), Some(dtype)) = (kind, op, DType::from_code(self.field(51, 5) as u8)) else {
+        let (Some(&(kind, name)), Some(op), Some(dtype)) = (kind, op, dtype) else {
             return f.write_str("something unknown");
         };
         f.write_str(name)?;

@@ -23,7 +23,7 @@ impl Span {
         Self { address: self.address + at as u64, len: most.min(self.len - at) }
     }
 
-    fn overlaps(self, other: Self) -> bool {
+    pub(super) fn overlaps(self, other: Self) -> bool {
         self.address.max(other.address) < (self.address + self.len as u64).min(other.address + other.len as u64)
     }
 

@@ -23,6 +23,7 @@ mod model;
 mod op;
 mod page;
 mod reduce;
+mod rms_norm;
 mod roster;
 mod stream;
 pub mod tagged;
@@ -36,6 +37,7 @@ pub(crate) use member::ByPeer;
 pub use member::Member;
 pub use mesh::Mesh;
 pub use op::{Number, Op};
+pub use rms_norm::RmsNorm;
 pub use stream::StreamGroup;
 
 const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

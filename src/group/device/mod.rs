@@ -19,6 +19,7 @@ use super::exchange::Collective;
 use super::host::HostCollectives;
 use super::member::ByPeer;
 use super::mesh::Mesh;
+use super::rms_norm::RmsNorm;
 use super::roster::Roster;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, StreamHandle};
@@ -177,6 +178,20 @@ impl DeviceCollectives {
             self.mesh.give_up();
         }
         queued
+    }
+
+    /// # Safety
+    /// As for `enqueue`.
+    pub unsafe fn enqueue_rms_norm(
+        &mut self,
+        _stream: &dyn sealed::Stream,
+        _capture: Capture,
+        norm: &RmsNorm,
+    ) -> Result<()> {
+        self.check()?;
+        let member = self.mesh.member();
+        norm.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
+        Err(RmsNorm::invalid("this build has no kernel for it"))
     }
 
     /// Tells the peers after the work that is queued on `stream`, and gives an event that follows it.
