@@ -1,6 +1,6 @@
 //! The library's kernels, from the checked-in PTX of `cuda/kernels/stream.cu` and `group.cu`.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
@@ -50,17 +50,27 @@ pub(crate) struct Kernels {
     pub relay: Kernel,
 }
 
+/// The two ways to move an exchange.
+pub(crate) struct MoveKernels {
+    pub packets: Kernel,
+    pub bulk: Kernel,
+}
+
+pub(crate) struct FloatKernels {
+    pub reduce: MoveKernels,
+    pub pair: Kernel,
+    pub packets_with_norm: Kernel,
+    pub norm: Kernel,
+}
+
 pub(crate) struct GroupKernels {
     pub can_overlap: bool,
-    pub copy: Kernel,
-    pub reduce_f64: Kernel,
-    pub reduce_f32: Kernel,
-    pub reduce_f16: Kernel,
-    pub reduce_bf16: Kernel,
-    pub reduce_integers: Kernel,
-    pub pair_f32: Kernel,
-    pub pair_f16: Kernel,
-    pub pair_bf16: Kernel,
+    pub copy: MoveKernels,
+    pub integers: MoveKernels,
+    pub f64: MoveKernels,
+    pub f32: FloatKernels,
+    pub f16: FloatKernels,
+    pub bf16: FloatKernels,
 }
 
 /// Loads a module into the current context. Says whether its launches may overlap, and gives a way to load
@@ -87,17 +97,26 @@ fn load_module(gpu: Gpu, ptx: &str) -> Result<(bool, impl Fn(&CStr) -> Result<Ke
 impl GroupKernels {
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
         let (can_overlap, get) = load_module(gpu, GROUP_PTX)?;
+        let get = |way: &str, values: &str| get(&CString::new(format!("warpring_{way}_{values}")).expect("no NUL"));
+        let movers = |values| -> Result<_> {
+            Ok(MoveKernels { packets: get("group_packets", values)?, bulk: get("group_bulk", values)? })
+        };
+        let floats = |float| -> Result<_> {
+            Ok(FloatKernels {
+                reduce: movers(float)?,
+                pair: get("group_pair", float)?,
+                packets_with_norm: get("group_packets_norm", float)?,
+                norm: get("norm", float)?,
+            })
+        };
         Ok(Self {
             can_overlap,
-            copy: get(c"warpring_group_copy")?,
-            reduce_f64: get(c"warpring_group_f64")?,
-            reduce_f32: get(c"warpring_group_f32")?,
-            reduce_f16: get(c"warpring_group_f16")?,
-            reduce_bf16: get(c"warpring_group_bf16")?,
-            reduce_integers: get(c"warpring_group_integers")?,
-            pair_f32: get(c"warpring_group_pair_f32")?,
-            pair_f16: get(c"warpring_group_pair_f16")?,
-            pair_bf16: get(c"warpring_group_pair_bf16")?,
+            copy: movers("copy")?,
+            integers: movers("integers")?,
+            f64: movers("f64")?,
+            f32: floats("f32")?,
+            f16: floats("f16")?,
+            bf16: floats("bf16")?,
         })
     }
 }

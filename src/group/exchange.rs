@@ -61,6 +61,9 @@ pub struct Collective<'a> {
 
 type Parts = [Span; MOST_RANKS];
 
+/// A collective's one or two exchanges.
+pub(super) type Plan = (Exchange, Option<Exchange>);
+
 /// Each array is by rank. This rank's own entries are its own contribution and where that goes.
 #[derive(Clone, Copy)]
 pub(super) struct Exchange {
@@ -78,12 +81,21 @@ pub(super) struct Exchange {
     pub sends_all_the_same: bool,
 }
 
+fn share_of(whole: Span, among: usize) -> usize {
+    whole.len.div_ceil(among).next_multiple_of(256)
+}
+
+fn shares(whole: Span, among: usize) -> Parts {
+    let share = share_of(whole, among);
+    from_fn(|at| whole.cut(at * share, share))
+}
+
 impl Collective<'_> {
     pub(super) const BARRIER: Self =
         Self { kind: Kind::Barrier, dtype: DType::U8, op: Op::Sum, root: 0, inputs: &[], outputs: &[] };
 
     /// Its exchanges. From `halve_from` bytes an all-reduce scatters and then gathers, which moves less.
-    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<(Exchange, Option<Exchange>)> {
+    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<Plan> {
         let exchange = self.exchange(rank, size).map_err(|error| match error {
             Error::Invalid { reason } => Error::invalid(format!("{}: {reason}", self.kind.name())),
             error => error,
@@ -92,12 +104,10 @@ impl Collective<'_> {
         if self.kind != Kind::AllReduce || size <= 2 || input.len < halve_from {
             return Ok((exchange, None));
         }
-        let share = input.len.div_ceil(size).next_multiple_of(256);
-        let shares = |whole: Span| from_fn(|peer| whole.cut(peer * share, share));
-        let (own, exchange) =
-            ([shares(output)[rank]; _], Exchange { longest: Some(share), sends_all_the_same: false, ..exchange });
-        let scatter = Exchange { sends: shares(input), receives: own, ..exchange };
-        Ok((scatter, Some(Exchange { sends: own, receives: shares(output), reduction: None, ..exchange })))
+        let (longest, inputs, outputs) = (Some(share_of(input, size)), shares(input, size), shares(output, size));
+        let own = [outputs[rank]; _];
+        let scatter = Exchange { sends: inputs, receives: own, longest, sends_all_the_same: false, ..exchange };
+        Ok((scatter, Some(Exchange { sends: own, receives: outputs, longest, reduction: None, ..exchange })))
     }
 
     fn exchange(&self, rank: usize, size: usize) -> Result<Exchange> {
@@ -154,7 +164,7 @@ impl Collective<'_> {
             expected: receives.map(call),
             reduction,
             longest,
-            sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather),
+            sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast),
         })
     }
 
@@ -195,6 +205,44 @@ impl Exchange {
         (0..self.size).filter(move |&peer| peer != rank)
     }
 
+    #[inline]
+    pub fn has_one_source(&self) -> bool {
+        self.sends[1..self.size].iter().all(|&part| part == self.sends[0])
+    }
+
+    /// The longest part that this rank sends or receives.
+    #[inline]
+    pub fn longest_here(&self) -> usize {
+        (0..self.size).map(|peer| self.sends[peer].len.max(self.receives[peer].len)).max().unwrap_or(0)
+    }
+
+    /// The same calls, with only the parts whose length is `wanted`.
+    pub fn only(&self, wanted: impl Fn(usize) -> bool) -> Self {
+        let keep = |part: Span| if wanted(part.len) { part } else { Span::default() };
+        Self { sends: self.sends.map(keep), receives: self.receives.map(keep), ..*self }
+    }
+
+    /// A broadcast in which the root deals a share to each of the others, who pass theirs on.
+    pub fn relayed(&self, root: usize) -> Plan {
+        let (rank, among, output) = (self.rank, self.size - 1, self.receives[root]);
+        let for_others = |whole: Span| -> Parts {
+            let shares = shares(whole, among);
+            from_fn(|peer| if peer == root { Span::default() } else { shares[peer - usize::from(peer > root)] })
+        };
+        let (none, longest) = (Parts::default(), Some(share_of(output, among)));
+        let idle = Self { sends: none, receives: none, longest, sends_all_the_same: false, ..*self };
+        let (mut deal, mut pass_on) = (idle, idle);
+        if rank == root {
+            deal.sends = for_others(self.sends[root]);
+            (deal.sends[root], deal.receives[root]) = (self.sends[root], output);
+        } else {
+            pass_on.receives = for_others(output);
+            deal.receives[root] = pass_on.receives[rank];
+            pass_on.sends = from_fn(|peer| if peer == root { Span::default() } else { deal.receives[root] });
+        }
+        (deal, Some(pass_on))
+    }
+
     /// Both ranks of a pair count the same, or else their calls differ.
     #[inline]
     pub fn pieces_with(&self, peer: usize, piece_bytes: usize) -> usize {
@@ -204,5 +252,33 @@ impl Exchange {
     #[inline]
     pub fn pieces(&self, piece_bytes: usize) -> usize {
         (0..self.size).map(|peer| self.pieces_with(peer, piece_bytes)).max().unwrap_or(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relayed_broadcast_leaves_the_root_once_and_reaches_every_rank_whole() {
+        for (size, root, len) in [(3, 0, 1000), (4, 3, 257), (8, 2, 100_001), (8, 7, 1792)] {
+            let mut buffers: Vec<Vec<_>> =
+                (0..size).map(|rank| (0..len).map(|at| (rank == root).then_some(at)).collect()).collect();
+            let whole = [Span { address: 0, len }];
+            let call = Collective { kind: Kind::Broadcast, root, inputs: &whole, outputs: &whole, ..Collective::BARRIER };
+            let relay = |rank| call.plan(rank, size, usize::MAX).unwrap().0.relayed(root);
+            let (deals, passes): (Vec<_>, Vec<_>) = (0..size).map(relay).map(|plan| (plan.0, plan.1.unwrap())).unzip();
+            let (range, mut sent) = (|part: Span| part.address as usize..part.address as usize + part.len, vec![0; size]);
+            for step in [deals, passes] {
+                let before = buffers.clone();
+                for (from, to) in (0..size).flat_map(|from| step[from].peers().map(move |to| (from, to))) {
+                    let (part, place) = (step[from].sends[to], step[to].receives[from]);
+                    buffers[to][range(place)].copy_from_slice(&before[from][range(part)]);
+                    sent[from] += part.len;
+                }
+            }
+            assert!(buffers.iter().all(|buffer| buffer.iter().copied().eq((0..len).map(Some))));
+            assert_eq!(sent[root], len);
+        }
     }
 }

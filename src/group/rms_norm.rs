@@ -1,7 +1,7 @@
 //! An all-reduce fused with a residual add and RMSNorm: its checks and its plan, shared by the CPU and the GPU.
 
 use super::call::{Call, Kind};
-use super::exchange::{Collective, Exchange, Span};
+use super::exchange::{Collective, Exchange, Plan, Span};
 use crate::{DType, Error, Result, limits};
 
 /// Adds the sum of every rank's `input` to `residual`, and writes the RMSNorm of each row of that to `output`.
@@ -36,7 +36,7 @@ impl RmsNorm {
     }
 
     /// Checks every argument, and gives the exchanges that sum the inputs into `output`, under this call's own name.
-    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<(Exchange, Option<Exchange>)> {
+    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<Plan> {
         self.check()?;
         let (inputs, outputs) = (&[self.input], &[self.output]);
         let sum = Collective { kind: Kind::AllReduce, dtype: self.dtype, inputs, outputs, ..Collective::BARRIER };

@@ -1,71 +1,38 @@
-//! What one exchange puts on its stream: kernels and parks.
+//! What one collective puts on its stream: kernels and parks.
 
+use std::ffi::c_void;
 use std::mem::offset_of;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::memory::{GroupMemory, InboxLayout};
-use super::schedule::{PARKED_PIECE, Schedule, Shape};
-use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
-use crate::group::MOST_RANKS;
-use crate::group::exchange::Exchange;
+use super::arguments::{Arguments, GATHER, NormArguments, RECEIVE, SEND};
+use super::memory::{GroupMemory, InboxLayout, PACKET_STRIDE};
+use super::route::{Bulk, Packets, WARP};
+use super::schedule::{PACKET_SLOT, Schedule, tune};
+use crate::cuda::{FloatKernels, Grid, GroupKernels, Kernel, MoveKernels, StreamHandle, argument, call};
+use crate::group::RmsNorm;
+use crate::group::exchange::{Exchange, Plan};
 use crate::group::member::Member;
 use crate::group::page::{GroupPage, PeerWords, RankPage};
 use crate::{DType, Op, Result};
 
-const SEND: u32 = 1;
-const RECEIVE: u32 = 2;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct PeerPart {
-    outbound: u64,
-    inbound: u64,
-    source: u64,
-    target: u64,
-    sends: u64,
-    receives: u64,
-    call: u64,
-    expected: u64,
-}
-
-/// `Exchange` in the kernel.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Arguments {
-    state: u64,
-    page: u64,
-    timeout_ns: u64,
-    first_piece: u64,
-    end_piece: u64,
-    factor: f64,
-    piece_bytes: u32,
-    slot_stride: u32,
-    data_at: u32,
-    rank: u32,
-    size: u32,
-    op: u32,
-    dtype: u32,
-    item_bytes: u32,
-    steps: u32,
-    overlaps: u32,
-    hold: u32,
-    outbox_stride: u32,
-    peers: [PeerPart; MOST_RANKS],
-}
-
-const _: () = assert!(size_of::<Arguments>() == 608);
+const MOST_NORM_BLOCKS: u64 = 1 << 16;
+const MOST_NORM_WARPS: u32 = 16;
 
 /// Its addresses are valid while the `GroupMemory` that gave them lives.
+///
+/// Each unsafe method needs the GPU's context to be current, and the spans to be valid on it until the work has run.
 pub(super) struct Launcher {
     pub schedule: Schedule,
     kernels: &'static GroupKernels,
+    layout: InboxLayout,
     /// What every launch has in common.
     common: Arguments,
     /// By rank, if the schedule has them.
     outboxes: Vec<u64>,
+    squares: u64,
 }
 
 impl Launcher {
@@ -73,8 +40,6 @@ impl Launcher {
         let mut common = Arguments {
             state: memory.state_address(),
             page: memory.page_address(),
-            slot_stride: schedule.slot_bytes as u32,
-            data_at: InboxLayout::new(&schedule).slots_at as u32,
             rank: member.rank as u32,
             size: member.size as u32,
             steps: SEND | RECEIVE,
@@ -84,8 +49,9 @@ impl Launcher {
             common.peers[peer].outbound = memory.section_address(member.rank, peer);
             common.peers[peer].inbound = memory.section_address(peer, member.rank);
         }
-        let outboxes = (0..member.size).filter(|_| schedule.has_outboxes).map(|rank| memory.outbox_address(rank));
-        Self { schedule, kernels, common, outboxes: outboxes.collect() }
+        let owners = (0..member.size).filter(|_| schedule.outbox_slot_bytes > 0);
+        let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
+        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares: memory.squares_address() }
     }
 
     #[inline]
@@ -101,75 +67,165 @@ impl Launcher {
         self.common.timeout_ns = timeout.as_nanos().try_into().unwrap_or(u64::MAX);
     }
 
-    /// # Safety
-    /// The GPU's context must be current, and the spans valid on it until the work has run.
-    pub unsafe fn launch(&self, stream: StreamHandle, exchange: &Exchange) -> Result<()> {
-        let shape = self.schedule.shape(exchange);
-        let (kernel, mut arguments) = self.describe(exchange, &shape);
-        let pieces = exchange.pieces(shape.piece_bytes);
-        let grid = |blocks: usize, threads: usize| Grid { blocks: blocks as u32, teams: 1, threads: threads as u32 };
-        let launch =
-            |kernel: Kernel, grid, arguments: &Arguments| match self.kernels.can_overlap && !self.schedule.parks {
-                // SAFETY: that is its parameter, it begins with `follow_last_kernel`, and the caller vouches for the spans.
-                true => unsafe { kernel.launch_early(stream, grid, &[argument(arguments)]) },
-                // SAFETY: as above.
-                false => unsafe { kernel.launch(stream, grid, &[argument(arguments)]) },
-            };
-        if !self.schedule.parks {
-            if shape.is_large {
-                let peers = arguments.peers.map(|peer| PeerPart { sends: 0, receives: 0, ..peer });
-                launch(self.kernels.copy, grid(1, 32), &Arguments { end_piece: 1, peers, ..arguments })?;
+    pub unsafe fn launch(&self, stream: StreamHandle, (first, second): &Plan) -> Result<()> {
+        let (schedule, steps) = (&self.schedule, 1 + usize::from(second.is_some()));
+        // Only an all-reduce has a second step in packets.
+        let may_be_packets = |_: &usize| second.is_none() || first.reduction.is_some();
+        // SAFETY: the caller's promise, and these exchanges have only parts of its spans.
+        unsafe {
+            if let Some(packets) = first.longest.filter(may_be_packets).and_then(|len| schedule.packets(len, steps)) {
+                return self.launch_packets(stream, first, second.as_ref(), packets);
             }
-            (arguments.end_piece, arguments.overlaps) = (pieces as u64, (!shape.is_large).into());
-            return launch(kernel, grid(shape.lanes.min(pieces), shape.threads), &arguments);
+            if let (None, Some(packets)) = (first.longest, schedule.packets_of_any_length()) {
+                let is_small = |len| len <= packets.capacity();
+                self.launch_packets(stream, &first.only(is_small), None, packets)?;
+                let rest = first.only(|len| !is_small(len));
+                return if rest.longest_here() > 0 { self.launch_bulk(stream, &rest, false) } else { Ok(()) };
+            }
+            if schedule.has_gate {
+                self.launch_packets(stream, &first.only(|_| false), None, Packets::GATE)?;
+            }
+            self.launch_bulk(stream, first, !schedule.has_gate)?;
+            second.iter().try_for_each(|second| self.launch_bulk(stream, second, schedule.parks))
         }
-        for first in (0..pieces).step_by(shape.lanes) {
-            let end = pieces.min(first + shape.lanes);
-            (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
-            launch(kernel, grid(end - first, shape.threads), &Arguments { steps: SEND, ..arguments })?;
-            for peer in exchange.peers().filter(|&peer| first < exchange.pieces_with(peer, shape.piece_bytes)) {
-                self.park(stream, peer)?;
+    }
+
+    /// `sum` is the norm's own plan.
+    pub unsafe fn launch_norm(&self, stream: StreamHandle, norm: &RmsNorm, sum: &Plan) -> Result<()> {
+        let kernels = self.float_kernels(norm.dtype).expect("the plan has checked the type");
+        let rows = NormArguments::new(norm, self.squares);
+        if let Some(packets) = self.schedule.packets_with_norm(rows.padded_bytes()) {
+            // It finds its own way through the rows, and needs only the calls.
+            let arguments = self.packet_arguments(&sum.0, packets, rows.padded_bytes());
+            let parameters = [argument(&arguments), argument(&rows)];
+            // SAFETY: those are its parameters, and the caller vouches for the spans.
+            return unsafe { self.start(kernels.packets_with_norm, stream, packets.grid(), packets.overlaps, &parameters) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream, sum) }?;
+        let threads = rows.strips.min(MOST_NORM_WARPS).next_power_of_two() * WARP as u32;
+        let grid = Grid { blocks: rows.rows.clamp(1, MOST_NORM_BLOCKS) as u32, teams: 1, threads };
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        unsafe { self.start(kernels.norm, stream, grid, false, &[argument(&rows)]) }
+    }
+
+    #[inline]
+    fn packet_arguments(&self, exchange: &Exchange, packets: Packets, longest: usize) -> Arguments {
+        let mut arguments = Arguments {
+            end_piece: packets.pieces(longest) as u64,
+            piece_bytes: PACKET_SLOT as u32,
+            slot_stride: PACKET_STRIDE as u32,
+            data_at: self.layout.packets_at as u32,
+            overlaps: packets.overlaps.into(),
+            ..self.common
+        };
+        arguments.describe(exchange);
+        arguments
+    }
+
+    unsafe fn launch_packets(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        gather: Option<&Exchange>,
+        packets: Packets,
+    ) -> Result<()> {
+        let mut arguments = self.packet_arguments(exchange, packets, exchange.longest_here());
+        if let Some(gather) = gather {
+            arguments.steps |= GATHER;
+            for (peer, target) in arguments.peers.iter_mut().zip(&gather.receives) {
+                (peer.target, peer.receives) = (target.address, target.len as u64);
             }
-            launch(kernel, grid(end - first, shape.threads), &Arguments { steps: RECEIVE, ..arguments })?;
+        }
+        let is_early = packets.overlaps || packets.blocks == 1 || tune(14, 0) == 1;
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        unsafe { self.start(self.movers(exchange).packets, stream, packets.grid(), is_early, &[argument(&arguments)]) }
+    }
+
+    /// With `compares`, every pair meets in the first piece.
+    unsafe fn launch_bulk(&self, stream: StreamHandle, exchange: &Exchange, compares: bool) -> Result<()> {
+        let bulk = self.schedule.bulk(exchange);
+        let (kernel, pieces) = (self.bulk_kernel(exchange, &bulk), exchange.pieces(bulk.piece_bytes));
+        let mut arguments = Arguments {
+            end_piece: pieces as u64,
+            piece_bytes: bulk.piece_bytes as u32,
+            slot_stride: self.schedule.slot_bytes as u32,
+            data_at: self.layout.slots_at as u32,
+            overlaps: bulk.overlaps.into(),
+            compares: compares.into(),
+            tune: tune(13, 0) as u32,
+            ..self.common
+        };
+        arguments.describe(exchange);
+        if bulk.uses_outboxes {
+            exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
+            arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
+            arguments.outbox_stride = self.schedule.outbox_slot_bytes as u32;
+        }
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        let start = |pieces, arguments: &Arguments| unsafe {
+            self.start(kernel, stream, bulk.grid(pieces), !self.schedule.parks, &[argument(arguments)])
+        };
+        if !self.schedule.parks {
+            return start(pieces, &arguments);
+        }
+        for first in (0..pieces).step_by(bulk.lanes()) {
+            let end = pieces.min(first + bulk.lanes());
+            (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
+            start(end - first, &Arguments { steps: SEND, ..arguments })?;
+            let meets = |&peer: &usize| bulk.uses_outboxes || first < exchange.pieces_with(peer, bulk.piece_bytes);
+            exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
+            start(end - first, &Arguments { steps: RECEIVE, ..arguments })?;
         }
         Ok(())
     }
 
     #[inline]
-    fn describe(&self, exchange: &Exchange, shape: &Shape) -> (Kernel, Arguments) {
-        let mut arguments = Arguments { piece_bytes: shape.piece_bytes as u32, ..self.common };
-        for (rank, peer) in arguments.peers[..exchange.size].iter_mut().enumerate() {
-            let (source, target) = (exchange.sends[rank], exchange.receives[rank]);
-            (peer.source, peer.sends, peer.call) = (source.address, source.len as u64, exchange.calls[rank].0);
-            (peer.target, peer.receives, peer.expected) =
-                (target.address, target.len as u64, exchange.expected[rank].0);
+    unsafe fn start(
+        &self,
+        kernel: Kernel,
+        stream: StreamHandle,
+        grid: Grid,
+        is_early: bool,
+        parameters: &[*mut c_void],
+    ) -> Result<()> {
+        match is_early && self.kernels.can_overlap {
+            // SAFETY: the caller's promise, and every kernel of a group begins with `follow_last_kernel`.
+            true => unsafe { kernel.launch_early(stream, grid, parameters) },
+            // SAFETY: the caller's promise.
+            false => unsafe { kernel.launch(stream, grid, parameters) },
         }
-        if shape.uses_outboxes {
-            exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
-            arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
-            arguments.outbox_stride = PARKED_PIECE as u32;
+    }
+
+    fn float_kernels(&self, dtype: DType) -> Option<&FloatKernels> {
+        match dtype {
+            DType::F32 => Some(&self.kernels.f32),
+            DType::F16 => Some(&self.kernels.f16),
+            DType::BF16 => Some(&self.kernels.bf16),
+            _ => None,
         }
-        let Some(reduction) = exchange.reduction else { return (self.kernels.copy, arguments) };
-        (arguments.op, arguments.dtype) = (reduction.op.code().into(), reduction.dtype as u32);
-        (arguments.item_bytes, arguments.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(1.0));
+    }
+
+    #[inline]
+    fn movers(&self, exchange: &Exchange) -> &MoveKernels {
+        match exchange.reduction.map(|reduction| reduction.dtype) {
+            None => &self.kernels.copy,
+            Some(DType::F64) => &self.kernels.f64,
+            Some(dtype) => self.float_kernels(dtype).map_or(&self.kernels.integers, |float| &float.reduce),
+        }
+    }
+
+    fn bulk_kernel(&self, exchange: &Exchange, bulk: &Bulk) -> Kernel {
         // The terms of `PairReducer` in the kernel.
         let (source, target) = (exchange.sends[0], exchange.receives[0]);
         let is_pair = exchange.size == 2
-            && matches!(reduction.op, Op::Sum | Op::Average)
             && !self.schedule.parks
+            && bulk.holds_a_piece()
+            && tune(15, 0) == 0
             && (source, source.len) == (exchange.sends[1], target.len)
             && (source.address | target.address | source.len as u64).is_multiple_of(16);
-        let kernel = match reduction.dtype {
-            DType::F32 if is_pair => self.kernels.pair_f32,
-            DType::F16 if is_pair => self.kernels.pair_f16,
-            DType::BF16 if is_pair => self.kernels.pair_bf16,
-            DType::F64 => self.kernels.reduce_f64,
-            DType::F32 => self.kernels.reduce_f32,
-            DType::F16 => self.kernels.reduce_f16,
-            DType::BF16 => self.kernels.reduce_bf16,
-            _ => self.kernels.reduce_integers,
-        };
-        (kernel, arguments)
+        let sum = exchange.reduction.filter(|reduction| is_pair && matches!(reduction.op, Op::Sum | Op::Average));
+        sum.and_then(|sum| self.float_kernels(sum.dtype)).map_or(self.movers(exchange).bulk, |float| float.pair)
     }
 
     /// Holds the stream until `peer` has rung.

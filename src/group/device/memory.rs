@@ -6,7 +6,8 @@
 
 use std::time::Duration;
 
-use super::schedule::{MOST_LANES, PARKED_PIECE, Schedule};
+use super::arguments::STRIP;
+use super::schedule::{MOST_LANES, PACKET_SLOT, Schedule};
 use crate::cuda::{Pinned, Scratch};
 use crate::group::MOST_RANKS;
 use crate::group::member::section_of;
@@ -15,23 +16,28 @@ use crate::memory::{GpuView, Region};
 use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
-const STATE_BYTES: usize = (16 + MOST_LANES + 2 * MOST_RANKS) * 8;
+const STATE_BYTES: usize = (16 + 2 * MOST_LANES + 2 * MOST_RANKS) * 8;
 /// `STAMP_BYTES` there.
 const STAMP_BYTES: usize = 256;
 /// An inbox starts with a word for each rank, to prove that its stores arrive.
 const PROOF_BYTES: usize = 4096;
 
-/// A section has a stamp for each slot, and then the slots: two for each lane.
+/// A slot for packets also has an escape byte for each word.
+pub(super) const PACKET_STRIDE: usize = PACKET_SLOT + PACKET_SLOT / 8;
+
+/// A section has two stamps for each lane, then two slots for packets, and then two for bulk.
 #[derive(Clone, Copy)]
 pub(super) struct InboxLayout {
+    pub packets_at: usize,
     pub slots_at: usize,
     section_bytes: usize,
 }
 
 impl InboxLayout {
-    pub fn new(schedule: &Schedule) -> Self {
-        let slots_at = (2 * schedule.lanes * STAMP_BYTES).next_multiple_of(4096);
-        Self { slots_at, section_bytes: slots_at + 2 * schedule.lanes * schedule.slot_bytes }
+    fn new(schedule: &Schedule) -> Self {
+        let packets_at = (2 * schedule.lanes.max(schedule.packet_lanes) * STAMP_BYTES).next_multiple_of(4096);
+        let slots_at = packets_at + 2 * schedule.packet_lanes * PACKET_STRIDE;
+        Self { packets_at, slots_at, section_bytes: slots_at + 2 * schedule.lanes * schedule.slot_bytes }
     }
 
     fn section_at(&self, section: usize) -> usize {
@@ -41,7 +47,8 @@ impl InboxLayout {
 
 /// Its holder drops it only when no queued work can touch it.
 pub(super) struct GroupMemory {
-    layout: InboxLayout,
+    pub layout: InboxLayout,
+    /// After `GroupState` come two words for each strip of a norm.
     state: Scratch,
     page: Pinned,
     /// By rank, this one's too.
@@ -53,8 +60,7 @@ impl GroupMemory {
     /// stall behind another group's pending wait.
     pub fn share(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, timeout: Duration) -> Result<Self> {
         let (member, layout) = (mesh.member(), InboxLayout::new(schedule));
-        let outbox_bytes = if schedule.has_outboxes { 2 * schedule.lanes * PARKED_PIECE } else { 0 };
-        let bytes = layout.section_at(member.size - 1) + outbox_bytes;
+        let bytes = layout.section_at(member.size - 1) + 2 * schedule.lanes * schedule.outbox_slot_bytes;
         let (own, offer) =
             if schedule.through_host { Region::on_host(bytes) } else { Region::on_gpu(gpu, None, bytes) }?;
         let view = |region: Option<Region>| {
@@ -63,11 +69,16 @@ impl GroupMemory {
         };
         let inboxes = mesh.share_inbox(offer, bytes, timeout)?.0.into_iter().map(view).collect::<Result<_>>()?;
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
-        Ok(Self { layout, state: Scratch::new(gpu, STATE_BYTES, &[])?, page, inboxes })
+        let squares_bytes = schedule.packet_lanes * PACKET_SLOT / STRIP * 16;
+        Ok(Self { layout, state: Scratch::new(gpu, STATE_BYTES + squares_bytes, &[])?, page, inboxes })
     }
 
     pub fn state_address(&self) -> u64 {
         self.state.address
+    }
+
+    pub fn squares_address(&self) -> u64 {
+        self.state.address + STATE_BYTES as u64
     }
 
     pub fn page_address(&self) -> u64 {

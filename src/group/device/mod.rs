@@ -1,9 +1,11 @@
 //! Collectives between GPUs: one kernel sends, waits and reduces. cuda/kernels/collective/rounds.cuh has the
 //! protocol.
 
+mod arguments;
 mod launch;
 mod memory;
-mod schedule;
+mod route;
+pub mod schedule;
 mod step;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +17,7 @@ use memory::GroupMemory;
 use schedule::{Facts, Schedule};
 use step::Step;
 
+use super::call::Kind;
 use super::exchange::Collective;
 use super::host::HostCollectives;
 use super::member::ByPeer;
@@ -149,8 +152,38 @@ impl DeviceCollectives {
         collective: &Collective,
     ) -> Result<()> {
         self.check()?;
+        let (member, schedule) = (self.mesh.member(), &self.launcher.schedule);
+        let mut plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
+        if collective.kind == Kind::Broadcast && plan.0.longest.is_some_and(|len| schedule.relays(len)) {
+            plan = plan.0.relayed(collective.root);
+        }
+        // SAFETY: the caller's promise, and the context is current.
+        self.in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch(stream, &plan) })
+    }
+
+    /// # Safety
+    /// As for `enqueue`.
+    pub unsafe fn enqueue_rms_norm(
+        &mut self,
+        stream: &dyn sealed::Stream,
+        capture: Capture,
+        norm: &RmsNorm,
+    ) -> Result<()> {
+        self.check()?;
         let member = self.mesh.member();
-        let (first, second) = collective.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
+        let sum = norm.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
+        // SAFETY: the caller's promise, and the context is current.
+        self.in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch_norm(stream, norm, &sum) })
+    }
+
+    /// Calls `launch` behind the group's earlier calls, with the GPU's context current.
+    #[inline]
+    fn in_turn(
+        &mut self,
+        stream: &dyn sealed::Stream,
+        capture: Capture,
+        launch: impl FnOnce(&Launcher, StreamHandle) -> Result<()>,
+    ) -> Result<()> {
         let _entered = self.order.gpu.enter()?;
         if let Some(pacer) = &mut self.pacer {
             pacer.admit(stream, self.holding.as_deref(), |event| {
@@ -165,9 +198,7 @@ impl DeviceCollectives {
         if let Some(holding) = &self.holding {
             self.launcher.set_hold_mark(holding.mark(turn.is_capturing));
         }
-        // SAFETY: the caller's promise, and the context is current.
-        let launch = |exchange| unsafe { self.launcher.launch(turn.stream, exchange) };
-        let queued = [&first].into_iter().chain(&second).try_for_each(launch);
+        let queued = launch(&self.launcher, turn.stream);
         drop(busy);
         if !turn.is_capturing {
             self.step.note_launch(&self.mesh);
@@ -178,20 +209,6 @@ impl DeviceCollectives {
             self.mesh.give_up();
         }
         queued
-    }
-
-    /// # Safety
-    /// As for `enqueue`.
-    pub unsafe fn enqueue_rms_norm(
-        &mut self,
-        _stream: &dyn sealed::Stream,
-        _capture: Capture,
-        norm: &RmsNorm,
-    ) -> Result<()> {
-        self.check()?;
-        let member = self.mesh.member();
-        norm.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
-        Err(RmsNorm::invalid("this build has no kernel for it"))
     }
 
     /// Tells the peers after the work that is queued on `stream`, and gives an event that follows it.
