@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, Span};
+use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, RmsNorm, Span};
 use crate::stream::{Capture, Hold, Holding, Release};
 use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait};
 
@@ -133,6 +133,21 @@ impl Group {
                 group.collectives.set_timeout(timeout);
                 // SAFETY: the caller's promise.
                 unsafe { group.collectives.enqueue(stream, Capture::Allowed, collective) }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `run`.
+    #[inline]
+    pub unsafe fn run_rms_norm(&mut self, norm: &RmsNorm, stream: &RawStream, timeout: Duration) -> Result<()> {
+        match &mut self.driver {
+            // SAFETY: the caller's promise.
+            Driver::Cpu(group) => unsafe { group.collectives.run_rms_norm(norm, timeout) },
+            Driver::Stream(group) => {
+                group.collectives.set_timeout(timeout);
+                // SAFETY: the caller's promise.
+                unsafe { group.collectives.enqueue_rms_norm(stream, Capture::Allowed, norm) }
             }
         }
     }

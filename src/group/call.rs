@@ -115,3 +115,17 @@ impl fmt::Display for Call {
         if kind.has_root() { write!(f, " with root {}", self.field(48, 3)) } else { Ok(()) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_norm_s_word_keeps_every_shape_that_is_within_the_limit() {
+        let most = crate::limits::MESSAGE_BYTES.most as usize / 2;
+        for (rows, width) in [(0, 1), (0, most), (most, 1), (2, most / 2), (most / 3, 3), (5, 255), (5, 256)] {
+            let expected = format!("all_reduce_rms_norm of {rows} rows of {width} f16");
+            assert_eq!(Call::rms_norm(DType::F16, rows, width).to_string(), expected);
+        }
+    }
+}

@@ -6,7 +6,7 @@ use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::{ByPeer, Member};
 use super::tagged::Postbox;
-use super::{Number, Op, StreamGroup};
+use super::{Number, Op, RmsNorm, StreamGroup};
 use crate::{Channel, DType, Gpu, Header, Result};
 
 /// Up to 8 ranks on one machine, driven by a CPU thread each.
@@ -100,6 +100,25 @@ impl Group {
     pub fn all_reduce<T: Number>(&mut self, values: &mut [T], op: Op, timeout: Duration) -> Result<()> {
         let values = [written(values)];
         self.run::<T>(Kind::AllReduce, op, 0, &values, &values, timeout)
+    }
+
+    /// Adds the sum of every rank's `input` to `residual`, and writes the RMSNorm of each row of that to `output`.
+    ///
+    /// A row is as long as `weight`, and its output is `residual / sqrt(mean(residual²) + eps) * weight`, computed in
+    /// `f32`. `T` is `bf16`, `f16` or `f32`. The residual gets the same bits as from an all-reduce and an addition.
+    pub fn all_reduce_rms_norm<T: Number>(
+        &mut self,
+        output: &mut [T],
+        input: &[T],
+        residual: &mut [T],
+        weight: &[T],
+        eps: f32,
+        timeout: Duration,
+    ) -> Result<()> {
+        let (output, input, residual, weight) = (written(output), read(input), written(residual), read(weight));
+        let norm = RmsNorm { dtype: T::DTYPE, output, input, residual, weight, eps };
+        // SAFETY: the spans' slices are borrowed, and any bits are a valid `T`.
+        unsafe { self.collectives.run_rms_norm(&norm, timeout) }
     }
 
     /// Replaces the root's values with the reduction, and leaves the others'.

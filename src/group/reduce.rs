@@ -44,7 +44,7 @@ impl Refill {
 }
 
 /// An accumulator.
-trait Wide: Copy + Default {
+pub(super) trait Wide: Copy + Default {
     /// Combines `values` into `totals`.
     fn fold(op: Op, totals: &mut [Self], values: &[Self]);
     fn divided(self, ranks: usize) -> Self;
@@ -108,7 +108,7 @@ macro_rules! wide_integers {
 wide_floats!(f32, f64);
 wide_integers!(i64, u64);
 
-trait Item: Copy {
+pub(super) trait Item: Copy {
     type Wide: Wide;
 
     fn widen(items: &[Self], to: &mut [Self::Wide]);

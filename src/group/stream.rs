@@ -7,6 +7,7 @@ use super::device::DeviceCollectives;
 use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::ByPeer;
+use super::rms_norm::RmsNorm;
 use crate::stream::Release;
 use crate::stream::sealed::Phase;
 use crate::{
@@ -169,6 +170,44 @@ impl StreamGroup {
         op: Op,
     ) -> Result<()> {
         self.run(stream, output, Some(input), Job { op, ..Job::of(Kind::AllReduce) })
+    }
+
+    /// Adds the sum of every rank's `input` to `residual`, and writes the RMSNorm of each row of that to `output`, as
+    /// [`Group::all_reduce_rms_norm`](crate::Group::all_reduce_rms_norm) does.
+    ///
+    /// A raw output may be exactly the input. No other buffers may overlap.
+    pub fn all_reduce_rms_norm(
+        &mut self,
+        stream: &impl AsStream,
+        output: &mut impl Target,
+        input: &impl Source,
+        residual: &mut impl Target,
+        weight: &impl Source,
+        eps: f32,
+    ) -> Result<()> {
+        let mut dtypes = [input.dtype(), output.dtype(), residual.dtype(), weight.dtype()].into_iter().flatten();
+        let dtype = dtypes.next().ok_or_else(|| {
+            RmsNorm::invalid("no buffer has the type bf16, f16 or f32; give it by `RawBuffer::with_dtype`")
+        })?;
+        if let Some(other) = dtypes.find(|&other| other != dtype) {
+            return Err(RmsNorm::invalid(format_args!("one buffer is {dtype} and another {other}")));
+        }
+        let contexts = [input.context(), output.context(), residual.context(), weight.context()];
+        let capture = self.collectives.order.check_buffers(stream, contexts.into_iter())?;
+        let mut spans = |phase| {
+            [
+                Span { address: output.write_on(stream, phase), len: output.bytes() },
+                Span { address: input.read_on(stream, phase), len: input.bytes() },
+                Span { address: residual.write_on(stream, phase), len: residual.bytes() },
+                Span { address: weight.read_on(stream, phase), len: weight.bytes() },
+            ]
+        };
+        let [output, input, residual, weight] = spans(Phase::Before);
+        let norm = RmsNorm { dtype, output, input, residual, weight, eps };
+        // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
+        let queued = unsafe { self.collectives.enqueue_rms_norm(stream, capture, &norm) };
+        spans(Phase::After);
+        queued
     }
 
     /// Replaces the root's values with the reduction, and leaves the others'.

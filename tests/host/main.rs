@@ -13,5 +13,6 @@ mod messages;
 mod names;
 mod ptx;
 mod queue_model;
+mod rms_norm;
 mod tagged;
 mod values;

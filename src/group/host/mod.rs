@@ -1,6 +1,7 @@
 //! Collectives between CPU threads. Each pair of ranks moves one piece in a round.
 
 mod link;
+mod normalize;
 mod sleep;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ use super::fault::{Fault, FaultKind};
 use super::member::{ByPeer, Member};
 use super::mesh::Mesh;
 use super::reduce::Refill;
+use super::rms_norm::RmsNorm;
 use crate::memory::Region;
 use crate::wait::{self, Interrupted};
 use crate::{Channel, Error, Result, RingSpec};
@@ -73,7 +75,28 @@ impl HostCollectives {
         self.mesh.check()?;
         let &Member { rank, size, .. } = self.mesh.member();
         let (first, second) = collective.plan(rank, size, HALVE_FROM)?;
-        for exchange in [&first].into_iter().chain(&second) {
+        // SAFETY: the caller's promise.
+        unsafe { self.carry_out(&first, second.as_ref(), timeout) }
+    }
+
+    /// # Safety
+    /// As for `run`, where the weight is an input and the residual an output.
+    pub unsafe fn run_rms_norm(&mut self, norm: &RmsNorm, timeout: Duration) -> Result<()> {
+        self.mesh.check()?;
+        let &Member { rank, size, .. } = self.mesh.member();
+        let (first, second) = norm.plan(rank, size, HALVE_FROM)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.carry_out(&first, second.as_ref(), timeout) }?;
+        // SAFETY: the caller's promise, and the plan has passed.
+        unsafe { normalize::add_and_normalize(norm) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `run`.
+    #[inline]
+    unsafe fn carry_out(&mut self, first: &Exchange, second: Option<&Exchange>, timeout: Duration) -> Result<()> {
+        for exchange in [first].into_iter().chain(second) {
             for piece in 0..exchange.pieces(PIECE_BYTES) {
                 // SAFETY: the caller's promise.
                 let sent = unsafe { self.send(exchange, piece) };
