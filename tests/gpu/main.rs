@@ -8,8 +8,10 @@ mod hidden_sync;
 mod holds;
 mod kernels;
 mod kills;
+mod mixed_calls;
 mod one_process;
 mod pairings;
+mod rms_norm;
 mod soak;
 mod two_gpus;
 mod values;
@@ -58,7 +60,10 @@ struct UserKernels(Arc<CudaModule>);
 
 impl UserKernels {
     fn new(tools: &Toolbox) -> Self {
-        let source = include_str!("kernels.cu").replace("#include \"warpring.cuh\"", warpring::CUDA_HEADER);
+        Self::of(tools, &include_str!("kernels.cu").replace("#include \"warpring.cuh\"", warpring::CUDA_HEADER))
+    }
+
+    fn of(tools: &Toolbox, source: &str) -> Self {
         let ptx = cudarc::nvrtc::compile_ptx_with_opts(
             source,
             cudarc::nvrtc::CompileOptions { arch: Some("compute_75"), ..Default::default() },

@@ -85,13 +85,11 @@ struct Reducer : Copier {
     for (u32 at = threadIdx.x * UNIT; at < bytes; at += Team::size() * UNIT) {
       const uint4 loaded = load_unit<IntoRing>(round.source(rank) + at, bytes - at);
       Units units = {};
-      WARPRING_UNROLL
-      for (u32 peer = 0; peer < MOST_RANKS; peer++) {
-        if (peer >= exchange.size) break;
-        if (peer != rank) units[peer] = OutOfRing::load((const uint4*)(round.inbound(peer) + at));
-      }
-      place_own(exchange, units, Values::contribution(exchange, loaded));
-      store_unit<OutOfRing>(round.target(rank) + at, bytes - at, Values::reduce(exchange, units));
+      each_rank(exchange, [&](u32 peer) {
+        if (peer != rank && peer < exchange.size) units[peer] = OutOfRing::load((const uint4*)(round.inbound(peer) + at));
+      });
+      const uint4 result = Values::reduce(exchange, units, Values::contribution(exchange, loaded));
+      store_unit<OutOfRing>(round.target(rank) + at, bytes - at, result);
     }
   }
 };
@@ -117,7 +115,7 @@ struct PairReducer {
       // A sum of two has the same bits in either order, and the GPU has only one NaN.
       Floats<Float> total(own.held[k]);
       total.add(other.held[k]);
-      total.each([&](float value, u32) { return value * (exchange.op == AVERAGE ? 0.5f : 1); });
+      total.each([&](float value, u32) { return value * float(exchange.factor); });
       other.held[k] = total.packed();
     }
     other.store(round.target(0));
@@ -153,7 +151,7 @@ template <class Mover>
 WARPRING_FN void move_pieces(const Exchange& exchange) {
   const Lane lane(exchange);
   bool ok = lane.may_start();
-  u64 counts = lane.counts;
+  u64 counts = lane.before.rounds;
   WARPRING_NO_UNROLL
   for (u64 piece = exchange.first_piece + Team::index(); piece < exchange.end_piece; piece += Team::count()) {
     const Round round(exchange, piece, counts, Mover::may_use_outboxes && exchange.outbox_stride);
@@ -170,7 +168,7 @@ WARPRING_FN void move_pieces(const Exchange& exchange) {
     ok ? mover.receive() : spoil(round);
     counts = round.counts;
   }
-  lane.end(counts, ok);
+  lane.end({counts, lane.before.packets}, ok);
 }
 
 }  // namespace warpring::detail

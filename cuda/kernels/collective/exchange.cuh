@@ -11,11 +11,16 @@ constexpr u32 GATHER = 4;
 // A section of an inbox starts with a stamp for each slot, this far apart.
 constexpr u32 STAMP_BYTES = 256;
 
+struct alignas(16) LaneState {
+  u64 rounds;   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
+                // its own byte counts those with outboxes
+  u64 packets;  // its rounds of packets
+};
+
 // Private to one rank, in its own GPU's memory.
 struct GroupState {
   u64 failed, failures_seen, holder, spare[13];
-  u64 rounds[MOST_LANES];   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
-                            // its own byte counts those with outboxes
+  LaneState lanes[MOST_LANES];
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank
   u64 norms[MOST_LANES];    // how many fused norms have run, the same in every entry
@@ -47,7 +52,8 @@ struct Exchange {
   u32 outbox_stride;  // zero unless each rank writes its source once, into its outbox
   u32 compares;       // no kernel before it has compared the ranks' calls
   u32 has_one_source;  // every peer gets the same bytes
-  u32 tune, tune2;
+  u32 is_ragged;  // some part is not whole aligned units
+  u32 tune;
   PeerPart peers[MOST_RANKS];
 
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
@@ -55,6 +61,6 @@ struct Exchange {
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 624 && sizeof(GroupState) == 2304, "layout");
+static_assert(sizeof(Exchange) == 624 && sizeof(GroupState) == 3328, "layout");
 
 }  // namespace warpring::detail

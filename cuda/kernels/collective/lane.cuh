@@ -22,12 +22,14 @@ __device__ __noinline__ bool follows_failure(const Exchange& exchange, u64 failu
 // Its loads are in flight until `may_start`.
 struct Lane {
   const Exchange& exchange;
-  u64 counts, failures_now;
+  LaneState before;
+  u64 failures_now;
   ulonglong2 failed_and_seen;
 
   WARPRING_FN Lane(const Exchange& exchange) : exchange(exchange) {
     follow_last_kernel(exchange.overlaps);
-    counts = __ldcg(&exchange.state->rounds[Team::index()]);
+    const ulonglong2 words = __ldcg((const ulonglong2*)&exchange.state->lanes[Team::index()]);
+    before = {words.x, words.y};
     failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
     failures_now = __ldcg(&failures);
   }
@@ -40,9 +42,9 @@ struct Lane {
   }
 
   // The whole team agrees on `ok`.
-  WARPRING_FN void end(u64 counts_now, bool ok) const {
+  WARPRING_FN void end(LaneState now, bool ok) const {
     if (threadIdx.x != 0) return;
-    __stcg(&exchange.state->rounds[Team::index()], counts_now);
+    __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.packets});
     if (WARPRING_LIKELY(ok)) return;
     hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
     atomicAdd(&failures, 1);

@@ -91,36 +91,42 @@ struct Floats {
     return scaled.packed();
   }
 
-  static WARPRING_FN Floats sum(const Exchange& exchange, const Units& units) {
-    Floats total(units[0]);
+  // In rank order, with `own` in this rank's place.
+  static WARPRING_FN Floats sum(const Exchange& exchange, const Units& units, uint4 own) {
+    Floats total(exchange.rank == 0 ? own : uint4(units[0]));
     WARPRING_UNROLL
     for (u32 rank = 1; rank < MOST_RANKS; rank++) {
       if (rank >= exchange.size) break;
-      total.add(units[rank]);
+      uint4 next = units[rank];
+      if (rank == exchange.rank) next = own;
+      total.add(next);
     }
     return total;
   }
 
-  // It uses the units up.
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, Units& units) {
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units, uint4 own) {
+    // Of two, four or eight, the mean by a product has the same bits as by a division.
+    const bool is_quick_mean = exchange.op == AVERAGE && (exchange.size & exchange.size - 1) == 0;
+    if (!WARPRING_LIKELY(exchange.op < AVERAGE || is_quick_mean))
+      return reduce_in_memory(exchange, UnitsInMemory(exchange, units).units, own);
+    Floats total = sum(exchange, units, own);
+    if (is_quick_mean) total.each([&](Wide value, u32) { return times(value, Wide(exchange.factor)); });
+    return total.packed();
+  }
+
+  static __device__ __noinline__ uint4 reduce_in_memory(const Exchange& exchange, uint4* units, uint4 own) {
     const u32 op = exchange.op;
-    if (WARPRING_LIKELY(op <= AVERAGE)) {
-      Floats total = sum(exchange, units);
-      if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
-      return total.packed();
-    }
+    units[exchange.rank] = own;
     Floats total(units[0]);
     WARPRING_NO_UNROLL
     for (u32 rank = 1; rank < exchange.size; rank++) {
-      const Floats next(units[1]);
-      // Registers cannot be indexed.
-      WARPRING_UNROLL
-      for (u32 later = 2; later < MOST_RANKS; later++) units[later - 1] = units[later];
+      const Floats next(units[rank]);
       total.each([&](Wide a, u32 k) {
         const Wide b = next.values[k];
-        return op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
+        return op == AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
       });
     }
+    if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
     return total.packed();
   }
 
@@ -154,17 +160,19 @@ struct Integers {
                            : a ^ b;
   }
 
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units) {
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units, uint4 own) {
+    return reduce_in_memory(exchange, UnitsInMemory(exchange, units).units, own);
+  }
+
+  static __device__ __noinline__ uint4 reduce_in_memory(const Exchange& exchange, uint4* units, uint4 own) {
     const u32 spare = 64 - 8 * exchange.item_bytes;
+    units[exchange.rank] = own;
     u64 low = 0, high = 0;
     WARPRING_NO_UNROLL
     for (u32 at = 0; at < UNIT; at += exchange.item_bytes) {
       Wide total = item_of(exchange, units[0], at);
-      WARPRING_UNROLL
-      for (u32 rank = 1; rank < MOST_RANKS; rank++) {
-        if (rank >= exchange.size) break;
-        total = fold(exchange, total, item_of(exchange, units[rank], at));
-      }
+      WARPRING_NO_UNROLL
+      for (u32 rank = 1; rank < exchange.size; rank++) total = fold(exchange, total, item_of(exchange, units[rank], at));
       if (exchange.op == AVERAGE)
         total = exchange.dtype == u32(DType::U64) ? Wide(u64(total) / exchange.size) : total / Wide(exchange.size);
       const u64 bits = u64(total) << spare >> spare << at % 8 * 8;

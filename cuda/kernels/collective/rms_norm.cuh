@@ -138,7 +138,7 @@ WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm
   Packets packets(lane);
   WARPRING_NO_UNROLL
   for (u32 piece = 0; packets.ok;) {
-    if (unit_in(piece).left) packets.post_to_all(Packets::place_of(piece), outgoing);
+    if (unit_in(piece).left) packets.post_to_all(packets.place_of(piece), outgoing);
     if (++piece == pieces) break;
     outgoing = unit_in(piece).load(norm.input);
   }
@@ -146,10 +146,9 @@ WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm
   for (u32 piece = 0; piece < pieces; piece++) {
     const auto unit = unit_in(piece);
     const uint4 own = unit.load(norm.input), residual = unit.load(norm.residual);
-    Units units = {};
-    packets.collect(unit.left ? packets.all_peers() : 0, Packets::place_of(piece), units, piece == 0);
-    place_own(exchange, units, own);
-    const uint4 sum = packets.ok ? Floats<Float>::sum(exchange, units).packed() : unit_of(~0ull, ~0ull);
+    Units units;
+    packets.collect(unit.left ? packets.all_peers() : 0, packets.place_of(piece), units, piece == 0);
+    const uint4 sum = packets.ok ? Floats<Float>::sum(exchange, units, own).packed() : unit_of(~0ull, ~0ull);
     const float squares = unit.add_to_residual(residual, sum);
     if (threadIdx.x % WARP == 0) StripSquares::publish(norm.squares + strip_of(piece), number, squares);
   }
@@ -163,12 +162,11 @@ WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm
       squares += StripSquares::await(exchange, norm.squares + row_of(piece) * norm.strips + strip, number, packets.ok);
     unit.normalise(residual, weight, sum_over_warp(squares));
   }
-  const bool ok = Team::all(packets.ok);
+  packets.end([] {});
   // Every entry is kept up, since the next call may have more blocks. No other block of this one reads these.
   WARPRING_NO_UNROLL
   for (u32 entry = blockIdx.x + threadIdx.x * gridDim.x; entry < MOST_LANES; entry += blockDim.x * gridDim.x)
     __stcg(&exchange.state->norms[entry], number);
-  lane.end(packets.round.counts, ok);
 }
 
 }  // namespace warpring::detail

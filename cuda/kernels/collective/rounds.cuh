@@ -16,7 +16,7 @@ struct Round {
   static constexpr u64 COUNTS = 0x7f7f7f7f7f7f7f7full;
   const Exchange& exchange;
   u64 at;
-  u64 counts;  // `GroupState::rounds` with this round counted
+  u64 counts;  // `LaneState::rounds` with this round counted
   bool uses_outboxes;
 
   WARPRING_FN Round(const Exchange& exchange, u64 piece, u64 before, bool uses_outboxes)
@@ -86,11 +86,7 @@ WARPRING_FN Pair stamp_for(const Round& round, u32 peer) {
   return {call >> 32 << 32 | count, call << 32 | count};
 }
 
-WARPRING_FN bool calls_agree(const Exchange& exchange, u32 peer, Pair stamp) {
-  const u64 call = stamp.first >> 32 << 32 | stamp.second >> 32;
-  if (WARPRING_LIKELY(call == exchange.peers[peer].expected)) return true;
-  return fail_group(exchange, Status::Mismatch, peer, call), false;
-}
+WARPRING_FN u64 call_in(Pair stamp) { return stamp.first >> 32 << 32 | stamp.second >> 32; }
 
 // One thread for each peer runs these two, after a barrier.
 WARPRING_FN void stamp(const Round& round, u32 peer) {
@@ -127,7 +123,7 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
     const Status status = wait_patiently(exchange, peer, stamp, count);
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
   }
-  if (!calls_agree(exchange, peer, seen)) return false;
+  if (call_in(seen) != part.expected) return fail_group(exchange, Status::Mismatch, peer, call_in(seen)), false;
   if (owns_doorbell) {
     const u32 next = (count + 1) % 128;
     rearm(&exchange.own_page().peers[peer].doorbell, 0,

@@ -8,73 +8,100 @@ namespace warpring::detail {
 
 WARPRING_FN u32 left_of(u64 length, u32 offset) { return u32(length) - min(u32(length), offset); }
 
+template <class Values>
+__device__ __noinline__ uint4 contribute_ragged(const Exchange& exchange, const u8* from, u32 bytes) {
+  return Values::contribution(exchange, load_unit(from, bytes));
+}
+
 // What a thread sends of one piece: a unit for each turn, or the first for all.
+template <class Values>
 struct Outgoing {
+  const Exchange& exchange;
   Units units;
 
-  WARPRING_FN void load(const Exchange& exchange, u32 piece) {
+  // Otherwise each unit is loaded as it is posted.
+  WARPRING_FN bool is_plain() const { return !exchange.is_ragged && exchange.op != PRE_MUL_SUM; }
+
+  WARPRING_FN Outgoing(const Exchange& exchange, u32 piece) : exchange(exchange), units{} {
     const u32 offset = Packets::offset_of(piece);
     WARPRING_UNROLL
     for (u32 turn = 0; turn + 1 < MOST_RANKS; turn++) {
-      if (turn + 1 >= exchange.size) break;
+      if (turn + 1 >= exchange.size || !is_plain()) break;
       const PeerPart& part = exchange.peers[exchange.in_turn(turn)];
-      if (const u32 left = left_of(part.sends, offset)) units[turn] = load_unit(part.source + offset, left);
+      if (offset < u32(part.sends)) units[turn] = __ldcg((const uint4*)(part.source + offset));
       if (exchange.has_one_source) break;
     }
   }
 
-  template <class Values>
   WARPRING_FN void post(const Packets& packets, u32 piece) const {
-    const Exchange& exchange = packets.round.exchange;
-    const u32 offset = Packets::offset_of(piece), place = Packets::place_of(piece);
-    if (exchange.has_one_source) {
-      if (offset < u32(exchange.peers[exchange.in_turn(0)].sends))
-        packets.post_to_all(place, Values::contribution(exchange, units[0]));
-      return;
-    }
-    WARPRING_UNROLL
-    for (u32 turn = 0; turn + 1 < MOST_RANKS; turn++) {
-      if (turn + 1 >= exchange.size) break;
-      const u32 peer = exchange.in_turn(turn);
-      if (offset < u32(exchange.peers[peer].sends)) packets.post(peer, place, Values::contribution(exchange, units[turn]));
+    const u32 offset = Packets::offset_of(piece);
+    const Place place = packets.place_of(piece);
+    if (!WARPRING_LIKELY(is_plain())) {
+      uint4 unit = {};
+      WARPRING_NO_UNROLL
+      for (u32 turn = 0; turn + 1 < exchange.size; turn++) {
+        const PeerPart& part = exchange.peers[exchange.in_turn(turn)];
+        const u32 left = left_of(part.sends, offset);
+        if (left && (turn == 0 || !exchange.has_one_source)) unit = contribute_ragged<Values>(exchange, part.source + offset, left);
+        if (left) packets.post(exchange.in_turn(turn), place, unit);
+      }
+    } else if (exchange.has_one_source) {
+      if (offset < u32(exchange.peers[0].sends)) packets.post_to_all(place, units[0]);
+    } else {
+      WARPRING_UNROLL
+      for (u32 turn = 0; turn + 1 < MOST_RANKS; turn++) {
+        if (turn + 1 >= exchange.size) break;
+        const u32 peer = exchange.in_turn(turn);
+        if (offset < u32(exchange.peers[peer].sends)) packets.post(peer, place, units[turn]);
+      }
     }
   }
 };
 
 template <class Values>
 WARPRING_FN void reduce_packets(Packets& packets, u32 piece) {
-  const Exchange& exchange = packets.round.exchange;
+  const Exchange& exchange = packets.exchange;
   const PeerPart& own = exchange.peers[exchange.rank];
-  const u32 offset = Packets::offset_of(piece), place = Packets::place_of(piece), left = left_of(own.receives, offset);
+  const u32 offset = Packets::offset_of(piece), left = left_of(own.receives, offset);
   const uint4 loaded = left ? load_unit(own.source + offset, left) : uint4{};
-  Units units = {};
-  packets.collect(left ? packets.all_peers() : 0, place, units, piece == 0);
+  Units units;
+  packets.collect(left ? packets.all_peers() : 0, packets.place_of(piece), units, piece == 0);
   if (!left || !packets.ok) return;
-  place_own(exchange, units, Values::contribution(exchange, loaded));
-  const uint4 result = Values::reduce(exchange, units);
-  if (exchange.steps & GATHER) packets.post_to_all(place + exchange.piece_bytes / 2, result);
+  const uint4 result = Values::reduce(exchange, units, Values::contribution(exchange, loaded));
+  if (exchange.steps & GATHER) packets.post_to_all(packets.place_of(piece, true), result);
   store_unit(own.target + offset, left, result);
+}
+
+__device__ __noinline__ void store_ragged_parts(const Exchange& exchange, u32 wanted, u32 offset, const uint4* units) {
+  WARPRING_NO_UNROLL
+  for (u32 peer = 0; peer < exchange.size; peer++) {
+    const PeerPart& part = exchange.peers[peer];
+    if (wanted >> peer & 1) store_unit(part.target + offset, u32(part.receives) - offset, units[peer]);
+  }
 }
 
 // Into the targets, from the peers. In the first step, also from this rank's own part.
 template <bool is_first_step>
 WARPRING_FN void copy_packets(Packets& packets, u32 piece) {
-  const Exchange& exchange = packets.round.exchange;
+  const Exchange& exchange = packets.exchange;
   const PeerPart& own = exchange.peers[exchange.rank];
-  const u32 offset = Packets::offset_of(piece), own_left = is_first_step ? left_of(own.receives, offset) : 0;
+  const u32 offset = Packets::offset_of(piece);
+  const u32 own_left = is_first_step && own.source != own.target ? left_of(own.receives, offset) : 0;
   const uint4 loaded = own_left ? load_unit(own.source + offset, own_left) : uint4{};
   u32 wanted = 0;
-  packets.each_rank([&](u32 peer) { wanted |= u32(offset < u32(exchange.peers[peer].receives)) << peer; });
+  each_rank(exchange, [&](u32 peer) { wanted |= u32(offset < u32(exchange.peers[peer].receives)) << peer; });
   wanted &= packets.all_peers();
-  Units units = {};
-  const u32 place = Packets::place_of(piece) + (is_first_step ? 0 : exchange.piece_bytes / 2);
-  packets.collect(wanted, place, units, is_first_step && piece == 0);
+  Units units;
+  packets.collect(wanted, packets.place_of(piece, !is_first_step), units, is_first_step && piece == 0);
   if (!packets.ok) return;
+  if (WARPRING_LIKELY(!exchange.is_ragged)) {
+    each_rank(exchange, [&](u32 peer) {
+      if (wanted >> peer & 1) __stcg((uint4*)(exchange.peers[peer].target + offset), units[peer]);
+    });
+  } else {
+    store_ragged_parts(exchange, wanted, offset, UnitsInMemory(exchange, units).units);
+  }
   if (own_left) store_unit(own.target + offset, own_left, loaded);
-  packets.each_rank([&](u32 peer) {
-    const PeerPart& part = exchange.peers[peer];
-    if (wanted >> peer & 1) store_unit(part.target + offset, u32(part.receives) - offset, units[peer]);
-  });
 }
 
 // So that a failed collective cannot pass for a result.
@@ -92,14 +119,13 @@ template <class Values>
 WARPRING_FN void move_packets(const Exchange& exchange) {
   const Lane lane(exchange);
   const u32 pieces = exchange.end_piece;
-  Outgoing outgoing = {};
-  outgoing.load(exchange, 0);
+  // Loaded while the lane's state is on its way.
+  const Outgoing<Values> first(exchange, 0);
   Packets packets(lane);
-  WARPRING_NO_UNROLL
-  for (u32 piece = 0; packets.ok;) {
-    outgoing.post<Values>(packets, piece);
-    if (++piece == pieces) break;
-    outgoing.load(exchange, piece);
+  if (packets.ok) {
+    first.post(packets, 0);
+    WARPRING_NO_UNROLL
+    for (u32 piece = 1; piece < pieces; piece++) Outgoing<Values>(exchange, piece).post(packets, piece);
   }
   WARPRING_NO_UNROLL
   for (u32 piece = 0; piece < pieces; piece++) {
@@ -112,9 +138,7 @@ WARPRING_FN void move_packets(const Exchange& exchange) {
     WARPRING_NO_UNROLL
     for (u32 piece = 0; piece < pieces; piece++) copy_packets<false>(packets, piece);
   }
-  const bool ok = Team::all(packets.ok);
-  if (!WARPRING_LIKELY(ok)) spoil_packets(exchange);
-  lane.end(packets.round.counts, ok);
+  packets.end([&] { spoil_packets(exchange); });
 }
 
 }  // namespace warpring::detail

@@ -12,11 +12,24 @@ using Units = uint4[MOST_RANKS];
 WARPRING_FN uint4 unit_of(u64 low, u64 high) { return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
 WARPRING_FN Pair words_of(uint4 unit) { return {u64(unit.y) << 32 | unit.x, u64(unit.w) << 32 | unit.z}; }
 
-WARPRING_FN void place_own(const Exchange& exchange, Units& units, uint4 own) {
+// Unrolled, so that `work` can index registers. It may also run for the first rank past the group.
+template <class Work>
+WARPRING_FN void each_rank(const Exchange& exchange, Work work) {
   WARPRING_UNROLL
-  for (u32 rank = 0; rank < MOST_RANKS; rank++)
-    if (rank == exchange.rank) units[rank] = own;
+  for (u32 rank = 0; rank < MOST_RANKS; rank++) {
+    if (rank >= 2 && rank % 2 == 0 && rank >= exchange.size) break;
+    work(rank);
+  }
 }
+
+// For a rare path, which can then be a loop and keeps no registers from the common one.
+struct UnitsInMemory {
+  Units units;
+
+  WARPRING_FN UnitsInMemory(const Exchange& exchange, const Units& held) {
+    each_rank(exchange, [&](u32 rank) { units[rank] = held[rank]; });
+  }
+};
 
 __device__ __noinline__ uint4 load_ragged(const u8* from, u32 bytes) {
   if (bytes >= UNIT && (u64)from % 4 == 0) {

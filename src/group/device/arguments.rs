@@ -3,12 +3,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::route::{UNIT, WARP};
-use crate::group::exchange::Exchange;
-use crate::group::{MOST_RANKS, RmsNorm};
+use crate::group::exchange::{Exchange, Span};
+use crate::group::{MOST_RANKS, Op, RmsNorm};
 
 pub(super) const SEND: u32 = 1;
 pub(super) const RECEIVE: u32 = 2;
-pub(super) const GATHER: u32 = 4;
+const GATHER: u32 = 4;
 /// A norm's rows are cut into strips.
 pub(super) const STRIP: usize = WARP * UNIT;
 
@@ -49,17 +49,28 @@ pub(super) struct Arguments {
     pub outbox_stride: u32,
     pub compares: u32,
     pub has_one_source: u32,
+    pub is_ragged: u32,
     pub tune: u32,
-    pub tune2: u32,
     pub peers: [PeerPart; MOST_RANKS],
 }
 
 impl Arguments {
+    /// Adds the second step of an all-reduce in packets.
+    #[inline]
+    pub fn gather_into(&mut self, targets: &[Span]) {
+        self.steps |= GATHER;
+        for (peer, &target) in self.peers.iter_mut().zip(targets) {
+            self.is_ragged |= u32::from(is_ragged(target));
+            (peer.target, peer.receives) = (target.address, target.len as u64);
+        }
+    }
+
     /// Fills in what moves and how it combines.
     #[inline]
     pub fn describe(&mut self, exchange: &Exchange) {
         for (rank, peer) in self.peers[..exchange.size].iter_mut().enumerate() {
             let (source, target) = (exchange.sends[rank], exchange.receives[rank]);
+            self.is_ragged |= u32::from(is_ragged(source) || is_ragged(target));
             (peer.source, peer.sends, peer.call) = (source.address, source.len as u64, exchange.calls[rank].0);
             (peer.target, peer.receives, peer.expected) =
                 (target.address, target.len as u64, exchange.expected[rank].0);
@@ -67,9 +78,15 @@ impl Arguments {
         self.has_one_source = exchange.has_one_source().into();
         if let Some(reduction) = exchange.reduction {
             (self.op, self.dtype) = (reduction.op.code().into(), reduction.dtype as u32);
-            (self.item_bytes, self.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(1.0));
+            let mean = if reduction.op == Op::Average { 1.0 / exchange.size as f64 } else { 1.0 };
+            (self.item_bytes, self.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(mean));
         }
     }
+}
+
+#[inline]
+fn is_ragged(part: Span) -> bool {
+    part.len > 0 && !(part.address | part.len as u64).is_multiple_of(UNIT as u64)
 }
 
 /// `Norm` in the kernel.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, GATHER, NormArguments, RECEIVE, SEND};
+use super::arguments::{Arguments, NormArguments, RECEIVE, SEND};
 use super::memory::{GroupMemory, InboxLayout, PACKET_STRIDE};
 use super::route::{Bulk, Packets, WARP};
 use super::schedule::{PACKET_SLOT, Schedule, tune};
@@ -132,10 +132,7 @@ impl Launcher {
     ) -> Result<()> {
         let mut arguments = self.packet_arguments(exchange, packets, exchange.longest_here());
         if let Some(gather) = gather {
-            arguments.steps |= GATHER;
-            for (peer, target) in arguments.peers.iter_mut().zip(&gather.receives) {
-                (peer.target, peer.receives) = (target.address, target.len as u64);
-            }
+            arguments.gather_into(&gather.receives[..gather.size]);
         }
         let is_early = packets.overlaps || packets.blocks == 1 || tune(14, 0) == 1;
         // SAFETY: that is its parameter, and the caller vouches for the spans.

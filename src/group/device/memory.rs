@@ -16,7 +16,7 @@ use crate::memory::{GpuView, Region};
 use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
-const STATE_BYTES: usize = (16 + 2 * MOST_LANES + 2 * MOST_RANKS) * 8;
+const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
 /// `STAMP_BYTES` there.
 const STAMP_BYTES: usize = 256;
 /// An inbox starts with a word for each rank, to prove that its stores arrive.

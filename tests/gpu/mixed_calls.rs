@@ -1,0 +1,208 @@
+//! Random collectives back to back, with awkward bits, lengths and addresses, each checked on the GPU.
+//! `WARPRING_MIXED_CALLS` says how many each group makes.
+
+use std::time::Duration;
+
+use warpring::bindings::{Collective, DynamicGroup, Kind, Span};
+use warpring::{DType, Op};
+
+use super::*;
+
+/// `KEY` in cuda/kernels/collective/packets.cuh, which as a packet looks like none.
+const KEY: u64 = 0xfff7_a5c3_ffd9_6e1b;
+const AWKWARD: [u64; 6] = [KEY, 0, !0, 0x8000_0000_8000_0000, 0x8000_8000_8000_8000, 0x7fc0_7fc0_7fc0_0001];
+/// An input starts with this many bytes of nothing else.
+const ALL_AWKWARD: usize = 2048;
+const LONGEST: usize = 9 << 20;
+const INPUT_BYTES: usize = LONGEST + (1 << 20);
+const OUTPUT_BYTES: usize = LONGEST + 4096;
+/// Calls between checks, each with an output of its own.
+const BURST: usize = 4;
+/// By `Combine` in mixed_calls.cu, which has a copy first.
+const REDUCTIONS: [(DType, Op); 4] =
+    [(DType::F32, Op::Sum), (DType::BF16, Op::Sum), (DType::U64, Op::Sum), (DType::U8, Op::Xor)];
+const KINDS: [Kind; 10] = {
+    use Kind::*;
+    [AllReduce, AllReduce, ReduceScatter, Reduce, Broadcast, AllGather, AllToAll, AllToAll, Gather, Scatter]
+};
+
+/// Awkward words lie at the same places in every rank, and often the others have zero, so that sums are awkward too.
+fn input_of(rank: usize) -> Vec<u64> {
+    let (mut shared, mut own) = (fastrand::Rng::with_seed(99), fastrand::Rng::with_seed(rank as u64));
+    let word = |at: usize| match (shared.usize(..if at < ALL_AWKWARD / 8 { 12 } else { 4096 }), own.u64(..)) {
+        (6..12, _) if rank > 0 => 0,
+        (choice @ ..12, _) => AWKWARD[choice % 6],
+        (_, any) => any,
+    };
+    (0..INPUT_BYTES / 8).map(word).collect()
+}
+
+/// Every rank draws the same.
+#[derive(Debug, Clone, Copy)]
+struct Draw {
+    kind: Kind,
+    combine: usize,
+    root: usize,
+    /// Of one part.
+    bytes: usize,
+    input_at: usize,
+    is_in_place: bool,
+    /// Shortens an all-to-all's parts.
+    unevenness: Option<usize>,
+    skews: u64,
+}
+
+impl Draw {
+    fn new(random: &mut fastrand::Rng, size: usize) -> Self {
+        let kind = KINDS[random.usize(..KINDS.len())];
+        let combine = if kind.reduces() { random.usize(1..=REDUCTIONS.len()) } else { 0 };
+        let item = combine.checked_sub(1).map_or(1, |at| REDUCTIONS[at].0.size());
+        let is_whole = matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
+        // The thresholds are powers of two, alone or times or over the number of ranks.
+        let near = match random.usize(..100) {
+            0 => [1 << random.u32(13..=23), (1 << random.u32(13..=20)) * size, (1 << random.u32(13..=23)) / size]
+                [random.usize(..3)],
+            _ => random.usize(..8 << 10) >> random.u32(..10),
+        };
+        let beside = [0, 1, 16, 17][random.usize(..4)] * item;
+        let bytes = if random.bool() { near + beside } else { near.saturating_sub(beside) };
+        let alignment = if random.bool() { 16 } else { item };
+        Self {
+            kind,
+            combine,
+            root: random.usize(..size),
+            bytes: bytes.min(if is_whole { LONGEST } else { LONGEST / size }) / item * item,
+            input_at: if random.u8(..) == 0 { 0 } else { random.usize(..INPUT_BYTES - LONGEST) / alignment * alignment },
+            is_in_place: is_whole && kind != Kind::Reduce && random.bool(),
+            unevenness: (kind == Kind::AllToAll && random.bool()).then(|| random.usize(..4)),
+            skews: if random.bool() { 0 } else { random.u64(..) & (0x0101_0101_0101_0101 * (16 - item as u64)) },
+        }
+    }
+
+    fn shift(&self, from: usize, to: usize) -> usize {
+        self.unevenness.map_or(0, |salt| [0, 1, 5, 40][(from + 3 * to + salt) % 4])
+    }
+}
+
+struct Rank {
+    group: DynamicGroup,
+    tools: Toolbox,
+    place: UserKernel,
+    check: UserKernel,
+    /// Every rank's, one after another.
+    inputs: CudaSlice<u64>,
+    outputs: CudaSlice<u8>,
+    first_wrong: CudaSlice<u64>,
+}
+
+impl Rank {
+    fn join(name: &str, rank: usize, size: usize) -> Self {
+        let tools = tools();
+        let kernels = UserKernels::of(&tools, include_str!("mixed_calls.cu"));
+        Self {
+            place: kernels.get("place"),
+            check: kernels.get("check"),
+            inputs: tools.stream.clone_htod(&(0..size).flat_map(input_of).collect::<Vec<_>>()).unwrap(),
+            outputs: tools.stream.clone_htod(&vec![0x5a; BURST * OUTPUT_BYTES]).unwrap(),
+            first_wrong: tools.stream.clone_htod(&[u64::MAX]).unwrap(),
+            group: DynamicGroup::join(name, rank, size, LONG).unwrap().for_streams(tools.gpu, LONG).unwrap(),
+            tools,
+        }
+    }
+
+    fn input(&self, draw: &Draw, rank: usize) -> u64 {
+        self.tools.address(&self.inputs) + (rank * INPUT_BYTES + draw.input_at) as u64
+    }
+
+    fn output(&self, draw: &Draw, number: usize) -> u64 {
+        let skew = draw.skews.to_le_bytes()[self.group.rank()];
+        self.tools.address(&self.outputs) + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
+    }
+
+    fn run(&self, kernel: &UserKernel, bytes: usize, words: &[u64]) {
+        kernel.launch(&self.tools.stream, (bytes.div_ceil(1024).clamp(1, 64) as u32, 256), None, words);
+    }
+
+    fn call(&mut self, draw: &Draw, number: usize) {
+        let (&Draw { kind, root, bytes, .. }, rank, size) = (draw, self.group.rank(), self.group.size());
+        let (mut input, output) = (self.input(draw, rank), self.output(draw, number));
+        if draw.is_in_place {
+            self.run(&self.place, bytes, &[output, input, bytes as u64]);
+            input = output;
+        }
+        let spans = |address: u64, is_by_rank: bool, shift: &dyn Fn(usize) -> usize| -> Vec<_> {
+            let part = |peer: usize| Span { address: address + (peer * bytes) as u64, len: bytes >> shift(peer) };
+            match kind {
+                Kind::AllToAll => (0..size).map(part).collect(),
+                _ => vec![Span { address, len: if is_by_rank { size * bytes } else { bytes } }],
+            }
+        };
+        let inputs = &spans(input, matches!(kind, Kind::ReduceScatter | Kind::Scatter), &|to| draw.shift(rank, to));
+        let outputs = &spans(output, matches!(kind, Kind::AllGather | Kind::Gather), &|from| draw.shift(from, rank));
+        let (dtype, op) = draw.combine.checked_sub(1).map_or((DType::U8, Op::Sum), |at| REDUCTIONS[at]);
+        let call = Collective { kind, dtype, op, root, inputs, outputs };
+        // SAFETY: the buffers and the toolbox outlive the work.
+        unsafe { self.group.run(&call, &self.tools.raw_stream(), LONG) }.unwrap_or_else(|error| panic!("{draw:?}: {error}"));
+    }
+
+    fn check(&self, draw: &Draw, number: usize) {
+        let (&Draw { kind, root, .. }, rank, size) = (draw, self.group.rank(), self.group.size());
+        let bytes = if matches!(kind, Kind::Reduce | Kind::Gather) && rank != root { 0 } else { draw.bytes };
+        let (first, ranks) = if matches!(kind, Kind::Broadcast | Kind::Scatter) { (root, 1) } else { (0, size) };
+        let part = if matches!(kind, Kind::ReduceScatter | Kind::Scatter | Kind::AllToAll) { rank } else { 0 };
+        let shifts = (0..size).map(|from| draw.shift(from, rank) << (8 * from)).sum();
+        let buffers = [self.output(draw, number), self.input(draw, first) + (part * bytes) as u64];
+        let numbers = [INPUT_BYTES, ranks, bytes, shifts, draw.combine, number].map(|number| number as u64);
+        self.run(&self.check, ranks * bytes, &[&buffers[..], &numbers, &[self.tools.address(&self.first_wrong)]].concat());
+    }
+
+    fn play(&mut self, calls: usize) {
+        let (rank, size) = (self.group.rank(), self.group.size());
+        let mut random = fastrand::Rng::with_seed(size as u64);
+        let draws: Vec<_> = (0..calls).map(|_| Draw::new(&mut random, size)).collect();
+        let numbered: Vec<_> = draws.iter().enumerate().collect();
+        for burst in numbered.chunks(BURST) {
+            let late = random.usize(..64 * size);
+            for &(number, draw) in burst {
+                if late == rank && number % BURST == 1 {
+                    self.group.synchronize().unwrap();
+                    std::thread::sleep(Duration::from_micros(random.clone().u64(..1000)));
+                }
+                self.call(draw, number);
+            }
+            burst.iter().for_each(|&(number, draw)| self.check(draw, number));
+        }
+        self.group.synchronize().unwrap();
+        let first_wrong = self.tools.stream.clone_dtoh(&self.first_wrong).unwrap()[0];
+        assert!(first_wrong == u64::MAX, "rank {rank} of {size}, call {first_wrong}: {:?}", draws[first_wrong as usize]);
+    }
+}
+
+fn mix(sizes: &[usize], share: usize, prepare: fn()) {
+    let scene = Scene::new();
+    let role = scene.role(|place| {
+        prepare();
+        let (rank, size) = place.split_once('/').unwrap();
+        let mut rank = Rank::join(&scene.name("g"), rank.parse().unwrap(), size.parse().unwrap());
+        let usual = if rank.tools.gpu.is_under_mps() { 10_000 } else { 600 };
+        let calls = std::env::var("WARPRING_MIXED_CALLS").map_or(usual, |calls| calls.parse().unwrap());
+        rank.play(calls / share);
+    });
+    for &size in sizes {
+        let ranks: Vec<_> = (0..size).map(|rank| role.start(format!("{rank}/{size}"))).collect();
+        ranks.into_iter().for_each(Peer::finish);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mixed_calls_are_exact() {
+    mix(&[2, 3, 4, 8], 1, || ());
+}
+
+/// It has no outboxes, so a long broadcast is relayed.
+#[test]
+#[ignore = "needs a GPU"]
+fn mixed_calls_through_host_memory_are_exact() {
+    mix(&[4], 4, warpring::internals::force_host_path);
+}
