@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use warpring::bindings::{Collective, DynamicGroup, Kind, Span};
+use warpring::bindings::{Collective, DynamicGroup, Kind, RmsNorm, Span};
 use warpring::{DType, Gpu, Op, RawStream};
 
 use crate::arguments::{cleared, handle, required, seconds, span, text};
@@ -233,6 +233,40 @@ pub unsafe extern "C" fn warpring_all_reduce(
 ) -> warpring_status {
     // SAFETY: the comment above asks it of the caller.
     unsafe { Even { op: (op, factor), ..Even::of(Kind::AllReduce, count, dtype) }.run(group, output, input, stream) }
+}
+
+/// Adds the sum of every rank's input to `residual`, and writes the RMSNorm of each row of that to `output`:
+/// residual / sqrt(mean(residual^2) + eps) * weight. Those three hold `rows` rows of `width` elements, and `weight`
+/// holds one. The dtype is bf16, f16 or f32. The output may be exactly the input, and nothing else may overlap.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warpring_all_reduce_rms_norm(
+    group: Option<&mut warpring_group>,
+    output: *mut c_void,
+    input: *const c_void,
+    residual: *mut c_void,
+    weight: *const c_void,
+    rows: usize,
+    width: usize,
+    dtype: warpring_dtype,
+    eps: f32,
+    stream: *mut c_void,
+) -> warpring_status {
+    guard(|| {
+        let (warpring_group { group, timeout }, count) = (required(group, "group")?, rows.saturating_mul(width));
+        let dtype = dtype_from(dtype)?.ok_or_else(|| invalid("a reduction needs a dtype"))?;
+        let norm = RmsNorm {
+            dtype,
+            output: elements(output, count, dtype, "output")?,
+            input: elements(input, count, dtype, "input")?,
+            residual: elements(residual, count, dtype, "residual")?,
+            weight: elements(weight, width, dtype, "weight")?,
+            eps,
+        };
+        // SAFETY: the caller keeps the terms of `warpring_stream_send`.
+        let stream = unsafe { RawStream::new(stream) };
+        // SAFETY: the comment above asks it of the caller.
+        Ok(unsafe { group.run_rms_norm(&norm, &stream, *timeout) }?)
+    })
 }
 
 /// Gives the root the reduction of the inputs' `count` elements. Other ranks' outputs may be NULL.

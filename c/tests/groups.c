@@ -31,6 +31,22 @@ static void play(void) {
   OK(warpring_group_recv(group, &previous, sizeof previous, (rank + 2) % 3, NULL));
   CHECK(previous == (rank + 2) % 3);
 
+  // The sums are 6 and 12, so the rows become {7, 1} and {-2, 14}, whose mean squares are 25 and 100.
+  float x[4] = {own, own, own, 2 * own}, residual[4] = {1, -5, -8, 2};
+  const float weight[2] = {5, 10}, normed[4] = {7, 2, -1, 14};
+  OK(warpring_all_reduce_rms_norm(group, x, x, residual, weight, 2, 2, WARPRING_F32, 0, NULL));
+  CHECK(residual[0] == 7 && residual[1] == 1 && residual[2] == -2 && residual[3] == 14);
+  for (int at = 0; at < 4; at++) CHECK(fabsf(x[at] - normed[at]) < 1e-5);
+  OK(warpring_all_reduce_rms_norm(group, NULL, NULL, NULL, weight, 0, 2, WARPRING_F32, 0, NULL));
+  FAILS(warpring_all_reduce_rms_norm(group, x, x, NULL, weight, 2, 2, WARPRING_F32, 0, NULL), WARPRING_INVALID,
+        "`residual`");
+  FAILS(warpring_all_reduce_rms_norm(group, x + 1, x, residual, weight, 1, 2, WARPRING_F32, 0, NULL), WARPRING_INVALID,
+        "the input and the output overlap");
+  FAILS(warpring_all_reduce_rms_norm(group, x, x, residual, weight, 2, 2, WARPRING_UNTYPED, 0, NULL), WARPRING_INVALID,
+        "dtype");
+  FAILS(warpring_all_reduce_rms_norm(group, x, x, residual, weight, SIZE_MAX, 2, WARPRING_F32, 0, NULL),
+        WARPRING_INVALID, "bytes long");
+
   uint32_t source = 9;
   for (uint32_t tag = 1; tag <= 3; tag++) OK(warpring_group_send_tagged(group, &tag, sizeof tag, (rank + 1) % 3, tag));
   OK(warpring_group_recv_tagged(group, &previous, sizeof previous, WARPRING_ANY_RANK, 3, &source));
