@@ -93,7 +93,7 @@ impl<'py> Operands<'py> {
 }
 
 #[inline]
-fn operand<'py>(value: &Bound<'py, PyAny>, access: Access, streams: &Streams) -> Outcome<Array<'py>> {
+pub fn operand<'py>(value: &Bound<'py, PyAny>, access: Access, streams: &Streams) -> Outcome<Array<'py>> {
     let class = Class::of(value)?;
     if !class.is_array() {
         return Err(PyTypeError::new_err(format!(
@@ -113,7 +113,7 @@ fn operand<'py>(value: &Bound<'py, PyAny>, access: Access, streams: &Streams) ->
     }
 }
 
-fn span_of(array: &Array) -> Span {
+pub fn span_of(array: &Array) -> Span {
     match array.part() {
         Part::Host { address, len } => Span { address: address as u64, len },
         Part::Device { address, len } => Span { address, len },

@@ -12,9 +12,9 @@ use crate::channel::{Ends, ends_of};
 use crate::collective::{Call, Operands, Side};
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting, within};
-use crate::holds;
 use crate::tagged::Roster;
 use crate::values::Streams;
+use crate::{holds, rms_norm};
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
 const ABORTS_WITHIN: Duration = Duration::from_millis(100);
@@ -29,9 +29,15 @@ impl Links {
         Ok(Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold))
     }
 
+    /// Of each wait for another rank.
+    #[inline]
+    fn limit(&self, timeout: Timeout) -> Duration {
+        if self.1.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() }
+    }
+
     #[inline]
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
-        let limit = if self.1.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        let limit = self.limit(timeout);
         operands.run(call, &self.1, |collective, stream| {
             // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
             self.0.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.run(collective, stream, limit) }?))
@@ -80,6 +86,21 @@ impl Links {
 
     fn run_in_place(&self, call: Call, value: &Bound<PyAny>, is_written: bool, timeout: Timeout) -> Outcome {
         self.perform(value.py(), call, Operands::in_place(value, is_written, &self.1)?, timeout)
+    }
+
+    fn all_reduce_rms_norm<'py>(
+        &self,
+        x: &Bound<'py, PyAny>,
+        residual: &Bound<'py, PyAny>,
+        weight: &Bound<'py, PyAny>,
+        eps: f32,
+        timeout: Timeout,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let limit = self.limit(timeout);
+        rms_norm::run([x, residual, weight], eps, &self.1, |norm, stream| {
+            // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
+            self.0.run(x.py(), timeout.on_cpu(), |group| Ok(unsafe { group.run_rms_norm(norm, stream, limit) }?))
+        })
     }
 
     fn keep_step(&self, py: Python, is_before: bool) -> Outcome {

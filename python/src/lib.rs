@@ -10,6 +10,7 @@ mod holds;
 mod in_place;
 mod queue;
 mod receiver;
+mod rms_norm;
 mod sender;
 mod side_stream;
 mod slot;

@@ -100,6 +100,12 @@ class Group:
             ("all_reduce", op, scale, 0), value, True, self.timeout if timeout is None else timeout
         )
 
+    def all_reduce_rms_norm(
+        self, x: Any, residual: Any, weight: Any, eps: float, *, timeout: float | None = None
+    ) -> Any:
+        """Adds the sum of every rank's `x` to `residual`, and returns the RMSNorm of each row of that, a new array."""
+        return self._links.all_reduce_rms_norm(x, residual, weight, eps, self._limit(timeout))
+
     def reduce(
         self, value: Any, root: int, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:

@@ -101,6 +101,11 @@ impl<'py> Array<'py> {
         }
     }
 
+    /// Whether the caller's two arrays have the same first element.
+    pub fn shares_start_with(&self, other: &Self) -> bool {
+        self.leaf().len > 0 && other.leaf().len > 0 && self.placement.address == other.placement.address
+    }
+
     pub(super) fn is_callers_target(&self) -> bool {
         matches!(self.access, Access::Write | Access::Update)
     }
