@@ -3,8 +3,9 @@
 import torch.distributed as dist
 
 from ._process_group import NAME, create
+from ._rms_norm import all_reduce_rms_norm
 
-__all__: list[str] = []
+__all__ = ["all_reduce_rms_norm"]
 
 
 def _register() -> None:

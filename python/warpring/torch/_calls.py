@@ -3,6 +3,7 @@
 # PyTorch declares each method with more overloads than its own functions use.
 # mypy: disable-error-code="override, assignment"
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ Tensor = torch.Tensor
 # For a caller that gives no options: a sum, rooted at rank 0, asynchronous, with the group's timeout.
 DEFAULTS = c10d.ReduceOptions()
 _AllreduceOptions = c10d.AllreduceOptions
+# Faster to read than PyTorch's own options.
+_SYNCHRONOUS = SimpleNamespace(timeout=DEFAULTS.timeout, asyncOp=False)
 
 
 class Calls(dist.ProcessGroup):
@@ -157,6 +160,17 @@ class Calls(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
+
+    def _all_reduce_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Only for a group on one machine, whose engine is a `Group`."""
+        made: Tensors = []
+
+        def call(group: Any, limit: float) -> None:
+            made.append(group.all_reduce_rms_norm(x, residual, weight, eps, timeout=limit))
+
+        # On the CPU it may be queued behind asynchronous calls.
+        self._run("all_reduce_rms_norm", call, [residual], _SYNCHRONOUS, [x]).wait()
+        return made[0]
 
     def _run(self, name: str, call: Call, outputs: Tensors, opts: Any, inputs: Tensors | None = None) -> Work:
         """A call in place has no `inputs`."""
