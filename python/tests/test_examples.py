@@ -24,6 +24,12 @@ def test_the_dataloader_example():
     assert "same losses" in example("dataloader.py", "--batches", "10")
 
 
+def test_the_decoding_example():
+    output = example("decode.py", "--tiny", "--batch", "2", "--steps", "4")
+    for size in 2, 4:
+        assert all(f"{size} ranks, {way}" in output for way in ("warpring, fused", "warpring, unfused", "nccl")), output
+
+
 @pytest.mark.kills
 def test_the_weights_example():
     pytest.importorskip("transformers")
