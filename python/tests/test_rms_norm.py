@@ -208,7 +208,16 @@ def test_the_operator_keeps_its_schema_and_tracers_see_it():
     assert operator in [node.target for node in traced.graph.nodes]
 
 
-def compiled_calls_match_eager_ones(device, backend):
+@on_ranks(2)
+def test_the_operator_takes_a_residual_that_a_compiler_has_merged_with_x():
+    case = Case((3, 8), torch.float32, "cpu")
+    merged, apart = case.x.clone(), case.x.clone()
+    found = torch.ops.warpring.all_reduce_rms_norm(merged, merged, case.weight, EPS, "")
+    same((found, merged), (all_reduce_rms_norm(case.x, apart, case.weight, EPS), apart))
+
+
+@on_ranks(2)
+def test_it_compiles_into_one_graph_for_any_group(device):
     def two_calls(x, residual, weight, eps, group):
         # The first call's residual lives only inside the graph, and only what the call adds to it is used.
         inner = residual.clone()
@@ -216,7 +225,7 @@ def compiled_calls_match_eager_ones(device, backend):
         return all_reduce_rms_norm(inner, residual, weight, eps, group)
 
     torch.compiler.reset()
-    compiled = torch.compile(two_calls, fullgraph=True, backend=backend)
+    compiled = torch.compile(two_calls, fullgraph=True, backend="aot_eager")
     for group, rows in (None, 3), (None, 5), (dist.new_group(), 5):
         case = Case((rows, 64), torch.bfloat16, device)
         found, expected = case.before.clone(), case.before.clone()
@@ -225,8 +234,10 @@ def compiled_calls_match_eager_ones(device, backend):
 
 
 @on_ranks(2)
-def test_it_compiles_into_one_graph(device):
-    compiled_calls_match_eager_ones(device, "aot_eager")
+def test_inductor_updates_the_residual_in_place():
+    # This graph needs no generated kernel, so it can skip the slow search for the CPU's vector instructions.
+    compiled = torch.compile(all_reduce_rms_norm, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    Case((3, 64), torch.bfloat16, "cpu").run(call=compiled)
 
 
 @pytest.mark.gpu

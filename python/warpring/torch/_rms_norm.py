@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch._C import _len_torch_dispatch_stack
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.compiler import is_compiling
+from torch.distributed.distributed_c10d import GroupName, _get_default_group
 
 from ._process_group import ProcessGroup
 
@@ -37,7 +38,7 @@ def all_reduce_rms_norm(
 
 def _run(x: Tensor, residual: Tensor, weight: Tensor, eps: float, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
-        group = dist.distributed_c10d._get_default_group()
+        group = _get_default_group()
     # The fused call checks its own arguments, but it would copy a tensor from another device.
     can_fuse = x.dtype in _FUSED_DTYPES and x.device == residual.device == weight.device
     if can_fuse and type(group) is ProcessGroup and len(group._layout.islands) == 1:
@@ -75,9 +76,10 @@ def _check(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
 
 
 def _kernel(x: Tensor, residual: Tensor, weight: Tensor, eps: float, group_name: str) -> Tensor:
-    group = (
-        None if group_name == _DEFAULT_GROUP else _resolve_process_group(dist.distributed_c10d.GroupName(group_name))
-    )
+    # Where the residual is a copy of `x`, PyTorch 2.11's compiler leaves the copy out.
+    if torch._C._is_alias_of(x, residual):
+        x = x.clone()
+    group = None if group_name == _DEFAULT_GROUP else _resolve_process_group(GroupName(group_name))
     return _run(x, residual, weight, eps, group)
 
 
