@@ -190,7 +190,7 @@ def why_no_nccl(size: int, device: torch.device) -> str | None:
         return "it needs a GPU, and a PyTorch that was built with it"
     if size <= torch.cuda.device_count():
         return None
-    version = dist.ProcessGroupNCCL.get_runtime_nccl_version()
+    version = dist.ProcessGroupNCCL.get_runtime_nccl_version()  # type: ignore[call-arg]
     if version < (2, 32):
         return f"ranks that share a GPU need release 2.32, and this is {'.'.join(map(str, version))}"
     if not os.path.exists(os.path.join(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")):
@@ -198,7 +198,8 @@ def why_no_nccl(size: int, device: torch.device) -> str | None:
     return None
 
 
-def new_group(backend: str, size: int) -> dist.ProcessGroup:
+def new_group(backend: str, size: int) -> dist.ProcessGroup | None:
+    """Of the first `size` ranks. The others get None."""
     options = None
     if backend == "nccl" and size > torch.cuda.device_count():
         os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
@@ -207,8 +208,8 @@ def new_group(backend: str, size: int) -> dist.ProcessGroup:
             # Every rank's blocks must fit on the GPU at once.
             options = dist.ProcessGroupNCCL.Options()
             options.config.max_ctas = min(torch.cuda.get_device_properties().multi_processor_count, 128) // size
-    group: dist.ProcessGroup = dist.new_group(list(range(size)), DEADLINE, backend, options)
-    return group
+    group = dist.new_group(list(range(size)), DEADLINE, backend, options)
+    return group if isinstance(group, dist.ProcessGroup) else None
 
 
 def measure(label: str, decoder: Decoder, add_and_norm: AddAndNorm, expected: Tensor, steps: int) -> str:
@@ -251,8 +252,9 @@ def run(rank: int, arguments: argparse.Namespace, meeting: str) -> None:
                 say(f"{size} ranks, nccl is left out: {reason}")
                 continue
             dist.barrier()
-            group = new_group(backend, size)
-            for way in ways if rank < size else []:
+            if (group := new_group(backend, size)) is None:
+                continue
+            for way in ways:
                 label = f"{size} ranks, {backend}, {way.__name__}"
                 say(measure(label, decoders[size], functools.partial(way, group), expected, arguments.steps))
     dist.barrier()

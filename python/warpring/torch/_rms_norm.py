@@ -77,7 +77,7 @@ def _check(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
 
 def _kernel(x: Tensor, residual: Tensor, weight: Tensor, eps: float, group_name: str) -> Tensor:
     # Where the residual is a copy of `x`, PyTorch 2.11's compiler leaves the copy out.
-    if torch._C._is_alias_of(x, residual):
+    if torch._C._is_alias_of(x, residual):  # type: ignore[attr-defined]
         x = x.clone()
     group = None if group_name == _DEFAULT_GROUP else _resolve_process_group(GroupName(group_name))
     return _run(x, residual, weight, eps, group)
