@@ -521,6 +521,20 @@ warpring_status warpring_all_reduce(struct warpring_group *group,
                                     double factor,
                                     void *stream);
 
+// Adds the sum of every rank's input to `residual`, and writes the RMSNorm of each row of that to `output`:
+// residual / sqrt(mean(residual^2) + eps) * weight. Those three hold `rows` rows of `width` elements, and `weight`
+// holds one. The dtype is bf16, f16 or f32. The output may be exactly the input, and nothing else may overlap.
+warpring_status warpring_all_reduce_rms_norm(struct warpring_group *group,
+                                             void *output,
+                                             const void *input,
+                                             void *residual,
+                                             const void *weight,
+                                             size_t rows,
+                                             size_t width,
+                                             warpring_dtype dtype,
+                                             float eps,
+                                             void *stream);
+
 // Gives the root the reduction of the inputs' `count` elements. Other ranks' outputs may be NULL.
 warpring_status warpring_reduce(struct warpring_group *group,
                                 void *output,
