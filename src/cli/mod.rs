@@ -11,6 +11,7 @@ mod pair;
 pub(crate) mod pattern;
 mod pingpong;
 mod pipe;
+mod ranks;
 mod round_trip;
 pub(crate) mod toolbox;
 mod values;
@@ -69,15 +70,23 @@ impl Format {
     }
 }
 
+/// What to call this process, unless it is the first.
+fn role() -> Option<String> {
+    let rank = ranks::started_as().map(|(rank, _)| format!("rank {rank}"));
+    rank.or_else(|| pair::is_second().then(|| "second process".into()))
+}
+
 /// A line on standard error, from the first process only.
 fn note(text: impl std::fmt::Display) {
-    if !pair::is_second() {
+    if role().is_none() {
         _ = writeln!(std::io::stderr(), "{text}");
     }
 }
 
 fn complain(error: impl std::fmt::Display) {
-    _ = writeln!(std::io::stderr(), "warpring{}: {error}", if pair::is_second() { " (second process)" } else { "" });
+    // One write, so that the lines of several processes stay apart.
+    let line = format!("warpring{}: {error}\n", role().map_or(String::new(), |role| format!(" ({role})")));
+    _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 /// Runs the command and returns its exit status. `launcher` starts this program again.

@@ -31,6 +31,12 @@ pub(super) fn same_command() -> Outcome<Command> {
     Ok(command)
 }
 
+/// Watches for a millisecond. The first process holds the standard input of those that it starts open.
+pub(super) fn first_has_gone() -> bool {
+    let stdin = std::io::stdin();
+    poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 1u8) == Ok(1)
+}
+
 pub(super) struct Pair {
     /// `None` in the second process.
     child: Option<Child>,
@@ -60,7 +66,7 @@ impl Pair {
         let Some(child) = &mut self.child else {
             // The first process never kills this one, which may be a busy MPS client, so it must notice.
             while !Name::resolve(&name)?.path.exists() {
-                if self.first_has_gone() {
+                if first_has_gone() {
                     return Err(AlreadyReported.into());
                 }
             }
@@ -82,12 +88,6 @@ impl Pair {
     pub fn group(&mut self) -> Outcome<Group> {
         self.channels += 1;
         Ok(Group::join(&format!("{}-{}", self.name, self.channels), (!self.is_first()).into(), 2, TIMEOUT)?)
-    }
-
-    /// Watches for a millisecond. The first process holds this one's standard input open.
-    fn first_has_gone(&self) -> bool {
-        let stdin = std::io::stdin();
-        poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 1u8) == Ok(1)
     }
 
     /// Waits for the second process, which must have succeeded too.

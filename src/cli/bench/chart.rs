@@ -20,7 +20,7 @@ const COLOURS: [RGBColor; 6] = [
 pub(super) fn draw(path: &Path, rows: &[Row], setting: &str) -> Outcome {
     let point = |row: &Row| match row.figure {
         Figure::RoundTripUs(us) => Some((row.bytes.ilog2(), us.max(0.001))),
-        Figure::CollectiveUs(_) | Figure::Gbps(_) => None,
+        Figure::Collective { .. } | Figure::Gbps(_) => None,
     };
     let times = || rows.iter().filter_map(point).map(|(_, us)| us);
     let (Some(least), Some(most)) = (times().reduce(f64::min), times().reduce(f64::max)) else {

@@ -1,71 +1,48 @@
-//! `bench`: every path over a sweep of sizes, between two processes on GPU 0.
+//! `bench`: every path over a sweep of sizes, between two processes on GPU 0, or every collective among more.
 
-mod all_reduce;
 mod bulk;
+mod case;
 mod chart;
+mod collectives;
+mod report;
 mod streams;
+mod workload;
 
 use std::path::PathBuf;
 
+use case::Case;
 use clap::ValueEnum;
+use clap::error::ErrorKind;
+use collectives::Collectives;
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::json;
+use report::{Figure, Row};
 
 use super::pair::Pair;
 use super::round_trip::Rounds;
 use super::toolbox::Toolbox;
-use super::values::{gpu_count, show_size};
-use super::{Format, Outcome, mps, note};
-use crate::{Channel, RingSpec, StreamConsumer, StreamOptions, StreamProducer};
+use super::values::{self, gpu_count, show_size};
+use super::{Format, Outcome, mps, note, ranks, role};
+use crate::{Channel, RingSpec, StreamConsumer, StreamOptions, StreamProducer, limits};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Case {
-    /// CPU to CPU through a host ring
-    Host,
-    /// A CPU thread to a resident kernel through a host ring
-    CpuKernel,
-    /// Resident kernel to resident kernel
-    Kernel,
-    /// Stream to stream, launched call by call
-    Stream,
-    /// Stream to stream, replayed from a graph
-    StreamGraph,
-    /// Slots handed over with no copy
-    InPlace,
-    /// One-way streaming between two streams
-    Bandwidth,
-    /// CPU threads fill a host ring in place, and a stream receives
-    HostToGpu,
-    /// A sum of f32 between two ranks, replayed from a graph; in host memory if there is no GPU
-    AllReduce,
-}
-
-impl Case {
-    fn name(self) -> String {
-        self.to_possible_value().expect("no case is hidden").get_name().into()
-    }
-
-    fn sizes(self) -> &'static [usize] {
-        match self {
-            Self::Host => &[8, 4 * KIB, 64 * KIB, MIB],
-            Self::CpuKernel | Self::Kernel => &[8, 4 * KIB, 64 * KIB],
-            Self::Stream | Self::StreamGraph => &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB],
-            Self::InPlace => &[4 * KIB, 64 * MIB],
-            Self::Bandwidth | Self::HostToGpu => &[1024 * MIB],
-            Self::AllReduce => &[4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB],
-        }
-    }
-}
-
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A case to run; may be repeated [default: all that this machine can run]
+    /// A case to run; may be repeated [default: `host` to `all-reduce`, or with --ranks every collective]
     #[arg(long = "case", value_name = "NAME", value_enum)]
     cases: Vec<Case>,
-    /// Run both processes under a private MPS daemon
+    /// Run collectives among this many processes, from 2 to 8, spread over the GPUs
+    #[arg(long, value_name = "N", conflicts_with_all = ["blocks", "svg"])]
+    #[arg(value_parser = clap::value_parser!(u64).range(2..=limits::RANKS.most))]
+    ranks: Option<u64>,
+    /// With --ranks, a size for a call's larger buffer, up to 1 GiB; may be repeated [default: 4 KiB to 256 MiB]
+    #[arg(long = "size", value_name = "BYTES", requires = "ranks", value_parser = collective_size)]
+    sizes: Vec<usize>,
+    /// With --ranks, launch call by call instead of replaying a graph
+    #[arg(long, requires = "ranks")]
+    eager: bool,
+    /// Run all the processes under a private MPS daemon
     #[arg(long)]
     mps: bool,
     /// The most thread blocks for each stream call [default: half the GPU's SMs, or all when parked]
@@ -78,17 +55,9 @@ pub(super) struct Arguments {
     format: Format,
 }
 
-#[derive(Clone, Copy)]
-enum Figure {
-    RoundTripUs(f64),
-    CollectiveUs(f64),
-    Gbps(f64),
-}
-
-struct Row {
-    case: Case,
-    bytes: usize,
-    figure: Figure,
+fn collective_size(text: &str) -> Result<usize, String> {
+    let bytes = values::size(text)?;
+    if (1..=1024 * MIB).contains(&bytes) { Ok(bytes) } else { Err(format!("`{text}` is not from 1 byte to 1 GiB")) }
 }
 
 /// One process's side of the run. Only the first one's figures are reported.
@@ -100,82 +69,106 @@ struct Bench {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome {
+    if let (Some(_), Some(case)) = (arguments.ranks, arguments.cases.iter().find(|case| !case.is_collective())) {
+        let collectives = Case::collectives().map(Case::name).collect::<Vec<_>>().join(", ");
+        let message = format!("--ranks is for collectives ({collectives}), and `{}` is not one\n", case.name());
+        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+    }
     if let Some(outcome) = mps::rerun_if(arguments.mps) {
         return outcome;
     }
-    let (cases, uses_gpu) = choose_cases(&arguments.cases)?;
+    let (cases, gpus) = choose_cases(arguments)?;
+    let measured = match arguments.ranks {
+        Some(size) => among_ranks(arguments, &cases, gpus, size as usize),
+        None => between_two(arguments, &cases, gpus),
+    };
+    let Some((rows, setting)) = measured? else { return Ok(()) };
+    report::print(&arguments.format, &rows, &setting)?;
+    arguments.svg.as_ref().map_or(Ok(()), |path| chart::draw(path, &rows, &setting))
+}
+
+/// The rows and the setting in which they were measured. Only the first process has them.
+type Measured = Option<(Vec<Row>, String)>;
+
+fn between_two(arguments: &Arguments, cases: &[Case], gpus: usize) -> Outcome<Measured> {
     let mut pair = Pair::start()?;
-    let tools = uses_gpu.then(|| Toolbox::new(0)).transpose()?;
+    let tools = (gpus > 0).then(|| Toolbox::new(0)).transpose()?;
     let options = arguments.blocks.map_or(StreamOptions::new(), |blocks| StreamOptions::new().blocks(blocks));
     let mut bench = Bench { control: pair.channel(RingSpec::new().slot_bytes(16))?, pair, options };
-    let steps: Vec<_> = cases.iter().flat_map(|&case| case.sizes().iter().map(move |&bytes| (case, bytes))).collect();
-    let progress = if bench.pair.is_first() { ProgressBar::new(steps.len() as u64) } else { ProgressBar::hidden() };
+    let rows = sweep(cases, &[], |case, bytes| {
+        if case.is_collective() {
+            return Collectives::new(bench.pair.group()?, tools.as_ref(), false)?.measure(case, bytes);
+        }
+        Ok(Row { case, bytes, figure: bench.measure(case, bytes, tools.as_ref())? })
+    })?;
+    let is_first = bench.pair.is_first();
+    bench.pair.finish()?;
+    Ok(is_first.then(|| (rows, setting(tools.as_ref(), 2, 1))))
+}
+
+/// One group serves the whole sweep.
+fn among_ranks(arguments: &Arguments, cases: &[Case], gpus: usize, size: usize) -> Outcome<Measured> {
+    ranks::run(size, |group| {
+        let tools = (gpus > 0).then(|| Toolbox::new(group.rank() % gpus)).transpose()?;
+        let mut collectives = Collectives::new(group, tools.as_ref(), arguments.eager)?;
+        let rows = sweep(cases, &arguments.sizes, |case, bytes| collectives.measure(case, bytes))?;
+        let launched = if arguments.eager || tools.is_none() { "call by call" } else { "replayed from a graph" };
+        Ok((rows, format!("{size} ranks, {}, {launched}", setting(tools.as_ref(), size, gpus.min(size)))))
+    })
+}
+
+fn setting(tools: Option<&Toolbox>, processes: usize, gpus: usize) -> String {
+    let Some(Toolbox { gpu, .. }) = tools else { return "host memory".into() };
+    let sharing = match gpu.is_under_mps() {
+        true => "under MPS",
+        false if processes > gpus => "time-sliced",
+        false => "a GPU each",
+    };
+    format!("{}{}, {sharing}", if gpus > 1 { format!("{gpus} × ") } else { String::new() }, gpu.name())
+}
+
+/// Any `sizes` replace each case's own, except that a barrier has none.
+fn sweep(cases: &[Case], sizes: &[usize], mut measure: impl FnMut(Case, usize) -> Outcome<Row>) -> Outcome<Vec<Row>> {
+    let sizes_of = |case: Case| if sizes.is_empty() || case == Case::Barrier { case.sizes() } else { sizes };
+    let steps: Vec<_> = cases.iter().flat_map(|&case| sizes_of(case).iter().map(move |&bytes| (case, bytes))).collect();
+    let progress = if role().is_none() { ProgressBar::new(steps.len() as u64) } else { ProgressBar::hidden() };
     progress.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
     let mut rows = Vec::new();
     for (case, bytes) in steps {
         let step = format!("{} {}", case.name(), show_size(bytes));
         progress.set_message(step.clone());
-        let figure = bench.measure(case, bytes, tools.as_ref()).map_err(|error| format!("{step}: {error}"))?;
-        rows.push(Row { case, bytes, figure });
+        rows.push(measure(case, bytes).map_err(|error| format!("{step}: {error}"))?);
         progress.inc(1);
     }
     progress.finish_and_clear();
-    if !bench.pair.is_first() {
-        return Ok(());
-    }
-    bench.pair.finish()?;
-    let setting = tools.map_or("host memory".into(), |tools| {
-        format!("{}, {}", tools.gpu.name(), if tools.gpu.is_under_mps() { "under MPS" } else { "time-sliced" })
-    });
-    report(&arguments.format, &rows, &setting)?;
-    arguments.svg.as_ref().map_or(Ok(()), |path| chart::draw(path, &rows, &setting))
+    Ok(rows)
 }
 
-/// Says too whether they use a GPU.
-fn choose_cases(asked: &[Case]) -> Outcome<(Vec<Case>, bool)> {
-    let mut cases = Case::value_variants().to_vec();
-    cases.retain(|case| asked.is_empty() || asked.contains(case));
+/// Says too how many GPUs they may use.
+fn choose_cases(arguments: &Arguments) -> Outcome<(Vec<Case>, usize)> {
+    let (asked, mut cases) = (&arguments.cases, Case::value_variants().to_vec());
+    cases.retain(|case| match arguments.ranks {
+        _ if !asked.is_empty() => asked.contains(case),
+        Some(_) => case.is_collective(),
+        None => *case <= Case::AllReduce,
+    });
     match cases.iter().any(|&case| case != Case::Host).then(gpu_count) {
+        None => Ok((cases, 0)),
+        Some(Ok(gpus)) => Ok((cases, gpus)),
+        Some(Err(error)) if cases.iter().all(|&case| case == Case::Host || case.is_collective()) => {
+            note(format!("Running collectives in host memory ({error})."));
+            Ok((cases, 0))
+        }
         Some(Err(error)) if asked.is_empty() => {
             note(format!("Running only the `host` case ({error})."));
-            Ok((vec![Case::Host], false))
-        }
-        Some(Err(error)) if cases.iter().all(|case| matches!(case, Case::Host | Case::AllReduce)) => {
-            note(format!("Running `all-reduce` in host memory ({error})."));
-            Ok((cases, false))
+            Ok((vec![Case::Host], 0))
         }
         Some(Err(error)) => Err(error.into()),
-        found => Ok((cases, found.is_some())),
     }
-}
-
-fn report(format: &Format, rows: &[Row], setting: &str) -> Outcome {
-    let to_json = |row: &Row| match row.figure {
-        Figure::RoundTripUs(us) | Figure::CollectiveUs(us) => {
-            json!({ "case": row.case.name(), "bytes": row.bytes, "us": (us * 1e3).round() / 1e3 })
-        }
-        Figure::Gbps(gbps) => {
-            json!({ "case": row.case.name(), "bytes": row.bytes, "gbps": (gbps * 10.0).round() / 10.0 })
-        }
-    };
-    let to_line = |row: &Row| {
-        let figure = match row.figure {
-            Figure::RoundTripUs(us) => format!("{us:10.3} µs a round trip"),
-            Figure::CollectiveUs(us) => format!("{us:10.3} µs a call"),
-            Figure::Gbps(gbps) => format!("{gbps:10.1} GB/s"),
-        };
-        format!("{:<13}{:>8}{figure}", row.case.name(), show_size(row.bytes))
-    };
-    format.print(&rows.iter().map(to_json).collect(), || {
-        [setting.to_owned()].into_iter().chain(rows.iter().map(to_line)).collect()
-    })
 }
 
 impl Bench {
     fn measure(&mut self, case: Case, bytes: usize, tools: Option<&Toolbox>) -> Outcome<Figure> {
-        if case == Case::AllReduce {
-            return self.all_reduce(tools, bytes);
-        }
         let Some(tools) = tools.filter(|_| case != Case::Host) else { return self.resident(case, bytes, None) };
         match case {
             Case::Stream | Case::StreamGraph => self.stream_round_trip(tools, bytes, case == Case::StreamGraph),
