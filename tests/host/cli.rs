@@ -66,13 +66,21 @@ fn pingpong_reports_its_stable_keys_and_says_which_memory_it_chose() {
 fn bad_flags_and_missing_things_name_their_cause() {
     let scene = Scene::new();
     let ring = scene.name("r");
-    let cases: [(&[&str], &str); 15] = [
+    let cases: [(&[&str], &str); 23] = [
         (&["pingpong", "--memory", "gpu"], "no usable GPU"),
         (&["pingpong", "--memory", "host", "--mps"], "are for GPU memory"),
         (&["pingpong", "--size", "lots"], "not a size"),
         (&["pingpong", "--rounds", "0"], "--rounds"),
         (&["pingpong", "--devices", "0"], "two GPU numbers"),
         (&["bench", "--case", "stream"], "no usable GPU"),
+        (&["bench", "--ranks", "1"], "2..=8"),
+        (&["bench", "--ranks", "9"], "2..=8"),
+        (&["bench", "--ranks", "4", "--case", "kernel"], "`kernel` is not one"),
+        (&["bench", "--ranks", "4", "--svg", "chart.svg"], "cannot be used with"),
+        (&["bench", "--ranks", "4", "--size", "0"], "from 1 byte to 1 GiB"),
+        (&["bench", "--ranks", "4", "--size", "2g"], "from 1 byte to 1 GiB"),
+        (&["bench", "--size", "4k"], "--ranks"),
+        (&["bench", "--eager"], "--ranks"),
         (&["send", &ring, "no-such-file"], "cannot read \"no-such-file\""),
         (&["send", &ring, "."], "is a directory"),
         (&["send", &ring, "--memory", "gpu"], "no usable GPU"),
@@ -251,4 +259,56 @@ fn bench_gives_rows_and_a_chart() {
         rows.as_array().unwrap().iter().map(|row| json!([row["case"], row["bytes"], row["us"].is_f64()])).collect();
     assert_eq!(sizes, [8, 4096, 65536, 1 << 20].map(|bytes| json!(["host", bytes, true])));
     assert!(std::fs::read_to_string(scene.name("chart.svg")).unwrap().contains("<polyline"));
+}
+
+#[test]
+fn bench_runs_every_collective_with_nccl_tests_bandwidths() {
+    for (ranks, shared_out) in [(2, 1024), (3, 1008), (8, 1024)] {
+        let others = f64::from(ranks - 1) / f64::from(ranks);
+        let expected = [
+            ("all-reduce", 1000, 2.0 * others),
+            ("all-gather", shared_out, others),
+            ("reduce-scatter", shared_out, others),
+            ("all-to-all", shared_out, others),
+            ("broadcast", 1000, 1.0),
+            ("reduce", 1000, 1.0),
+            ("gather", shared_out, others),
+            ("scatter", shared_out, others),
+            ("barrier", 0, 0.0),
+        ];
+        let rows = json(&["bench", "--ranks", &ranks.to_string(), "--size", "999"]);
+        assert_eq!(rows.as_array().unwrap().len(), expected.len());
+        for (row, (case, bytes, factor)) in rows.as_array().unwrap().iter().zip(expected) {
+            assert_eq!(json!([row["case"], row["bytes"], row["ranks"]]), json!([case, bytes, ranks]));
+            let [us, algbw, busbw] = ["us", "algbw_gbps", "busbw_gbps"].map(|key| row[key].as_f64().unwrap());
+            let is_near = |found: f64, exact: f64| (found - exact).abs() <= 0.001 + exact / 100.0;
+            let gbps = f64::from(bytes) / us / 1e3;
+            assert!(is_near(algbw, gbps) && is_near(busbw, gbps * factor), "{row}");
+        }
+    }
+}
+
+#[test]
+fn bench_names_a_rank_that_is_killed_and_leaves_no_process() {
+    for victim in [2, 0] {
+        let sizes = ["--size", "1m"].repeat(1000);
+        let bench = start(&[&["bench", "--ranks", "3"], &sizes[..]].concat());
+        let mut pids = vec![];
+        eventually("the ranks share memory", || {
+            let started = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", bench.id())).unwrap();
+            pids = [bench.id()].into_iter().chain(started.split_whitespace().map(|pid| pid.parse().unwrap())).collect();
+            let maps = |pid| std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+            // More than the group's page, so every rank has connected.
+            pids.len() == 3 && pids.iter().all(|pid| maps(pid).matches("memfd:warpring").count() > 1)
+        });
+        kill(nix::unistd::Pid::from_raw(pids[victim] as i32), Signal::SIGKILL).unwrap();
+        // Every rank holds standard error open, so this waits for them all.
+        let output = bench.wait_with_output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && output.stdout.is_empty(), "{said}");
+        assert!(
+            said.contains(&format!("rank {victim} died")) || said.contains(&format!("rank {victim} failed (")),
+            "{said}"
+        );
+    }
 }
