@@ -37,7 +37,7 @@ def run(runner: Runner, choice: Choice) -> None:
         line: list[Cell] = [label]
         for mode in choice.modes:
             ours, floor = times.median(mode, case), times.median(mode, floor_case)
-            line += [ratio(ours, unit), ratio(floor, unit), ratio(ours, floor)]
+            line += [ratio(ours, unit), ratio(floor, unit), ratio(ours, floor)] if ours else [None] * 3
         lines.append(line)
     print_table(["", *(name for mode in choice.modes for name in (f"warpring, {mode}", "Floor", "Ratio"))], lines)
 
