@@ -51,7 +51,8 @@ def gpu_architecture() -> str:
 def compile_with(command: list[str]) -> None:
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode != 0:
-        raise Unavailable(f"`{' '.join(command)}` failed:\n{done.stdout[-1500:]}")
+        errors = [line for line in done.stdout.splitlines() if "error" in line or "fatal" in line]
+        raise Unavailable("\n".join([f"`{' '.join(command)}` failed:", *(errors[:5] or [done.stdout[-1500:]])]))
 
 
 @dataclass
@@ -138,7 +139,8 @@ class Programs:
             if not header:
                 raise Unavailable("there are no headers of flashinfer-python; give --flashinfer")
             include = header.parents[2]
-            self._nvcc(source, "-std=c++20", "-DPEER", f"-I{include}", f"-I{include.parent}/spdlog/include")
+            paths = f"-I{include}", f"-I{include.parent}/spdlog/include"
+            self._nvcc(source, "-std=c++20", "--expt-relaxed-constexpr", "-DPEER", *paths)
         except Unavailable as reason:
             self.leave_out("FlashInfer", reason)
             self._nvcc(source, "-std=c++20")
