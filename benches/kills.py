@@ -24,8 +24,9 @@ from typing import Any
 import torch
 import torch._dynamo  # Optimizers import it, and the ranks' parent need do so only once.
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -85,7 +86,7 @@ JOBS: dict[str, Callable[[str], Step]] = {
     "DDP, torch.save": lambda device: training(device, False, save_own),
     "FSDP2, torch.save": lambda device: training(device, True, save_own),
     "FSDP2, distributed checkpoint": lambda device: training(
-        device, True, lambda state, path: dcp.save(state, checkpoint_id=path)
+        device, True, lambda state, path: save(state, checkpoint_id=path)
     ),
     "graph server": serving,
 }
@@ -108,7 +109,7 @@ def run_rank(job: str, device: str, rank: int, size: int, folder: Path) -> None:
 
 def is_sound(path: Path) -> bool | None:
     """None for a checkpoint that was cut short, which does not load and so harms nobody."""
-    with contextlib.suppress(Exception, dcp.CheckpointException):
+    with contextlib.suppress(Exception, CheckpointException):
         if path.is_dir():
             dcp_to_torch_save(path, path := path / "whole")
         return all(value.isfinite().all() for value in torch.load(path, "cpu").values())
