@@ -1,7 +1,7 @@
 //! What two ranks on the CPU share: a section of each one's inbox, with two stamps and a buffer.
 //!
 //! The two ranks swap the buffers every round. So a rank fills the buffer that it has just read, which is
-//! still in its own cache, and which the other rank leaves alone until the next stamp. src/group/model.rs
+//! still in its own cache, and which the other rank leaves alone until the next stamp. src/group/model/
 //! checks that with loom.
 
 use std::sync::Arc;

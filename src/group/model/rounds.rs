@@ -1,4 +1,4 @@
-//! loom's check of the rounds, for two ranks. It is a model of the code, not the code.
+//! Rounds with a fence.
 //!
 //! Without `swaps` it is one lane of cuda/kernels/collective/rounds.cuh, and `tests/host/ptx.rs` checks that the
 //! kernels have these orderings. With `swaps` it is `host::link`, whose two buffers change hands and whose call
