@@ -11,4 +11,3 @@ pub use crate::rendezvous::Name;
 pub use crate::stream::{Hold, Holding, Progress, Release, Teller, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};
-pub use crate::group::TUNE;

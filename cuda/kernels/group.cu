@@ -6,24 +6,23 @@
 using namespace warpring;
 using namespace warpring::detail;
 
-// Two blocks fit an SM, so two ranks can each have one on every SM.
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(512, 2) warpring_##name
+#define KERNEL(name, threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) warpring_##name
 #define EXCHANGE const __grid_constant__ Exchange exchange
 #define NORM const __grid_constant__ Norm norm
 
-#define BOTH_SIZES(name, Mover, Values)                               \
-  KERNEL(group_bulk_##name)(EXCHANGE) { move_pieces<Mover>(exchange); } \
-  KERNEL(group_packets_##name)(EXCHANGE) { move_packets<Values>(exchange); }
+// A small call's time goes into the instructions that one thread runs, so a small group has shorter kernels.
+// A norm's blocks wait for each other, so two must fit an SM for every rank's to be resident.
+KERNEL(group_packets_2, 544, 1)(EXCHANGE) { move_packets<2, Plain>(exchange); }
+KERNEL(group_packets_4, 544, 1)(EXCHANGE) { move_packets<4, Plain>(exchange); }
+KERNEL(group_packets_8, 544, 1)(EXCHANGE) { move_packets<8, Plain>(exchange); }
+KERNEL(group_packets_general, 544, 1)(EXCHANGE) { move_packets<MOST_RANKS, General>(exchange); }
+KERNEL(group_packets_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
+KERNEL(group_packets_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
+KERNEL(group_packets_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
 
-#define COMMON_FLOAT(name, Float)                                                                \
-  BOTH_SIZES(name, Reducer<Floats<Float>>, Floats<Float>)                                        \
-  KERNEL(group_pair_##name)(EXCHANGE) { move_pieces<PairReducer<Float>>(exchange); }             \
-  KERNEL(group_packets_norm_##name)(EXCHANGE, NORM) { reduce_and_normalise<Float>(exchange, norm); } \
-  KERNEL(norm_##name)(NORM) { normalise_rows<Float>(norm); }
-
-BOTH_SIZES(copy, Copier, Bytes)
-BOTH_SIZES(integers, Reducer<Integers>, Integers)
-BOTH_SIZES(f64, Reducer<Floats<F64>>, Floats<F64>)
-COMMON_FLOAT(f32, F32)
-COMMON_FLOAT(f16, F16)
-COMMON_FLOAT(bf16, BF16)
+// Two blocks fit an SM, so two ranks can each have one on every SM.
+KERNEL(group_bulk_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
+KERNEL(group_bulk_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
+KERNEL(group_bulk_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
+KERNEL(group_bulk_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
+KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }

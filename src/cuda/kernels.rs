@@ -1,6 +1,6 @@
 //! The library's kernels, from the checked-in PTX of `cuda/kernels/stream.cu` and `group.cu`.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
@@ -50,27 +50,17 @@ pub(crate) struct Kernels {
     pub relay: Kernel,
 }
 
-/// The two ways to move an exchange.
-pub(crate) struct MoveKernels {
-    pub packets: Kernel,
-    pub bulk: Kernel,
-}
-
-pub(crate) struct FloatKernels {
-    pub reduce: MoveKernels,
-    pub pair: Kernel,
-    pub packets_with_norm: Kernel,
-    pub norm: Kernel,
-}
-
+/// An array has a kernel for up to two, four and eight ranks.
 pub(crate) struct GroupKernels {
     pub can_overlap: bool,
-    pub copy: MoveKernels,
-    pub integers: MoveKernels,
-    pub f64: MoveKernels,
-    pub f32: FloatKernels,
-    pub f16: FloatKernels,
-    pub bf16: FloatKernels,
+    pub packets: [Kernel; 3],
+    pub packets_with_norm: [Kernel; 3],
+    pub packets_general: Kernel,
+    pub bulk_copy: Kernel,
+    pub bulk_sum: Kernel,
+    pub bulk_pair: Kernel,
+    pub bulk_general: Kernel,
+    pub norm: Kernel,
 }
 
 /// Loads a module into the current context. Says whether its launches may overlap, and gives a way to load
@@ -97,26 +87,24 @@ fn load_module(gpu: Gpu, ptx: &str) -> Result<(bool, impl Fn(&CStr) -> Result<Ke
 impl GroupKernels {
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
         let (can_overlap, get) = load_module(gpu, GROUP_PTX)?;
-        let get = |way: &str, values: &str| get(&CString::new(format!("warpring_{way}_{values}")).expect("no NUL"));
-        let movers = |values| -> Result<_> {
-            Ok(MoveKernels { packets: get("group_packets", values)?, bulk: get("group_bulk", values)? })
-        };
-        let floats = |float| -> Result<_> {
-            Ok(FloatKernels {
-                reduce: movers(float)?,
-                pair: get("group_pair", float)?,
-                packets_with_norm: get("group_packets_norm", float)?,
-                norm: get("norm", float)?,
-            })
-        };
         Ok(Self {
             can_overlap,
-            copy: movers("copy")?,
-            integers: movers("integers")?,
-            f64: movers("f64")?,
-            f32: floats("f32")?,
-            f16: floats("f16")?,
-            bf16: floats("bf16")?,
+            packets: [
+                get(c"warpring_group_packets_2")?,
+                get(c"warpring_group_packets_4")?,
+                get(c"warpring_group_packets_8")?,
+            ],
+            packets_with_norm: [
+                get(c"warpring_group_packets_norm_2")?,
+                get(c"warpring_group_packets_norm_4")?,
+                get(c"warpring_group_packets_norm_8")?,
+            ],
+            packets_general: get(c"warpring_group_packets_general")?,
+            bulk_copy: get(c"warpring_group_bulk_copy")?,
+            bulk_sum: get(c"warpring_group_bulk_sum")?,
+            bulk_pair: get(c"warpring_group_bulk_pair")?,
+            bulk_general: get(c"warpring_group_bulk_general")?,
+            norm: get(c"warpring_norm")?,
         })
     }
 }

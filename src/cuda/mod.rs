@@ -20,5 +20,5 @@ pub(crate) use driver::driver_version;
 pub(crate) use driver::{StreamHandle, call, outcome};
 pub(crate) use event::Event;
 pub use gpu::Gpu;
-pub(crate) use kernels::{Grid, FloatKernels, GroupKernels, MoveKernels, Kernel, Kernels, argument};
+pub(crate) use kernels::{Grid, GroupKernels, Kernel, Kernels, argument};
 pub(crate) use scratch::{Pinned, Scratch};

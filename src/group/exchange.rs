@@ -79,6 +79,8 @@ pub(super) struct Exchange {
     pub longest: Option<usize>,
     /// Every rank sends all of its peers the same bytes.
     pub sends_all_the_same: bool,
+    /// It belongs to a collective with a root, so most pairs move nothing.
+    pub is_sparse: bool,
 }
 
 fn share_of(whole: Span, among: usize) -> usize {
@@ -165,6 +167,7 @@ impl Collective<'_> {
             reduction,
             longest,
             sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast),
+            is_sparse: matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter),
         })
     }
 
@@ -208,6 +211,13 @@ impl Exchange {
     #[inline]
     pub fn has_one_source(&self) -> bool {
         self.sends[1..self.size].iter().all(|&part| part == self.sends[0])
+    }
+
+    /// Whether every part is whole units of that many bytes, and aligned to them.
+    #[inline]
+    pub fn is_in_units_of(&self, unit: usize) -> bool {
+        let is_whole = |part: &Span| part.len == 0 || (part.address | part.len as u64).is_multiple_of(unit as u64);
+        self.sends[..self.size].iter().chain(&self.receives[..self.size]).all(is_whole)
     }
 
     /// The longest part that this rank sends or receives.
@@ -265,10 +275,12 @@ mod tests {
             let mut buffers: Vec<Vec<_>> =
                 (0..size).map(|rank| (0..len).map(|at| (rank == root).then_some(at)).collect()).collect();
             let whole = [Span { address: 0, len }];
-            let call = Collective { kind: Kind::Broadcast, root, inputs: &whole, outputs: &whole, ..Collective::BARRIER };
+            let call =
+                Collective { kind: Kind::Broadcast, root, inputs: &whole, outputs: &whole, ..Collective::BARRIER };
             let relay = |rank| call.plan(rank, size, usize::MAX).unwrap().0.relayed(root);
             let (deals, passes): (Vec<_>, Vec<_>) = (0..size).map(relay).map(|plan| (plan.0, plan.1.unwrap())).unzip();
-            let (range, mut sent) = (|part: Span| part.address as usize..part.address as usize + part.len, vec![0; size]);
+            let (range, mut sent) =
+                (|part: Span| part.address as usize..part.address as usize + part.len, vec![0; size]);
             for step in [deals, passes] {
                 let before = buffers.clone();
                 for (from, to) in (0..size).flat_map(|from| step[from].peers().map(move |to| (from, to))) {

@@ -41,4 +41,3 @@ pub use rms_norm::RmsNorm;
 pub use stream::StreamGroup;
 
 const MOST_RANKS: usize = crate::limits::RANKS.most as usize;
-pub use device::schedule::TUNE;

@@ -8,12 +8,11 @@ constexpr u8 BLANK = 0x5a;
 constexpr long long GUARD = 32;
 enum Combine : u64 { COPY, SUM_F32, SUM_BF16, SUM_U64, XOR_U8 };
 
-#define EACH(at, begin, end) \
-  for (long long at = (begin) + (long long)(blockIdx.x * blockDim.x + threadIdx.x); at < (end); at += gridDim.x * blockDim.x)
+#define EACH(at, begin, end)                                                                    \
+  for (long long at = (begin) + (long long)(blockIdx.x * blockDim.x + threadIdx.x); at < (end); \
+       at += gridDim.x * blockDim.x)
 
-extern "C" __global__ void place(u8* to, const u8* from, long long bytes) {
-  EACH(at, 0, bytes) to[at] = from[at];
-}
+extern "C" __global__ void place(u8* to, const u8* from, long long bytes) { EACH(at, 0, bytes) to[at] = from[at]; }
 
 __device__ u8 reduced(u64 combine, const u8* from, u64 rank_stride, u64 ranks, long long at) {
   const u32 item = combine == SUM_U64 ? 8 : combine == SUM_F32 ? 4 : combine == SUM_BF16 ? 2 : 1;

@@ -72,7 +72,11 @@ impl Draw {
             combine,
             root: random.usize(..size),
             bytes: bytes.min(if is_whole { LONGEST } else { LONGEST / size }) / item * item,
-            input_at: if random.u8(..) == 0 { 0 } else { random.usize(..INPUT_BYTES - LONGEST) / alignment * alignment },
+            input_at: if random.u8(..) == 0 {
+                0
+            } else {
+                random.usize(..INPUT_BYTES - LONGEST) / alignment * alignment
+            },
             is_in_place: is_whole && kind != Kind::Reduce && random.bool(),
             unevenness: (kind == Kind::AllToAll && random.bool()).then(|| random.usize(..4)),
             skews: if random.bool() { 0 } else { random.u64(..) & (0x0101_0101_0101_0101 * (16 - item as u64)) },
@@ -142,7 +146,8 @@ impl Rank {
         let (dtype, op) = draw.combine.checked_sub(1).map_or((DType::U8, Op::Sum), |at| REDUCTIONS[at]);
         let call = Collective { kind, dtype, op, root, inputs, outputs };
         // SAFETY: the buffers and the toolbox outlive the work.
-        unsafe { self.group.run(&call, &self.tools.raw_stream(), LONG) }.unwrap_or_else(|error| panic!("{draw:?}: {error}"));
+        unsafe { self.group.run(&call, &self.tools.raw_stream(), LONG) }
+            .unwrap_or_else(|error| panic!("{draw:?}: {error}"));
     }
 
     fn check(&self, draw: &Draw, number: usize) {
@@ -153,7 +158,11 @@ impl Rank {
         let shifts = (0..size).map(|from| draw.shift(from, rank) << (8 * from)).sum();
         let buffers = [self.output(draw, number), self.input(draw, first) + (part * bytes) as u64];
         let numbers = [INPUT_BYTES, ranks, bytes, shifts, draw.combine, number].map(|number| number as u64);
-        self.run(&self.check, ranks * bytes, &[&buffers[..], &numbers, &[self.tools.address(&self.first_wrong)]].concat());
+        self.run(
+            &self.check,
+            ranks * bytes,
+            &[&buffers[..], &numbers, &[self.tools.address(&self.first_wrong)]].concat(),
+        );
     }
 
     fn play(&mut self, calls: usize) {
@@ -174,7 +183,11 @@ impl Rank {
         }
         self.group.synchronize().unwrap();
         let first_wrong = self.tools.stream.clone_dtoh(&self.first_wrong).unwrap()[0];
-        assert!(first_wrong == u64::MAX, "rank {rank} of {size}, call {first_wrong}: {:?}", draws[first_wrong as usize]);
+        assert!(
+            first_wrong == u64::MAX,
+            "rank {rank} of {size}, call {first_wrong}: {:?}",
+            draws[first_wrong as usize]
+        );
     }
 }
 

@@ -31,11 +31,13 @@ fn on_gpu<T: Value>(rank: &mut Rank, skew: usize, [input, residual, weight]: [&[
 }
 
 fn matches_the_cpu<T: Value + Into<f32>>(rank: &mut Rank, tolerance: f32) {
-    let values = |seed, len| floats(seed, len).into_iter().map(|value| T::of(f64::from(value) / 64.0)).collect::<Vec<_>>();
+    let values =
+        |seed, len| floats(seed, len).into_iter().map(|value| T::of(f64::from(value) / 64.0)).collect::<Vec<_>>();
     for (rows, width, skew) in
         [(0, 8, 0), (1, 1, 0), (5, 7, 1), (1, 8192, 0), (9, 4096, 3), (3, 20_001, 0), (600, 100, 0), (300, 4104, 0)]
     {
-        let (input, residual, weight) = (values(rank.place().0, rows * width), values(8, rows * width), values(9, width));
+        let (input, residual, weight) =
+            (values(rank.place().0, rows * width), values(8, rows * width), values(9, width));
         let (mut output, mut added) = (residual.clone(), residual.clone());
         rank.host.all_reduce_rms_norm(&mut output, &input, &mut added, &weight, EPS, LONG).unwrap();
         let found = on_gpu(rank, skew, [&input, &residual, &weight]);

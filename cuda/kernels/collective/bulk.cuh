@@ -44,7 +44,8 @@ WARPRING_FN void copy_pieces(const Round& round) {
     for (; chunk * CHUNK < bytes; chunk += Team::size() / WARP) {
       u8* to = sends ? round.outbound(peer) : round.target(peer);
       const u8* from = sends ? round.source(peer) : round.inbound(peer);
-      if (to != from) copy_chunk<Direction>(to + chunk * CHUNK, from + chunk * CHUNK, min(bytes - chunk * CHUNK, CHUNK));
+      if (to != from)
+        copy_chunk<Direction>(to + chunk * CHUNK, from + chunk * CHUNK, min(bytes - chunk * CHUNK, CHUNK));
     }
     chunk -= (bytes + CHUNK - 1) / CHUNK;
   }
@@ -60,7 +61,7 @@ struct Copier {
   WARPRING_FN void receive() const { copy_pieces<OutOfRing>(round); }
 };
 
-template <class Values>
+template <class Reduction>
 struct Reducer : Copier {
   using Copier::Copier;
 
@@ -73,29 +74,32 @@ struct Reducer : Copier {
       WARPRING_NO_UNROLL
       for (u32 at = threadIdx.x * UNIT; at < bytes; at += Team::size() * UNIT) {
         const uint4 unit = load_unit<IntoRing>(round.source(peer) + at, bytes - at);
-        IntoRing::store((uint4*)(round.outbound(peer) + at), Values::contribution(exchange, unit));
+        IntoRing::store((uint4*)(round.outbound(peer) + at), contribution(exchange, unit));
       }
     }
   }
 
   WARPRING_FN void receive() const {
+    for_size(round.exchange, [&](auto most) { receive_from<most.ranks>(); });
+  }
+
+  template <u32 N>
+  WARPRING_FN void receive_from() const {
     const Exchange& exchange = round.exchange;
     const u32 rank = exchange.rank, bytes = round.receives(rank);
     WARPRING_NO_UNROLL
     for (u32 at = threadIdx.x * UNIT; at < bytes; at += Team::size() * UNIT) {
       const uint4 loaded = load_unit<IntoRing>(round.source(rank) + at, bytes - at);
-      Units units = {};
-      each_rank(exchange, [&](u32 peer) {
-        if (peer != rank && peer < exchange.size) units[peer] = OutOfRing::load((const uint4*)(round.inbound(peer) + at));
-      });
-      const uint4 result = Values::reduce(exchange, units, Values::contribution(exchange, loaded));
-      store_unit<OutOfRing>(round.target(rank) + at, bytes - at, result);
+      uint4 units[N] = {};
+      each_of<N>(exchange.all_peers,
+                 [&](u32 peer) { units[peer] = OutOfRing::load((const uint4*)(round.inbound(peer) + at)); });
+      put(units, rank, contribution(exchange, loaded));
+      store_unit<OutOfRing>(round.target(rank) + at, bytes - at, Reduction::reduce(exchange, units));
     }
   }
 };
 
 // Two ranks' all-reduce, in whole aligned units. Its own values stay in registers while it waits.
-template <class Float>
 struct PairReducer {
   static constexpr bool may_use_outboxes = false;
   const Round& round;
@@ -108,35 +112,20 @@ struct PairReducer {
   WARPRING_FN void receive() const {
     const Exchange& exchange = round.exchange;
     const u32 peer = 1 - exchange.rank;
-    Batch<OutOfRing> other(round.slot_in(exchange.peers[peer].inbound, peer), own.count * UNIT);
-    WARPRING_UNROLL
-    for (u32 k = 0; k < DEPTH; k++) {
-      if (other.place(k) >= other.count) break;
-      // A sum of two has the same bits in either order, and the GPU has only one NaN.
-      Floats<Float> total(own.held[k]);
-      total.add(other.held[k]);
-      total.each([&](float value, u32) { return value * float(exchange.factor); });
-      other.held[k] = total.packed();
-    }
+    Batch<OutOfRing> other(round.slot_from(peer), own.count * UNIT);
+    for_short_float(exchange.dtype, [&](auto type) {
+      WARPRING_UNROLL
+      for (u32 k = 0; k < DEPTH && other.place(k) < other.count; k++) {
+        // A sum of two has the same bits in either order, and the GPU has only one NaN.
+        Floats<decltype(type)> total(own.held[k]);
+        total.add(other.held[k]);
+        total.scale(exchange.factor);
+        other.held[k] = total.packed();
+      }
+    });
     other.store(round.target(0));
   }
 };
-
-// Starts to bring the lane's next piece into L2, since the team has nothing else to do while it waits.
-WARPRING_FN void prefetch_next(const Round& round) {
-  constexpr u32 LINE = 128;
-  const Exchange& exchange = round.exchange;
-  const u64 next = round.at + u64(Team::count()) * exchange.piece_bytes;
-  WARPRING_NO_UNROLL
-  for (u32 peer = threadIdx.x / WARP; peer < exchange.size; peer += Team::size() / WARP) {
-    if (exchange.has_one_source && peer != exchange.rank) continue;
-    const PeerPart& part = exchange.peers[peer];
-    const u64 end = min(part.sends, next + exchange.piece_bytes);
-    WARPRING_NO_UNROLL
-    for (u64 at = next + threadIdx.x % WARP * LINE; at < end; at += WARP * LINE)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(part.source + at)));
-  }
-}
 
 // So that a failed collective cannot pass for a result.
 WARPRING_FN void spoil(const Round& round) {
@@ -149,8 +138,9 @@ WARPRING_FN void spoil(const Round& round) {
 
 template <class Mover>
 WARPRING_FN void move_pieces(const Exchange& exchange) {
+  follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
-  bool ok = lane.may_start();
+  bool ok = lane.is_sound() && (threadIdx.x != 0 || lane.has_sound_inputs());
   u64 counts = lane.before.rounds;
   WARPRING_NO_UNROLL
   for (u64 piece = exchange.first_piece + Team::index(); piece < exchange.end_piece; piece += Team::count()) {
@@ -163,12 +153,11 @@ WARPRING_FN void move_pieces(const Exchange& exchange) {
       if (ok && has_peer) stamp(round, threadIdx.x);
     }
     if (!(exchange.steps & RECEIVE)) return;
-    if (exchange.tune & 2) prefetch_next(round);
     ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
     ok ? mover.receive() : spoil(round);
     counts = round.counts;
   }
-  lane.end({counts, lane.before.packets}, ok);
+  if (threadIdx.x == 0) lane.end({counts, lane.before.packets}, ok);
 }
 
 }  // namespace warpring::detail

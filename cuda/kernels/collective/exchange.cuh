@@ -2,14 +2,16 @@
 #pragma once
 #include "page.cuh"
 
+#define WARPRING_UNLIKELY(condition) (!WARPRING_LIKELY(!(condition)))
+
 namespace warpring::detail {
 
 constexpr u32 MOST_LANES = 128;
 constexpr u32 SEND = 1, RECEIVE = 2;
 // With packets, each rank then sends what it has reduced to all the others.
 constexpr u32 GATHER = 4;
-// A section of an inbox starts with a stamp for each slot, this far apart.
-constexpr u32 STAMP_BYTES = 256;
+// An inbox starts with rows that have a column for each sender. src/group/device/memory.rs has the layout.
+constexpr u32 COLUMN = 640;
 
 struct alignas(16) LaneState {
   u64 rounds;   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
@@ -29,38 +31,44 @@ struct GroupState {
 // What moves between this rank and one other. Its own entry is its contribution, and where that goes.
 // With outboxes, its own `outbound` is its outbox, and a peer's `source` is that peer's.
 struct PeerPart {
-  u8 *outbound, *inbound;  // this rank's section of the peer's inbox, and the peer's section of this rank's
+  u8* outbound;             // this rank's column of the peer's inbox
+  u32 slots_out, slots_in;  // from that column, and from the peer's column here, to their slots for bulk
   u8 *source, *target;
   u64 sends, receives;
   u64 call, expected;
 };
 
-// Mirrors `Arguments` in src/group/device/launch.rs.
+// Mirrors `Arguments` in src/group/device/arguments.rs.
 struct Exchange {
   GroupState* state;
   GroupPage* page;
+  u8* inbox;
   u64 timeout_ns;
-  u64 first_piece, end_piece;  // with packets, a piece is a unit for every thread of the grid
+  u64 first_piece, end_piece;  // with packets, a piece is a unit for every mover of the grid
   double factor;
-  u32 piece_bytes;  // with packets, the room for them in a slot
-  u32 slot_stride, data_at;
+  u32 piece_bytes;  // with packets, from a place in the first step to the same in the second
+  u32 slot_stride;  // with packets, from one warp's row to the next in the same slot
+  u32 row_bytes, packets_at;
   u32 rank, size;
+  u32 all_peers;  // a bit for each
   u32 op, dtype, item_bytes;
   u32 steps;  // a parked stream launches SEND, parks, and launches RECEIVE
   u32 overlaps;
-  u32 hold;           // the mark of `hold_stream`
-  u32 outbox_stride;  // zero unless each rank writes its source once, into its outbox
-  u32 compares;       // no kernel before it has compared the ranks' calls
+  u32 hold;            // the mark of `hold_stream`
+  u32 outbox_stride;   // zero unless each rank writes its source once, into its outbox
+  u32 compares;        // no kernel before it has compared the ranks' calls
   u32 has_one_source;  // every peer gets the same bytes
-  u32 is_ragged;  // some part is not whole aligned units
-  u32 tune;
+  u32 reduces;
+  u32 movers;  // with packets, the threads of a block that move data
   PeerPart peers[MOST_RANKS];
 
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
-  // Each rank starts at its own neighbour, or all would store over the link to rank 0 at once. Its last turn is its own.
+  WARPRING_FN u8* inbound(u32 peer) const { return inbox + peer * COLUMN; }
+  // Each rank starts at its own neighbour, or all would store over the link to rank 0 at once. Its last turn is its
+  // own.
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 624 && sizeof(GroupState) == 3328, "layout");
+static_assert(sizeof(Exchange) == 640 && sizeof(GroupState) == 3328, "layout");
 
 }  // namespace warpring::detail

@@ -19,31 +19,30 @@ __device__ __noinline__ bool follows_failure(const Exchange& exchange, u64 failu
   return false;
 }
 
-// Its loads are in flight until `may_start`.
 struct Lane {
   const Exchange& exchange;
   LaneState before;
   u64 failures_now;
   ulonglong2 failed_and_seen;
 
+  // After `follow_last_kernel`.
   WARPRING_FN Lane(const Exchange& exchange) : exchange(exchange) {
-    follow_last_kernel(exchange.overlaps);
     const ulonglong2 words = __ldcg((const ulonglong2*)&exchange.state->lanes[Team::index()]);
     before = {words.x, words.y};
     failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
     failures_now = __ldcg(&failures);
   }
 
-  // Another lane can fail while this one starts, so threads may disagree until the first barrier.
-  WARPRING_FN bool may_start() const {
-    if (failed_and_seen.x) return false;
-    if (WARPRING_LIKELY(failures_now == failed_and_seen.y) || threadIdx.x != 0) return true;
-    return !follows_failure(exchange, failures_now);
+  // Another lane can fail while this one starts, so threads may disagree until they meet at a barrier.
+  WARPRING_FN bool is_sound() const { return !failed_and_seen.x; }
+
+  // No stamp may be sent unless it holds.
+  WARPRING_FN bool has_sound_inputs() const {
+    return WARPRING_LIKELY(failures_now == failed_and_seen.y) || !follows_failure(exchange, failures_now);
   }
 
-  // The whole team agrees on `ok`.
+  // One thread calls it, once the team has agreed on `ok`.
   WARPRING_FN void end(LaneState now, bool ok) const {
-    if (threadIdx.x != 0) return;
     __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.packets});
     if (WARPRING_LIKELY(ok)) return;
     hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);

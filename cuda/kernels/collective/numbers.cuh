@@ -4,26 +4,31 @@
 
 namespace warpring::detail {
 
+WARPRING_FN u32 word_of(uint4 unit, u32 at) { return at == 0 ? unit.x : at == 1 ? unit.y : at == 2 ? unit.z : unit.w; }
+
 enum Op : u32 { SUM, PRE_MUL_SUM, AVERAGE, PRODUCT, MIN, MAX, AND, OR, XOR };
 
 struct F64 {
   using Item = double;
   using Wide = double;
-  static WARPRING_FN Wide widen(Item item) { return item; }
+  static WARPRING_FN Wide widen(uint4 unit, u32 k) {
+    return __hiloint2double(word_of(unit, 2 * k + 1), word_of(unit, 2 * k));
+  }
   static WARPRING_FN Item narrow(Wide wide) { return wide; }
 };
 
 struct F32 {
   using Item = float;
   using Wide = float;
-  static WARPRING_FN Wide widen(Item item) { return item; }
+  static WARPRING_FN Wide widen(uint4 unit, u32 k) { return __uint_as_float(word_of(unit, k)); }
   static WARPRING_FN Item narrow(Wide wide) { return wide; }
 };
 
 struct F16 {
   using Item = unsigned short;
   using Wide = float;
-  static WARPRING_FN Wide widen(Item item) {
+  static WARPRING_FN Wide widen(uint4 unit, u32 k) {
+    const Item item = word_of(unit, k / 2) >> k % 2 * 16;
     Wide wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(item));
     return wide;
@@ -38,7 +43,9 @@ struct F16 {
 struct BF16 {
   using Item = unsigned short;
   using Wide = float;
-  static WARPRING_FN Wide widen(Item item) { return __uint_as_float(u32(item) << 16); }
+  static WARPRING_FN Wide widen(uint4 unit, u32 k) {
+    return __uint_as_float(k % 2 ? word_of(unit, k / 2) & 0xffff0000 : word_of(unit, k / 2) << 16);
+  }
   // To nearest even. sm_70 has no instruction for it.
   static WARPRING_FN Item narrow(Wide wide) {
     const u32 bits = __float_as_uint(wide);
@@ -54,7 +61,6 @@ struct Floats {
   using Item = typename Float::Item;
   using Wide = typename Float::Wide;
   static constexpr u32 COUNT = UNIT / sizeof(Item);
-  static constexpr bool reduces = true;
   union Packed {
     uint4 unit;
     Item items[COUNT];
@@ -68,8 +74,7 @@ struct Floats {
   }
 
   WARPRING_FN Floats(uint4 unit) {
-    const Packed packed = {unit};
-    each([&](Wide, u32 k) { return Float::widen(packed.items[k]); });
+    each([&](Wide, u32 k) { return Float::widen(unit, k); });
   }
 
   WARPRING_FN uint4 packed() const {
@@ -83,47 +88,19 @@ struct Floats {
     each([&](Wide value, u32 k) { return value + next.values[k]; });
   }
 
-  // What a rank puts into the reduction.
-  static WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
-    if (WARPRING_LIKELY(exchange.op != PRE_MUL_SUM)) return unit;
-    Floats scaled(unit);
-    scaled.each([&](Wide value, u32) { return times(value, Wide(exchange.factor)); });
-    return scaled.packed();
+  WARPRING_FN void scale(double factor) {
+    each([&](Wide value, u32) { return times(value, Wide(factor)); });
   }
 
-  // In rank order, with `own` in this rank's place.
-  static WARPRING_FN Floats sum(const Exchange& exchange, const Units& units, uint4 own) {
-    Floats total(exchange.rank == 0 ? own : uint4(units[0]));
-    WARPRING_UNROLL
-    for (u32 rank = 1; rank < MOST_RANKS; rank++) {
-      if (rank >= exchange.size) break;
-      uint4 next = units[rank];
-      if (rank == exchange.rank) next = own;
-      total.add(next);
-    }
-    return total;
-  }
-
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units, uint4 own) {
-    // Of two, four or eight, the mean by a product has the same bits as by a division.
-    const bool is_quick_mean = exchange.op == AVERAGE && (exchange.size & exchange.size - 1) == 0;
-    if (!WARPRING_LIKELY(exchange.op < AVERAGE || is_quick_mean))
-      return reduce_in_memory(exchange, UnitsInMemory(exchange, units).units, own);
-    Floats total = sum(exchange, units, own);
-    if (is_quick_mean) total.each([&](Wide value, u32) { return times(value, Wide(exchange.factor)); });
-    return total.packed();
-  }
-
-  static __device__ __noinline__ uint4 reduce_in_memory(const Exchange& exchange, uint4* units, uint4 own) {
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
     const u32 op = exchange.op;
-    units[exchange.rank] = own;
     Floats total(units[0]);
     WARPRING_NO_UNROLL
     for (u32 rank = 1; rank < exchange.size; rank++) {
       const Floats next(units[rank]);
       total.each([&](Wide a, u32 k) {
         const Wide b = next.values[k];
-        return op == AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
+        return op <= AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
       });
     }
     if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
@@ -138,9 +115,6 @@ struct Floats {
 // Integers of any width. Each accumulates in 64 bits.
 struct Integers {
   using Wide = long long;
-  static constexpr bool reduces = true;
-
-  static WARPRING_FN uint4 contribution(const Exchange&, uint4 unit) { return unit; }
 
   static WARPRING_FN Wide item_of(const Exchange& exchange, uint4 unit, u32 at) {
     const u32 spare = 64 - 8 * exchange.item_bytes;
@@ -160,19 +134,15 @@ struct Integers {
                            : a ^ b;
   }
 
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, const Units& units, uint4 own) {
-    return reduce_in_memory(exchange, UnitsInMemory(exchange, units).units, own);
-  }
-
-  static __device__ __noinline__ uint4 reduce_in_memory(const Exchange& exchange, uint4* units, uint4 own) {
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
     const u32 spare = 64 - 8 * exchange.item_bytes;
-    units[exchange.rank] = own;
     u64 low = 0, high = 0;
     WARPRING_NO_UNROLL
     for (u32 at = 0; at < UNIT; at += exchange.item_bytes) {
       Wide total = item_of(exchange, units[0], at);
       WARPRING_NO_UNROLL
-      for (u32 rank = 1; rank < exchange.size; rank++) total = fold(exchange, total, item_of(exchange, units[rank], at));
+      for (u32 rank = 1; rank < exchange.size; rank++)
+        total = fold(exchange, total, item_of(exchange, units[rank], at));
       if (exchange.op == AVERAGE)
         total = exchange.dtype == u32(DType::U64) ? Wide(u64(total) / exchange.size) : total / Wide(exchange.size);
       const u64 bits = u64(total) << spare >> spare << at % 8 * 8;
@@ -183,10 +153,57 @@ struct Integers {
   }
 };
 
-// For a call that only moves data.
-struct Bytes {
-  static constexpr bool reduces = false;
-  static WARPRING_FN uint4 contribution(const Exchange&, uint4 unit) { return unit; }
+// The types that are summed as f32.
+template <class Work>
+WARPRING_FN auto for_short_float(u32 dtype, Work work) {
+  return WARPRING_LIKELY(dtype == u32(DType::BF16)) ? work(BF16{})
+         : dtype == u32(DType::F16)                 ? work(F16{})
+                                                    : work(F32{});
+}
+
+template <class Work>
+WARPRING_FN uint4 for_float(u32 dtype, Work work) {
+  return WARPRING_LIKELY(dtype != u32(DType::F64)) ? for_short_float(dtype, work) : work(F64{});
+}
+
+// What a rank puts into the reduction.
+WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
+  if (WARPRING_LIKELY(exchange.op != PRE_MUL_SUM)) return unit;
+  return for_float(exchange.dtype, [&](auto type) {
+    Floats<decltype(type)> values(unit);
+    values.scale(exchange.factor);
+    return values.packed();
+  });
+}
+
+// The group has more than N / 2 ranks.
+template <class Float, u32 N>
+WARPRING_FN Floats<Float> sum_in_rank_order(const Exchange& exchange, const uint4 (&units)[N]) {
+  Floats<Float> total(units[0]);
+  WARPRING_UNROLL
+  for (u32 rank = 1; rank < N && (rank <= N / 2 || WARPRING_LIKELY(rank < exchange.size)); rank++)
+    total.add(units[rank]);
+  return total;
+}
+
+// The common case: a sum of floats, or a mean that `factor` gives exactly.
+struct FloatSum {
+  template <u32 N>
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4 (&units)[N]) {
+    return for_float(exchange.dtype, [&](auto type) {
+      auto total = sum_in_rank_order<decltype(type)>(exchange, units);
+      if (WARPRING_UNLIKELY(exchange.op == AVERAGE)) total.scale(exchange.factor);
+      return total.packed();
+    });
+  }
+};
+
+// Where both apply, it gives the same bits.
+struct AnyReduction {
+  static __device__ __noinline__ uint4 reduce(const Exchange& exchange, const uint4* units) {
+    if (exchange.dtype > u32(DType::BF16)) return Integers::reduce(exchange, units);
+    return for_float(exchange.dtype, [&](auto type) { return Floats<decltype(type)>::reduce(exchange, units); });
+  }
 };
 
 }  // namespace warpring::detail

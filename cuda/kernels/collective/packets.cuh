@@ -1,8 +1,8 @@
 // A round with no fence: the receiver polls the payload itself. src/group/model/ checks it with loom.
 // An empty word of a slot is zero, and whoever reads a word empties it. A value travels xored with `KEY`, so only `KEY`
-// itself looks empty. For that one the sender also sets the word's escape byte, which a receiver tries once it has waited.
-// A lane has one such round in a kernel. So a kernel's end lies between the emptying and the next stamp, and another
-// between reading that stamp and filling the slot again.
+// itself looks empty. For that one the sender also sets the word's escape byte, which a receiver tries once it has
+// waited. A lane has one such round in a kernel. So a kernel's end lies between the emptying and the next stamp, and
+// another between reading that stamp and filling the slot again.
 #pragma once
 #include "lane.cuh"
 #include "units.cuh"
@@ -12,21 +12,18 @@ namespace warpring::detail {
 // Any value would do that data seldom has. tests/gpu/mixed_calls.rs sends it.
 constexpr u64 KEY = 0xfff7a5c3ffd96e1bull;
 
-// A place in one of a lane's slots, from the start of any section. A slot's escape bytes follow its packets.
-struct Place {
-  u32 packet, escapes;
-};
+// A column has a unit for each thread of a warp, and then their escape bytes.
+WARPRING_FN volatile u8* escapes_of(u8* packet) { return packet + WARP * UNIT - threadIdx.x % WARP * (UNIT - 2); }
 
-// Ends when the stamp has come, if this thread `compares`, and each word from the `wanted` ranks has come or is escaped.
-__device__ __noinline__ bool await_packets(const Exchange& exchange, u64 rounds, bool compares, u32 wanted, Place place) {
-  if (compares && !await_stamp(Round(exchange, rounds), threadIdx.x)) return false;
+// Ends when each word from the `wanted` ranks has come or is escaped.
+__device__ __noinline__ bool await_packets(const Exchange& exchange, u32 wanted, u32 place) {
   WARPRING_NO_UNROLL
   for (; wanted; wanted &= wanted - 1) {
     const u32 peer = lowest_bit(wanted);
-    u8* section = exchange.peers[peer].inbound;
-    volatile u8* escapes = section + place.escapes;
+    u8* packet = exchange.inbound(peer) + place;
+    volatile u8* escapes = escapes_of(packet);
     const Status status = wait_for_peer(exchange, peer, [&] {
-      const Pair words = load_pair_relaxed((u64*)(section + place.packet));
+      const Pair words = load_pair_relaxed((u64*)packet);
       return (words.first || escapes[0]) && (words.second || escapes[1]);
     });
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
@@ -36,91 +33,144 @@ __device__ __noinline__ bool await_packets(const Exchange& exchange, u64 rounds,
   return true;
 }
 
-// One thread's part in a round of packets. It keeps to the same places of its lane's slots in every step.
+// These keep a poll to one trip to memory. With `if` and `&&`, the compiler has some loads wait for earlier ones.
+WARPRING_FN u32 zero_if_empty(u32 least, u64 word) {
+  asm("min.u32 %0, %0, %1;" : "+r"(least) : "r"(u32(word) | u32(word >> 32)));
+  return least;
+}
+
+WARPRING_FN void load_pair_if(u32 is_wanted, const u8* from, Pair& words) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+               : "+l"(words.first), "+l"(words.second)
+               : "l"(__cvta_generic_to_global(from)), "r"(is_wanted)
+               : "memory");
+}
+
+WARPRING_FN void store_pair_if(u32 is_wanted, u8* to, Pair words) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%2], {%0, %1}; }" ::"l"(words.first),
+      "l"(words.second), "l"(__cvta_generic_to_global(to)), "r"(is_wanted)
+      : "memory");
+}
+
+WARPRING_FN Pair packet_of(uint4 unit) { return {words_of(unit).first ^ KEY, words_of(unit).second ^ KEY}; }
+
+// `words` has two bits for each rank.
+__device__ __noinline__ void post_escapes(const Exchange& exchange, u32 peers, u32 words, u32 place) {
+  WARPRING_NO_UNROLL
+  for (u32 word = 0; word < 2 * MOST_RANKS; word++)
+    if (words >> word & peers >> word / 2 & 1) escapes_of(exchange.peers[word / 2].outbound + place)[word % 2] = 1;
+}
+
+// Before a wait starts to keep its deadline.
+constexpr u32 PACKET_POLLS = 128;
+
+// A mover's part in a round of packets, in a group of up to N ranks. It keeps to the same places in every step.
+// Warps are dealt to the lanes in turn, so a unit's lane and place do not depend on how many movers a rank has.
+template <u32 N>
 struct Packets {
   const Exchange& exchange;
-  const Lane& lane;
+  u32 first_offset, first_place;
   bool ok;
 
-  // It sends the stamps, which here only compare the calls and free the slots.
-  WARPRING_FN Packets(const Lane& lane) : exchange(lane.exchange), lane(lane), ok(__all_sync(WHOLE_WARP, lane.may_start())) {
-    if (!ok || !has_peer()) return;
-    const u32 peer = threadIdx.x;
-    const Pair words = stamp_for(round(), peer);
-    store_pair_relaxed(Round::stamp_in(exchange.peers[peer].outbound, round().count(peer)), words.first, words.second);
+  WARPRING_FN Packets(const Exchange& exchange) : exchange(exchange) {
+    const u32 warp = threadIdx.x / WARP, in_warp = threadIdx.x % WARP * UNIT;
+    first_offset = (warp * gridDim.x + blockIdx.x) * WARP * UNIT + in_warp;
+    first_place = exchange.packets_at + warp * exchange.slot_stride + 2 * blockIdx.x * exchange.row_bytes + in_warp;
   }
 
-  // Where this thread's unit of a piece lies in the message.
-  static WARPRING_FN u32 offset_of(u32 piece) { return ((piece * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x) * UNIT; }
-
-  // A second step has the second half of the slot.
-  WARPRING_FN Place place_of(u32 piece, bool is_second_step = false) const {
-    const u32 slot = exchange.data_at + (2 * blockIdx.x + u32(lane.before.packets) % 2) * exchange.slot_stride;
-    const u32 at = (piece * blockDim.x + threadIdx.x) * UNIT + (is_second_step ? exchange.piece_bytes / 2 : 0);
-    return {slot + at, slot + exchange.piece_bytes + at / 8};
+  // Comes before any post. Loads that come before it are on their way meanwhile.
+  WARPRING_FN void start() {
+    const u32 failed = __ldcg((const u32*)&exchange.state->failed);
+    first_place += __ldcg((const u32*)&exchange.state->lanes[blockIdx.x].packets) % 2 * exchange.row_bytes;
+    ok = !failed;
   }
 
-  WARPRING_FN Round round() const { return Round(exchange, lane.before.rounds); }
-  WARPRING_FN bool has_peer() const { return threadIdx.x < exchange.size && threadIdx.x != exchange.rank; }
-  WARPRING_FN u32 all_peers() const { return (1 << exchange.size) - 1 - (1 << exchange.rank); }
-
-  WARPRING_FN void post(u32 peer, Place place, uint4 unit) const {
-    u8* section = exchange.peers[peer].outbound;
-    const Pair words = {words_of(unit).first ^ KEY, words_of(unit).second ^ KEY};
-    store_pair_relaxed((u64*)(section + place.packet), words.first, words.second);
-    if (WARPRING_LIKELY(words.first && words.second)) return;
-    volatile u8* escapes = section + place.escapes;
-    if (!words.first) escapes[0] = 1;
-    if (!words.second) escapes[1] = 1;
+  // Where this thread's unit of a piece lies in the message, and where in a column.
+  WARPRING_FN u32 offset_of(u32 piece) const { return first_offset + piece * exchange.movers * gridDim.x * UNIT; }
+  WARPRING_FN u32 place_of(u32 piece) const {
+    return first_place + piece * (exchange.movers / WARP) * exchange.slot_stride;
   }
 
-  WARPRING_FN void post_to_all(Place place, uint4 unit) const {
-    WARPRING_NO_UNROLL
-    for (u32 turn = 0; turn + 1 < exchange.size; turn++) post(exchange.in_turn(turn), place, unit);
+  // Sends `unit_for(peer)` to each rank that has a bit in `peers`.
+  template <class Source>
+  WARPRING_FN void post(u32 peers, u32 place, Source unit_for) const {
+    u32 escaped = 0;
+    each_of<N>(~0u, [&](u32 peer) {
+      store_pair_if(peers & 1 << peer, exchange.peers[peer].outbound + place, packet_of(unit_for(peer)));
+    });
+    each_of<N>(~0u, [&](u32 peer) {
+      const Pair words = packet_of(unit_for(peer));
+      escaped |= ((words.first ? 0 : 1) | (words.second ? 0 : 2)) << 2 * peer;
+    });
+    if (WARPRING_UNLIKELY(escaped)) post_escapes(exchange, peers, escaped, place);
   }
 
-  // Takes a unit from each rank that has a bit in `wanted`. The whole block makes the first call, which also waits for
-  // the stamps: nothing is used before the calls have been compared.
-  WARPRING_FN void collect(u32 wanted, Place place, Units& units, bool is_first) {
-    constexpr u32 QUICK_POLLS = 128;
-    const auto packet = [&](u32 peer) { return (u64*)(exchange.peers[peer].inbound + place.packet); };
-    bool compares = is_first && has_peer();
-    Pair words[MOST_RANKS];
-    // Each poll loads everything again, so that no registers are kept over the long wait.
+  WARPRING_FN void post_to_all(u32 place, uint4 unit) const {
+    post(exchange.all_peers, place, [&](u32) { return unit; });
+  }
+
+  // Takes a unit from each rank that has a bit in `wanted`. The others get `own`.
+  WARPRING_FN void collect(u32 wanted, u32 place, uint4 own, uint4 (&units)[N]) {
+    u8* row = exchange.inbox + place;
+    Pair words[N];
+    each_of<N>(~0u, [&](u32 peer) { words[peer] = packet_of(own); });
     WARPRING_NO_UNROLL
     for (u32 polls = 0;; polls++) {
-      WARPRING_UNROLL
-      for (u32 peer = 0; peer < MOST_RANKS; peer++) words[peer] = {KEY, KEY};
-      each_rank(exchange, [&](u32 peer) {
-        if (wanted >> peer & 1) words[peer] = load_pair_relaxed(packet(peer));
-      });
-      if (compares) compares = !is_agreed(threadIdx.x);
-      bool has_all = !compares;
-      each_rank(exchange, [&](u32 peer) { has_all &= words[peer].first != 0 & words[peer].second != 0; });
-      if (has_all || !ok || polls > QUICK_POLLS) break;
-      if (polls == QUICK_POLLS) ok = await_packets(exchange, lane.before.rounds, compares, wanted, place);
+      u32 least = ~0u;
+      each_of<N>(~0u, [&](u32 peer) { load_pair_if(wanted & 1 << peer, row + peer * COLUMN, words[peer]); });
+      each_of<N>(~0u,
+                 [&](u32 peer) { least = zero_if_empty(zero_if_empty(least, words[peer].first), words[peer].second); });
+      if (WARPRING_LIKELY(least != 0 | polls > PACKET_POLLS)) break;
+      if (!WARPRING_LIKELY(polls < PACKET_POLLS)) ok &= await_packets(exchange, wanted, place);
     }
-    if (is_first) ok = __syncthreads_and(ok);
-    each_rank(exchange, [&](u32 peer) {
-      if (wanted >> peer & 1) store_pair_relaxed(packet(peer), 0, 0);
-    });
-    WARPRING_UNROLL
-    for (u32 peer = 0; peer < MOST_RANKS; peer++) units[peer] = unit_of(words[peer].first ^ KEY, words[peer].second ^ KEY);
-  }
-
-  WARPRING_FN bool is_agreed(u32 peer) const {
-    const u32 count = round().count(peer);
-    const Pair stamp = load_pair_relaxed(Round::stamp_in(exchange.peers[peer].inbound, count));
-    return is_stamped(stamp, count) && call_in(stamp) == exchange.peers[peer].expected;
-  }
-
-  // The whole block calls it.
-  template <class Spoil>
-  WARPRING_FN void end(Spoil spoil) const {
-    const bool is_sound = __syncthreads_and(ok);
-    if (!WARPRING_LIKELY(is_sound)) spoil();
-    lane.end({round().counts, lane.before.packets + 1}, is_sound);
+    each_of<N>(~0u, [&](u32 peer) { store_pair_if(wanted & 1 << peer, row + peer * COLUMN, {}); });
+    each_of<N>(~0u, [&](u32 peer) { units[peer] = unit_of(words[peer].first ^ KEY, words[peer].second ^ KEY); });
   }
 };
+
+// `__syncthreads_and`, for warps that reach it in different places.
+WARPRING_FN bool all_agree(bool ok) {
+  u32 result = ok;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(result)::"memory");
+  return result;
+}
+
+// A block's last warp moves no data. Its stamps compare the calls and free the slots.
+WARPRING_FN bool keeps_stamps(const Exchange& exchange) { return threadIdx.x >= exchange.movers; }
+
+__device__ __noinline__ bool await_late_stamp(const Exchange& exchange, u64 rounds, u32 peer) {
+  return await_stamp(Round(exchange, rounds), peer);
+}
+
+// It meets the movers at one barrier, after which they spoil their results unless all went well.
+WARPRING_FN void keep_stamps(const Exchange& exchange) {
+  const u32 peer = threadIdx.x % WARP;
+  const PeerPart& part = exchange.peers[peer % MOST_RANKS];
+  follow_last_kernel(exchange.overlaps);
+  const Lane lane(exchange);
+  u8* outbound = part.outbound;
+  u64 call = part.call, expected = part.expected;
+  // Each thread reads another line of the parameters. That is slow, so it is done while the lane's state is on its way.
+  asm volatile("" : "+l"(outbound), "+l"(call), "+l"(expected));
+  const Round round(exchange, lane.before.rounds);
+  bool ok = __all_sync(WHOLE_WARP, lane.has_sound_inputs() && lane.is_sound());
+  if (ok && exchange.all_peers >> peer & 1) {
+    const u32 count = round.count(peer);
+    const Pair own = stamp_of(call, count), awaited = stamp_of(expected, count);
+    store_pair_relaxed(round.stamp_in(outbound, count), own.first, own.second);
+    WARPRING_NO_UNROLL
+    for (u32 polls = 0;; polls++) {
+      const Pair seen = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), count));
+      if (WARPRING_LIKELY(seen.first == awaited.first & seen.second == awaited.second)) break;
+      if (WARPRING_LIKELY(polls < PACKET_POLLS)) continue;
+      ok = await_late_stamp(exchange, lane.before.rounds, peer);
+      break;
+    }
+  }
+  ok = all_agree(ok);
+  if (peer == 0) lane.end({round.counts, lane.before.packets + 1}, ok);
+}
 
 }  // namespace warpring::detail

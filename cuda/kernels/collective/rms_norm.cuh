@@ -15,10 +15,12 @@ struct Norm {
   Pair* squares;  // one for each strip, private to this rank
   u64 rows, row_bytes;
   u32 strips;  // in a row
+  u32 dtype;
   float eps;
+  float per_value;  // one over the length of a row
 };
 
-static_assert(sizeof(Norm) == 64, "layout");
+static_assert(sizeof(Norm) == 72, "layout");
 
 WARPRING_FN float sum_over_warp(float value) {
   WARPRING_UNROLL
@@ -27,9 +29,7 @@ WARPRING_FN float sum_over_warp(float value) {
 }
 
 // One thread's unit of a strip.
-template <class Float>
 struct NormUnit {
-  using Values = Floats<Float>;
   const Norm& norm;
   u64 column, offset;
   u32 left;
@@ -43,31 +43,37 @@ struct NormUnit {
   WARPRING_FN uint4 load(const u8* rows) const { return left ? load_unit(rows + offset, left) : uint4{}; }
   WARPRING_FN uint4 weight() const { return left ? load_unit(norm.weight + column, left) : uint4{}; }
 
+  WARPRING_FN void store(u8* rows, uint4 unit) const {
+    if (left) store_unit(rows + offset, left, unit);
+  }
+
   // The whole warp calls it, and gets the strip's squares.
-  WARPRING_FN float add_to_residual(uint4 residual, uint4 sum) const {
+  template <class Sum>
+  WARPRING_FN float add_to_residual(uint4& residual, Sum sum_as) const {
     float squares = 0;
-    if (left) {
+    residual = for_short_float(norm.dtype, [&](auto type) {
+      using Values = Floats<decltype(type)>;
       Values total(residual);
-      total.add(sum);
+      total.add(sum_as(type));
       const uint4 rounded = total.packed();
-      store_unit(norm.residual + offset, left, rounded);
       Values(rounded).each([&](float value, u32) { return squares = __fmaf_rn(value, value, squares); });
-    }
+      return rounded;
+    });
+    store(norm.residual, residual);
     return sum_over_warp(squares);
   }
 
   WARPRING_FN void normalise(uint4 residual, uint4 weight, float row_squares) const {
-    const float mean = __fdiv_rn(row_squares, float(norm.row_bytes / sizeof(typename Float::Item)));
-    const float scale = __frcp_rn(__fsqrt_rn(mean + norm.eps));
-    Values values(residual);
-    const Values weights(weight);
-    values.each([&](float value, u32 k) { return __fmul_rn(__fmul_rn(value, scale), weights.values[k]); });
-    if (left) store_unit(norm.output + offset, left, values.packed());
+    const float scale = rsqrtf(__fmaf_rn(row_squares, norm.per_value, norm.eps));
+    store(norm.output, for_short_float(norm.dtype, [&](auto type) {
+            Floats<decltype(type)> values(residual), weights(weight);
+            values.each([&](float value, u32 k) { return __fmul_rn(__fmul_rn(value, scale), weights.values[k]); });
+            return values.packed();
+          }));
   }
 };
 
 // The output holds the ranks' sum. A block takes a row at a time, and has a power of two of warps.
-template <class Float>
 WARPRING_FN void normalise_rows(const Norm& norm) {
   __shared__ float sums[WARP];
   const u32 warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
@@ -78,15 +84,17 @@ WARPRING_FN void normalise_rows(const Norm& norm) {
     __syncthreads();
     WARPRING_NO_UNROLL
     for (u32 strip = warp; strip < norm.strips; strip += warps) {
-      const NormUnit<Float> unit(norm, row, strip);
-      const float squares = unit.add_to_residual(unit.load(norm.residual), unit.load(norm.output));
+      const NormUnit unit(norm, row, strip);
+      const uint4 sum = unit.load(norm.output);
+      uint4 residual = unit.load(norm.residual);
+      const float squares = unit.add_to_residual(residual, [&](auto) { return sum; });
       if (threadIdx.x % WARP == 0) sums[strip % WARP] += squares;
     }
     __syncthreads();
     const float squares = sum_over_warp(sums[threadIdx.x % WARP]);
     WARPRING_NO_UNROLL
     for (u32 strip = warp; strip < norm.strips; strip += warps) {
-      const NormUnit<Float> unit(norm, row, strip);
+      const NormUnit unit(norm, row, strip);
       unit.normalise(unit.load(norm.residual), unit.weight(), squares);
     }
     __syncthreads();
@@ -101,7 +109,9 @@ struct StripSquares {
     store_pair_relaxed(&words->first, number << 16 | bits >> 16, number << 16 | (bits & 0xffff));
   }
 
-  static WARPRING_FN bool are_of(Pair seen, u64 number) { return ((seen.first ^ number << 16) | (seen.second ^ number << 16)) >> 16 == 0; }
+  static WARPRING_FN bool are_of(Pair seen, u64 number) {
+    return ((seen.first ^ number << 16) | (seen.second ^ number << 16)) >> 16 == 0;
+  }
 
   static WARPRING_FN float await(const Exchange& exchange, const Pair* words, u64 number, bool& ok) {
     constexpr u32 QUICK_POLLS = 256;
@@ -126,47 +136,85 @@ struct StripSquares {
 };
 
 // All of it in one round of packets, in which each row is padded to whole strips. A failure spreads as NaN.
-template <class Float>
-WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm) {
-  const Lane lane(exchange);
-  const u64 number = __ldcg(&exchange.state->norms[blockIdx.x]) + 1;
-  const u32 pieces = exchange.end_piece;
-  const auto strip_of = [](u32 piece) { return Packets::offset_of(piece) / STRIP; };
-  const auto row_of = [&](u32 piece) { return strip_of(piece) / norm.strips; };
-  const auto unit_in = [&](u32 piece) { return NormUnit<Float>(norm, row_of(piece), strip_of(piece) % norm.strips); };
-  uint4 outgoing = unit_in(0).load(norm.input);
-  Packets packets(lane);
-  WARPRING_NO_UNROLL
-  for (u32 piece = 0; packets.ok;) {
-    if (unit_in(piece).left) packets.post_to_all(packets.place_of(piece), outgoing);
-    if (++piece == pieces) break;
-    outgoing = unit_in(piece).load(norm.input);
+template <u32 N>
+struct NormMover : Packets<N> {
+  using Packets<N>::exchange, Packets<N>::ok;
+  const Norm& norm;
+  u64 number;
+
+  struct Piece {
+    u32 index, row, strip;
+    NormUnit unit;
+  };
+
+  WARPRING_FN NormMover(const Exchange& exchange, const Norm& norm) : Packets<N>(exchange), norm(norm) {}
+
+  WARPRING_FN Piece piece_at(u32 index) const {
+    const u32 strip = this->offset_of(index) / STRIP, row = strip / norm.strips;
+    return {index, row, strip, NormUnit(norm, row, strip - row * norm.strips)};
   }
-  WARPRING_NO_UNROLL
-  for (u32 piece = 0; piece < pieces; piece++) {
-    const auto unit = unit_in(piece);
-    const uint4 own = unit.load(norm.input), residual = unit.load(norm.residual);
-    Units units;
-    packets.collect(unit.left ? packets.all_peers() : 0, packets.place_of(piece), units, piece == 0);
-    const uint4 sum = packets.ok ? Floats<Float>::sum(exchange, units, own).packed() : unit_of(~0ull, ~0ull);
-    const float squares = unit.add_to_residual(residual, sum);
-    if (threadIdx.x % WARP == 0) StripSquares::publish(norm.squares + strip_of(piece), number, squares);
+
+  template <class Work>
+  WARPRING_FN void each_piece(u32 first, Work work) {
+    WARPRING_NO_UNROLL
+    for (u32 index = first; WARPRING_UNLIKELY(index < u32(exchange.end_piece)); index++) work(piece_at(index));
   }
-  WARPRING_NO_UNROLL
-  for (u32 piece = 0; piece < pieces && row_of(piece) < norm.rows; piece++) {
-    const auto unit = unit_in(piece);
-    const uint4 residual = unit.load(norm.residual), weight = unit.weight();
+
+  WARPRING_FN void send(const Piece& piece, uint4 own) {
+    if (ok && piece.unit.left) this->post_to_all(this->place_of(piece.index), own);
+  }
+
+  WARPRING_FN void add(const Piece& piece, uint4 own, uint4& residual) {
+    uint4 units[N];
+    this->collect(ok && piece.unit.left ? exchange.all_peers : 0, this->place_of(piece.index), own, units);
+    const float squares = piece.unit.add_to_residual(
+        residual, [&](auto type) { return sum_in_rank_order<decltype(type)>(exchange, units).packed(); });
+    if (threadIdx.x % WARP == 0)
+      StripSquares::publish(norm.squares + piece.strip, number, ok ? squares : __uint_as_float(~0u));
+  }
+
+  WARPRING_FN void normalise(const Piece& piece, uint4 residual, uint4 weight) {
+    if (piece.row >= norm.rows) return;
     float squares = 0;
     WARPRING_NO_UNROLL
     for (u32 strip = threadIdx.x % WARP; strip < norm.strips; strip += WARP)
-      squares += StripSquares::await(exchange, norm.squares + row_of(piece) * norm.strips + strip, number, packets.ok);
-    unit.normalise(residual, weight, sum_over_warp(squares));
+      squares += StripSquares::await(exchange, norm.squares + (piece.row * norm.strips + strip), number, ok);
+    piece.unit.normalise(residual, weight, sum_over_warp(squares));
   }
-  packets.end([] {});
-  // Every entry is kept up, since the next call may have more blocks. No other block of this one reads these.
-  WARPRING_NO_UNROLL
-  for (u32 entry = blockIdx.x + threadIdx.x * gridDim.x; entry < MOST_LANES; entry += blockDim.x * gridDim.x)
-    __stcg(&exchange.state->norms[entry], number);
+
+  // The first piece, which is often the only one, stays in registers.
+  WARPRING_FN void move() {
+    const Piece first = piece_at(0);
+    follow_last_kernel(exchange.overlaps);
+    const uint4 own = first.unit.load(norm.input);
+    number = __ldcg(&exchange.state->norms[blockIdx.x]) + 1;
+    this->start();
+    send(first, own);
+    each_piece(1, [&](const Piece& piece) { send(piece, piece.unit.load(norm.input)); });
+    uint4 residual = first.unit.load(norm.residual);
+    add(first, own, residual);
+    each_piece(1, [&](const Piece& piece) {
+      uint4 residual = piece.unit.load(norm.residual);
+      add(piece, piece.unit.load(norm.input), residual);
+    });
+    normalise(first, residual, first.unit.weight());
+    each_piece(1, [&](const Piece& piece) { normalise(piece, piece.unit.load(norm.residual), piece.unit.weight()); });
+    if (!WARPRING_LIKELY(all_agree(ok))) {
+      each_piece(0, [&](const Piece& piece) {
+        piece.unit.store(norm.residual, spoiled_unit());
+        piece.unit.store(norm.output, spoiled_unit());
+      });
+    }
+    // Every entry is kept up, since the next call may have more blocks. No other block of this one reads these.
+    WARPRING_NO_UNROLL
+    for (u32 entry = blockIdx.x + threadIdx.x * gridDim.x; entry < MOST_LANES; entry += exchange.movers * gridDim.x)
+      __stcg(&exchange.state->norms[entry], number);
+  }
+};
+
+template <u32 N>
+WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm) {
+  WARPRING_LIKELY(!keeps_stamps(exchange)) ? NormMover<N>(exchange, norm).move() : keep_stamps(exchange);
 }
 
 }  // namespace warpring::detail

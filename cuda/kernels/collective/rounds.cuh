@@ -1,4 +1,4 @@
-// The rounds of a group's kernels. A lane is one team of each rank, with two slots of every section to itself.
+// The rounds of a group's kernels. A lane is one team of each rank, with two slots for every peer to itself.
 // In a round, each pair's blocks fill a slot for each other, stamp it, and wait for the other's stamp.
 // A stamp also frees the slot of the round before, which its sender has finished reading, so there is
 // no gating. src/group/model/ checks that with loom.
@@ -14,6 +14,7 @@ namespace warpring::detail {
 // One piece of an exchange, in one lane.
 struct Round {
   static constexpr u64 COUNTS = 0x7f7f7f7f7f7f7f7full;
+  static constexpr u32 STAMP_BYTES = 256;
   const Exchange& exchange;
   u64 at;
   u64 counts;  // `LaneState::rounds` with this round counted
@@ -47,9 +48,15 @@ struct Round {
 
   WARPRING_FN u32 count(u32 peer) const { return u8(counts >> 8 * peer); }
   static WARPRING_FN u32 slot(u32 count) { return 2 * Team::index() + count % 2; }
-  static WARPRING_FN u64* stamp_in(u8* section, u32 count) { return (u64*)(section + slot(count) * STAMP_BYTES); }
-  WARPRING_FN u8* slot_in(u8* section, u32 peer) const {
-    return section + (exchange.data_at + slot(count(peer)) * exchange.slot_stride);
+  WARPRING_FN u64* stamp_in(u8* column, u32 count) const {
+    return (u64*)(column + (Team::index() * exchange.row_bytes + count % 2 * STAMP_BYTES));
+  }
+  WARPRING_FN u8* slot_to(u32 peer) const {
+    const PeerPart& part = exchange.peers[peer];
+    return part.outbound + (part.slots_out + slot(count(peer)) * exchange.slot_stride);
+  }
+  WARPRING_FN u8* slot_from(u32 peer) const {
+    return exchange.inbound(peer) + (exchange.peers[peer].slots_in + slot(count(peer)) * exchange.slot_stride);
   }
   WARPRING_FN u8* slot_in_outbox(u8* outbox) const {
     return outbox + slot(count(exchange.rank)) * exchange.outbox_stride;
@@ -57,12 +64,12 @@ struct Round {
   // Whether this rank writes `outbound(peer)`.
   WARPRING_FN bool fills(u32 peer) const { return (peer == exchange.rank) == uses_outboxes; }
   WARPRING_FN u8* outbound(u32 peer) const {
-    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].outbound) : slot_in(exchange.peers[peer].outbound, peer);
+    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].outbound) : slot_to(peer);
   }
   // What `peer` contributes.
   WARPRING_FN u8* inbound(u32 peer) const {
     if (peer == exchange.rank) return source(peer);
-    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].source) : slot_in(exchange.peers[peer].inbound, peer);
+    return uses_outboxes ? slot_in_outbox(exchange.peers[peer].source) : slot_from(peer);
   }
 };
 
@@ -81,22 +88,15 @@ __device__ __noinline__ Status wait_patiently(const Exchange& exchange, u32 peer
   return wait_for_peer(exchange, peer, [&] { return is_stamped(load_pair_acquire<FILLED>(stamp), count); });
 }
 
-WARPRING_FN Pair stamp_for(const Round& round, u32 peer) {
-  const u64 call = round.exchange.peers[peer].call, count = round.count(peer);
-  return {call >> 32 << 32 | count, call << 32 | count};
-}
-
+WARPRING_FN Pair stamp_of(u64 call, u32 count) { return {call >> 32 << 32 | count, call << 32 | count}; }
 WARPRING_FN u64 call_in(Pair stamp) { return stamp.first >> 32 << 32 | stamp.second >> 32; }
 
 // One thread for each peer runs these two, after a barrier.
 WARPRING_FN void stamp(const Round& round, u32 peer) {
   const Exchange& exchange = round.exchange;
-  const Pair words = stamp_for(round, peer);
+  const Pair words = stamp_of(exchange.peers[peer].call, round.count(peer));
   // FILLED and DRAINED: this round's payload, and the reads of the last, come before the stamp.
-  u64* where = Round::stamp_in(exchange.peers[peer].outbound, round.count(peer));
-  if (exchange.tune & 1)
-  asm volatile("st.release.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(where)), "l"(words.first), "l"(words.second) : "memory");
-  else
+  u64* where = round.stamp_in(exchange.peers[peer].outbound, round.count(peer));
   store_pair_release<FILLED>(where, words.first, words.second);
   if (exchange.steps == SEND && blockIdx.x == 0) {
     const u64 timeout_ms = min(exchange.timeout_ns / 1000000 + 1, 0xffffffffull);
@@ -112,7 +112,7 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
   const Exchange& exchange = round.exchange;
   const PeerPart& part = exchange.peers[peer];
   const u32 count = round.count(peer);
-  const u64* stamp = Round::stamp_in(part.inbound, count);
+  const u64* stamp = round.stamp_in(exchange.inbound(peer), count);
   const bool owns_doorbell = exchange.steps == RECEIVE && blockIdx.x == 0;
   // Tells the monitor that the stream has passed its park, so that the park's deadline stops running.
   if (owns_doorbell) store_relaxed(&exchange.own_page().peers[peer].park, ++exchange.state->passes[peer] << 32);
@@ -127,7 +127,7 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
   if (owns_doorbell) {
     const u32 next = (count + 1) % 128;
     rearm(&exchange.own_page().peers[peer].doorbell, 0,
-          [&] { return is_stamped(load_pair_relaxed(Round::stamp_in(part.inbound, next)), next); });
+          [&] { return is_stamped(load_pair_relaxed(round.stamp_in(exchange.inbound(peer), next)), next); });
   }
   return true;
 }

@@ -6,139 +6,142 @@
 
 namespace warpring::detail {
 
-WARPRING_FN u32 left_of(u64 length, u32 offset) { return u32(length) - min(u32(length), offset); }
+// Every part is whole aligned units, and travels as it is. `bytes` are left in the part from there on.
+struct Plain : FloatSum {
+  static WARPRING_FN uint4 load(const Exchange&, const u8* from, u32) { return __ldcg((const uint4*)from); }
+  static WARPRING_FN void store(u8* to, u32, uint4 unit) { __stcg((uint4*)to, unit); }
+};
 
-template <class Values>
-__device__ __noinline__ uint4 contribute_ragged(const Exchange& exchange, const u8* from, u32 bytes) {
-  return Values::contribution(exchange, load_unit(from, bytes));
-}
+// Any other call. Its packets are the same, so the ranks of a call need not choose alike.
+struct General : AnyReduction {
+  static __device__ __noinline__ uint4 load(const Exchange& exchange, const u8* from, u32 bytes) {
+    return contribution(exchange, load_unit(from, bytes));
+  }
+  static WARPRING_FN void store(u8* to, u32 bytes, uint4 unit) { store_unit(to, bytes, unit); }
+};
 
-// What a thread sends of one piece: a unit for each turn, or the first for all.
-template <class Values>
-struct Outgoing {
-  const Exchange& exchange;
-  Units units;
+template <u32 N, class Way>
+struct PacketMover : Packets<N> {
+  using Packets<N>::exchange, Packets<N>::ok, Packets<N>::offset_of, Packets<N>::place_of;
+  const PeerPart own_part;
+  const u32 own_bytes;
 
-  // Otherwise each unit is loaded as it is posted.
-  WARPRING_FN bool is_plain() const { return !exchange.is_ragged && exchange.op != PRE_MUL_SUM; }
+  WARPRING_FN PacketMover(const Exchange& exchange)
+      : Packets<N>(exchange),
+        own_part(exchange.peers[exchange.rank]),
+        own_bytes(exchange.reduces || own_part.source != own_part.target ? own_part.receives : 0) {}
 
-  WARPRING_FN Outgoing(const Exchange& exchange, u32 piece) : exchange(exchange), units{} {
-    const u32 offset = Packets::offset_of(piece);
-    WARPRING_UNROLL
-    for (u32 turn = 0; turn + 1 < MOST_RANKS; turn++) {
-      if (turn + 1 >= exchange.size || !is_plain()) break;
-      const PeerPart& part = exchange.peers[exchange.in_turn(turn)];
-      if (offset < u32(part.sends)) units[turn] = __ldcg((const uint4*)(part.source + offset));
-      if (exchange.has_one_source) break;
+  WARPRING_FN uint4 load(const PeerPart& part, u32 offset) const {
+    return Way::load(exchange, part.source + offset, u32(part.sends) - offset);
+  }
+
+  WARPRING_FN void store(const PeerPart& part, u32 offset, uint4 unit) const {
+    Way::store(part.target + offset, u32(part.receives) - offset, unit);
+  }
+
+  WARPRING_FN u32 peers_that_reach(u32 offset, u64 PeerPart::* length) const {
+    u32 ranks = 0;
+    each_of<N>(~0u, [&](u32 peer) { ranks |= u32(offset < u32(exchange.peers[peer].*length)) << peer; });
+    return ranks & exchange.all_peers;
+  }
+
+  // The first piece is on its way while the lane's state is loaded.
+  template <class Load, class Post>
+  WARPRING_FN void send(Load load, Post post) {
+    load(0);
+    this->start();
+    if (!ok) return;
+    WARPRING_NO_UNROLL
+    for (u32 piece = 0; post(piece), ++piece < u32(exchange.end_piece);) load(piece);
+  }
+
+  WARPRING_FN void send_one_source() {
+    const auto has = [&](u32 piece) { return offset_of(piece) < u32(exchange.peers[0].sends); };
+    uint4 unit = {};
+    send(
+        [&](u32 piece) {
+          if (has(piece)) unit = load(exchange.peers[0], offset_of(piece));
+        },
+        [&](u32 piece) {
+          if (has(piece)) this->post_to_all(place_of(piece), unit);
+        });
+  }
+
+  WARPRING_FN void send_parts() {
+    uint4 units[N] = {};
+    u32 peers = 0;
+    const auto load_parts = [&](u32 piece) {
+      peers = peers_that_reach(offset_of(piece), &PeerPart::sends);
+      each_of<N>(peers, [&](u32 peer) { units[peer] = load(exchange.peers[peer], offset_of(piece)); });
+    };
+    send(load_parts, [&](u32 piece) { this->post(peers, place_of(piece), [&](u32 peer) { return units[peer]; }); });
+  }
+
+  // This rank's own unit, if it is reduced or has to move.
+  WARPRING_FN bool uses_own(u32 piece) const { return offset_of(piece) < own_bytes; }
+  WARPRING_FN uint4 load_own(u32 piece) const { return uses_own(piece) ? load(own_part, offset_of(piece)) : uint4{}; }
+
+  // Each own unit is loaded a piece ahead.
+  template <class Work>
+  WARPRING_FN void each_piece(uint4 own, Work work) {
+    WARPRING_NO_UNROLL
+    for (u32 piece = 0; ok;) {
+      const uint4 next = load_own(piece + 1);
+      work(piece, own);
+      if (WARPRING_LIKELY(++piece == u32(exchange.end_piece))) break;
+      own = next;
     }
   }
 
-  WARPRING_FN void post(const Packets& packets, u32 piece) const {
-    const u32 offset = Packets::offset_of(piece);
-    const Place place = packets.place_of(piece);
-    if (!WARPRING_LIKELY(is_plain())) {
-      uint4 unit = {};
+  WARPRING_FN void reduce(u32 piece, uint4 own) {
+    if (!uses_own(piece)) return;
+    uint4 units[N];
+    this->collect(exchange.all_peers, place_of(piece), own, units);
+    const uint4 result = Way::reduce(exchange, units);
+    store(own_part, offset_of(piece), result);
+    if (WARPRING_UNLIKELY(exchange.steps & GATHER) && ok)
+      this->post_to_all(place_of(piece) + exchange.piece_bytes, result);
+  }
+
+  WARPRING_FN void receive(u32 piece, u32 place) {
+    const u32 offset = offset_of(piece), peers = peers_that_reach(offset, &PeerPart::receives);
+    uint4 units[N];
+    this->collect(peers, place, {}, units);
+    each_of<N>(peers, [&](u32 peer) { store(exchange.peers[peer], offset, units[peer]); });
+  }
+
+  // So that a failed collective cannot pass for a result.
+  WARPRING_FN void spoil() const {
+    WARPRING_NO_UNROLL
+    for (u32 rank = 0; rank < exchange.size; rank++) {
       WARPRING_NO_UNROLL
-      for (u32 turn = 0; turn + 1 < exchange.size; turn++) {
-        const PeerPart& part = exchange.peers[exchange.in_turn(turn)];
-        const u32 left = left_of(part.sends, offset);
-        if (left && (turn == 0 || !exchange.has_one_source)) unit = contribute_ragged<Values>(exchange, part.source + offset, left);
-        if (left) packets.post(exchange.in_turn(turn), place, unit);
-      }
-    } else if (exchange.has_one_source) {
-      if (offset < u32(exchange.peers[0].sends)) packets.post_to_all(place, units[0]);
-    } else {
-      WARPRING_UNROLL
-      for (u32 turn = 0; turn + 1 < MOST_RANKS; turn++) {
-        if (turn + 1 >= exchange.size) break;
-        const u32 peer = exchange.in_turn(turn);
-        if (offset < u32(exchange.peers[peer].sends)) packets.post(peer, place, units[turn]);
-      }
+      for (u32 piece = 0; offset_of(piece) < exchange.peers[rank].receives; piece++)
+        store(exchange.peers[rank], offset_of(piece), spoiled_unit());
     }
+  }
+
+  WARPRING_FN void move() {
+    follow_last_kernel(exchange.overlaps);
+    const uint4 first = load_own(0);
+    WARPRING_LIKELY(exchange.has_one_source) ? send_one_source() : send_parts();
+    if (WARPRING_LIKELY(exchange.reduces)) each_piece(first, [&](u32 piece, uint4 own) { reduce(piece, own); });
+    if (!exchange.reduces) {
+      each_piece(first, [&](u32 piece, uint4 own) {
+        if (uses_own(piece)) store(own_part, offset_of(piece), own);
+        receive(piece, place_of(piece));
+      });
+    } else if (WARPRING_UNLIKELY(exchange.steps & GATHER)) {
+      WARPRING_NO_UNROLL
+      for (u32 piece = 0; piece < u32(exchange.end_piece) && ok; piece++)
+        receive(piece, place_of(piece) + exchange.piece_bytes);
+    }
+    if (!WARPRING_LIKELY(all_agree(ok))) spoil();
   }
 };
 
-template <class Values>
-WARPRING_FN void reduce_packets(Packets& packets, u32 piece) {
-  const Exchange& exchange = packets.exchange;
-  const PeerPart& own = exchange.peers[exchange.rank];
-  const u32 offset = Packets::offset_of(piece), left = left_of(own.receives, offset);
-  const uint4 loaded = left ? load_unit(own.source + offset, left) : uint4{};
-  Units units;
-  packets.collect(left ? packets.all_peers() : 0, packets.place_of(piece), units, piece == 0);
-  if (!left || !packets.ok) return;
-  const uint4 result = Values::reduce(exchange, units, Values::contribution(exchange, loaded));
-  if (exchange.steps & GATHER) packets.post_to_all(packets.place_of(piece, true), result);
-  store_unit(own.target + offset, left, result);
-}
-
-__device__ __noinline__ void store_ragged_parts(const Exchange& exchange, u32 wanted, u32 offset, const uint4* units) {
-  WARPRING_NO_UNROLL
-  for (u32 peer = 0; peer < exchange.size; peer++) {
-    const PeerPart& part = exchange.peers[peer];
-    if (wanted >> peer & 1) store_unit(part.target + offset, u32(part.receives) - offset, units[peer]);
-  }
-}
-
-// Into the targets, from the peers. In the first step, also from this rank's own part.
-template <bool is_first_step>
-WARPRING_FN void copy_packets(Packets& packets, u32 piece) {
-  const Exchange& exchange = packets.exchange;
-  const PeerPart& own = exchange.peers[exchange.rank];
-  const u32 offset = Packets::offset_of(piece);
-  const u32 own_left = is_first_step && own.source != own.target ? left_of(own.receives, offset) : 0;
-  const uint4 loaded = own_left ? load_unit(own.source + offset, own_left) : uint4{};
-  u32 wanted = 0;
-  each_rank(exchange, [&](u32 peer) { wanted |= u32(offset < u32(exchange.peers[peer].receives)) << peer; });
-  wanted &= packets.all_peers();
-  Units units;
-  packets.collect(wanted, packets.place_of(piece, !is_first_step), units, is_first_step && piece == 0);
-  if (!packets.ok) return;
-  if (WARPRING_LIKELY(!exchange.is_ragged)) {
-    each_rank(exchange, [&](u32 peer) {
-      if (wanted >> peer & 1) __stcg((uint4*)(exchange.peers[peer].target + offset), units[peer]);
-    });
-  } else {
-    store_ragged_parts(exchange, wanted, offset, UnitsInMemory(exchange, units).units);
-  }
-  if (own_left) store_unit(own.target + offset, own_left, loaded);
-}
-
-// So that a failed collective cannot pass for a result.
-__device__ __noinline__ void spoil_packets(const Exchange& exchange) {
-  WARPRING_NO_UNROLL
-  for (u32 peer = 0; peer < exchange.size; peer++) {
-    const PeerPart& part = exchange.peers[peer];
-    WARPRING_NO_UNROLL
-    for (u32 piece = 0, offset; (offset = Packets::offset_of(piece)) < part.receives; piece++)
-      store_ragged(part.target + offset, part.receives - offset, unit_of(~0ull, ~0ull));
-  }
-}
-
-template <class Values>
+template <u32 N, class Way>
 WARPRING_FN void move_packets(const Exchange& exchange) {
-  const Lane lane(exchange);
-  const u32 pieces = exchange.end_piece;
-  // Loaded while the lane's state is on its way.
-  const Outgoing<Values> first(exchange, 0);
-  Packets packets(lane);
-  if (packets.ok) {
-    first.post(packets, 0);
-    WARPRING_NO_UNROLL
-    for (u32 piece = 1; piece < pieces; piece++) Outgoing<Values>(exchange, piece).post(packets, piece);
-  }
-  WARPRING_NO_UNROLL
-  for (u32 piece = 0; piece < pieces; piece++) {
-    if constexpr (Values::reduces)
-      reduce_packets<Values>(packets, piece);
-    else
-      copy_packets<true>(packets, piece);
-  }
-  if (Values::reduces && exchange.steps & GATHER) {
-    WARPRING_NO_UNROLL
-    for (u32 piece = 0; piece < pieces; piece++) copy_packets<false>(packets, piece);
-  }
-  packets.end([&] { spoil_packets(exchange); });
+  WARPRING_LIKELY(!keeps_stamps(exchange)) ? PacketMover<N, Way>(exchange).move() : keep_stamps(exchange);
 }
 
 }  // namespace warpring::detail

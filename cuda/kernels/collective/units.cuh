@@ -6,30 +6,37 @@ namespace warpring::detail {
 
 constexpr u32 UNIT = sizeof(uint4), WARP = 32, WHOLE_WARP = ~0u;
 
-// A unit for each rank.
-using Units = uint4[MOST_RANKS];
-
 WARPRING_FN uint4 unit_of(u64 low, u64 high) { return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
 WARPRING_FN Pair words_of(uint4 unit) { return {u64(unit.y) << 32 | unit.x, u64(unit.w) << 32 | unit.z}; }
 
-// Unrolled, so that `work` can index registers. It may also run for the first rank past the group.
+template <u32 most>
+struct AtMost {
+  static constexpr u32 ranks = most;
+};
+
 template <class Work>
-WARPRING_FN void each_rank(const Exchange& exchange, Work work) {
-  WARPRING_UNROLL
-  for (u32 rank = 0; rank < MOST_RANKS; rank++) {
-    if (rank >= 2 && rank % 2 == 0 && rank >= exchange.size) break;
-    work(rank);
-  }
+WARPRING_FN void for_size(const Exchange& exchange, Work work) {
+  exchange.size <= 2 ? work(AtMost<2>{}) : exchange.size <= 4 ? work(AtMost<4>{}) : work(AtMost<MOST_RANKS>{});
 }
 
-// For a rare path, which can then be a loop and keeps no registers from the common one.
-struct UnitsInMemory {
-  Units units;
+// Unrolled, so that `work` can index registers.
+template <u32 N, class Work>
+WARPRING_FN void each_of(u32 ranks, Work work) {
+  WARPRING_UNROLL
+  for (u32 rank = 0; rank < N; rank++)
+    if (ranks >> rank & 1) work(rank);
+}
 
-  WARPRING_FN UnitsInMemory(const Exchange& exchange, const Units& held) {
-    each_rank(exchange, [&](u32 rank) { units[rank] = held[rank]; });
-  }
-};
+// `units[at] = unit`, which would move them all from registers into memory.
+template <u32 N>
+WARPRING_FN void put(uint4 (&units)[N], u32 at, uint4 unit) {
+  each_of<N>(~0u, [&](u32 rank) {
+    const uint4 other = units[rank];
+    const bool is_it = rank == at;
+    units[rank] = {is_it ? unit.x : other.x, is_it ? unit.y : other.y, is_it ? unit.z : other.z,
+                   is_it ? unit.w : other.w};
+  });
+}
 
 __device__ __noinline__ uint4 load_ragged(const u8* from, u32 bytes) {
   if (bytes >= UNIT && (u64)from % 4 == 0) {
@@ -73,5 +80,7 @@ WARPRING_FN void store_unit(u8* to, u32 bytes, uint4 unit) {
   if (WARPRING_LIKELY(bytes >= UNIT && (u64)to % UNIT == 0)) return Access::store((uint4*)to, unit);
   store_ragged(to, bytes, unit);
 }
+
+WARPRING_FN uint4 spoiled_unit() { return unit_of(~0ull, ~0ull); }
 
 }  // namespace warpring::detail

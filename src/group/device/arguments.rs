@@ -16,7 +16,8 @@ pub(super) const STRIP: usize = WARP * UNIT;
 #[repr(C)]
 pub(super) struct PeerPart {
     pub outbound: u64,
-    pub inbound: u64,
+    pub slots_out: u32,
+    pub slots_in: u32,
     pub source: u64,
     pub target: u64,
     pub sends: u64,
@@ -31,15 +32,18 @@ pub(super) struct PeerPart {
 pub(super) struct Arguments {
     pub state: u64,
     pub page: u64,
+    pub inbox: u64,
     pub timeout_ns: u64,
     pub first_piece: u64,
     pub end_piece: u64,
     pub factor: f64,
     pub piece_bytes: u32,
     pub slot_stride: u32,
-    pub data_at: u32,
+    pub row_bytes: u32,
+    pub packets_at: u32,
     pub rank: u32,
     pub size: u32,
+    pub all_peers: u32,
     pub op: u32,
     pub dtype: u32,
     pub item_bytes: u32,
@@ -49,8 +53,8 @@ pub(super) struct Arguments {
     pub outbox_stride: u32,
     pub compares: u32,
     pub has_one_source: u32,
-    pub is_ragged: u32,
-    pub tune: u32,
+    pub reduces: u32,
+    pub movers: u32,
     pub peers: [PeerPart; MOST_RANKS],
 }
 
@@ -60,7 +64,6 @@ impl Arguments {
     pub fn gather_into(&mut self, targets: &[Span]) {
         self.steps |= GATHER;
         for (peer, &target) in self.peers.iter_mut().zip(targets) {
-            self.is_ragged |= u32::from(is_ragged(target));
             (peer.target, peer.receives) = (target.address, target.len as u64);
         }
     }
@@ -70,23 +73,18 @@ impl Arguments {
     pub fn describe(&mut self, exchange: &Exchange) {
         for (rank, peer) in self.peers[..exchange.size].iter_mut().enumerate() {
             let (source, target) = (exchange.sends[rank], exchange.receives[rank]);
-            self.is_ragged |= u32::from(is_ragged(source) || is_ragged(target));
             (peer.source, peer.sends, peer.call) = (source.address, source.len as u64, exchange.calls[rank].0);
             (peer.target, peer.receives, peer.expected) =
                 (target.address, target.len as u64, exchange.expected[rank].0);
         }
         self.has_one_source = exchange.has_one_source().into();
         if let Some(reduction) = exchange.reduction {
+            self.reduces = 1;
             (self.op, self.dtype) = (reduction.op.code().into(), reduction.dtype as u32);
             let mean = if reduction.op == Op::Average { 1.0 / exchange.size as f64 } else { 1.0 };
             (self.item_bytes, self.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(mean));
         }
     }
-}
-
-#[inline]
-fn is_ragged(part: Span) -> bool {
-    part.len > 0 && !(part.address | part.len as u64).is_multiple_of(UNIT as u64)
 }
 
 /// `Norm` in the kernel.
@@ -101,7 +99,9 @@ pub(super) struct NormArguments {
     pub rows: u64,
     row_bytes: u64,
     pub strips: u32,
+    dtype: u32,
     eps: f32,
+    per_value: f32,
 }
 
 impl NormArguments {
@@ -115,7 +115,9 @@ impl NormArguments {
             rows: norm.rows() as u64,
             row_bytes: norm.weight.len as u64,
             strips: norm.weight.len.div_ceil(STRIP) as u32,
+            dtype: norm.dtype as u32,
             eps: norm.eps,
+            per_value: ((norm.weight.len / norm.dtype.size()) as f32).recip(),
         }
     }
 
@@ -124,4 +126,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 624 && size_of::<NormArguments>() == 64);
+const _: () = assert!(size_of::<Arguments>() == 640 && size_of::<NormArguments>() == 72);

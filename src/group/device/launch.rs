@@ -7,14 +7,15 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, NormArguments, RECEIVE, SEND};
-use super::memory::{GroupMemory, InboxLayout, PACKET_STRIDE};
-use super::route::{Bulk, Packets, WARP};
-use super::schedule::{PACKET_SLOT, Schedule, tune};
-use crate::cuda::{FloatKernels, Grid, GroupKernels, Kernel, MoveKernels, StreamHandle, argument, call};
+use super::arguments::{Arguments, NormArguments, RECEIVE, SEND, STRIP};
+use super::memory::{GroupMemory, InboxLayout};
+use super::route::{Bulk, Packets, UNIT, WARP};
+use super::schedule::{PACKET_SLOT, Schedule};
+use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::RmsNorm;
 use crate::group::exchange::{Exchange, Plan};
 use crate::group::member::Member;
+use crate::group::op::Reduction;
 use crate::group::page::{GroupPage, PeerWords, RankPage};
 use crate::{DType, Op, Result};
 
@@ -40,14 +41,20 @@ impl Launcher {
         let mut common = Arguments {
             state: memory.state_address(),
             page: memory.page_address(),
+            inbox: memory.column_address(0, member.rank),
+            row_bytes: memory.layout.row_bytes as u32,
+            packets_at: memory.layout.packets_at as u32,
             rank: member.rank as u32,
             size: member.size as u32,
             steps: SEND | RECEIVE,
             ..Arguments::zeroed()
         };
         for peer in member.peers() {
-            common.peers[peer].outbound = memory.section_address(member.rank, peer);
-            common.peers[peer].inbound = memory.section_address(peer, member.rank);
+            common.all_peers |= 1 << peer;
+            let part = &mut common.peers[peer];
+            part.outbound = memory.column_address(member.rank, peer);
+            part.slots_out = memory.layout.slots_at(member.rank, peer) as u32;
+            part.slots_in = memory.layout.slots_at(peer, member.rank) as u32;
         }
         let owners = (0..member.size).filter(|_| schedule.outbox_slot_bytes > 0);
         let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
@@ -76,11 +83,12 @@ impl Launcher {
             if let Some(packets) = first.longest.filter(may_be_packets).and_then(|len| schedule.packets(len, steps)) {
                 return self.launch_packets(stream, first, second.as_ref(), packets);
             }
-            if let (None, Some(packets)) = (first.longest, schedule.packets_of_any_length()) {
-                let is_small = |len| len <= packets.capacity();
-                self.launch_packets(stream, &first.only(is_small), None, packets)?;
-                let rest = first.only(|len| !is_small(len));
-                return if rest.longest_here() > 0 { self.launch_bulk(stream, &rest, false) } else { Ok(()) };
+            if first.longest.is_none() && schedule.packet_lanes > 0 {
+                let is_small = |len| len <= schedule.packet_capacity();
+                let (small, rest) = (first.only(is_small), first.only(|len| !is_small(len)));
+                let has_rest = rest.longest_here() > 0;
+                self.launch_packets(stream, &small, None, schedule.uneven_packets(small.longest_here(), has_rest))?;
+                return if has_rest { self.launch_bulk(stream, &rest, false) } else { Ok(()) };
             }
             if schedule.has_gate {
                 self.launch_packets(stream, &first.only(|_| false), None, Packets::GATE)?;
@@ -92,31 +100,32 @@ impl Launcher {
 
     /// `sum` is the norm's own plan.
     pub unsafe fn launch_norm(&self, stream: StreamHandle, norm: &RmsNorm, sum: &Plan) -> Result<()> {
-        let kernels = self.float_kernels(norm.dtype).expect("the plan has checked the type");
         let rows = NormArguments::new(norm, self.squares);
         if let Some(packets) = self.schedule.packets_with_norm(rows.padded_bytes()) {
             // It finds its own way through the rows, and needs only the calls.
             let arguments = self.packet_arguments(&sum.0, packets, rows.padded_bytes());
             let parameters = [argument(&arguments), argument(&rows)];
             // SAFETY: those are its parameters, and the caller vouches for the spans.
-            return unsafe { self.start(kernels.packets_with_norm, stream, packets.grid(), packets.overlaps, &parameters) };
+            return unsafe {
+                self.start(self.by_size(self.kernels.packets_with_norm), stream, packets.grid(), true, &parameters)
+            };
         }
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream, sum) }?;
         let threads = rows.strips.min(MOST_NORM_WARPS).next_power_of_two() * WARP as u32;
         let grid = Grid { blocks: rows.rows.clamp(1, MOST_NORM_BLOCKS) as u32, teams: 1, threads };
         // SAFETY: that is its parameter, and the caller vouches for the spans.
-        unsafe { self.start(kernels.norm, stream, grid, false, &[argument(&rows)]) }
+        unsafe { self.start(self.kernels.norm, stream, grid, false, &[argument(&rows)]) }
     }
 
     #[inline]
     fn packet_arguments(&self, exchange: &Exchange, packets: Packets, longest: usize) -> Arguments {
         let mut arguments = Arguments {
             end_piece: packets.pieces(longest) as u64,
-            piece_bytes: PACKET_SLOT as u32,
-            slot_stride: PACKET_STRIDE as u32,
-            data_at: self.layout.packets_at as u32,
+            piece_bytes: (PACKET_SLOT / STRIP / 2 * self.layout.packet_stride) as u32,
+            slot_stride: self.layout.packet_stride as u32,
             overlaps: packets.overlaps.into(),
+            movers: packets.movers as u32,
             ..self.common
         };
         arguments.describe(exchange);
@@ -134,9 +143,12 @@ impl Launcher {
         if let Some(gather) = gather {
             arguments.gather_into(&gather.receives[..gather.size]);
         }
-        let is_early = packets.overlaps || packets.blocks == 1 || tune(14, 0) == 1;
+        let is_plain = exchange.reduction.is_none_or(|sum| self.is_float_sum(sum) && sum.factor().is_none())
+            && exchange.is_in_units_of(UNIT)
+            && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
+        let kernel = if is_plain { self.by_size(self.kernels.packets) } else { self.kernels.packets_general };
         // SAFETY: that is its parameter, and the caller vouches for the spans.
-        unsafe { self.start(self.movers(exchange).packets, stream, packets.grid(), is_early, &[argument(&arguments)]) }
+        unsafe { self.start(kernel, stream, packets.grid(), true, &[argument(&arguments)]) }
     }
 
     /// With `compares`, every pair meets in the first piece.
@@ -147,10 +159,8 @@ impl Launcher {
             end_piece: pieces as u64,
             piece_bytes: bulk.piece_bytes as u32,
             slot_stride: self.schedule.slot_bytes as u32,
-            data_at: self.layout.slots_at as u32,
             overlaps: bulk.overlaps.into(),
             compares: compares.into(),
-            tune: tune(13, 0) as u32,
             ..self.common
         };
         arguments.describe(exchange);
@@ -194,35 +204,35 @@ impl Launcher {
         }
     }
 
-    fn float_kernels(&self, dtype: DType) -> Option<&FloatKernels> {
-        match dtype {
-            DType::F32 => Some(&self.kernels.f32),
-            DType::F16 => Some(&self.kernels.f16),
-            DType::BF16 => Some(&self.kernels.bf16),
-            _ => None,
-        }
+    #[inline]
+    fn by_size(&self, kernels: [Kernel; 3]) -> Kernel {
+        kernels[usize::from(self.schedule.size > 2) + usize::from(self.schedule.size > 4)]
     }
 
+    /// `FloatSum` in the kernels. Of a power of two of ranks, a mean by a product has the same bits as by a division.
     #[inline]
-    fn movers(&self, exchange: &Exchange) -> &MoveKernels {
-        match exchange.reduction.map(|reduction| reduction.dtype) {
-            None => &self.kernels.copy,
-            Some(DType::F64) => &self.kernels.f64,
-            Some(dtype) => self.float_kernels(dtype).map_or(&self.kernels.integers, |float| &float.reduce),
-        }
+    fn is_float_sum(&self, Reduction { dtype, op }: Reduction) -> bool {
+        self.schedule.size > 1
+            && matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16)
+            && (matches!(op, Op::Sum | Op::PreMulSum(_)) || op == Op::Average && self.schedule.size.is_power_of_two())
     }
 
     fn bulk_kernel(&self, exchange: &Exchange, bulk: &Bulk) -> Kernel {
         // The terms of `PairReducer` in the kernel.
-        let (source, target) = (exchange.sends[0], exchange.receives[0]);
-        let is_pair = exchange.size == 2
-            && !self.schedule.parks
-            && bulk.holds_a_piece()
-            && tune(15, 0) == 0
-            && (source, source.len) == (exchange.sends[1], target.len)
-            && (source.address | target.address | source.len as u64).is_multiple_of(16);
-        let sum = exchange.reduction.filter(|reduction| is_pair && matches!(reduction.op, Op::Sum | Op::Average));
-        sum.and_then(|sum| self.float_kernels(sum.dtype)).map_or(self.movers(exchange).bulk, |float| float.pair)
+        let is_pair = |sum: Reduction| {
+            exchange.size == 2
+                && !self.schedule.parks
+                && bulk.holds_a_piece()
+                && (sum.dtype != DType::F64 && sum.factor().is_none())
+                && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
+                && exchange.is_in_units_of(UNIT)
+        };
+        match exchange.reduction {
+            None => self.kernels.bulk_copy,
+            Some(reduction) if !self.is_float_sum(reduction) => self.kernels.bulk_general,
+            Some(sum) if is_pair(sum) => self.kernels.bulk_pair,
+            Some(_) => self.kernels.bulk_sum,
+        }
     }
 
     /// Holds the stream until `peer` has rung.

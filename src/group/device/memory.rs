@@ -1,8 +1,9 @@
 //! The memory that a rank's kernels touch.
 //!
-//! A rank's *inbox* is one region on its own GPU, with a section for each peer. The peer stores into that
-//! section and the rank polls it, so a link between two GPUs carries only stores. If the ranks have
-//! *outboxes*, each follows its rank's last section.
+//! A rank's *inbox* is one region on its own GPU. The peers store into it and the rank polls it, so a link between two
+//! GPUs carries only stores. It starts with *rows* that have a column for each sender, so that a small call touches
+//! little of it: a row of stamps for each lane, and then the rows for packets. Then comes a *section* of slots for each
+//! peer's bulk, and last the rank's *outbox*, if it has one.
 
 use std::time::Duration;
 
@@ -17,31 +18,43 @@ use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
 const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
-/// `STAMP_BYTES` there.
-const STAMP_BYTES: usize = 256;
+/// `COLUMN` there. It takes two stamps, or a strip of packets and their escape bytes.
+const COLUMN: usize = 640;
 /// An inbox starts with a word for each rank, to prove that its stores arrive.
 const PROOF_BYTES: usize = 4096;
 
-/// A slot for packets also has an escape byte for each word.
-pub(super) const PACKET_STRIDE: usize = PACKET_SLOT + PACKET_SLOT / 8;
-
-/// A section has two stamps for each lane, then two slots for packets, and then two for bulk.
 #[derive(Clone, Copy)]
 pub(super) struct InboxLayout {
+    pub row_bytes: usize,
+    /// From the first row.
     pub packets_at: usize,
-    pub slots_at: usize,
+    /// A lane's slots for packets have one row in this many bytes.
+    pub packet_stride: usize,
+    sections_at: usize,
     section_bytes: usize,
 }
 
 impl InboxLayout {
     fn new(schedule: &Schedule) -> Self {
-        let packets_at = (2 * schedule.lanes.max(schedule.packet_lanes) * STAMP_BYTES).next_multiple_of(4096);
-        let slots_at = packets_at + 2 * schedule.packet_lanes * PACKET_STRIDE;
-        Self { packets_at, slots_at, section_bytes: slots_at + 2 * schedule.lanes * schedule.slot_bytes }
+        let row_bytes = schedule.size * COLUMN;
+        let (packets_at, packet_stride) = (schedule.lanes * row_bytes, 2 * schedule.packet_lanes * row_bytes);
+        let sections_at = (packets_at + PACKET_SLOT / STRIP * packet_stride).next_multiple_of(4096);
+        Self {
+            row_bytes,
+            packets_at,
+            packet_stride,
+            sections_at,
+            section_bytes: 2 * schedule.lanes * schedule.slot_bytes,
+        }
     }
 
     fn section_at(&self, section: usize) -> usize {
-        PROOF_BYTES + section * self.section_bytes
+        self.sections_at + section * self.section_bytes
+    }
+
+    /// From the column of `sender` in the inbox of `owner` to its section there.
+    pub fn slots_at(&self, sender: usize, owner: usize) -> usize {
+        self.section_at(section_of(sender, owner)) - sender * COLUMN
     }
 }
 
@@ -60,7 +73,7 @@ impl GroupMemory {
     /// stall behind another group's pending wait.
     pub fn share(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, timeout: Duration) -> Result<Self> {
         let (member, layout) = (mesh.member(), InboxLayout::new(schedule));
-        let bytes = layout.section_at(member.size - 1) + 2 * schedule.lanes * schedule.outbox_slot_bytes;
+        let bytes = PROOF_BYTES + layout.section_at(member.size - 1) + 2 * schedule.lanes * schedule.outbox_slot_bytes;
         let (own, offer) =
             if schedule.through_host { Region::on_host(bytes) } else { Region::on_gpu(gpu, None, bytes) }?;
         let view = |region: Option<Region>| {
@@ -86,11 +99,11 @@ impl GroupMemory {
     }
 
     pub fn outbox_address(&self, owner: usize) -> u64 {
-        self.inboxes[owner].0.address() + self.layout.section_at(self.inboxes.len() - 1) as u64
+        self.column_address(0, owner) + self.layout.section_at(self.inboxes.len() - 1) as u64
     }
 
-    /// The section that `sender` fills in the inbox of `owner`.
-    pub fn section_address(&self, sender: usize, owner: usize) -> u64 {
-        self.inboxes[owner].0.address() + self.layout.section_at(section_of(sender, owner)) as u64
+    /// The column that `sender` fills in the inbox of `owner`.
+    pub fn column_address(&self, sender: usize, owner: usize) -> u64 {
+        self.inboxes[owner].0.address() + (PROOF_BYTES + sender * COLUMN) as u64
     }
 }

@@ -5,7 +5,7 @@ mod arguments;
 mod launch;
 mod memory;
 mod route;
-pub mod schedule;
+mod schedule;
 mod step;
 
 use std::sync::atomic::Ordering::Relaxed;

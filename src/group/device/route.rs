@@ -1,7 +1,7 @@
 //! Which way an exchange goes, and how its grid shares it out. The two ranks of a pair must choose alike, so a choice
 //! rests only on the schedule and on what their calls prove equal.
 
-use super::schedule::{PACKET_SLOT, Schedule, tune};
+use super::schedule::{MOST_LANES, PACKET_SLOT, Schedule};
 use crate::cuda::Grid;
 use crate::group::exchange::Exchange;
 
@@ -9,35 +9,45 @@ use crate::group::exchange::Exchange;
 pub(super) const UNIT: usize = 16;
 pub(super) const WARP: usize = 32;
 const MOST_THREADS: usize = 512;
+/// The launch bounds in cuda/kernels/group.cu say why.
+const MOST_NORM_MOVERS: usize = 256;
 /// What a warp has in flight, in bulk.
 const CHUNK: usize = 4 << 10;
 /// A thread holds this much of a two-rank reduction in its registers while it waits.
 const HELD_BYTES: usize = 4 * UNIT;
 const HALVE_THROUGH_HOST_FROM: usize = 256 << 10;
+/// Of all the ranks' inputs together.
+const HALVE_FROM: usize = 1 << 20;
+/// What a rank may take from its peers in a norm's own kernel.
+const MOST_WITH_NORM: usize = 1 << 20;
+/// Fewer to a block only add blocks to launch.
+const LEAST_UNITS: usize = 128;
 
-/// One round of packets, in which a piece is a unit for every thread of the grid.
+/// One round of packets, in which a piece is a unit for every mover of the grid. Only the blocks must be the same in
+/// every rank.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Packets {
     pub blocks: usize,
-    pub threads: usize,
+    /// The threads of a block that move data.
+    pub movers: usize,
     pub overlaps: bool,
 }
 
 impl Packets {
     /// It moves nothing, and shows that every rank has come.
-    pub const GATE: Self = Self { blocks: 1, threads: WARP, overlaps: false };
+    pub const GATE: Self = Self { blocks: 1, movers: WARP, overlaps: false };
 
+    fn spread(len: usize, blocks: usize, most_movers: usize, overlaps: bool) -> Self {
+        Self { blocks, movers: (len.div_ceil(UNIT).next_power_of_two() / blocks).clamp(WARP, most_movers), overlaps }
+    }
+
+    /// One more warp keeps the stamps.
     pub fn grid(&self) -> Grid {
-        Grid { blocks: self.blocks as u32, teams: 1, threads: self.threads as u32 }
+        Grid { blocks: self.blocks as u32, teams: 1, threads: (self.movers + WARP) as u32 }
     }
 
     pub fn pieces(&self, len: usize) -> usize {
-        len.div_ceil(self.blocks * self.threads * UNIT).max(1)
-    }
-
-    /// The longest part that fits.
-    pub fn capacity(&self) -> usize {
-        self.blocks * PACKET_SLOT
+        len.div_ceil(self.blocks * self.movers * UNIT).max(1)
     }
 }
 
@@ -77,52 +87,74 @@ impl Schedule {
             (true, true) => usize::MAX,
             (true, false) => 2 * self.lanes * self.slot_bytes,
             _ if self.through_host => HALVE_THROUGH_HOST_FROM,
-            _ => tune(0, 512 << 10) / self.size,
+            _ => HALVE_FROM / self.size.next_power_of_two(),
         }
     }
 
     /// Whether a broadcast is worth passing on from rank to rank, so that it leaves the root only once.
     pub fn relays(&self, len: usize) -> bool {
-        let least = if self.packet_lanes > 0 { self.packet_lanes * PACKET_SLOT + 1 } else { self.halve_from() };
+        let least = if self.packet_lanes > 0 { self.packet_capacity() + 1 } else { self.halve_from() };
         self.size > 2 && self.outbox_slot_bytes == 0 && len >= least
     }
 
-    /// `None` unless a slot can take `steps` parts of `longest` bytes.
+    /// The longest part that a round of packets can take.
+    pub fn packet_capacity(&self) -> usize {
+        self.packet_lanes * PACKET_SLOT
+    }
+
+    /// `None` unless the slots can take `steps` parts of `longest` bytes.
     #[inline]
     pub fn packets(&self, longest: usize, steps: usize) -> Option<Packets> {
-        if self.packet_lanes == 0 || longest * steps > tune(1, self.packet_lanes * PACKET_SLOT).min(self.packet_lanes * PACKET_SLOT) {
-            return None;
-        }
-        let units = longest.div_ceil(UNIT).next_power_of_two();
-        let overlapping = tune(2, self.overlapping_blocks).min(self.packet_lanes);
-        let overlaps = units <= overlapping * tune(3, 512) && longest * steps <= overlapping * PACKET_SLOT;
-        let most_blocks = if overlaps { overlapping } else { self.packet_lanes };
-        let blocks = (units / tune(4, 128)).clamp(1, most_blocks);
-        Some(Packets { blocks, threads: (units / blocks).clamp(WARP, tune(5, MOST_THREADS)), overlaps })
+        let fits = self.packet_lanes > 0 && longest * steps <= self.packet_capacity();
+        fits.then(|| self.packets_within(longest, MOST_THREADS))
     }
 
-    /// For a call in which only the two ranks of a pair know its lengths.
-    pub fn packets_of_any_length(&self) -> Option<Packets> {
-        let blocks = tune(6, self.overlapping_blocks.max(1)).min(self.packet_lanes);
-        (blocks > 0).then_some(Packets { blocks, threads: tune(7, 256), overlaps: blocks <= self.overlapping_blocks })
-    }
-
-    /// Whether a norm's rows, padded to `len` bytes in all, go in the all-reduce's own kernel.
+    /// `None` unless a norm's rows, padded to `len` bytes in all, go in the all-reduce's own kernel.
     pub fn packets_with_norm(&self, len: usize) -> Option<Packets> {
-        self.packets(len, 1).filter(|_| (self.size - 1) * len <= tune(8, 2 << 20))
+        let pays = self.size > 1 && (self.size - 1) * len <= MOST_WITH_NORM;
+        self.packets(len, 1).filter(|_| pays).map(|_| self.packets_within(len, MOST_NORM_MOVERS))
+    }
+
+    /// For a call in which only the two ranks of a pair know its lengths, so `longest` is this rank's own. If bulk
+    /// follows, these packets are its gate.
+    pub fn uneven_packets(&self, longest: usize, is_gate: bool) -> Packets {
+        let overlaps = self.packet_lanes <= self.overlapping_blocks && !(is_gate && self.has_gate);
+        Packets::spread(longest, self.packet_lanes, MOST_THREADS, overlaps)
+    }
+
+    /// It keeps to a grid that the next one can overlap, as long as that needs only one piece.
+    #[inline]
+    fn packets_within(&self, len: usize, most_movers: usize) -> Packets {
+        let units = len.div_ceil(UNIT).next_power_of_two();
+        let most_blocks =
+            if units <= self.overlapping_blocks * most_movers { self.overlapping_blocks } else { self.packet_lanes };
+        let blocks = (units / LEAST_UNITS).clamp(1, most_blocks);
+        Packets::spread(len, blocks, most_movers, blocks <= self.overlapping_blocks)
+    }
+
+    /// Blocks, teams in each, and the most in a piece, where the ranks run together. All slots in use should stay in L2.
+    fn spinning_bulk(&self, exchange: &Exchange, uses_outboxes: bool) -> (usize, usize, usize) {
+        let reduces = exchange.reduction.is_some();
+        if self.size == 2 && reduces && !exchange.is_sparse && self.blocks == MOST_LANES {
+            return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
+        }
+        let (teams, most) = match (exchange.is_sparse, uses_outboxes, reduces) {
+            (true, ..) => (4, 64 << 10),
+            (_, true, _) => (2, 32 << 10),
+            (.., true) => (2, 16 << 10),
+            _ => (2, (64 << 10) / self.size.next_power_of_two().max(4)),
+        };
+        let blocks = self.blocks.min(MOST_LANES / 2);
+        (blocks, teams.min(self.lanes / blocks), most)
     }
 
     #[inline]
     pub fn bulk(&self, exchange: &Exchange) -> Bulk {
-        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.sends_all_the_same && tune(9, 1) == 1;
-        let mut most = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
-        let (mut blocks, mut teams) = (self.blocks, 1);
-        if self.packet_lanes > 0 {
-            blocks = tune(10, blocks);
-            teams = tune(11, self.size.next_power_of_two() / 2).clamp(1, self.lanes / blocks);
-            // All the slots in use should stay in L2.
-            most = most.min(tune(12, (64 << 10) / self.size.next_power_of_two()));
-        }
+        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.sends_all_the_same;
+        let room = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
+        let (blocks, teams, most) =
+            if self.packet_lanes > 0 { self.spinning_bulk(exchange, uses_outboxes) } else { (self.blocks, 1, room) };
+        let most = most.min(room);
         let share = exchange.longest.map_or(most, |len| len.div_ceil(blocks * teams).next_power_of_two());
         let piece_bytes = share.clamp(CHUNK.min(most), most);
         let threads = match teams {
@@ -163,8 +195,8 @@ mod tests {
                     assert!(len * steps > 512 << 10);
                     continue;
                 };
-                assert!(packets.blocks <= schedule.packet_lanes && packets.threads.is_multiple_of(WARP));
-                assert!(steps * packets.pieces(len) * packets.threads * UNIT <= PACKET_SLOT, "{len} bytes: {packets:?}");
+                assert!(packets.blocks <= schedule.packet_lanes && packets.movers.is_multiple_of(WARP));
+                assert!(steps * packets.pieces(len) * packets.movers * UNIT <= PACKET_SLOT, "{len} bytes: {packets:?}");
             }
         }
     }

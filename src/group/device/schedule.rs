@@ -9,20 +9,13 @@ use crate::layout::Identity;
 pub(super) const MOST_LANES: usize = 128;
 /// What a lane can take from one peer in a round of packets.
 pub(super) const PACKET_SLOT: usize = 32 << 10;
+const MOST_TEAMS: usize = 4;
 const SPINNING_SLOT: usize = 64 << 10;
 /// A piece for every lane is a window, and each window needs every rank to be scheduled. The peers share this
 /// much of an inbox's lane, and it is all of an outbox's.
 const PARKED_SLOT: usize = 256 << 10;
 const BLOCKS_BETWEEN_GPUS: usize = 32;
 const BLOCKS_THROUGH_HOST: usize = 16;
-
-pub static TUNE: [std::sync::atomic::AtomicUsize; 16] = [const { std::sync::atomic::AtomicUsize::new(0) }; 16];
-pub(super) fn tune(at: usize, default: usize) -> usize {
-    match TUNE[at].load(std::sync::atomic::Ordering::Relaxed) {
-        0 => default,
-        value => value,
-    }
-}
 
 /// What a rank tells the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -87,7 +80,8 @@ impl Schedule {
         let slot_bytes = match (parks, through_host) {
             (true, true) => PARKED_SLOT,
             (true, false) => PARKED_SLOT / (size - 1).next_power_of_two(),
-            (false, _) => SPINNING_SLOT,
+            (false, true) => SPINNING_SLOT,
+            (false, false) => SPINNING_SLOT / (size.next_power_of_two() / 2).max(1),
         };
         let has_outboxes = !through_host && size > 2 && neighbours == size - 1;
         Self {
@@ -97,11 +91,11 @@ impl Schedule {
             has_gate: has_packets && neighbours > 0,
             reason,
             blocks,
-            lanes: if has_packets { MOST_LANES } else { blocks },
+            lanes: if has_packets { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
             packet_lanes,
-            overlapping_blocks: if has_packets { (room / 2).min(packet_lanes / 2) } else { blocks },
+            overlapping_blocks: if has_packets { (room / 2).min(packet_lanes) } else { blocks },
             slot_bytes,
-            outbox_slot_bytes: if has_outboxes { PARKED_SLOT } else { 0 },
+            outbox_slot_bytes: usize::from(has_outboxes) * if parks { PARKED_SLOT } else { SPINNING_SLOT },
         }
     }
 }
