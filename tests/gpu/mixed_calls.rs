@@ -181,13 +181,38 @@ impl Rank {
             }
             burst.iter().for_each(|&(number, draw)| self.check(draw, number));
         }
+        self.finish(&draws);
+    }
+
+    /// The other ranks queue a call and the next while rank 0 sleeps, so both grids may be waiting on the GPU.
+    fn play_with_rank_0_late(&mut self) {
+        let (kinds, parts) = ([Kind::AllReduce, Kind::AllGather, Kind::AllToAll], [16 << 10, 128 << 10, 1 << 20]);
+        let draw = |kind: Kind, bytes| Draw {
+            kind,
+            combine: usize::from(kind.reduces()),
+            root: 0,
+            bytes,
+            input_at: 0,
+            is_in_place: false,
+            unevenness: None,
+            skews: 0,
+        };
+        let pairs = kinds.into_iter().flat_map(|kind| parts.map(|bytes| [draw(kinds[1], 16 << 10), draw(kind, bytes)]));
+        let draws: Vec<_> = pairs.flatten().collect();
+        for first in (0..draws.len()).step_by(2) {
+            self.group.synchronize().unwrap();
+            std::thread::sleep(Duration::from_millis(if self.group.rank() == 0 { 20 } else { 0 }));
+            (first..first + 2).for_each(|number| self.call(&draws[number], number));
+            (first..first + 2).for_each(|number| self.check(&draws[number], number));
+        }
+        self.finish(&draws);
+    }
+
+    fn finish(&mut self, draws: &[Draw]) {
         self.group.synchronize().unwrap();
-        let first_wrong = self.tools.stream.clone_dtoh(&self.first_wrong).unwrap()[0];
-        assert!(
-            first_wrong == u64::MAX,
-            "rank {rank} of {size}, call {first_wrong}: {:?}",
-            draws[first_wrong as usize]
-        );
+        let first_wrong = self.tools.stream.clone_dtoh(&self.first_wrong).unwrap()[0] as usize;
+        let (rank, size) = (self.group.rank(), self.group.size());
+        assert!(first_wrong == usize::MAX, "rank {rank} of {size}, call {first_wrong}: {:?}", draws[first_wrong]);
     }
 }
 
@@ -199,6 +224,7 @@ fn mix(sizes: &[usize], share: usize, prepare: fn()) {
         let mut rank = Rank::join(&scene.name("g"), rank.parse().unwrap(), size.parse().unwrap());
         let usual = if rank.tools.gpu.is_under_mps() { 10_000 } else { 600 };
         let calls = std::env::var("WARPRING_MIXED_CALLS").map_or(usual, |calls| calls.parse().unwrap());
+        rank.play_with_rank_0_late();
         rank.play(calls / share);
     });
     for &size in sizes {

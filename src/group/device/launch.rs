@@ -84,7 +84,7 @@ impl Launcher {
                 return self.launch_packets(stream, first, second.as_ref(), packets);
             }
             if first.longest.is_none() && schedule.packet_lanes > 0 {
-                let is_small = |len| len <= schedule.packet_capacity();
+                let is_small = |len| len <= schedule.uneven_capacity();
                 let (small, rest) = (first.only(is_small), first.only(|len| !is_small(len)));
                 let has_rest = rest.longest_here() > 0;
                 self.launch_packets(stream, &small, None, schedule.uneven_packets(small.longest_here(), has_rest))?;
@@ -107,7 +107,13 @@ impl Launcher {
             let parameters = [argument(&arguments), argument(&rows)];
             // SAFETY: those are its parameters, and the caller vouches for the spans.
             return unsafe {
-                self.start(self.by_size(self.kernels.packets_with_norm), stream, packets.grid(), true, &parameters)
+                self.start(
+                    self.by_size(self.kernels.packets_with_norm),
+                    stream,
+                    packets.grid(),
+                    packets.starts_early,
+                    &parameters,
+                )
             };
         }
         // SAFETY: the caller's promise.
@@ -148,7 +154,7 @@ impl Launcher {
             && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
         let kernel = if is_plain { self.by_size(self.kernels.packets) } else { self.kernels.packets_general };
         // SAFETY: that is its parameter, and the caller vouches for the spans.
-        unsafe { self.start(kernel, stream, packets.grid(), true, &[argument(&arguments)]) }
+        unsafe { self.start(kernel, stream, packets.grid(), packets.starts_early, &[argument(&arguments)]) }
     }
 
     /// With `compares`, every pair meets in the first piece.

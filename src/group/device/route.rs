@@ -30,16 +30,15 @@ pub(super) struct Packets {
     pub blocks: usize,
     /// The threads of a block that move data.
     pub movers: usize,
+    /// It may be resident beside the grid before it.
+    pub starts_early: bool,
+    /// The next grid may be resident beside it.
     pub overlaps: bool,
 }
 
 impl Packets {
     /// It moves nothing, and shows that every rank has come.
-    pub const GATE: Self = Self { blocks: 1, movers: WARP, overlaps: false };
-
-    fn spread(len: usize, blocks: usize, most_movers: usize, overlaps: bool) -> Self {
-        Self { blocks, movers: (len.div_ceil(UNIT).next_power_of_two() / blocks).clamp(WARP, most_movers), overlaps }
-    }
+    pub const GATE: Self = Self { blocks: 1, movers: WARP, starts_early: true, overlaps: false };
 
     /// One more warp keeps the stamps.
     pub fn grid(&self) -> Grid {
@@ -98,7 +97,7 @@ impl Schedule {
     }
 
     /// The longest part that a round of packets can take.
-    pub fn packet_capacity(&self) -> usize {
+    fn packet_capacity(&self) -> usize {
         self.packet_lanes * PACKET_SLOT
     }
 
@@ -115,21 +114,32 @@ impl Schedule {
         self.packets(len, 1).filter(|_| pays).map(|_| self.packets_within(len, MOST_NORM_MOVERS))
     }
 
-    /// For a call in which only the two ranks of a pair know its lengths, so `longest` is this rank's own. If bulk
-    /// follows, these packets are its gate.
-    pub fn uneven_packets(&self, longest: usize, is_gate: bool) -> Packets {
-        let overlaps = self.packet_lanes <= self.overlapping_blocks && !(is_gate && self.has_gate);
-        Packets::spread(longest, self.packet_lanes, MOST_THREADS, overlaps)
+    /// Where only the two ranks of a pair know its lengths, a part goes in packets if it is no longer than this.
+    pub fn uneven_capacity(&self) -> usize {
+        self.overlapping_blocks.max(1) * PACKET_SLOT
     }
 
-    /// It keeps to a grid that the next one can overlap, as long as that needs only one piece.
+    /// `longest` is this rank's own. If bulk follows, these packets are its gate.
+    pub fn uneven_packets(&self, longest: usize, is_gate: bool) -> Packets {
+        let packets = self.spread(longest, self.uneven_capacity() / PACKET_SLOT, MOST_THREADS);
+        Packets { overlaps: packets.overlaps && !(is_gate && self.has_gate), ..packets }
+    }
+
+    /// It keeps to a grid that can overlap its neighbours, as long as that needs only one piece.
     #[inline]
     fn packets_within(&self, len: usize, most_movers: usize) -> Packets {
         let units = len.div_ceil(UNIT).next_power_of_two();
         let most_blocks =
             if units <= self.overlapping_blocks * most_movers { self.overlapping_blocks } else { self.packet_lanes };
-        let blocks = (units / LEAST_UNITS).clamp(1, most_blocks);
-        Packets::spread(len, blocks, most_movers, blocks <= self.overlapping_blocks)
+        self.spread(len, (units / LEAST_UNITS).clamp(1, most_blocks), most_movers)
+    }
+
+    #[inline]
+    fn spread(&self, len: usize, blocks: usize, most_movers: usize) -> Packets {
+        let movers = (len.div_ceil(UNIT).next_power_of_two() / blocks).clamp(WARP, most_movers);
+        // Under MPS, a block that finds no room holds up every rank's later launches.
+        let overlaps = blocks <= self.overlapping_blocks;
+        Packets { blocks, movers, starts_early: overlaps, overlaps }
     }
 
     /// Blocks, teams in each, and the most in a piece, where the ranks run together. All slots in use should stay in L2.
@@ -182,6 +192,20 @@ mod tests {
             let (exchange, second) = call.plan(0, size, schedule.halve_from()).unwrap();
             let bulk = schedule.bulk(&exchange);
             assert!(second.is_none() && exchange.pieces(bulk.piece_bytes) <= bulk.lanes(), "{size} ranks");
+        }
+    }
+
+    #[test]
+    fn any_two_grids_that_may_be_resident_together_leave_room_for_a_late_rank() {
+        for size in 2..=8 {
+            let schedule = schedule(&vec![1; size], 1, false);
+            let routes = |len| {
+                [schedule.packets(len, 1), schedule.packets_with_norm(len), Some(schedule.uneven_packets(len, false))]
+            };
+            let grids: Vec<_> = (0..23).flat_map(|bits| routes(1 << bits)).flatten().collect();
+            let most = |may: fn(&Packets) -> bool| grids.iter().filter(|grid| may(grid)).map(|grid| grid.blocks).max();
+            let resident = most(|grid| grid.overlaps).unwrap() + most(|grid| grid.starts_early).unwrap();
+            assert!((size - 1) * resident < 132, "{size} ranks of {resident} blocks");
         }
     }
 
