@@ -49,12 +49,9 @@ impl Name {
 
     /// Where names without a `/` live.
     pub fn directory() -> Result<PathBuf> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let chosen = variable("WARPRING_DIR");
-        let directory = chosen
-            .clone()
-            .or_else(|| Some(variable("XDG_RUNTIME_DIR")?.join("warpring")))
-            .unwrap_or_else(|| std::env::temp_dir().join(format!("warpring-{}", geteuid())));
+        let chosen = std::env::var_os("WARPRING_DIR").filter(|value| !value.is_empty()).map(PathBuf::from);
+        // Not XDG_RUNTIME_DIR: `su`, cron and schedulers give one user's processes different ones, or stale ones.
+        let directory = chosen.clone().unwrap_or_else(|| std::env::temp_dir().join(format!("warpring-{}", geteuid())));
         let action = format!("use {directory:?} for ring names (WARPRING_DIR chooses another directory)");
         DirBuilder::new().recursive(true).mode(0o700).create(&directory).during(&action)?;
         let found = fs::symlink_metadata(&directory).during(&action)?;

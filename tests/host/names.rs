@@ -13,6 +13,11 @@ fn files_in(scene: &Scene) -> usize {
     std::fs::read_dir(scene.folder()).unwrap().count()
 }
 
+/// With the scene's folder as the temporary one.
+fn default_directory(scene: &Scene) -> String {
+    scene.name(&format!("warpring-{}", nix::unistd::geteuid()))
+}
+
 #[test]
 fn bad_geometry_names_its_cause_and_leaves_nothing() {
     let scene = Scene::new();
@@ -90,17 +95,35 @@ fn any_legal_name_or_directory_works() {
     });
     in_directory.start_with("", &[("WARPRING_DIR", &deep)]).finish();
     assert_eq!(std::fs::read_dir(&deep).unwrap().count(), 0);
-    in_directory.start_with("", &[("WARPRING_DIR", ""), ("XDG_RUNTIME_DIR", &scene.name(""))]).finish();
-    assert_eq!(std::fs::metadata(scene.name("warpring")).unwrap().permissions().mode() & 0o777, 0o700);
+    in_directory.start_with("", &[("WARPRING_DIR", ""), ("TMPDIR", &scene.name(""))]).finish();
+    assert_eq!(std::fs::metadata(default_directory(&scene)).unwrap().permissions().mode() & 0o777, 0o700);
+}
+
+#[test]
+fn processes_meet_whatever_their_runtime_folders() {
+    let scene = Scene::new();
+    let end = scene.role(|side| match side {
+        "sends" => {
+            let mut tx = Producer::open("r", LONG).unwrap();
+            tx.send(b"met", LONG).unwrap();
+        }
+        _ => assert_eq!(*Consumer::create("r", small()).unwrap().recv(LONG).unwrap(), *b"met"),
+    });
+    let here = scene.name("");
+    let start =
+        |side, runtime| end.start_with(side, &[("WARPRING_DIR", ""), ("TMPDIR", &here), ("XDG_RUNTIME_DIR", runtime)]);
+    for other in [&here, "/proc/no/such/user"] {
+        [start("sends", other), start("receives", "")].into_iter().for_each(Peer::finish);
+    }
 }
 
 #[test]
 fn a_default_directory_that_others_can_write_is_refused() {
     let scene = Scene::new();
     let user = scene.role(|_| fails!(Producer::create("r", small()), Os, "WARPRING_DIR", "another user"));
-    std::fs::create_dir(scene.name("warpring")).unwrap();
-    std::fs::set_permissions(scene.name("warpring"), PermissionsExt::from_mode(0o777)).unwrap();
-    user.start_with("", &[("WARPRING_DIR", ""), ("XDG_RUNTIME_DIR", &scene.name(""))]).finish();
+    std::fs::create_dir(default_directory(&scene)).unwrap();
+    std::fs::set_permissions(default_directory(&scene), PermissionsExt::from_mode(0o777)).unwrap();
+    user.start_with("", &[("WARPRING_DIR", ""), ("TMPDIR", &scene.name(""))]).finish();
 }
 
 #[test]
