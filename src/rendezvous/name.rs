@@ -1,19 +1,21 @@
 //! From a name to a socket's path, and the lock that says whose it is.
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::libc;
-use nix::sys::stat::{Mode, fstat};
+use nix::sys::stat::{Mode, fchmod, fstat};
 use nix::unistd::geteuid;
 
 use crate::error::During;
-use crate::os::{Fd, socket};
+use crate::os::{Fd, fork, socket};
 use crate::{Error, Result, limits, wait};
 
 const LOCK_SUFFIX: &str = ".warpring-lock";
@@ -81,7 +83,26 @@ impl Claim {
         _ = nix::unistd::ftruncate(&lock, 0);
         let claim = Self { name, lock };
         claim.remove_socket()?;
+        claim.sweep_folder();
         Ok(claim)
+    }
+
+    /// Removes what killed holders left beside this name. Groups and queues have random names, which nobody takes again.
+    fn sweep_folder(&self) {
+        static LAST_SWEPT: AtomicU64 = AtomicU64::new(0);
+        let Some(folder) = self.name.path.parent() else { return };
+        let this = BuildHasherDefault::<DefaultHasher>::new().hash_one((fork::process_token(), folder));
+        if LAST_SWEPT.swap(this, Relaxed) == this {
+            return;
+        }
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let file = entry.file_name();
+            let text = file.to_str().and_then(|file| file.strip_prefix('.')?.strip_suffix(LOCK_SUFFIX));
+            let Some(text) = text.filter(|text| !["", ".", ".."].contains(text)) else { continue };
+            if let Ok(Some(lock)) = try_lock(&entry.path()) {
+                drop(Self { name: Name { text: text.into(), path: folder.join(text) }, lock });
+            }
+        }
     }
 
     pub fn listen(&self, any_user: bool) -> Result<Fd> {
@@ -113,9 +134,16 @@ impl Claim {
     }
 }
 
+/// `None` means that it may work later.
 fn try_lock(path: &Path) -> std::io::Result<Option<Fd>> {
-    let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    let lock = Fd::open(|| nix::fcntl::open(path, flags, Mode::from_bits_truncate(0o600)))?;
+    // Whoever may use the folder can then tell a dead holder from a live one.
+    let readable = Mode::from_bits_truncate(0o644);
+    let flags = OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let open = |access| Fd::open(|| nix::fcntl::open(path, access | flags, readable));
+    let (lock, is_another_user_s) = match open(OFlag::O_RDWR | OFlag::O_CREAT) {
+        Err(Errno::EACCES) => (open(OFlag::O_RDONLY).map_err(|_| Errno::EACCES)?, true),
+        opened => (opened?, false),
+    };
     // SAFETY: it takes no pointers.
     match Errno::result(unsafe { libc::flock(lock.raw(), libc::LOCK_EX | libc::LOCK_NB) }) {
         Err(Errno::EWOULDBLOCK) => return Ok(None),
@@ -123,7 +151,18 @@ fn try_lock(path: &Path) -> std::io::Result<Option<Fd>> {
     };
     // The last holder may have unlinked the file between our open and our lock.
     let ours = fstat(&lock)?;
-    Ok(fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (ours.st_dev, ours.st_ino)).then_some(lock))
+    if !fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (ours.st_dev, ours.st_ino)) {
+        return Ok(None);
+    }
+    if is_another_user_s {
+        let explain =
+            |error| std::io::Error::other(format!("another user's dead process left {path:?} there: {error}"));
+        fs::remove_file(path).map_err(explain)?;
+        return try_lock(path);
+    }
+    // The umask may have taken some away.
+    _ = fchmod(&lock, readable);
+    Ok(Some(lock))
 }
 
 impl Drop for Claim {

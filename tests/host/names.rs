@@ -170,6 +170,59 @@ fn a_killed_creator_s_name_is_reclaimed_with_another_geometry() {
 }
 
 #[test]
+fn the_next_process_to_take_any_name_removes_what_killed_ones_left() {
+    let scene = Scene::new();
+    let holder = scene.role(|name| {
+        let _held = Producer::create(&scene.name(name), small()).unwrap();
+        say("holding");
+        std::thread::sleep(LONG);
+    });
+    let mut holders = ["lives", "dies", "dies too"].map(|name| holder.start(name));
+    holders.iter_mut().for_each(|holder| _ = holder.hear());
+    let [alive, dead @ ..] = holders;
+    dead.into_iter().for_each(Peer::kill);
+    std::fs::write(scene.name("notes"), "precious").unwrap();
+    std::fs::write(scene.name(".notes.warpring-lock"), "").unwrap();
+    assert_eq!(files_in(&scene), 8);
+    drop(Producer::create(&scene.name("another"), small()).unwrap());
+    assert_eq!(files_in(&scene), 3);
+    assert_eq!(std::fs::read(scene.name("notes")).unwrap(), b"precious");
+    Consumer::open(&scene.name("lives"), LONG).unwrap();
+    alive.kill();
+}
+
+#[test]
+#[ignore = "needs root, to become another user"]
+fn another_user_can_take_a_name_once_its_holder_is_killed() {
+    let scene = Scene::new();
+    let holder = scene.role(|_| {
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o077));
+        let _held = Producer::create(&scene.name("r"), small()).unwrap();
+        say("holding");
+        std::thread::sleep(LONG);
+    });
+    let stranger = scene.role(|outcome| {
+        nix::unistd::setuid(65534.into()).unwrap();
+        match outcome {
+            "in use" => fails!(Producer::create(&scene.name("r"), small()), NameInUse),
+            "sticky" => fails!(Producer::create(&scene.name("r"), small()), Os, "another user's dead process"),
+            _ => drop(ends(&scene.name("r"), small())),
+        }
+    });
+    let try_with = |mode, outcome| {
+        std::fs::set_permissions(scene.folder(), PermissionsExt::from_mode(mode)).unwrap();
+        stranger.start(outcome).finish();
+    };
+    let mut holder = holder.start("");
+    holder.hear();
+    try_with(0o777, "in use");
+    holder.kill();
+    try_with(0o1777, "sticky");
+    try_with(0o777, "free");
+    assert_eq!(files_in(&scene), 0);
+}
+
+#[test]
 fn a_name_is_free_once_either_end_has_gone() {
     let scene = Scene::new();
     let (old_creator, opener) = ends(&scene.name("r"), small());
