@@ -8,6 +8,7 @@ mod group;
 mod guarded;
 mod holds;
 mod in_place;
+mod logging;
 mod queue;
 mod receiver;
 mod rms_norm;
@@ -33,6 +34,7 @@ fn run_command(py: Python, launcher: Vec<OsString>, arguments: Vec<OsString>) ->
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     errors::register(module)?;
+    logging::start(module)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     let dtypes = ElementType::all_known().map(|dtype| ElementType::Known(dtype).name().map(String::from));
     module.add("DTYPES", dtypes.collect::<Vec<_>>())?;

@@ -107,10 +107,6 @@ impl Postbox {
         self.0.check().is_err()
     }
 
-    fn take_warnings(&self) -> Vec<String> {
-        self.0.take_warnings()
-    }
-
     fn close(&self, py: Python, timeout: Timeout) -> Outcome {
         waiting(py, &false.into(), || {
             self.0.close(timeout.on_cpu());

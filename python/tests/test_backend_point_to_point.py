@@ -219,7 +219,7 @@ def test_cuda_tensors_use_a_gpu_ring_if_the_receiver_has_one_and_the_host_if_not
     # The short ones make the long ones start in the middle of the ring.
     lengths = [LARGE, 3, 600_000, LARGE, 1_500_000, LARGE]
     with (
-        mock.patch.object(logging.getLogger("warpring.torch"), "warning") as warning,
+        mock.patch.object(logging.getLogger("warpring"), "log") as log,
         mock.patch.object(torch.cuda, "is_initialized", lambda: has_gpu) if rank else contextlib.nullcontext(),
     ):
         for index, length in enumerate(lengths):
@@ -228,8 +228,11 @@ def test_cuda_tensors_use_a_gpu_ring_if_the_receiver_has_one_and_the_host_if_not
             else:
                 dist.recv(tensor := torch.zeros(length, dtype=torch.int32, device=device if has_gpu else "cpu"), 0)
                 assert torch.equal(tensor.cpu(), torch.arange(length, dtype=torch.int32) + index)
+        # It lets the main thread take what other threads have logged.
+        time.sleep(0.01)
+    warnings = [call.args[2] for call in log.mock_calls if call.args[0] == logging.WARNING]
     expected = [True] if rank == 0 and not has_gpu else []
-    assert ["to rank 1 will go through host memory" in call.args[1] for call in warning.mock_calls] == expected
+    assert ["to rank 1 will go through host memory" in warning for warning in warnings] == expected
 
 
 @pytest.mark.gpu

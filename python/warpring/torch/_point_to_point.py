@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._values.tensors import has_plain_memory
-from ._collectives import CpuCollectives, log
+from ._collectives import CpuCollectives
 from ._errors import unsupported
 from ._hierarchy import Hierarchy
 from ._layout import Layout
@@ -60,8 +60,6 @@ class PointToPoint:
             join(thread)
 
     def after_transfer(self, has_failed: bool) -> None:
-        for warning in self._postbox.take_warnings():
-            log.warning("%s", warning)
         if has_failed and self._postbox.has_failed():
             self._abort_group()
 

@@ -156,10 +156,10 @@ impl Inlet {
         let Some(ordinal) = lock(&office.board).gpu.filter(|_| self.gpu_ring.is_none()) else { return };
         match Gpu::new(ordinal).and_then(|gpu| Ok((gpu, office.peers.create_gpu_ring(self.peer, gpu)?))) {
             Ok(ring) => self.gpu_ring = Some(ring),
-            Err(why) => office.warn(format!(
+            Err(why) => tracing::warn!(
                 "GPU memory from {} will come through host memory: {why}",
                 office.peers.member.describe(self.peer)
-            )),
+            ),
         }
     }
 }

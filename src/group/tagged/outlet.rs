@@ -75,10 +75,10 @@ impl Outlet {
             Ok(view) => GpuRing::Open(gpu, view),
             Err(gone @ Error::PeerDied { .. }) => return Err(gone),
             Err(why) => {
-                office.warn(format!(
+                tracing::warn!(
                     "GPU memory sent to {} will go through host memory: {why}",
                     office.peers.member.describe(self.peer)
-                ));
+                );
                 GpuRing::Unavailable
             }
         };

@@ -30,7 +30,6 @@ pub(super) struct Office {
     inlets: Vec<Driver>,
     unloader: Driver,
     failure: OnceLock<Error>,
-    warnings: Mutex<Vec<String>>,
 }
 
 impl Office {
@@ -40,11 +39,6 @@ impl Office {
             Route::From(peer) => &self.inlets[peer],
             Route::Aside => &self.unloader,
         }
-    }
-
-    pub fn warn(&self, warning: String) {
-        tracing::warn!("{warning}");
-        lock(&self.warnings).push(warning);
     }
 
     /// The routes on which a message from `source`, or from any rank, can come.
@@ -91,7 +85,6 @@ impl Postbox {
             inlets: ranks().map(|peer| Driver::new(Route::From(peer), Inlet::from(peer))).collect(),
             unloader: Driver::new(Route::Aside, Unloader::default()),
             failure: OnceLock::new(),
-            warnings: Mutex::default(),
             peers,
         })))
     }
@@ -195,11 +188,6 @@ impl Postbox {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.office()?.failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// What it has logged of slower paths since the last call.
-    pub fn take_warnings(&self) -> Vec<String> {
-        self.office().map_or(Vec::new(), |office| std::mem::take(&mut lock(&office.warnings)))
     }
 
     /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts.
