@@ -30,7 +30,8 @@ fn run_command(py: Python, launcher: Vec<OsString>, arguments: Vec<OsString>) ->
     py.detach(|| warpring::cli::run(launcher, arguments))
 }
 
-#[pymodule]
+// It has never run without the GIL, so a free-threaded Python turns that on for it.
+#[pymodule(gil_used = true)]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     errors::register(module)?;
