@@ -29,3 +29,16 @@ __device__ inline u64 clock_ns() {
   asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));
   return t;
 }
+
+// What `work` puts on the stream, ready to replay.
+template <class Work>
+cudaGraphExec_t captured(cudaStream_t s, Work work) {
+  cudaGraph_t graph;
+  cudaGraphExec_t exec;
+  CK(cudaStreamBeginCapture(s, cudaStreamCaptureModeThreadLocal));
+  work();
+  CK(cudaStreamEndCapture(s, &graph));
+  CK(cudaGraphInstantiate(&exec, graph));
+  CK(cudaGraphDestroy(graph));
+  return exec;
+}

@@ -82,12 +82,9 @@ static void sweep(Args a) {
   };
   auto time = [&](const char* name, bool normed, auto once) {
     int calls = std::clamp<int>((64 << 20) / 16 / a.count, 4, 200) / 2 * 2;
-    cudaGraph_t graph;
-    cudaGraphExec_t exec;
-    CK(cudaStreamBeginCapture(s, cudaStreamCaptureModeThreadLocal));
-    for (int i = 0; i < calls; i++) once();
-    CK(cudaStreamEndCapture(s, &graph));
-    CK(cudaGraphInstantiate(&exec, graph));
+    cudaGraphExec_t exec = captured(s, [&] {
+      for (int i = 0; i < calls; i++) once();
+    });
     std::vector<double> times;
     for (int seed = 0; seed < 7; seed++) {
       fill<<<32, 512, 0, s>>>((__nv_bfloat16*)a.in[a.rank], a.count * 8, a.rank, seed);
@@ -120,7 +117,6 @@ static void sweep(Args a) {
           fflush(stdout);
     CK(failed);
     CK(cudaGraphExecDestroy(exec));
-    CK(cudaGraphDestroy(graph));
     barrier();
   };
 #ifdef PEER

@@ -55,15 +55,9 @@ int main(int argc, char** argv) {
         for (int i = 0; i < n; i++) once();
       };
       double eager = time(all);
-      cudaGraph_t graph;
-      cudaGraphExec_t exec;
-      CK(cudaStreamBeginCapture(s, cudaStreamCaptureModeThreadLocal));
-      all();
-      CK(cudaStreamEndCapture(s, &graph));
-      CK(cudaGraphInstantiate(&exec, graph));
+      cudaGraphExec_t exec = captured(s, all);
       double replay = time([&] { CK(cudaGraphLaunch(exec, s)); });
       CK(cudaGraphExecDestroy(exec));
-      CK(cudaGraphDestroy(graph));
       float sent, got;
       CK(cudaMemcpy(&sent, a, 4, cudaMemcpyDefault));
       CK(cudaMemcpy(&got, b + bytes / 4 - 1, 4, cudaMemcpyDefault));

@@ -25,12 +25,7 @@ static void eager_and_graph(int side, cudaStream_t s, int rounds, F once) {
     return (now_us() - t) / rounds;
   };
   double eager = time(all);
-  cudaGraph_t graph;
-  cudaGraphExec_t exec;
-  CK(cudaStreamBeginCapture(s, cudaStreamCaptureModeThreadLocal));
-  all();
-  CK(cudaStreamEndCapture(s, &graph));
-  CK(cudaGraphInstantiate(&exec, graph));
+  cudaGraphExec_t exec = captured(s, all);
   double replay = time([&] { CK(cudaGraphLaunch(exec, s)); });
   if (side == 0) printf("eager %.2f, graph %.2f us/round trip\n", eager, replay);
 }
