@@ -117,7 +117,7 @@ impl NormArguments {
             strips: norm.weight.len.div_ceil(STRIP) as u32,
             dtype: norm.dtype as u32,
             eps: norm.eps,
-            per_value: ((norm.weight.len / norm.dtype.size()) as f32).recip(),
+            per_value: (norm.width() as f32).recip(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Which way an exchange goes, and how its grid shares it out. The two ranks of a pair must choose alike, so a choice
 //! rests only on the schedule and on what their calls prove equal.
 
-use super::schedule::{MOST_LANES, PACKET_SLOT, Schedule};
+use super::schedule::{MOST_LANES, MOST_TEAMS, PACKET_SLOT, Schedule};
 use crate::cuda::Grid;
 use crate::group::exchange::Exchange;
 
@@ -149,7 +149,7 @@ impl Schedule {
             return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
         }
         let (teams, most) = match (exchange.is_sparse, uses_outboxes, reduces) {
-            (true, ..) => (4, 64 << 10),
+            (true, ..) => (MOST_TEAMS, 64 << 10),
             (_, true, _) => (2, 32 << 10),
             (.., true) => (2, 16 << 10),
             _ => (2, (64 << 10) / self.size.next_power_of_two().max(4)),
@@ -172,7 +172,7 @@ impl Schedule {
                 .clamp(WARP, MOST_THREADS),
             _ => MOST_THREADS / teams,
         };
-        let overlaps = !self.parks && (self.packet_lanes == 0 || !self.has_gate);
+        let overlaps = !self.parks && !self.has_gate;
         Bulk { blocks, teams, threads, piece_bytes, uses_outboxes, overlaps }
     }
 }

@@ -9,7 +9,7 @@ use crate::layout::Identity;
 pub(super) const MOST_LANES: usize = 128;
 /// What a lane can take from one peer in a round of packets.
 pub(super) const PACKET_SLOT: usize = 32 << 10;
-const MOST_TEAMS: usize = 4;
+pub(super) const MOST_TEAMS: usize = 4;
 const SPINNING_SLOT: usize = 64 << 10;
 /// A piece for every lane is a window, and each window needs every rank to be scheduled. The peers share this
 /// much of an inbox's lane, and it is all of an outbox's.
@@ -54,8 +54,8 @@ impl Schedule {
     pub fn new(ranks: &[Facts], through_host: bool) -> Self {
         let size = ranks.len();
         let others = |rank: usize| ranks.iter().enumerate().filter(move |&(other, _)| other != rank);
-        let pairs = (0..size).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
-        let parks = pairs.into_iter().any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
+        let mut pairs = (0..size).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
+        let parks = pairs.any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
         let beside =
             |rank: usize| others(rank).filter(|(_, other)| other.identity.gpu == ranks[rank].identity.gpu).count();
         let neighbours = (0..size).map(beside).max().unwrap_or(0);
@@ -133,7 +133,7 @@ pub(super) mod tests {
         for (size, through_host) in (2..=8).flat_map(|size| [(size, false), (size, true)]) {
             let Schedule { blocks, packet_lanes, overlapping_blocks, .. } = schedule(&vec![1; size], 1, through_host);
             for resident in [blocks, packet_lanes, 2 * overlapping_blocks] {
-                assert!((size - 1) * resident < 132, "{size} ranks of {resident} blocks");
+                assert!((size - 1) * resident < 132 && size * resident <= 2 * 132, "{size} ranks of {resident} blocks");
             }
         }
     }
