@@ -9,8 +9,9 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use crate::ends::{EndCore, Handover, config_for};
+use crate::group::FORCE_HOST_PATH;
 use crate::layout::{Driver, End, EndState, Geometry, Identity};
-use crate::memory::{FORCE_HOST_PATH, FORCE_PEER_PATH, RingMemory};
+use crate::memory::{FORCE_PEER_PATH, RingMemory};
 use crate::os::{Mapping, socket};
 use crate::rendezvous::{HandshakeMessage, HangUp};
 use crate::{Consumer, Producer, RingConfig, RingSpec};
@@ -44,16 +45,6 @@ pub fn force_peer_path() {
 /// Makes groups keep their rings in host memory.
 pub fn force_host_path() {
     FORCE_HOST_PATH.store(true, Relaxed);
-}
-
-/// The peer-access proof on one card. Two different words stand for a link that drops stores.
-pub fn link_is_proved(tools: &Toolbox, same_word: bool) -> bool {
-    let words = tools.alloc(16).expect("two words");
-    let near = tools.address(&words);
-    tools.stream.synchronize().expect("a working GPU");
-    // SAFETY: both words are in that buffer.
-    unsafe { crate::memory::stores_arrive((tools.gpu, near), (tools.gpu, near + if same_word { 0 } else { 8 })) }
-        .expect("a working GPU")
 }
 
 /// An end of a host ring for the CUDA header compiled as C++: its config holds host addresses.

@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{GroupKernels, Kernels, StreamHandle, call, driver, tally};
+use super::{GroupKernels, Kernels, StreamHandle, call, driver, tally, topology};
 use crate::layout::Identity;
 use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
@@ -75,9 +75,24 @@ impl Gpu {
         self.0.mps
     }
 
-    /// The UUID of every visible GPU, by ordinal. It makes no context.
-    pub(crate) fn visible() -> Result<Vec<[u8; 16]>> {
-        (0..Self::count()?).map(|ordinal| uuid_of(handle_of(ordinal)?)).collect()
+    /// `None` if this process cannot see that GPU. It makes no context.
+    pub(crate) fn ordinal_of(uuid: &[u8; 16]) -> Result<Option<usize>> {
+        let visible = (0..Self::count()?).map(|ordinal| uuid_of(handle_of(ordinal)?)).collect::<Result<Vec<_>>>()?;
+        Ok(visible.iter().position(|visible| visible == uuid))
+    }
+
+    /// The GPU through which this process best reaches memory on `owner`. It opens a context only if none will do.
+    pub(crate) fn nearest(owner: &[u8; 16]) -> Result<Self> {
+        let (owner, open) = (Self::ordinal_of(owner)?, (0..Self::count()?).filter(|&ordinal| has_context(ordinal)));
+        Self::new(topology::nearest(owner, &open.collect::<Vec<_>>(), can_access))
+    }
+
+    /// Only of two visible GPUs can the driver say that they are not.
+    pub(crate) fn may_be_linked(one: &[u8; 16], other: &[u8; 16]) -> bool {
+        match [one, other].map(Self::ordinal_of) {
+            [Ok(Some(one)), Ok(Some(other))] => can_access(one, other) && can_access(other, one),
+            found => found.iter().all(Result::is_ok),
+        }
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -101,16 +116,13 @@ impl Gpu {
         .all(|attribute| self.attribute(attribute).is_ok_and(|supported| supported != 0))
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn can_access(&self, other: &Self) -> bool {
-        let mut can = 0;
-        // SAFETY: `can` outlives the call.
-        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.0.handle, other.0.handle)) }.is_ok() && can != 0
+        self.can_access_ordinal(other.ordinal())
     }
 
-    /// Whether it can use a ring on the GPU with that UUID.
-    pub(crate) fn reaches(&self, uuid: &[u8; 16]) -> bool {
-        let ordinal = || Self::visible().ok()?.iter().position(|visible| visible == uuid);
-        *uuid == self.uuid() || ordinal().and_then(|at| Self::new(at).ok()).is_some_and(|other| self.can_access(&other))
+    pub(crate) fn can_access_ordinal(&self, other: usize) -> bool {
+        can_access(self.ordinal(), other)
     }
 
     /// A `CUmemLocation`, whose field names differ between cudarc's CUDA versions.
@@ -213,6 +225,19 @@ fn handle_of(ordinal: usize) -> Result<sys::CUdevice> {
     // SAFETY: `handle` outlives the call.
     unsafe { call!(cuDeviceGet(&mut handle, ordinal as i32)) }?;
     Ok(handle)
+}
+
+fn can_access(from: usize, to: usize) -> bool {
+    let (Ok(from), Ok(to), mut can) = (handle_of(from), handle_of(to), 0) else { return false };
+    // SAFETY: `can` outlives the call.
+    unsafe { call!(cuDeviceCanAccessPeer(&mut can, from, to)) }.is_ok() && can != 0
+}
+
+/// Whoever opened it, PyTorch included.
+fn has_context(ordinal: usize) -> bool {
+    let (Ok(handle), mut flags, mut is_active) = (handle_of(ordinal), 0, 0) else { return false };
+    // SAFETY: both pointers outlive the call.
+    unsafe { call!(cuDevicePrimaryCtxGetState(handle, &mut flags, &mut is_active)) }.is_ok() && is_active != 0
 }
 
 fn uuid_of(handle: sys::CUdevice) -> Result<[u8; 16]> {

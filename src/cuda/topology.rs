@@ -1,38 +1,76 @@
 //! Choices that depend only on who runs where. They take plain facts, so tests can inject any machine.
 
+use std::sync::Once;
+
+use crate::Error;
 use crate::layout::Identity;
 use crate::spec::uuid_text;
-use crate::{Error, Result};
 
-/// Ordinals differ between processes, so a ring names its GPU by UUID.
-pub(crate) fn find_ordinal(ring: &str, uuid: &[u8; 16], visible: &[[u8; 16]]) -> Result<usize> {
-    visible.iter().position(|candidate| candidate == uuid).ok_or_else(|| {
-        Error::no_gpu(format!(
-            "ring `{ring}` is on {}, which this process cannot see; add it to CUDA_VISIBLE_DEVICES, or use a host ring",
-            uuid_text(uuid)
-        ))
-    })
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Route {
-    SameGpu,
-    /// To be proved with real stores before it is trusted.
-    PeerAccess,
-}
-
-pub(crate) fn route(ring: &str, own: &[u8; 16], owner: &[u8; 16], can_access: impl FnOnce() -> bool) -> Result<Route> {
-    if own == owner {
-        Ok(Route::SameGpu)
-    } else if can_access() {
-        Ok(Route::PeerAccess)
-    } else {
-        Err(no_link(ring, own, owner, "has no peer access to it"))
+/// The ordinal to reach memory through. `owner` is `None` if its GPU is hidden, and `open` have contexts already.
+pub(super) fn nearest(owner: Option<usize>, open: &[usize], can_access: impl Fn(usize, usize) -> bool) -> usize {
+    match owner {
+        Some(owner) if open.contains(&owner) => owner,
+        Some(owner) => open.iter().copied().find(|&gpu| can_access(gpu, owner)).unwrap_or(owner),
+        None => open.first().copied().unwrap_or(0),
     }
 }
 
-pub(crate) fn no_link(ring: &str, own: &[u8; 16], owner: &[u8; 16], why: &str) -> Error {
-    Error::no_gpu(format!("ring `{ring}` is on {}, and {} {why}; use a host ring", uuid_text(owner), uuid_text(own)))
+/// Why one GPU cannot use another's memory. The later ones hold whichever handles share it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NoLink {
+    /// The driver will not map it, and the process cannot see its GPU.
+    Hidden = 1,
+    Refused,
+    StoresLost,
+    NoPeerAccess,
+}
+
+impl NoLink {
+    pub const ALL: [Self; 4] = [Self::Hidden, Self::Refused, Self::StoresLost, Self::NoPeerAccess];
+
+    pub fn depends_on_handles(self) -> bool {
+        self <= Self::Refused
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Unreachable {
+    pub why: NoLink,
+    /// The driver's own error.
+    pub refusal: Option<Error>,
+}
+
+impl From<NoLink> for Unreachable {
+    fn from(why: NoLink) -> Self {
+        Self { why, refusal: None }
+    }
+}
+
+impl Unreachable {
+    pub fn to_error(&self, ring: &str, own: &[u8; 16], owner: &[u8; 16]) -> Error {
+        let (own, refusal) =
+            (uuid_text(own), self.refusal.as_ref().map_or(String::new(), |error| format!(" ({error})")));
+        let trouble = match self.why {
+            NoLink::Hidden => format!(
+                "which this process cannot see, and the driver will not map it for {own}{refusal}; make that GPU visible \
+                 (CUDA_VISIBLE_DEVICES, or the job's devices), ask for IPC handles, or"
+            ),
+            NoLink::Refused => format!("and the driver will not map it for {own}{refusal};"),
+            NoLink::StoresLost => format!("and {own} reports peer access, but its stores do not arrive;"),
+            NoLink::NoPeerAccess => format!("and {own} has no peer access to it;"),
+        };
+        Error::no_gpu(format!("ring `{ring}` is on {}, {trouble} use a host ring", uuid_text(owner)))
+    }
+}
+
+/// Once for each process, since the remedy is the same for all its rings and groups.
+pub(crate) fn warn_of_taking_turns(name: &str) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        tracing::warn!(
+            "the processes of `{name}` take turns on one GPU, so each wait costs a context switch; under MPS it would not"
+        );
+    });
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,6 +78,15 @@ pub(crate) struct Sharing {
     /// A spinning kernel would keep the GPU from the peer.
     pub time_sliced: bool,
     pub reason: &'static str,
+}
+
+const TAKES_TURNS: &str = "the peer shares this GPU without MPS";
+
+impl Sharing {
+    /// It is known, and not only feared.
+    pub fn takes_turns(&self) -> bool {
+        self.reason == TAKES_TURNS
+    }
 }
 
 /// `peer` is `None` until the peer has said where it runs.
@@ -51,7 +98,7 @@ pub(crate) fn sharing(own: &Identity, peer: Option<&Identity>) -> Sharing {
         Some(peer) if peer.gpu != own.gpu => (false, "the peer is on another GPU"),
         Some(peer) if peer.process == own.process => (false, "the peer is in this process"),
         Some(peer) if peer.mps != 0 && own.mps != 0 => (false, "both ends are under MPS"),
-        Some(_) => (true, "the peer shares this GPU without MPS"),
+        Some(_) => (true, TAKES_TURNS),
     };
     Sharing { time_sliced, reason }
 }
@@ -64,20 +111,27 @@ mod tests {
     const B: [u8; 16] = [0xbb; 16];
 
     #[test]
-    fn a_ring_s_gpu_is_found_by_uuid_whatever_the_order() {
-        assert_eq!(find_ordinal("r", &B, &[A, B]).unwrap(), 1);
-        assert_eq!(find_ordinal("r", &B, &[B, A]).unwrap(), 0);
-        let hidden = find_ordinal("r", &B, &[A]).unwrap_err().to_string();
-        assert!(hidden.contains("GPU-bbbbbbbb-bbbb-bbbb-bbbb-bbbbbbbbbbbb") && hidden.contains("CUDA_VISIBLE_DEVICES"));
+    fn memory_is_reached_through_a_gpu_that_is_open_already() {
+        let islands = |from: usize, to: usize| from / 4 == to / 4;
+        assert_eq!(nearest(Some(2), &[1, 2], islands), 2);
+        assert_eq!(nearest(Some(2), &[5, 3], islands), 3);
+        assert_eq!(nearest(Some(2), &[5], islands), 2);
+        assert_eq!(nearest(Some(2), &[], islands), 2);
+        assert_eq!((nearest(None, &[5], islands), nearest(None, &[], islands)), (5, 0));
     }
 
     #[test]
-    fn two_gpus_without_peer_access_are_told_to_use_a_host_ring() {
-        assert_eq!(route("r", &A, &A, || false).unwrap(), Route::SameGpu);
-        assert_eq!(route("r", &A, &B, || true).unwrap(), Route::PeerAccess);
+    fn a_gpu_with_no_link_is_told_why_and_what_to_do() {
+        let [hidden, refused, lost, denied] =
+            NoLink::ALL.map(|why| Unreachable::from(why).to_error("r", &A, &B).to_string());
         assert!(
-            route("r", &A, &B, || false).unwrap_err().to_string().contains("no peer access to it; use a host ring")
+            hidden.contains("is on GPU-bbbbbbbb-bbbb-bbbb-bbbb-bbbbbbbbbbbb")
+                && hidden.contains("CUDA_VISIBLE_DEVICES")
         );
+        assert!(
+            refused.contains("will not map it for GPU-aaaaaaaa") && lost.contains("do not arrive; use a host ring")
+        );
+        assert!(denied.contains("no peer access to it; use a host ring"));
     }
 
     #[test]

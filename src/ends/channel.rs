@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use crate::error::During;
 use crate::layout::End;
-use crate::memory::{Offer, RingMemory};
+use crate::memory::{Offer, RingMemory, gain_by_swapping_rows, swap_rows};
 use crate::os::{Fd, socket};
 use crate::rendezvous::{Connector, HandshakeMessage, HangUp, Refusal, Shared};
 use crate::{Consumer, Error, Message, Producer, Result, RingSpec};
@@ -11,7 +11,7 @@ use crate::{Consumer, Error, Message, Producer, Result, RingSpec};
 /// Two rings between two processes, one each way.
 ///
 /// Each side gives the spec of the ring on which it receives. So the two may differ in size, and a
-/// GPU ring sits with its consumer, where the link between two GPUs carries only stores.
+/// GPU ring sits with its consumer. A link between two GPUs then carries only stores.
 #[derive(Debug)]
 pub struct Channel {
     producer: Producer,
@@ -27,15 +27,17 @@ impl Channel {
             let socket = connector.connect()?;
             // A fresh ring each time: a server that died in the handshake may have written the last.
             let (inbound, offer) = RingMemory::create(name, &spec)?;
-            let (theirs, link, wake_fd) = match connector.ask(&socket, HandshakeMessage::Connect(&offer))? {
-                Some(HandshakeMessage::Accept(theirs, link, wake_fd)) => (theirs, link, wake_fd),
+            let (theirs, link, wake_fd, swaps_rows) = match connector.ask(&socket, HandshakeMessage::Connect(&offer))? {
+                Some(HandshakeMessage::Accept(theirs, link, wake_fd, swaps_rows)) => {
+                    (theirs, link, wake_fd, swaps_rows)
+                }
                 Some(_) => return Err(connector.out_of_turn()),
                 None => continue,
             };
             inbound.note_peer(&socket);
             let outbound = import(name, &theirs)?;
             _ = outbound.wake_fd.set(wake_fd);
-            return Self::attach((outbound, link), (inbound, socket)).map(|(channel, _)| channel);
+            return Self::attach((outbound, link), (inbound, socket), swaps_rows).map(|(channel, _)| channel);
         }
     }
 
@@ -57,14 +59,18 @@ impl Channel {
         inbound.note_peer(&socket);
         let (link, their_link) = socket::pair().during("create a socket pair").inspect_err(refuse)?;
         _ = inbound.wake_fd.set(wake_fd.duplicate().during("duplicate a descriptor").inspect_err(refuse)?);
-        if HandshakeMessage::Accept(&offer, &their_link, wake_fd).send(&socket).is_err() {
+        let swaps_rows = gain_by_swapping_rows([&outbound, &inbound]);
+        if HandshakeMessage::Accept(&offer, &their_link, wake_fd, swaps_rows).send(&socket).is_err() {
             return Ok(None);
         }
-        Self::attach((outbound, socket), (inbound, link)).map(Some)
+        Self::attach((outbound, socket), (inbound, link), swaps_rows).map(Some)
     }
 
     /// Each ring has its own socket, so that the halves can end apart. Returns the inbound half too.
-    fn attach(outbound: (RingMemory, Fd), inbound: (RingMemory, Fd)) -> Result<(Self, Shared)> {
+    fn attach(outbound: (RingMemory, Fd), inbound: (RingMemory, Fd), swaps_rows: bool) -> Result<(Self, Shared)> {
+        if swaps_rows {
+            swap_rows([&outbound.0, &inbound.0]);
+        }
         let outbound = HangUp::attach(Arc::new(outbound.0), End::PRODUCER, outbound.1)?;
         let inbound = HangUp::attach(Arc::new(inbound.0), End::CONSUMER, inbound.1)?;
         Ok((Self { producer: Producer::new(outbound), consumer: Consumer::new(inbound.clone()) }, inbound))

@@ -43,9 +43,12 @@ impl CpuEnd {
     #[cold]
     fn first_use(&mut self) -> Result<()> {
         self.check()?;
-        let allocation = self.core.memory().allocation();
-        let on_cpu = Identity { process: fork::process_token(), ..Identity::zeroed() };
-        self.core.declare(Driver::Cpu, &allocation.map_or(on_cpu, |allocation| allocation.gpu.identity()));
+        let memory = self.core.memory();
+        let identity = match memory.gpu_region() {
+            Some(region) => region.cpu_view(memory.info.name())?.gpu.identity(),
+            None => Identity { process: fork::process_token(), ..Identity::zeroed() },
+        };
+        self.core.declare(Driver::Cpu, &identity);
         self.core.page().quiet.store(1, Relaxed);
         self.ready_in = fork::generation();
         Ok(())

@@ -13,7 +13,7 @@ use super::failure::failure_of;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
 use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOUT_VERSION};
-use crate::memory::{GpuView, Region, RingMemory};
+use crate::memory::{GpuView, RingMemory};
 use crate::os::lock;
 use crate::protocol::force_wake;
 use crate::stream::{Holding, Release};
@@ -38,6 +38,7 @@ struct Resources {
 /// What keeps the GPU's addresses of the slots valid.
 pub(crate) struct Mapped {
     _body: Option<GpuView>,
+    _guest_row: Option<GpuView>,
     _memory: Arc<RingMemory>,
     _page: GpuView,
 }
@@ -90,13 +91,21 @@ impl DeviceEnd {
         let memory = core.attachment.memory.clone();
         let bytes = size_of::<EndState>() + memory.info.slots() * 8;
         let state = Scratch::new(gpu, bytes, bytemuck::bytes_of(start))?;
-        let view =
-            |region| GpuView::new(memory.info.name(), &region, gpu, memory.info.geometry.proof_offset(core.end()));
-        let page = view(Region::Host(memory.mapping.clone()))?;
-        let body = memory.allocation().cloned().map(Region::Gpu).map(view).transpose()?;
-        let body_address = body.as_ref().map_or(page.address() + Geometry::PAGE_BYTES as u64, GpuView::address);
-        let config = config_for(&memory, core.end(), page.address(), body_address, state.address);
-        let mapped = Arc::new(Mapped { _body: body, _memory: memory, _page: page });
+        let (name, page) = (memory.info.name(), GpuView::of_host_memory(gpu, memory.mapping.clone())?);
+        let body = memory.gpu_region().map(|region| region.view_from(name, gpu)).transpose()?;
+        let body_address = body.as_ref().map_or(page.address + Geometry::PAGE_BYTES as u64, |body| body.address);
+        let mut config = config_for(&memory, core.end(), page.address, body_address, state.address);
+        let mut _guest_row = None;
+        if let Some((region, row)) = memory.device.as_ref().and_then(|body| body.guest_row.get()) {
+            config.gating = _guest_row.insert(region.view_from(name, gpu)?).address + *row as u64;
+        }
+        if !core.end().is_producer() && memory.info.gpu_uuid().is_some_and(|owner| owner != gpu.uuid()) {
+            tracing::warn!(
+                "ring `{name}` is not on its consumer's GPU, so that reads it over the link; a ring that the consumer \
+                 creates, or a channel, is faster"
+            );
+        }
+        let mapped = Arc::new(Mapped { _body: body, _guest_row, _memory: memory, _page: page });
         Ok((config, Resources { _companion: None, _state: state, mapped }))
     }
 

@@ -120,7 +120,7 @@ impl EndCore {
             let has_come = || memory.page(End::CONSUMER).joined.load(Acquire) != 0;
             self.wait(timeout, has_come).map_err(|stop| self.explain(stop, timeout, Awaited::FirstConsumer))?;
         }
-        let dies_with_us = memory.allocation().is_some_and(|allocation| allocation.dies_with_us());
+        let dies_with_us = memory.gpu_region().is_some_and(|region| region.dies_with_us());
         // With the consumer gone, this returns at once and says whether anything was left unread.
         if dies_with_us || peer_status(memory, self.end()).is_err() { self.flush(cursor, timeout) } else { Ok(()) }
     }

@@ -59,7 +59,7 @@ pub struct Collective<'a> {
     pub outputs: &'a [Span],
 }
 
-type Parts = [Span; MOST_RANKS];
+pub(super) type Parts = [Span; MOST_RANKS];
 
 /// A collective's one or two exchanges.
 pub(super) type Plan = (Exchange, Option<Exchange>);
@@ -232,27 +232,6 @@ impl Exchange {
         Self { sends: self.sends.map(keep), receives: self.receives.map(keep), ..*self }
     }
 
-    /// A broadcast in which the root deals a share to each of the others, who pass theirs on.
-    pub fn relayed(&self, root: usize) -> Plan {
-        let (rank, among, output) = (self.rank, self.size - 1, self.receives[root]);
-        let for_others = |whole: Span| -> Parts {
-            let shares = shares(whole, among);
-            from_fn(|peer| if peer == root { Span::default() } else { shares[peer - usize::from(peer > root)] })
-        };
-        let (none, longest) = (Parts::default(), Some(share_of(output, among)));
-        let idle = Self { sends: none, receives: none, longest, sends_all_the_same: false, ..*self };
-        let (mut deal, mut pass_on) = (idle, idle);
-        if rank == root {
-            deal.sends = for_others(self.sends[root]);
-            (deal.sends[root], deal.receives[root]) = (self.sends[root], output);
-        } else {
-            pass_on.receives = for_others(output);
-            deal.receives[root] = pass_on.receives[rank];
-            pass_on.sends = from_fn(|peer| if peer == root { Span::default() } else { deal.receives[root] });
-        }
-        (deal, Some(pass_on))
-    }
-
     /// Both ranks of a pair count the same, or else their calls differ.
     #[inline]
     pub fn pieces_with(&self, peer: usize, piece_bytes: usize) -> usize {
@@ -262,35 +241,5 @@ impl Exchange {
     #[inline]
     pub fn pieces(&self, piece_bytes: usize) -> usize {
         (0..self.size).map(|peer| self.pieces_with(peer, piece_bytes)).max().unwrap_or(1)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_relayed_broadcast_leaves_the_root_once_and_reaches_every_rank_whole() {
-        for (size, root, len) in [(3, 0, 1000), (4, 3, 257), (8, 2, 100_001), (8, 7, 1792)] {
-            let mut buffers: Vec<Vec<_>> =
-                (0..size).map(|rank| (0..len).map(|at| (rank == root).then_some(at)).collect()).collect();
-            let whole = [Span { address: 0, len }];
-            let call =
-                Collective { kind: Kind::Broadcast, root, inputs: &whole, outputs: &whole, ..Collective::BARRIER };
-            let relay = |rank| call.plan(rank, size, usize::MAX).unwrap().0.relayed(root);
-            let (deals, passes): (Vec<_>, Vec<_>) = (0..size).map(relay).map(|plan| (plan.0, plan.1.unwrap())).unzip();
-            let (range, mut sent) =
-                (|part: Span| part.address as usize..part.address as usize + part.len, vec![0; size]);
-            for step in [deals, passes] {
-                let before = buffers.clone();
-                for (from, to) in (0..size).flat_map(|from| step[from].peers().map(move |to| (from, to))) {
-                    let (part, place) = (step[from].sends[to], step[to].receives[from]);
-                    buffers[to][range(place)].copy_from_slice(&before[from][range(part)]);
-                    sent[from] += part.len;
-                }
-            }
-            assert!(buffers.iter().all(|buffer| buffer.iter().copied().eq((0..len).map(Some))));
-            assert_eq!(sent[root], len);
-        }
     }
 }

@@ -12,7 +12,7 @@ use super::member::{ByPeer, Member};
 use super::page::GroupPage;
 use super::roster::Roster;
 use crate::layout::End;
-use crate::memory::{Region, RegionOffer};
+use crate::memory::{Region, RegionOffer, gain_by_swapping_rows, swap_rows};
 use crate::rendezvous::Connection;
 use crate::{Channel, Consumer, Error, Producer, Result, RingSpec, wait};
 
@@ -149,7 +149,7 @@ impl Mesh {
         error
     }
 
-    /// Offers every peer this rank's inbox, and maps theirs. All are `bytes` long.
+    /// Offers every peer this rank's inbox, and takes up theirs. All are `bytes` long.
     pub(super) fn share_inbox(&self, offer: RegionOffer, bytes: usize, timeout: Duration) -> Result<ByPeer<Region>> {
         let purpose = self.purpose(Purpose::Inbox);
         self.0
@@ -172,8 +172,22 @@ impl Mesh {
         let create = |peer| self.connection(peer)?.create_ring(purpose, &spec, End::CONSUMER).map(Consumer::new);
         ByPeer::try_from_fn(self.member(), create)?.try_map(|peer, consumer| {
             let open = || self.connection(peer)?.open_ring(purpose, End::PRODUCER, Duration::ZERO);
-            Ok(Channel::from_ends(Producer::new(self.await_peer(peer, timeout, open)?), consumer))
+            let producer = Producer::new(self.await_peer(peer, timeout, open)?);
+            // The rings are on GPUs only if every rank has reached every other's, so both sides answer alike.
+            let rings = [producer.core().memory(), consumer.core().memory()];
+            if gain_by_swapping_rows(rings) {
+                swap_rows(rings);
+            }
+            Ok(Channel::from_ends(producer, consumer))
         })
+    }
+
+    /// A step of the set-up that gives every rank's vote, which must be under 255. Each ballot is held once.
+    pub(super) fn vote(&self, ballot: usize, own: u8, timeout: Duration) -> Result<Vec<u8>> {
+        let roster = &self.0.pairs.roster;
+        roster.own_page().votes[ballot].store(own + 1, Release);
+        let vote_of = |rank| Ok(roster.page(rank).votes[ballot].load(Acquire).checked_sub(1));
+        (0..self.member().size).map(|rank| self.await_peer(rank, timeout, || vote_of(rank))).collect()
     }
 
     /// Runs a step of the set-up. If it fails, the other ranks hear of it at once.

@@ -23,6 +23,7 @@ mod model;
 mod op;
 mod page;
 mod reduce;
+mod relay;
 mod rms_norm;
 mod roster;
 mod stream;
@@ -31,6 +32,8 @@ pub mod tagged;
 pub use call::Kind;
 pub use cpu::Group;
 pub(crate) use device::DeviceCollectives;
+#[cfg(feature = "internals")]
+pub(crate) use device::FORCE_HOST_PATH;
 pub use exchange::{Collective, Span};
 pub(crate) use host::HostCollectives;
 pub(crate) use member::ByPeer;

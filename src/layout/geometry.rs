@@ -1,6 +1,6 @@
-//! Where everything lies in a ring's body: cells, gating rows, proof words, then slots.
+//! Where everything lies in a ring's body: cells, gating rows, then slots.
 
-use super::{Cell, End, EndPage, PageHead};
+use super::{Cell, EndPage, PageHead};
 use crate::{Error, Result, limits};
 
 /// As `cudaMalloc` aligns, so that any kernel can work on a slot in place.
@@ -41,7 +41,7 @@ impl Geometry {
             row_bytes: capacity.max(16) as usize * 8,
             data_at: 0,
         };
-        geometry.data_at = geometry.proof_offset(End(geometry.ends())).next_multiple_of(4096);
+        geometry.data_at = (geometry.gating_at + geometry.seats() as usize * geometry.row_bytes).next_multiple_of(4096);
         limits::RING_BYTES.check(capacity * geometry.slot_stride as u64)?;
         Ok(geometry)
     }
@@ -74,11 +74,6 @@ impl Geometry {
     #[inline]
     pub fn gating_offset(&self, seat: u32, position: u64) -> usize {
         self.gating_at + (seat & (self.seats() - 1)) as usize * self.row_bytes + self.slot_of(position) * 8
-    }
-
-    /// The word in which an end proves that its GPU reaches the ring.
-    pub fn proof_offset(&self, end: End) -> usize {
-        self.gating_at + self.seats() as usize * self.row_bytes + end.0 as usize * 8
     }
 
     #[inline]

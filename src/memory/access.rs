@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::RingMemory;
+use super::device_body::Spot;
 use crate::header::dims;
 use crate::layout::{ASLEEP, Cell, Driver, End, Geometry, Label, SlotHeader};
 use crate::os::futex;
@@ -15,7 +16,7 @@ use crate::wait::back_off;
 
 enum Place<'a> {
     Host(&'a AtomicU64),
-    Device(&'a super::DeviceBody, usize),
+    Device(&'a super::DeviceBody, Spot),
 }
 
 impl RingMemory {
@@ -42,7 +43,12 @@ impl RingMemory {
         match &self.device {
             // SAFETY: the geometry puts an aligned word there, which every peer accesses atomically.
             None => Place::Host(unsafe { AtomicU64::from_ptr(self.host_address(offset).cast()) }),
-            Some(body) => Place::Device(body, offset),
+            Some(body) => match word {
+                Word::Gating(_, position) if body.guest_row.get().is_some() => {
+                    Place::Device(body, Spot::GuestRow(geometry.slot_of(position) * 8))
+                }
+                _ => Place::Device(body, Spot::Body(offset)),
+            },
         }
     }
 
@@ -54,7 +60,7 @@ impl RingMemory {
             // SAFETY: the caller's promise, and the stamp gave this side the range.
             None => unsafe { self.host_address(offset).copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) },
             // SAFETY: the caller's promise.
-            Some(body) => unsafe { body.read(offset, to) },
+            Some(body) => unsafe { body.read(Spot::Body(offset), to) },
         }
     }
 
@@ -90,10 +96,10 @@ impl Memory for RingMemory {
         }
         match self.place(word) {
             Place::Host(word) => word.load(order),
-            Place::Device(body, offset) => {
+            Place::Device(body, spot) => {
                 let mut value = 0;
                 // SAFETY: the geometry puts a word there.
-                unsafe { body.read(offset, bytemuck::bytes_of_mut(&mut value)) };
+                unsafe { body.read(spot, bytemuck::bytes_of_mut(&mut value)) };
                 value
             }
         }
@@ -110,7 +116,7 @@ impl Memory for RingMemory {
         match self.place(word) {
             Place::Host(word) => word.store(value, order),
             // SAFETY: the geometry puts a word there.
-            Place::Device(body, offset) => unsafe { body.store(offset, value) },
+            Place::Device(body, spot) => unsafe { body.store(spot, value) },
         }
     }
 

@@ -3,59 +3,76 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::cuda::{Allocation, call};
-use crate::{Error, Result};
+use super::GpuRegion;
+use crate::cuda::call;
+use crate::{Error, Gpu, Result};
 
 pub(crate) struct DeviceBody {
+    /// The ring's, for errors.
+    name: String,
     /// `None` for an observer that cannot reach the GPU.
-    pub allocation: Option<Arc<Allocation>>,
+    pub region: Option<Arc<GpuRegion>>,
+    /// The region and the offset of the gating row, if it is another ring's guest.
+    pub guest_row: OnceLock<(Arc<GpuRegion>, usize)>,
     /// The first failed access. None is tried after it, so no stamp follows a failed payload.
     pub fault: OnceLock<Error>,
 }
 
+/// An offset, and what it counts from.
+#[derive(Clone, Copy)]
+pub(super) enum Spot {
+    Body(usize),
+    GuestRow(usize),
+}
+
 impl DeviceBody {
-    pub fn new(region: super::Region) -> Self {
-        Self { allocation: region.allocation().cloned(), fault: OnceLock::new() }
+    pub(super) fn new(name: &str, region: Arc<GpuRegion>) -> Self {
+        Self { name: name.into(), region: Some(region), guest_row: OnceLock::new(), fault: OnceLock::new() }
     }
 
     #[cfg(feature = "cli")]
-    pub fn unreachable(why: Error) -> Self {
-        Self { allocation: None, fault: why.into() }
+    pub(super) fn unreachable(why: Error) -> Self {
+        Self { name: String::new(), region: None, guest_row: OnceLock::new(), fault: why.into() }
     }
 
     #[cold]
-    fn attempt(&self, access: impl FnOnce(&Allocation) -> Result<()>) {
-        if let (Some(allocation), None) = (&self.allocation, self.fault.get())
-            && let Err(error) = access(allocation)
+    fn attempt(&self, spot: Spot, access: impl FnOnce(Gpu, u64) -> Result<()>) {
+        let place = match spot {
+            Spot::Body(offset) => self.region.as_ref().map(|region| (region, offset)),
+            Spot::GuestRow(offset) => self.guest_row.get().map(|(region, row)| (region, row + offset)),
+        };
+        if let (Some((region, offset)), None) = (place, self.fault.get())
+            && let Err(error) =
+                region.cpu_view(&self.name).and_then(|view| access(view.gpu, view.address + offset as u64))
         {
             _ = self.fault.set(error);
         }
     }
 
     /// # Safety
-    /// The range must lie inside the body.
-    pub unsafe fn read(&self, offset: usize, to: &mut [u8]) {
+    /// The range must lie inside what `spot` counts from.
+    pub(super) unsafe fn read(&self, spot: Spot, to: &mut [u8]) {
         // SAFETY: the caller's promise.
-        self.attempt(|body| unsafe { body.gpu.read(body.address + offset as u64, to) });
+        self.attempt(spot, |gpu, address| unsafe { gpu.read(address, to) });
     }
 
     /// # Safety
-    /// The range must lie inside the body, and a `store` must follow while `from` lives.
-    pub unsafe fn write(&self, offset: usize, from: &[u8]) {
+    /// The range must lie inside the body, and a `store` there must follow while `from` lives.
+    pub(super) unsafe fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: the caller's promise; `store` synchronises.
-        self.attempt(|body| unsafe { body.gpu.write(body.address + offset as u64, from) });
+        self.attempt(Spot::Body(offset), |gpu, address| unsafe { gpu.write(address, from) });
     }
 
     /// One atomic store, ordered after every earlier access and complete on return.
     ///
     /// # Safety
-    /// The word must lie inside the body.
-    pub unsafe fn store(&self, offset: usize, value: u64) {
-        self.attempt(|body| {
-            let _entered = body.gpu.enter_aside()?;
+    /// The word must lie inside what `spot` counts from.
+    pub(super) unsafe fn store(&self, spot: Spot, value: u64) {
+        self.attempt(spot, |gpu, address| {
+            let _entered = gpu.enter_aside()?;
             // SAFETY: the caller's promise. With no flags, the write is preceded by a memory barrier.
-            unsafe { call!(cuStreamWriteValue64_v2(body.gpu.utility().0, body.address + offset as u64, value, 0)) }?;
-            body.gpu.utility().synchronize()
+            unsafe { call!(cuStreamWriteValue64_v2(gpu.utility().0, address, value, 0)) }?;
+            gpu.utility().synchronize()
         });
     }
 }

@@ -5,9 +5,12 @@
 
 mod access;
 mod device_body;
+mod gpu_region;
+mod guest_row;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod part;
 mod previews;
+mod proof;
 mod region;
 mod setup;
 mod view;
@@ -16,15 +19,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use device_body::DeviceBody;
+pub(crate) use gpu_region::*;
+pub(crate) use guest_row::{gain_by_swapping_rows, swap_rows};
 pub use part::Part;
 pub(crate) use previews::Glimpse;
 pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
-pub(crate) use view::*;
+pub(crate) use view::GpuView;
 
 use crate::RingInfo;
-use crate::cuda::Allocation;
 use crate::layout::{End, EndPage, PageHead};
 use crate::os::{Fd, Mapping};
 
@@ -71,8 +75,8 @@ impl RingMemory {
         self.has_foreign_peer.fetch_or(!crate::os::socket::is_same_user(socket), std::sync::atomic::Ordering::SeqCst);
     }
 
-    pub fn allocation(&self) -> Option<&Arc<Allocation>> {
-        self.device.as_ref()?.allocation.as_ref()
+    pub fn gpu_region(&self) -> Option<&Arc<GpuRegion>> {
+        self.device.as_ref()?.region.as_ref()
     }
 
     /// The slot's bytes, if the CPU can reach them.

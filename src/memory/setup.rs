@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 
+use super::guest_row::GUEST_ROW_BYTES;
 use super::previews::preview_count;
-use super::region::{find_gpu, handles_of};
-use super::{DeviceBody, Region, RingMemory};
+use super::region::handles_of;
+use super::{DeviceBody, GpuRegion, Region, RegionOffer, RingMemory};
 use crate::layout::{Description, End, Geometry, LAYOUT_VERSION, Origin, Preview, STAMP_MASK, write_words};
 use crate::os::Fd;
 use crate::protocol::{Memory, Reader, Word};
@@ -36,6 +37,10 @@ fn host_bytes(geometry: &Geometry, on_gpu: bool) -> usize {
     Geometry::PAGE_BYTES + if on_gpu { preview_count(geometry) * size_of::<Preview>() } else { geometry.body_bytes() }
 }
 
+fn gpu_bytes(geometry: &Geometry) -> usize {
+    geometry.body_bytes() + GUEST_ROW_BYTES
+}
+
 impl RingMemory {
     pub fn create(name: &str, spec: &RingSpec) -> Result<(Self, Offer)> {
         let geometry = spec.geometry()?;
@@ -48,7 +53,7 @@ impl RingMemory {
             ..Description::zeroed()
         };
         let (body, body_offer) = match (spec.gpu, spec.handles) {
-            (Some(ordinal), handles) => Some(Region::on_gpu(Gpu::new(ordinal)?, handles, geometry.body_bytes())?),
+            (Some(ordinal), handles) => Some(GpuRegion::create(Gpu::new(ordinal)?, handles, gpu_bytes(&geometry))?),
             (None, Some(_)) => return Err(Error::invalid("`handles` is for GPU rings, and this spec names no GPU")),
             (None, None) => None,
         }
@@ -56,7 +61,8 @@ impl RingMemory {
         description.body = body_offer.as_ref().map_or(Origin::zeroed(), |offer| offer.origin);
         let (host, host_offer) = Region::on_host(host_bytes(&geometry, body.is_some()))?;
         let offer = Offer { description, file: host_offer.file, gpu_file: body_offer.map(|offer| offer.file) };
-        let memory = Self::assemble(describe(name, &description)?, spec.start, host, body.map(DeviceBody::new));
+        let device = body.map(|body| DeviceBody::new(name, body));
+        let memory = Self::assemble(describe(name, &description)?, spec.start, host, device);
         write_words(&memory.head().description, &description);
         if spec.start != 0 {
             // As if the lap before had been sent and received.
@@ -106,10 +112,16 @@ fn import_body(info: &RingInfo, offer: &Offer) -> Result<Option<DeviceBody>> {
         return Ok(None);
     }
     let file = offer.gpu_file.as_ref().ok_or_else(|| Error::corrupt(&info.name, "a GPU ring with no handle"))?;
-    Region::import(&info.name, &offer.description.body, file, info.geometry.body_bytes()).map(DeviceBody::new).map(Some)
+    let region = GpuRegion::offered(RegionOffer::copy_of(&offer.description.body, file)?, gpu_bytes(&info.geometry));
+    // With no choice of GPU to wait for, an opener that cannot reach the ring learns so before it claims an end.
+    if Gpu::count()? == 1 {
+        region.cpu_view(&info.name)?;
+    }
+    Ok(Some(DeviceBody::new(&info.name, region)))
 }
 
-/// The GPU that holds a ring, as this process numbers it.
+/// The GPU that holds a ring, as this process numbers it. If that one is hidden, it is the nearest that is not.
 pub fn gpu_of(info: &RingInfo) -> Result<Option<Gpu>> {
-    info.gpu_uuid().map(|uuid| find_gpu(info.name(), &uuid)).transpose()
+    let find = |uuid| Gpu::ordinal_of(&uuid)?.map_or_else(|| Gpu::nearest(&uuid), Gpu::new);
+    info.gpu_uuid().map(find).transpose()
 }

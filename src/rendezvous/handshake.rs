@@ -82,8 +82,9 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
     Refused(Refusal),
     /// The ring on which the client receives.
     Connect(O),
-    /// The ring on which the server receives, the socket that watches it, and the listener's `WakeFd`.
-    Accept(O, F, F),
+    /// The ring on which the server receives, the socket that watches it, the listener's `WakeFd`, and whether the
+    /// two rings swap their gating rows.
+    Accept(O, F, F, bool),
     /// A ring left in a mailbox for its consumer, the socket that watches it, and its number there.
     Post(O, F, u64),
     Greeting(u64),
@@ -108,7 +109,7 @@ impl HandshakeMessage<&Offer, &Fd> {
             Self::Granted(end) => (4, end.0.into(), None, vec![]),
             Self::Refused(refusal) => (5, refusal as u64, None, vec![]),
             Self::Connect(offer) => (6, 0, Some(offer), vec![]),
-            Self::Accept(offer, link, wake_fd) => (7, 0, Some(offer), vec![link, wake_fd]),
+            Self::Accept(offer, link, wake_fd, swaps_rows) => (7, swaps_rows.into(), Some(offer), vec![link, wake_fd]),
             Self::Post(offer, link, number) => (8, number, Some(offer), vec![link]),
             Self::Greeting(greeting) => (9, greeting, None, vec![]),
             Self::Region { purpose, file, .. } => (10, purpose, None, vec![file]),
@@ -127,6 +128,7 @@ impl HandshakeMessage<&Offer, &Fd> {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, once for each message")]
 pub(crate) enum Received {
     Message(HandshakeMessage),
     Nothing,
@@ -183,7 +185,7 @@ impl HandshakeMessage {
             5 => Refusal::ALL.get(index).copied().map(Self::Refused),
             6 => offer(&mut files).map(Self::Connect),
             7 => (files.next().zip(files.next()).zip(offer(&mut files)))
-                .map(|((link, wake_fd), offer)| Self::Accept(offer, link, wake_fd)),
+                .map(|((link, wake_fd), offer)| Self::Accept(offer, link, wake_fd, frame.value != 0)),
             8 => files.next().zip(offer(&mut files)).map(|(link, offer)| Self::Post(offer, link, frame.value)),
             9 => Some(Self::Greeting(frame.value)),
             10 => {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Wait;
-use crate::cuda::topology::{Sharing, sharing};
+use crate::cuda::topology::{Sharing, sharing, warn_of_taking_turns};
 use crate::ends::end_core::EndCore;
 use crate::layout::End;
 use crate::protocol::peers;
@@ -72,6 +72,9 @@ impl Choice {
                 "because {}",
                 self.sharing.reason
             );
+        }
+        if self.sharing.takes_turns() {
+            warn_of_taking_turns(core.memory().info.name());
         }
         if !self.may_park() && !self.has_parked {
             core.page().quiet.store(1, Relaxed);

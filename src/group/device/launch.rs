@@ -34,6 +34,7 @@ pub(super) struct Launcher {
     /// By rank, if the schedule has them.
     outboxes: Vec<u64>,
     squares: u64,
+    pub relay_scratch: u64,
 }
 
 impl Launcher {
@@ -58,7 +59,8 @@ impl Launcher {
         }
         let owners = (0..member.size).filter(|_| schedule.outbox_slot_bytes > 0);
         let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
-        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares: memory.squares_address() }
+        let (squares, relay_scratch) = (memory.squares_address(), memory.relay_address());
+        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch }
     }
 
     #[inline]
@@ -76,11 +78,9 @@ impl Launcher {
 
     pub unsafe fn launch(&self, stream: StreamHandle, (first, second): &Plan) -> Result<()> {
         let (schedule, steps) = (&self.schedule, 1 + usize::from(second.is_some()));
-        // Only an all-reduce has a second step in packets.
-        let may_be_packets = |_: &usize| second.is_none() || first.reduction.is_some();
         // SAFETY: the caller's promise, and these exchanges have only parts of its spans.
         unsafe {
-            if let Some(packets) = first.longest.filter(may_be_packets).and_then(|len| schedule.packets(len, steps)) {
+            if let Some(packets) = first.longest.and_then(|len| schedule.packets(len, steps)) {
                 return self.launch_packets(stream, first, second.as_ref(), packets);
             }
             if first.longest.is_none() && schedule.packet_lanes > 0 {
@@ -90,12 +90,20 @@ impl Launcher {
                 self.launch_packets(stream, &small, None, schedule.uneven_packets(small.longest_here(), has_rest))?;
                 return if has_rest { self.launch_bulk(stream, &rest, false) } else { Ok(()) };
             }
-            if schedule.has_gate {
-                self.launch_packets(stream, &first.only(|_| false), None, Packets::GATE)?;
-            }
-            self.launch_bulk(stream, first, !schedule.has_gate)?;
-            second.iter().try_for_each(|second| self.launch_bulk(stream, second, schedule.parks))
+            self.launch_in_bulk(stream, [*first].into_iter().chain(*second))
         }
+    }
+
+    /// The steps of one collective.
+    pub unsafe fn launch_in_bulk(&self, stream: StreamHandle, steps: impl Iterator<Item = Exchange>) -> Result<()> {
+        let Schedule { has_gate, parks, .. } = self.schedule;
+        // SAFETY: the caller's promise.
+        steps.enumerate().try_for_each(|(index, step)| unsafe {
+            if index == 0 && has_gate {
+                self.launch_packets(stream, &step.only(|_| false), None, Packets::GATE)?;
+            }
+            self.launch_bulk(stream, &step, if index == 0 { !has_gate } else { parks })
+        })
     }
 
     /// `sum` is the norm's own plan.

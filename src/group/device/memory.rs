@@ -5,23 +5,20 @@
 //! little of it: a row of stamps for each lane, and then the rows for packets. Then comes a *section* of slots for each
 //! peer's bulk, and last the rank's *outbox*, if it has one.
 
-use std::time::Duration;
-
 use super::arguments::STRIP;
 use super::schedule::{MOST_LANES, PACKET_SLOT, Schedule};
 use crate::cuda::{Pinned, Scratch};
 use crate::group::MOST_RANKS;
 use crate::group::member::section_of;
 use crate::group::mesh::Mesh;
-use crate::memory::{GpuView, Region};
+use crate::group::relay;
+use crate::memory::GpuView;
 use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
 const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
 /// `COLUMN` there. It takes two stamps, or a strip of packets and their escape bytes.
 const COLUMN: usize = 640;
-/// An inbox starts with a word for each rank, to prove that its stores arrive.
-const PROOF_BYTES: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct InboxLayout {
@@ -32,29 +29,24 @@ pub(super) struct InboxLayout {
     pub packet_stride: usize,
     sections_at: usize,
     section_bytes: usize,
+    outbox_at: usize,
+    pub bytes: usize,
 }
 
 impl InboxLayout {
-    fn new(schedule: &Schedule) -> Self {
+    pub fn new(schedule: &Schedule) -> Self {
         let row_bytes = schedule.size * COLUMN;
         let (packets_at, packet_stride) = (schedule.lanes * row_bytes, 2 * schedule.packet_lanes * row_bytes);
         let sections_at = (packets_at + PACKET_SLOT / STRIP * packet_stride).next_multiple_of(4096);
-        Self {
-            row_bytes,
-            packets_at,
-            packet_stride,
-            sections_at,
-            section_bytes: 2 * schedule.lanes * schedule.slot_bytes,
-        }
-    }
-
-    fn section_at(&self, section: usize) -> usize {
-        self.sections_at + section * self.section_bytes
+        let section_bytes = 2 * schedule.lanes * schedule.slot_bytes;
+        let outbox_at = sections_at + (schedule.size - 1) * section_bytes;
+        let bytes = outbox_at + 2 * schedule.lanes * schedule.outbox_slot_bytes;
+        Self { row_bytes, packets_at, packet_stride, sections_at, section_bytes, outbox_at, bytes }
     }
 
     /// From the column of `sender` in the inbox of `owner` to its section there.
     pub fn slots_at(&self, sender: usize, owner: usize) -> usize {
-        self.section_at(section_of(sender, owner)) - sender * COLUMN
+        self.sections_at + section_of(sender, owner) * self.section_bytes - sender * COLUMN
     }
 }
 
@@ -65,25 +57,23 @@ pub(super) struct GroupMemory {
     state: Scratch,
     page: Pinned,
     /// By rank, this one's too.
-    inboxes: Vec<(GpuView, Region)>,
+    inboxes: Vec<GpuView>,
+    /// For the sums that a relayed reduction passes on.
+    relay: Option<Scratch>,
 }
 
 impl GroupMemory {
-    /// Every rank calls it. It frees nothing and, with all ranks on one GPU, launches no kernel: either would
-    /// stall behind another group's pending wait.
-    pub fn share(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, timeout: Duration) -> Result<Self> {
-        let (member, layout) = (mesh.member(), InboxLayout::new(schedule));
-        let bytes = PROOF_BYTES + layout.section_at(member.size - 1) + 2 * schedule.lanes * schedule.outbox_slot_bytes;
-        let (own, offer) =
-            if schedule.through_host { Region::on_host(bytes) } else { Region::on_gpu(gpu, None, bytes) }?;
-        let view = |region: Option<Region>| {
-            let region = region.unwrap_or_else(|| own.clone());
-            Ok((GpuView::new(&member.name, &region, gpu, member.rank * 8)?, region))
-        };
-        let inboxes = mesh.share_inbox(offer, bytes, timeout)?.0.into_iter().map(view).collect::<Result<_>>()?;
+    pub fn new(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, inboxes: Vec<GpuView>) -> Result<Self> {
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
         let squares_bytes = schedule.packet_lanes * PACKET_SLOT / STRIP * 16;
-        Ok(Self { layout, state: Scratch::new(gpu, STATE_BYTES + squares_bytes, &[])?, page, inboxes })
+        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, &[])?;
+        let relay = schedule.relays(usize::MAX).then(|| Scratch::blank(gpu, relay::SCRATCH_BYTES)).transpose()?;
+        Ok(Self { layout: InboxLayout::new(schedule), state, page, inboxes, relay })
+    }
+
+    /// Zero if the schedule relays nothing.
+    pub fn relay_address(&self) -> u64 {
+        self.relay.as_ref().map_or(0, |relay| relay.address)
     }
 
     pub fn state_address(&self) -> u64 {
@@ -99,11 +89,11 @@ impl GroupMemory {
     }
 
     pub fn outbox_address(&self, owner: usize) -> u64 {
-        self.column_address(0, owner) + self.layout.section_at(self.inboxes.len() - 1) as u64
+        self.column_address(0, owner) + self.layout.outbox_at as u64
     }
 
     /// The column that `sender` fills in the inbox of `owner`.
     pub fn column_address(&self, sender: usize, owner: usize) -> u64 {
-        self.inboxes[owner].0.address() + (PROOF_BYTES + sender * COLUMN) as u64
+        self.inboxes[owner].address + (sender * COLUMN) as u64
     }
 }

@@ -3,7 +3,10 @@
 
 mod arguments;
 mod launch;
+#[cfg(test)]
+mod link_loads;
 mod memory;
+mod path;
 mod route;
 mod schedule;
 mod step;
@@ -14,10 +17,11 @@ use std::time::Duration;
 
 use launch::Launcher;
 use memory::GroupMemory;
+#[cfg(feature = "internals")]
+pub(crate) use path::FORCE_HOST_PATH;
 use schedule::{Facts, Schedule};
 use step::Step;
 
-use super::call::Kind;
 use super::exchange::Collective;
 use super::host::HostCollectives;
 use super::member::ByPeer;
@@ -26,7 +30,6 @@ use super::rms_norm::RmsNorm;
 use super::roster::Roster;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, StreamHandle};
-use crate::memory::FORCE_HOST_PATH;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
 use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
@@ -69,10 +72,12 @@ impl DeviceCollectives {
     pub fn join(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Self> {
         // The stream kernels too: loading them for a first message would stall behind a pending collective.
         let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
-        let schedule = agree_on_schedule(host, gpu, timeout)?;
+        let own = Facts { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
+        let ranks = host.all_gather(own, timeout)?;
         let mesh = host.mesh.duplicate("", timeout)?;
         mesh.set_up(|| {
-            let (order, memory) = (Order::new(gpu)?, GroupMemory::share(&mesh, gpu, &schedule, timeout)?);
+            let (schedule, inboxes) = path::share_inboxes(&mesh, gpu, &ranks, timeout)?;
+            let (order, memory) = (Order::new(gpu)?, GroupMemory::new(&mesh, gpu, &schedule, inboxes)?);
             let mut launcher = Launcher::new(mesh.member(), schedule, kernels, &memory);
             launcher.set_timeout(timeout);
             let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
@@ -96,7 +101,9 @@ impl DeviceCollectives {
     /// A step of the set-up, for a group that has `send` and `recv`.
     pub fn make_channels(&self, timeout: Duration) -> Result<ByPeer<Channel>> {
         let spec = RingSpec::new().slots(CHANNEL_SLOTS).slot_bytes(CHANNEL_SLOT_BYTES);
-        let spec = if self.launcher.schedule.through_host { spec } else { spec.gpu(self.order.gpu.ordinal()) };
+        let Schedule { through_host, handles, .. } = self.launcher.schedule;
+        let mut spec = if through_host { spec } else { spec.gpu(self.order.gpu.ordinal()) };
+        spec.handles = handles;
         self.mesh.make_channels(spec, timeout)
     }
 
@@ -153,12 +160,14 @@ impl DeviceCollectives {
     ) -> Result<()> {
         self.check()?;
         let (member, schedule) = (self.mesh.member(), &self.launcher.schedule);
-        let mut plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
-        if collective.kind == Kind::Broadcast && plan.0.longest.is_some_and(|len| schedule.relays(len)) {
-            plan = plan.0.relayed(collective.root);
-        }
+        let plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
         // SAFETY: the caller's promise, and the context is current.
-        self.in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch(stream, &plan) })
+        self.in_turn(stream, capture, |launcher, stream| unsafe {
+            match launcher.schedule.relay(collective, &plan.0, launcher.relay_scratch) {
+                Some(relay) => launcher.launch_in_bulk(stream, relay.steps()),
+                None => launcher.launch(stream, &plan),
+            }
+        })
     }
 
     /// # Safety
@@ -246,17 +255,6 @@ impl Drop for DeviceCollectives {
             reclaim::retire(self.order.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop(resources));
         }
     }
-}
-
-fn agree_on_schedule(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Schedule> {
-    let own = Facts { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
-    let ranks = host.all_gather(own, timeout)?;
-    let reaches_all = !FORCE_HOST_PATH.load(Relaxed) && ranks.iter().all(|rank| gpu.reaches(&rank.identity.gpu));
-    let schedule = Schedule::new(&ranks, host.all_gather(u8::from(reaches_all), timeout)?.contains(&0));
-    if schedule.through_host {
-        tracing::warn!(group = host.mesh.member().name, "{}", schedule.reason);
-    }
-    Ok(schedule)
 }
 
 /// Where a rank's stream parks until one peer has stamped.

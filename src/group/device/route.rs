@@ -3,7 +3,9 @@
 
 use super::schedule::{MOST_LANES, MOST_TEAMS, PACKET_SLOT, Schedule};
 use crate::cuda::Grid;
-use crate::group::exchange::Exchange;
+use crate::group::call::Kind;
+use crate::group::exchange::{Collective, Exchange};
+use crate::group::relay::Relay;
 
 /// What a thread moves at once.
 pub(super) const UNIT: usize = 16;
@@ -90,10 +92,17 @@ impl Schedule {
         }
     }
 
-    /// Whether a broadcast is worth passing on from rank to rank, so that it leaves the root only once.
+    /// Whether the other ranks share a root's work on that many bytes, so that its own link carries them only once.
     pub fn relays(&self, len: usize) -> bool {
         let least = if self.packet_lanes > 0 { self.packet_capacity() + 1 } else { self.halve_from() };
-        self.size > 2 && self.outbox_slot_bytes == 0 && len >= least
+        self.size > 2 && !self.parks && self.outbox_slot_bytes == 0 && len >= least
+    }
+
+    /// What takes the place of `direct`, which is the collective's own exchange.
+    #[inline]
+    pub fn relay<'a>(&self, collective: &Collective, direct: &'a Exchange, scratch: u64) -> Option<Relay<'a>> {
+        let is_relayed = matches!(collective.kind, Kind::Broadcast | Kind::Reduce) && self.relays(direct.longest?);
+        is_relayed.then(|| Relay::new(direct, collective.root, scratch))
     }
 
     /// The longest part that a round of packets can take.
@@ -181,7 +190,7 @@ impl Schedule {
 mod tests {
     use super::super::schedule::tests::schedule;
     use super::*;
-    use crate::group::{Collective, Kind, Span};
+    use crate::group::Span;
 
     #[test]
     fn ranks_that_take_turns_on_one_gpu_meet_once_for_a_bucket_of_gradients() {

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::Handles;
 use crate::cuda::topology::sharing;
 use crate::layout::Identity;
 
@@ -31,6 +32,8 @@ pub(super) struct Schedule {
     pub parks: bool,
     /// The inboxes are in host memory.
     pub through_host: bool,
+    /// Of the inboxes on GPUs, if the best would not do.
+    pub handles: Option<Handles>,
     /// Some ranks spin on one GPU, so a grid that fills it must wait until they have all come.
     pub has_gate: bool,
     pub reason: &'static str,
@@ -71,10 +74,9 @@ impl Schedule {
         };
         let has_packets = !parks && !through_host;
         let packet_lanes = if has_packets { room.min(MOST_LANES / size.next_power_of_two().max(2)) } else { 0 };
-        let reason = match (through_host, parks, neighbours) {
-            (true, ..) => "some rank cannot reach another's GPU, so the buffers are in host memory",
-            (_, true, _) => "some ranks share a GPU without MPS",
-            (.., 0) => "each rank has a GPU of its own",
+        let reason = match (parks, neighbours) {
+            (true, _) => "some ranks share a GPU without MPS",
+            (_, 0) => "each rank has a GPU of its own",
             _ => "the ranks that share a GPU run together",
         };
         let slot_bytes = match (parks, through_host) {
@@ -88,6 +90,7 @@ impl Schedule {
             size,
             parks,
             through_host,
+            handles: None,
             has_gate: has_packets && neighbours > 0,
             reason,
             blocks,
@@ -118,7 +121,6 @@ pub(super) mod tests {
         assert!(!schedule(&[1, 2, 3, 1], 1, false).parks);
         assert!(!schedule(&[1, 2, 3, 4], 0, false).parks);
         assert!(!schedule(&[1], 0, false).parks);
-        assert!(schedule(&[1, 2], 0, true).reason.contains("host memory"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use cudarc::driver::sys;
 
 use crate::cuda::{StreamHandle, call};
+use crate::memory::GpuView;
 use crate::{Gpu, Result, wait};
 
 #[derive(Clone, Copy)]
@@ -19,6 +20,10 @@ impl Location {
 
     pub fn of_mut(bytes: &mut [u8]) -> Self {
         Self { address: bytes.as_mut_ptr() as u64, gpu: None }
+    }
+
+    pub fn in_view(view: &GpuView) -> Self {
+        Self { address: view.address, gpu: Some(view.gpu) }
     }
 
     pub fn plus(self, bytes: usize) -> Self {

@@ -36,7 +36,7 @@ pub(super) struct Inlet {
     peer: usize,
     /// The sender makes it for its first send.
     ring: Option<Consumer>,
-    gpu_ring: Option<(Gpu, GpuView)>,
+    gpu_ring: Option<GpuView>,
     /// The slot at which the next record starts.
     position: u64,
     incoming: Option<Incoming>,
@@ -91,11 +91,11 @@ impl Inlet {
     unsafe fn take_piece(&mut self, envelope: &Envelope, to: Option<Location>, patience: Duration) -> Result<bool> {
         let gpu_ring = self.gpu_ring.as_ref().filter(|_| envelope.kind == PIECE_ON_GPU);
         match (to, gpu_ring) {
-            (Some(to), Some((gpu, view))) => {
-                let from = Location { address: view.address(), gpu: Some(*gpu) }.plus(gpu_offset(self.position));
+            (Some(to), Some(view)) => {
+                let from = Location::in_view(view).plus(gpu_offset(self.position));
                 // SAFETY: the caller vouches for `to`. A sound piece lies inside the GPU ring, and its slots are
                 // ours until the record is released.
-                unsafe { self.copier.copy(Some(*gpu), to, from, envelope.piece_bytes) }?;
+                unsafe { self.copier.copy(from.gpu, to, from, envelope.piece_bytes) }?;
                 // SAFETY: it writes nothing. DRAINED: the copy is done before the slots are released.
                 unsafe { self.release(envelope, None, patience) }
             }
@@ -154,7 +154,7 @@ impl Inlet {
     fn offer_gpu_ring(&mut self, office: &Office) {
         // With no GPU there is nothing to be gained, and the sender says that it goes through the host.
         let Some(ordinal) = lock(&office.board).gpu.filter(|_| self.gpu_ring.is_none()) else { return };
-        match Gpu::new(ordinal).and_then(|gpu| Ok((gpu, office.peers.create_gpu_ring(self.peer, gpu)?))) {
+        match Gpu::new(ordinal).and_then(|gpu| office.peers.create_gpu_ring(self.peer, gpu)) {
             Ok(ring) => self.gpu_ring = Some(ring),
             Err(why) => tracing::warn!(
                 "GPU memory from {} will come through host memory: {why}",

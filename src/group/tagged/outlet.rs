@@ -20,7 +20,7 @@ enum GpuRing {
     NotAskedFor,
     AskedFor,
     /// It is in the receiver's GPU memory, and this is how our GPU reaches it.
-    Open(Gpu, GpuView),
+    Open(GpuView),
     Unavailable,
 }
 
@@ -72,7 +72,7 @@ impl Outlet {
             return Ok(false);
         }
         self.gpu_ring = match office.peers.open_gpu_ring(self.peer, gpu) {
-            Ok(view) => GpuRing::Open(gpu, view),
+            Ok(view) => GpuRing::Open(view),
             Err(gone @ Error::PeerDied { .. }) => return Err(gone),
             Err(why) => {
                 tracing::warn!(
@@ -95,7 +95,7 @@ impl Outlet {
     ) -> Result<Option<Envelope>> {
         let from = buffer.start.plus(self.offset);
         let gpu_ring = match (&self.gpu_ring, from.gpu) {
-            (GpuRing::Open(gpu, view), Some(_)) => Some(Location { address: view.address(), gpu: Some(*gpu) }),
+            (GpuRing::Open(view), Some(_)) => Some(Location::in_view(view)),
             _ => None,
         };
         let (kind, most) =

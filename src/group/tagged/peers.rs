@@ -9,12 +9,9 @@ use super::transfer::Transfer;
 use crate::group::mesh::Purpose;
 use crate::group::{Member, Mesh};
 use crate::layout::End;
-use crate::memory::{GpuView, Region};
+use crate::memory::{GpuRegion, GpuView, Region};
 use crate::os::lock;
 use crate::{Consumer, Error, Gpu, Producer, Result};
-
-/// A GPU ring is empty while each side tests that it can reach it, so any word will do for that.
-const PROOF_OFFSET: usize = 0;
 
 pub(super) struct Peers {
     pub member: Member,
@@ -47,8 +44,8 @@ impl Peers {
 
     /// Makes the ring for what `peer` sends from its GPU, and offers it.
     pub fn create_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
-        let (mesh, (region, offer)) = (self.mesh()?, Region::on_gpu(gpu, None, GPU_RING_BYTES)?);
-        let view = GpuView::new(&self.member.name, &region, gpu, PROOF_OFFSET)?;
+        let (mesh, (region, offer)) = (self.mesh()?, GpuRegion::create(gpu, None, GPU_RING_BYTES)?);
+        let view = region.view_from(&self.member.name, gpu)?;
         mesh.connection(peer)?.send_region(mesh.purpose(Purpose::TaggedGpuRing), &offer, GPU_RING_BYTES).map(|()| view)
     }
 
@@ -56,7 +53,7 @@ impl Peers {
     pub fn open_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
         let (mesh, name) = (self.mesh()?, &self.member.name);
         match mesh.connection(peer)?.recv_region(mesh.purpose(Purpose::TaggedGpuRing), Duration::ZERO)? {
-            Some((region @ Region::Gpu(_), GPU_RING_BYTES)) => GpuView::new(name, &region, gpu, PROOF_OFFSET),
+            Some((Region::Gpu(region), GPU_RING_BYTES)) => region.view_from(name, gpu),
             Some(_) => Err(Error::corrupt(name, "an offer that is no GPU ring")),
             None => Err(Error::no_gpu("that rank has not used a GPU, or could not make a ring on it")),
         }

@@ -67,7 +67,7 @@ impl Connection {
         self.send(HandshakeMessage::Region { purpose, origin: offer.origin, bytes: bytes as u64, file: &offer.file })
     }
 
-    /// Maps the peer's region, and gives its length. The outcomes are those of `open_ring`.
+    /// Takes up the peer's region, and gives its length. The outcomes are those of `open_ring`.
     pub fn recv_region(&self, purpose: u64, timeout: Duration) -> Result<Option<(Region, usize)>> {
         match self.take(purpose, timeout)? {
             Some(HandshakeMessage::Region { origin, bytes, file, .. })
