@@ -56,7 +56,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn join(name: &str, rank: usize, size: usize, on_gpu: bool) -> Self {
-        let tools = on_gpu.then(|| Toolbox::new(0).unwrap());
+        let tools = on_gpu.then(|| Toolbox::new(machine::own_gpu()).unwrap());
         let mut host = Group::join(name, rank, size, LONG).unwrap();
         let gpu = tools.map(|tools| (host.for_streams(&tools.gpu, LONG).unwrap(), tools));
         Self { host, gpu, timeout: LONG, skew: 0 }
@@ -142,9 +142,10 @@ pub fn on_every_rank(sizes: &[usize], on_gpu: bool, play: impl Fn(&mut dyn FnMut
         let (rank, size) = place.split_once('/').unwrap();
         // The same name each time, as a restarted job would have.
         play(&mut || Rank::join(&scene.name("g"), rank.parse().unwrap(), size.parse().unwrap(), on_gpu));
+        machine::assert_only_own_gpu_is_open();
     });
     for &size in sizes {
-        let ranks: Vec<_> = (0..size).map(|rank| role.start(format!("{rank}/{size}"))).collect();
+        let ranks: Vec<_> = (0..size).map(|rank| role.start_at(rank, format!("{rank}/{size}"))).collect();
         ranks.into_iter().for_each(Peer::finish);
     }
 }
@@ -299,22 +300,23 @@ pub fn a_late_rank(join: &mut dyn FnMut() -> Rank) {
     }
 }
 
-/// Rank 2 is killed in a long collective, or while rank 0 waits for it and for a rank 1 that never comes.
-pub fn a_killed_rank_is_named(on_gpu: bool) {
+/// The last rank is killed in a long collective, or while rank 0 waits for it and for others that never come.
+pub fn a_killed_rank_is_named(size: usize, on_gpu: bool) {
     let scene = Scene::new();
     let role = scene.role(|part| {
         let (rank, is_busy) = (part[..1].parse().unwrap(), part.ends_with("true"));
-        let mut group = Rank::join(&scene.name("g"), rank, 3, on_gpu);
+        let mut group = Rank::join(&scene.name("g"), rank, size, on_gpu);
+        machine::assert_only_own_gpu_is_open();
         say("joined");
         if !is_busy && rank > 0 {
             pause();
         }
         let failed = std::iter::repeat_with(|| group.call(Call::AllReduce(Op::Max), vec![1f32; 1 << 20], &[]))
             .find(Result::is_err);
-        fails!(failed.unwrap(), PeerDied, "rank 2 died");
+        fails!(failed.unwrap(), PeerDied, format!("rank {} died", size - 1));
     });
     for is_busy in [true, false] {
-        let mut ranks: Vec<_> = (0..3).map(|rank| role.start(format!("{rank} {is_busy}"))).collect();
+        let mut ranks: Vec<_> = (0..size).map(|rank| role.start_at(rank, format!("{rank} {is_busy}"))).collect();
         ranks.iter_mut().for_each(|rank| _ = rank.hear());
         std::thread::sleep(SHORT);
         ranks.pop().unwrap().kill();

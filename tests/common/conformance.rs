@@ -97,6 +97,7 @@ pub fn run(pairings: &[Pairing], tools: impl Fn() -> Option<Toolbox>) {
             assert!(outcome.is_ok(), "{what}: {pairing:?}");
             say("done");
         }
+        machine::assert_only_own_gpu_is_open();
     });
     let (mut consumer, tools) = (consumer.start(""), tools());
     for (number, (pairing, (_, start, send, _))) in cases() {

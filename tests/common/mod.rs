@@ -4,6 +4,7 @@
 pub mod chaos;
 pub mod collectives;
 pub mod conformance;
+pub mod machine;
 mod scene;
 
 use std::time::Duration;

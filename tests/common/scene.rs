@@ -75,13 +75,24 @@ pub struct Role {
 }
 
 impl Role {
+    /// Where there are several GPUs, it runs on the second.
     pub fn start(&self, argument: impl ToString) -> Peer {
         self.start_with(argument, &[])
     }
 
     pub fn start_with(&self, argument: impl ToString, environment: &[(&str, &str)]) -> Peer {
+        self.spawn(1, argument, environment)
+    }
+
+    /// On the GPU with that number, counted round and round.
+    pub fn start_at(&self, place: usize, argument: impl ToString) -> Peer {
+        self.spawn(place, argument, &[])
+    }
+
+    fn spawn(&self, place: usize, argument: impl ToString, environment: &[(&str, &str)]) -> Peer {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &self.test, "--include-ignored", "--nocapture"]).envs(environment.iter().copied());
+        command.args(["--exact", &self.test, "--include-ignored", "--nocapture"]);
+        command.envs(super::machine::environment_at(place)).envs(environment.iter().copied());
         command
             .env("SCENE_FOLDER", &self.folder)
             .env("SCENE_ROLE", &self.number)

@@ -1,4 +1,4 @@
-//! Groups on one GPU. They park without MPS, and spin under it.
+//! Groups on GPUs. Ranks that share one park without MPS, and spin under it.
 
 use std::time::Instant;
 
@@ -12,9 +12,14 @@ use super::*;
 #[ignore = "needs a GPU"]
 fn every_collective_and_operation_gives_every_rank_the_same_right_bits() {
     on_every_rank(&[2, 3], true, |join| {
+        warnings::keep();
         let mut group = join();
         let (gpu, tools) = group.gpu.as_ref().unwrap();
-        assert_eq!(gpu.wait_mode().0, if tools.gpu.is_under_mps() { Wait::Spin } else { Wait::Park });
+        let parks = !tools.gpu.is_under_mps() && gpu.size() > machine::gpu_count();
+        assert_eq!(gpu.wait_mode().0, if parks { Wait::Park } else { Wait::Spin });
+        if machine::gpu_count() == 1 {
+            warnings::expect(parks.then_some("take turns on one GPU"));
+        }
         for (skew, len) in [(0, 0), (0, 1), (1, 1001), (0, 70_000), (3, 700_001), (0, 1 << 20)] {
             group.skew = skew;
             moves(&mut group, len);

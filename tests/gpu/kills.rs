@@ -106,5 +106,5 @@ fn chaos_on_gpu_rings() {
 #[ignore = "needs a GPU"]
 fn a_killed_rank_is_named_to_all() {
     time_sliced();
-    collectives::a_killed_rank_is_named(true);
+    collectives::a_killed_rank_is_named(3, true);
 }

@@ -8,13 +8,14 @@ mod hidden_sync;
 mod holds;
 mod kernels;
 mod kills;
+mod many_gpus;
 mod mixed_calls;
 mod one_process;
 mod pairings;
 mod rms_norm;
 mod soak;
-mod two_gpus;
 mod values;
+mod warnings;
 
 use std::sync::Arc;
 
@@ -23,11 +24,11 @@ use cudarc::driver::{CudaFunction, CudaModule, CudaSlice, LaunchConfig, PushKern
 use warpring::{Consumer, Producer, RingConfig, RingSpec, StreamConsumer, StreamOptions, StreamProducer, Wait};
 
 fn tools() -> Toolbox {
-    Toolbox::new(0).unwrap()
+    Toolbox::new(machine::own_gpu()).unwrap()
 }
 
 fn on_gpu() -> RingSpec {
-    small().gpu(0)
+    small().gpu(machine::own_gpu())
 }
 
 fn options(wait: Wait) -> StreamOptions {

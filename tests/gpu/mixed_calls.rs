@@ -217,7 +217,7 @@ impl Rank {
 }
 
 fn mix(sizes: &[usize], share: usize, prepare: fn()) {
-    let scene = Scene::new();
+    let scene = Scene::lasting(10 * LONG);
     let role = scene.role(|place| {
         prepare();
         let (rank, size) = place.split_once('/').unwrap();
@@ -226,9 +226,10 @@ fn mix(sizes: &[usize], share: usize, prepare: fn()) {
         let calls = std::env::var("WARPRING_MIXED_CALLS").map_or(usual, |calls| calls.parse().unwrap());
         rank.play_with_rank_0_late();
         rank.play(calls / share);
+        machine::assert_only_own_gpu_is_open();
     });
     for &size in sizes {
-        let ranks: Vec<_> = (0..size).map(|rank| role.start(format!("{rank}/{size}"))).collect();
+        let ranks: Vec<_> = (0..size).map(|rank| role.start_at(rank, format!("{rank}/{size}"))).collect();
         ranks.into_iter().for_each(Peer::finish);
     }
 }
@@ -239,7 +240,7 @@ fn mixed_calls_are_exact() {
     mix(&[2, 3, 4, 8], 1, || ());
 }
 
-/// It has no outboxes, so a long broadcast is relayed.
+/// It has no outboxes, so a long broadcast or reduction is relayed.
 #[test]
 #[ignore = "needs a GPU"]
 fn mixed_calls_through_host_memory_are_exact() {

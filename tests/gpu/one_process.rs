@@ -261,12 +261,6 @@ fn bad_arguments_are_refused_and_the_end_goes_on() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_proof_of_peer_access_fails_when_stores_go_astray() {
-    assert_eq!([true, false].map(|same_word| warpring::internals::link_is_proved(&tools(), same_word)), [true, false]);
-}
-
-#[test]
-#[ignore = "needs a GPU"]
 fn waiting_for_room_counts_queued_sends_and_its_timeout_is_not_final() {
     let tools = tools();
     let (stream, mut data) = (&tools.stream, upload(&tools, 600, 1));

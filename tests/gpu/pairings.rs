@@ -1,4 +1,4 @@
-//! Two processes on one GPU.
+//! Rings between processes.
 
 use std::time::Duration;
 
@@ -45,15 +45,17 @@ fn a_stream_end_parks_only_if_it_takes_turns_with_its_peer() {
     let scene = Scene::new();
     let peer = scene.role(|_| {
         let tools = tools();
+        warnings::keep();
         let mut rx = Consumer::open(&scene.name("r"), LONG).unwrap().for_streams(&tools.gpu).unwrap();
         rx.recv_into(&tools.stream, &mut tools.alloc(99).unwrap()).unwrap();
         rx.synchronize().unwrap();
+        warnings::expect((!tools.gpu.is_under_mps()).then_some("take turns on one GPU"));
     });
     let tools = tools();
     let shared = if tools.gpu.is_under_mps() { Wait::Spin } else { Wait::Park };
     let mut tx = Producer::create(&scene.name("r"), on_gpu()).unwrap().for_streams(&tools.gpu).unwrap();
     tx.send(&tools.stream, &upload(&tools, 99, 1)).unwrap();
-    peer.start("").finish();
+    peer.start_at(0, "").finish();
     assert_eq!(tx.wait_mode().0, shared);
 
     // It parks while its peer is unknown, then finds it in this process and spins; nothing is lost between.

@@ -30,7 +30,7 @@ fn on_gpu<T: Value>(rank: &mut Rank, skew: usize, [input, residual, weight]: [&[
     })
 }
 
-fn matches_the_cpu<T: Value + Into<f32>>(rank: &mut Rank, tolerance: f32) {
+pub fn matches_the_cpu<T: Value + Into<f32>>(rank: &mut Rank, tolerance: f32) {
     let values =
         |seed, len| floats(seed, len).into_iter().map(|value| T::of(f64::from(value) / 64.0)).collect::<Vec<_>>();
     for (rows, width, skew) in

@@ -65,7 +65,7 @@ fn a_late_rank_is_named_to_all() {
 
 #[test]
 fn a_killed_rank_is_named_to_all() {
-    a_killed_rank_is_named(false);
+    a_killed_rank_is_named(3, false);
 }
 
 #[test]
