@@ -23,26 +23,19 @@ pub(super) fn run(format: &Format) -> Outcome {
         Ok(gpus) => (gpus, None),
         Err(error) => (Vec::<Gpu>::new(), Some(error.to_string())),
     };
-    let links = |gpu: &Gpu| {
-        gpus.iter().filter(|other| *other != gpu && gpu.can_access(other)).map(Gpu::ordinal).collect::<Vec<_>>()
-    };
     let machine = Machine {
         gpus: gpus.len(),
-        all_linked: gpus.iter().all(|gpu| links(gpu).len() + 1 == gpus.len()),
+        all_linked: gpus.iter().all(|gpu| links(gpu, &gpus).len() + 1 == gpus.len()),
         under_mps: gpus.iter().any(Gpu::is_under_mps),
         cores: std::thread::available_parallelism()?.get(),
         descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.0,
-    };
-    let describe = |gpu: &Gpu| {
-        let uuid = uuid_text(&gpu.uuid());
-        json!({ "ordinal": gpu.ordinal(), "name": gpu.name(), "uuid": uuid, "vmm": gpu.has_vmm(), "peer_access": links(gpu) })
     };
     let has_control = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .any(|dir| dir.join(mps::CONTROL).is_file());
     let directory = Name::directory();
     let report = json!({
-        "driver": { "cuda": crate::cuda::driver_version().ok().map(|(major, minor)| format!("{major}.{minor}")), "problem": problem },
-        "gpus": gpus.iter().map(describe).collect::<Vec<_>>(),
+        "driver": { "cuda": cuda_version(), "problem": problem },
+        "gpus": describe(&gpus),
         "mps": { "active": machine.under_mps, "installed": has_control },
         "directory": { "path": directory.as_ref().ok().map(|path| path.to_string_lossy()), "problem": directory.as_ref().err().map(ToString::to_string) },
         "limits": {
@@ -55,6 +48,36 @@ pub(super) fn run(format: &Format) -> Outcome {
         "advice": machine.advice(),
     });
     format.print(&report, || lines(&report))
+}
+
+/// The newest release that the driver supports, if there is a driver.
+pub(super) fn cuda_version() -> Option<String> {
+    crate::cuda::driver_version().ok().map(|(major, minor)| format!("{major}.{minor}"))
+}
+
+fn links(gpu: &Gpu, gpus: &[Gpu]) -> Vec<usize> {
+    gpus.iter().filter(|other| *other != gpu && gpu.can_access(other)).map(Gpu::ordinal).collect()
+}
+
+pub(super) fn describe(gpus: &[Gpu]) -> Vec<Value> {
+    let describe_one = |gpu: &Gpu| {
+        json!({
+            "ordinal": gpu.ordinal(), "name": gpu.name(), "uuid": uuid_text(&gpu.uuid()), "vmm": gpu.has_vmm(),
+            "peer_access": links(gpu, gpus),
+        })
+    };
+    gpus.iter().map(describe_one).collect()
+}
+
+/// One of `describe`'s values as text.
+pub(super) fn gpu_line(gpu: &Value) -> String {
+    let handles = if gpu["vmm"] == true { "VMM and IPC" } else { "only IPC" };
+    let (label, name, uuid) = (format!("GPU {}:", gpu["ordinal"]), plain(&gpu["name"]), plain(&gpu["uuid"]));
+    format!("{label:<11}{name}, {uuid}, {handles} handles, peer access to {}", gpu["peer_access"])
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 impl Machine {
@@ -90,23 +113,13 @@ impl Machine {
 }
 
 fn lines(report: &Value) -> Vec<String> {
-    let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     let or_problem = |section: &Value, fine: String| section["problem"].as_str().map_or(fine, String::from);
     let each = |key: &str| report[key].as_array().into_iter().flatten();
     let mut lines = vec![format!(
         "driver:    {}",
         or_problem(&report["driver"], format!("CUDA {}", plain(&report["driver"]["cuda"])))
     )];
-    lines.extend(each("gpus").map(|gpu| {
-        let handles = if gpu["vmm"] == true { "VMM and IPC" } else { "only IPC" };
-        format!(
-            "GPU {}:     {}, {}, {handles} handles, peer access to {}",
-            gpu["ordinal"],
-            plain(&gpu["name"]),
-            plain(&gpu["uuid"]),
-            gpu["peer_access"]
-        )
-    }));
+    lines.extend(each("gpus").map(gpu_line));
     let mps = match (report["mps"]["active"] == true, report["mps"]["installed"] == true) {
         (true, _) => "active",
         (false, true) => "installed, not active",

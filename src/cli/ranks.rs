@@ -14,7 +14,7 @@ use crate::{Error, Group};
 /// Holds a started process's rank, a space, and the group's name.
 const MEMBER: &str = "WARPRING_STARTED_RANK";
 /// Once a group has failed its kernels end at once, so a rank that outlasts this is stuck and not busy.
-const GRACE: Duration = Duration::from_secs(5);
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 
 /// This process's rank and its group's name, if rank 0 started it.
 pub(super) fn started_as() -> Option<(usize, String)> {
@@ -31,22 +31,28 @@ pub(super) fn run<T>(size: usize, work: impl FnOnce(Group) -> Outcome<T>) -> Out
             joined => work(joined?).map(|_| None),
         };
     }
-    let (name, mut others) = (format!("ranks-{:x}", fork::process_token()), Others::default());
+    let (name, mut others) = (format!("ranks-{:x}", fork::process_token()), Ranks::starting_at(1));
     let outcome = others.start(&name, size).and_then(|()| others.join(&name, size)).and_then(work);
     let ended = others.finish(if outcome.is_ok() { TIMEOUT } else { GRACE });
     outcome.and_then(|result| ended.map(|()| Some(result)))
 }
 
-/// The processes of ranks 1 and up.
-#[derive(Default)]
-struct Others(Vec<Child>);
+/// The processes of consecutive ranks.
+pub(super) struct Ranks {
+    first: usize,
+    pub children: Vec<Child>,
+}
 
-impl Others {
+impl Ranks {
+    pub fn starting_at(first: usize) -> Self {
+        Self { first, children: Vec::new() }
+    }
+
     fn start(&mut self, name: &str, size: usize) -> Outcome {
-        for rank in 1..size {
+        for rank in self.first..size {
             let mut command = same_command()?;
             let child = command.env(MEMBER, format!("{rank} {name}")).stdin(Stdio::piped()).stdout(Stdio::null());
-            self.0.push(child.spawn().map_err(|error| format!("cannot start rank {rank}: {error}"))?);
+            self.children.push(child.spawn().map_err(|error| format!("cannot start rank {rank}: {error}"))?);
         }
         Ok(())
     }
@@ -67,20 +73,20 @@ impl Others {
             let status = child.try_wait().ok()?.filter(|status| !status.success())?;
             Some(format!("rank {rank} failed ({status})"))
         };
-        self.0.iter_mut().zip(1..).filter_map(failure).collect()
+        self.children.iter_mut().zip(self.first..).filter_map(failure).collect()
     }
 
     /// Kills the ranks that outlast `patience`, since one would keep an MPS daemon, and this command, from ending.
-    fn finish(mut self, patience: Duration) -> Outcome {
+    pub fn finish(mut self, patience: Duration) -> Outcome {
         let is_running = |child: &mut Child| matches!(child.try_wait(), Ok(None));
         // A rank that is still joining takes this for the end of rank 0.
-        self.0.iter_mut().for_each(|child| drop(child.stdin.take()));
+        self.children.iter_mut().for_each(|child| drop(child.stdin.take()));
         let started = Instant::now();
-        while self.0.iter_mut().any(is_running) && started.elapsed() < patience {
+        while self.children.iter_mut().any(is_running) && started.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(5));
         }
         let mut failures = self.failures();
-        for (child, rank) in self.0.iter_mut().zip(1..) {
+        for (child, rank) in self.children.iter_mut().zip(self.first..) {
             if is_running(child) {
                 _ = child.kill();
                 failures.push(format!("rank {rank} did not end, and was killed"));
@@ -96,8 +102,9 @@ mod tests {
 
     use super::*;
 
-    fn others(scripts: &[&str]) -> Others {
-        Others(scripts.iter().map(|script| Command::new("sh").args(["-c", script]).spawn().unwrap()).collect())
+    fn others(scripts: &[&str]) -> Ranks {
+        let children = scripts.iter().map(|script| Command::new("sh").args(["-c", script]).spawn().unwrap());
+        Ranks { first: 1, children: children.collect() }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use super::{KIB, MIB};
 
 /// The collectives come last, from `AllReduce` on.
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
-pub(super) enum Case {
+pub(in crate::cli) enum Case {
     /// CPU to CPU through a host ring
     Host,
     /// A CPU thread to a resident kernel through a host ring
@@ -41,11 +41,22 @@ pub(super) enum Case {
     Scatter,
     /// Every rank waits for the others
     Barrier,
+    // Only `verify` runs the rest.
+    /// The sum is added to a residual, whose rows are then normalised
+    #[value(skip)]
+    AllReduceRmsNorm,
+    /// Every rank sends to the next, and receives from the one before
+    #[value(skip)]
+    SendRecv,
 }
 
 impl Case {
     pub fn name(self) -> String {
-        self.to_possible_value().expect("no case is hidden").get_name().into()
+        match self {
+            Self::AllReduceRmsNorm => "all-reduce-rms-norm".into(),
+            Self::SendRecv => "send-recv".into(),
+            _ => self.to_possible_value().expect("no other case is skipped").get_name().into(),
+        }
     }
 
     pub fn is_collective(self) -> bool {
@@ -54,6 +65,11 @@ impl Case {
 
     pub fn collectives() -> impl Iterator<Item = Self> {
         Self::value_variants().iter().copied().filter(|case| case.is_collective())
+    }
+
+    /// The collectives that `bench` offers, and the rest of a group's calls.
+    pub fn group_calls() -> impl Iterator<Item = Self> {
+        Self::collectives().chain([Self::AllReduceRmsNorm, Self::SendRecv])
     }
 
     pub fn sizes(self) -> &'static [usize] {

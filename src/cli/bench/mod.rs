@@ -1,6 +1,7 @@
 //! `bench`: every path over a sweep of sizes, between two processes on GPU 0, or every collective among more.
 
 mod bulk;
+mod calls;
 mod case;
 mod chart;
 mod collectives;
@@ -10,12 +11,15 @@ mod workload;
 
 use std::path::PathBuf;
 
-use case::Case;
+pub(super) use calls::StreamCalls;
+pub(super) use case::Case;
 use clap::ValueEnum;
 use clap::error::ErrorKind;
-use collectives::Collectives;
+pub(super) use collectives::Collectives;
 use indicatif::{ProgressBar, ProgressStyle};
+pub(super) use report::thousandths;
 use report::{Figure, Row};
+pub(super) use workload::{ROOT, Workload};
 
 use super::pair::Pair;
 use super::round_trip::Rounds;
@@ -24,8 +28,8 @@ use super::values::{self, gpu_count, show_size};
 use super::{Format, Outcome, mps, note, ranks, role};
 use crate::{Channel, RingSpec, StreamConsumer, StreamOptions, StreamProducer, limits};
 
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+pub(super) const KIB: usize = 1 << 10;
+pub(super) const MIB: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

@@ -19,7 +19,7 @@ pub(super) struct Row {
     pub figure: Figure,
 }
 
-fn thousandths(value: f64) -> f64 {
+pub(in crate::cli) fn thousandths(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
 
