@@ -48,7 +48,7 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Report what this machine offers, and what would make it faster
     Doctor(Format),
-    /// Move known data over every path this machine has, and compare it bit for bit
+    /// Check every ring path and every collective on this machine, and time the collectives beside NCCL
     Verify(verify::Arguments),
 }
 

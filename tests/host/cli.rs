@@ -12,7 +12,7 @@ use crate::common::*;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_warpring");
 
-fn command(arguments: &[&str]) -> Command {
+pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(PROGRAM);
     command
         .args(arguments)
@@ -27,7 +27,7 @@ fn start(arguments: &[&str]) -> Child {
     command(arguments).spawn().unwrap()
 }
 
-fn succeeds(child: Child) -> Vec<u8> {
+pub fn succeeds(child: Child) -> Vec<u8> {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     output.stdout
@@ -229,16 +229,6 @@ fn inspect_says_who_waits_for_whom_even_if_the_creator_is_stopped() {
     consumer.signal(Signal::SIGCONT);
     consumer.finish();
     producer.join().unwrap();
-}
-
-#[test]
-fn a_host_only_verify_cannot_pass_for_a_gpu_one() {
-    fails_saying(start(&["verify"]), "--allow-host-only");
-    let report = json(&["verify", "--allow-host-only"]);
-    assert_eq!(
-        (&report["ok"], &report["gpus"], &report["paths"][0]["memory"]),
-        (&json!(true), &json!(0), &json!("host"))
-    );
 }
 
 #[test]

@@ -16,3 +16,4 @@ mod queue_model;
 mod rms_norm;
 mod tagged;
 mod values;
+mod verify;

@@ -1,44 +1,40 @@
-//! `verify`: known data over every kind of memory, between every pair of drivers, both ways.
+//! The ring checks: known data over every kind of memory, between every pair of drivers, both ways.
 
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use serde_json::json;
 
-use super::any_end::{AnyConsumer, AnyProducer, Drive};
-use super::mps::AlreadyReported;
-use super::pair::{Pair, TIMEOUT};
-use super::pattern::{filled, is_filled};
-use super::toolbox::Toolbox;
-use super::values::gpu_count;
-use super::{Format, Outcome, complain};
+use crate::cli::any_end::{AnyConsumer, AnyProducer, Drive};
+use crate::cli::mps::AlreadyReported;
+use crate::cli::pair::{Pair, TIMEOUT};
+use crate::cli::pattern::{filled, is_filled};
+use crate::cli::toolbox::Toolbox;
+use crate::cli::{Outcome, complain};
 use crate::{Channel, Error, Handles, RingSpec};
 
 /// Empty, packets, one slot, several, and more than the ring's 8 slots of 4 KiB.
 const SIZES: [usize; 14] = [0, 1, 7, 8, 9, 15, 16, 17, 199, 4095, 4096, 4097, 32768, 100_003];
 const PATH_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(clap::Args)]
-pub(super) struct Arguments {
-    /// Succeed on a machine with no GPU, after checking host memory alone
-    #[arg(long)]
-    allow_host_only: bool,
-    #[command(flatten)]
-    format: Format,
-}
-
 /// The first process receives on GPU `to`, and the second sends from GPU `from`.
 #[derive(Clone, Copy)]
-struct Path {
-    handles: Option<Handles>,
-    producer: Drive,
-    consumer: Drive,
-    from: usize,
-    to: usize,
+pub(super) struct Path {
+    pub handles: Option<Handles>,
+    pub producer: Drive,
+    pub consumer: Drive,
+    pub from: usize,
+    pub to: usize,
+}
+
+pub(super) struct Rings {
+    /// Each path, with the cause if it failed.
+    pub paths: Vec<(Path, Option<String>)>,
+    /// Why the second process ended badly.
+    pub error: Option<String>,
 }
 
 impl Path {
-    fn memory(&self) -> &'static str {
+    pub fn memory(&self) -> &'static str {
         match self.handles {
             None => "host",
             Some(Handles::Vmm) => "gpu-vmm",
@@ -68,10 +64,10 @@ fn paths(tools: &[Toolbox]) -> Vec<Path> {
     paths
 }
 
-pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let gpus = gpu_count();
+/// The second process gets `None`.
+pub(super) fn check(gpus: usize) -> Outcome<Option<Rings>> {
     let mut pair = Pair::start()?;
-    let tools = (0..*gpus.as_ref().unwrap_or(&0)).map(Toolbox::new).collect::<Outcome<Vec<_>>>()?;
+    let tools = (0..gpus).map(Toolbox::new).collect::<Outcome<Vec<_>>>()?;
     let paths = paths(&tools);
     let progress = if pair.is_first() { ProgressBar::new(paths.len() as u64) } else { ProgressBar::hidden() };
     let mut results = Vec::new();
@@ -95,20 +91,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome {
         progress.inc(1);
     }
     progress.finish_and_clear();
-    if !pair.is_first() {
-        return Ok(());
-    }
-    let finished = pair.finish();
-    let failed = results.iter().filter(|(_, error)| error.is_some()).count();
-    let missing_gpu = gpus.err().filter(|_| !arguments.allow_host_only);
-    report(&arguments.format, &results, tools.len(), failed == 0 && missing_gpu.is_none() && finished.is_ok())?;
-    match (failed, missing_gpu) {
-        (0, None) => finished,
-        (0, Some(error)) => {
-            Err(format!("{error}; only host memory was checked, which --allow-host-only accepts").into())
-        }
-        _ => Err(format!("{failed} of {} paths failed", results.len()).into()),
-    }
+    Ok(pair.is_first().then(|| Rings { paths: results, error: pair.finish().err().map(|error| error.to_string()) }))
 }
 
 fn send(channel: Channel, path: Path, tools: Option<&Toolbox>) -> Outcome {
@@ -132,27 +115,4 @@ fn receive(channel: Channel, path: Path, tools: Option<&Toolbox>) -> Outcome {
         Err(error) => Err(error),
         Ok(_) => Err("a message arrived that was never sent".into()),
     }
-}
-
-fn report(format: &Format, results: &[(Path, Option<String>)], gpus: usize, ok: bool) -> Outcome {
-    let gpu = |ordinal: usize| (gpus > 0).then_some(ordinal);
-    let rows = results.iter().map(|(path, error)| {
-        json!({
-            "memory": path.memory(), "producer": path.producer.name(), "consumer": path.consumer.name(),
-            "from_gpu": gpu(path.from), "to_gpu": gpu(path.to), "ok": error.is_none(), "error": error,
-        })
-    });
-    format.print(&json!({ "ok": ok, "gpus": gpus, "paths": rows.collect::<Vec<_>>() }), || {
-        let lines = results.iter().map(|(path, error)| {
-            let place = if gpus > 0 { format!("GPU {} to {}", path.from, path.to) } else { String::new() };
-            let verdict = error.as_ref().map_or("ok".into(), |error| format!("FAILED: {error}"));
-            format!(
-                "{:<8} {:<11} to {:<11} {place}  {verdict}",
-                path.memory(),
-                path.producer.name(),
-                path.consumer.name()
-            )
-        });
-        lines.collect()
-    })
 }
