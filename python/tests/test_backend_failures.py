@@ -107,8 +107,8 @@ def test_destroying_the_group_ends_transfers_that_nobody_wants(rank):
 
 
 def after_connecting(engine, action):
-    """Runs `action` once this rank has made the hierarchy's engine number `engine`. A leader's last is 3."""
-    made, make = [], _hierarchy.Outer
+    """Runs `action` once this rank has made the hierarchy's engine number `engine`. The last is 2."""
+    made, make = [], _hierarchy.Gloo
 
     def make_and_act(*arguments):
         outer = make(*arguments)
@@ -117,7 +117,7 @@ def after_connecting(engine, action):
             action()
         return outer
 
-    return mock.patch.object(_hierarchy, "Outer", make_and_act)
+    return mock.patch.object(_hierarchy, "Gloo", make_and_act)
 
 
 @on_ranks("aba", "abc")
@@ -128,7 +128,7 @@ def test_no_rank_can_leave_a_group_while_another_is_connecting(rank):
         time.sleep(0.3)
         store.set("connected", "")
 
-    with after_connecting(3 if rank == 1 else None, finish_late):
+    with after_connecting(2 if rank == 1 else None, finish_late):
         group = dist.new_group()
     assert store.check(["connected"])
     dist.destroy_process_group(group)
@@ -137,7 +137,7 @@ def test_no_rank_can_leave_a_group_while_another_is_connecting(rank):
 @pytest.mark.kills
 @on_ranks("aba", killed=1)
 def test_a_death_while_connecting_fails_the_others(rank):
-    with after_connecting(3 if rank == 1 else None, die), pytest.raises(warpring.Error, match="Gloo failed"):
+    with after_connecting(2 if rank == 1 else None, die), pytest.raises(warpring.Error, match="Gloo failed"):
         dist.new_group()
 
 

@@ -23,7 +23,7 @@ BRIEF = datetime.timedelta(seconds=0.2)
 STEPS = {
     "roll call": (_layout._RollCall, "_sign"),
     "joining": (warpring.Group, "_join"),
-    "gloo": (_hierarchy, "Outer"),
+    "gloo": (_hierarchy, "Gloo"),
 }
 
 

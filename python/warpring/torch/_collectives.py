@@ -11,6 +11,7 @@ from .. import Group, _native
 from ._errors import FINAL
 from ._hierarchy import Hierarchy
 from ._layout import Layout
+from ._paths import SlowPaths, can_all_use_nccl
 from ._side_stream import SideStream
 from ._work import Tensors, ThreadWork, Work, finished
 from ._worker import Worker
@@ -23,14 +24,14 @@ log = logging.getLogger("warpring.torch")
 
 
 class _Collectives:
-    def __init__(self, group: Group, layout: Layout, timeout: float, use_nccl: bool) -> None:
-        self.group = group
+    def __init__(self, group: Group, layout: Layout, timeout: float, slow_paths: SlowPaths, use_nccl: bool) -> None:
+        self.group, self.slow_paths = group, slow_paths
         self.engine: Engine = self.group
         path = "warpring alone"
         if len(layout.islands) > 1:
-            self.engine = Hierarchy(self.group, layout, timeout, use_nccl)
+            self.engine = Hierarchy(self.group, layout, timeout, slow_paths, use_nccl)
             islands = [[layout.global_ranks[rank] for rank in island] for island in layout.islands]
-            path = f"warpring inside each of {islands}, and {'NCCL' if use_nccl else 'Gloo'} between them"
+            path = "NCCL alone" if use_nccl else f"warpring inside each of {islands}, and Gloo between them"
         log.info("%s tensors of ranks %s go through %s", group.device, layout.global_ranks, path)
 
     def close(self, timeout: float) -> Exception | None:
@@ -46,7 +47,7 @@ class CpuCollectives(_Collectives):
     def __init__(self, layout: Layout, timeout: float) -> None:
         place, size, global_ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
         group = Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=global_ranks)
-        super().__init__(group, layout, timeout, False)
+        super().__init__(group, layout, timeout, SlowPaths(layout), False)
         self.roster = _native.Roster(group._links)
         self.worker = Worker("collectives")
 
@@ -60,13 +61,22 @@ class CpuCollectives(_Collectives):
         job() if self.worker.is_this_thread() else self.worker.submit(job)
         return work
 
+    def all_gather(self, output: torch.Tensor, input: torch.Tensor, timeout: float) -> None:
+        self.run(lambda engine, limit: engine.all_gather(output, input, timeout=limit), [], False, timeout).wait()
+
 
 class GpuCollectives(_Collectives):
     def __init__(self, cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> None:
         # On one machine this makes no CPU collective, since another thread may be making those.
-        use_nccl = len(layout.islands) > 1 and _can_all_use_nccl(cpu, layout, device, timeout)
+        use_nccl = len(layout.islands) > 1 and can_all_use_nccl(
+            str(torch.cuda.get_device_properties(device).uuid),
+            layout,
+            functools.partial(cpu.all_gather, timeout=timeout),
+            cpu.slow_paths,
+        )
         links = _native.Links.join_beside(cpu.roster, device.index, timeout)
-        super().__init__(Group(links, cpu.group.rank, [None] * cpu.group.size, device.index), layout, timeout, use_nccl)
+        group = Group(links, cpu.group.rank, [None] * cpu.group.size, device.index)
+        super().__init__(group, layout, timeout, cpu.slow_paths, use_nccl)
         self.device, self.ordinal = device, device.index
         self._main_thread = main_thread().ident
         self._side = SideStream(self.group, device, self.engine.check)
@@ -94,13 +104,3 @@ class GpuCollectives(_Collectives):
         failure = super().close(timeout)
         self._side.close()
         return failure if is_untold else None
-
-
-def _can_all_use_nccl(cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> bool:
-    """NCCL refuses two ranks on one GPU."""
-    uuid = str(torch.cuda.get_device_properties(device).uuid).encode()
-    mine = torch.tensor([torch.distributed.is_nccl_available(), *uuid], dtype=torch.uint8, device="cpu")
-    everyones = mine.new_empty(layout.size, len(mine))
-    cpu.run(lambda engine, limit: engine.all_gather(everyones, mine, timeout=limit), [], False, timeout).wait()
-    rows = everyones.tolist()
-    return all(row[0] for row in rows) and len(set(map(tuple, rows))) == len(rows)

@@ -1,8 +1,12 @@
-"""A `Group`'s collectives over several islands: warpring inside each, and an outer engine between them."""
+"""A `Group`'s collectives over several islands: their arguments, their order and their failures.
+
+A *route* moves the data: NCCL alone, or warpring inside each island and Gloo between them.
+"""
 
 import contextlib
 import functools
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,10 +14,15 @@ from torch._C._distributed_c10d import PrefixStore
 
 from .. import Group, Mismatch
 from .._group import Op
-from ._errors import FINAL, from_report, report_of
+from ._errors import FINAL, OuterError, from_report, report_of, unsupported
+from ._gloo import Gloo
+from ._gloo_route import GlooRoute
 from ._layout import Layout
-from ._outer import Outer, OuterError
-from ._tensors import bytes_of, fill
+from ._nccl import Nccl
+from ._nccl_route import NcclRoute
+from ._parts import Staging, lengths_of, require_apart, require_fit, split
+from ._paths import SlowPaths
+from ._reductions import BITWISE, Reduction, reduction_for
 from ._watch import aside, check_watch
 
 Tensor = torch.Tensor
@@ -24,23 +33,27 @@ _CALL_BYTES = 96
 
 
 class Hierarchy:
-    def __init__(self, inner: Group, layout: Layout, timeout: float, use_nccl: bool) -> None:
+    def __init__(self, inner: Group, layout: Layout, timeout: float, slow_paths: SlowPaths, use_nccl: bool) -> None:
         self._inner, self._layout, self._device = inner, layout, torch.device(inner.device)
         self._store = PrefixStore(self._device.type, layout.store)
-        self._uses_nccl = use_nccl
         self._failure: Exception | None = None
         self._last_on_gpu: torch.cuda.Event | None = None
-        self._engines: list[Outer] = []
+        self._gloos: list[Gloo] = []
+        self._nccl: Nccl | None = None
+        self._route: GlooRoute | NcclRoute
         try:
-            self.everyone = self._connect("everyone", layout.rank, layout.size, timeout)
-            # A transfer's payload goes apart from its description, whose tag is the user's.
-            is_on_cpu = inner.device == "cpu"
-            self.payloads = self._connect("payloads", layout.rank, layout.size, timeout) if is_on_cpu else None
-            place = layout.islands.index(layout.island)
-            self._leaders = self._connect("leaders", place, len(layout.islands), timeout) if inner.rank == 0 else None
-            aside(lambda: self.everyone.wait_until_all_are_connected(timeout))
+            if use_nccl:
+                self._nccl = Nccl(PrefixStore("nccl", self._store), layout.rank, layout.size, timeout, inner)
+                self._route = NcclRoute(self._nccl, layout, slow_paths)
+                return
+            self.payloads = self._connect("payloads", timeout)
+            # A transfer's description goes apart from all payloads, since its tag is the user's.
+            self.descriptions = self._connect("descriptions", timeout) if inner.device == "cpu" else None
+            self._route = GlooRoute(inner, self.payloads, layout)
+            # Gloo's constructor can return before a peer's, which fails if this rank then leaves.
+            aside(lambda: self.payloads.barrier(timeout))
         except OuterError as error:
-            raise self._fail(error) from None
+            raise self.fail(error) from None
         except BaseException:
             self.abort()
             raise
@@ -51,68 +64,72 @@ class Hierarchy:
             pass
 
     def barrier_apart(self, meet_inside: Callable[[], None], timeout: float) -> None:
-        """Other threads may run collectives meanwhile, since none of them uses the engine for payloads."""
+        """Other threads may run collectives meanwhile, since none of them uses the connections for descriptions."""
         if self._failure:
             raise self._failure
-        assert self.payloads
+        assert self.descriptions
         try:
             meet_inside()
-            self.payloads.barrier(timeout)
+            self.descriptions.barrier(timeout)
         except FINAL as error:
-            raise self._fail(error) from None
+            raise self.fail(error) from None
 
     def broadcast(self, value: Tensor, root: int, *, timeout: float) -> None:
-        island = self._layout.island
-        source = next(place for place, ranks in enumerate(self._layout.islands) if root in ranks)
-        with self._step(f"broadcast of {_describe(value)} from global rank {self._layout.global_ranks[root]}", timeout):
-            if root in island:
-                self._inner.broadcast(value, island.index(root), timeout=timeout)
-            if self._leaders:
-                self._hold_back_failures(timeout)
-                self._leaders.broadcast(value, source, root in island, timeout)
-            if root not in island:
-                self._inner.broadcast(value, 0, timeout=timeout)
+        call = f"broadcast of {_describe(value)} from global rank {self._layout.global_ranks[root]}"
+        with self._step(call, timeout) as staging:
+            self._route.broadcast(staging.bytes(value, is_written=root != self._layout.rank), root, timeout)
 
-    def all_reduce(
-        self, value: Tensor, op: Op, *, scale: float | None, timeout: float, call: str = "all_reduce"
-    ) -> None:
-        self.everyone.check_reduction(value, op)
-        size = self._layout.size
-        with self._step(f"{call} ({op}) of {_describe(value)}", timeout):
-            if op != "avg":
-                self._all_reduce(value, op, scale, timeout)
-            elif value.is_floating_point():
-                # Scaling first keeps a sum of 16-bit floats in range.
-                self._all_reduce(value, "sum", 1 / size, timeout)
-            else:
-                total = value.clone() if value.is_complex() else value.to(torch.int64, copy=True)
-                self._all_reduce(total, "sum", None, timeout)
-                value.data.copy_(total.div_(size, rounding_mode=None if value.is_complex() else "trunc"))
+    def all_reduce(self, value: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
+        reduction = self._reduction(value, op, scale)
+        with self._step(f"all_reduce ({op}) of {_describe(value)}", timeout) as staging:
+            self._route.all_reduce(staging.numbers(value, is_written=True), reduction, timeout)
 
     def reduce(self, value: Tensor, root: int, op: Op, *, scale: float | None, timeout: float) -> None:
-        target = value if root == self._layout.rank else value.detach().clone()
-        self.all_reduce(target, op, scale=scale, timeout=timeout, call=f"reduce to rank {root}")
+        reduction = self._reduction(value, op, scale)
+        with self._step(f"reduce to rank {root} ({op}) of {_describe(value)}", timeout) as staging:
+            self._route.reduce(staging.numbers(value, is_written=root == self._layout.rank), root, reduction, timeout)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
-        self.reduce_scatter_parts(output, self._split(input, None), op, scale=scale, timeout=timeout)
+        size, reduction = self._layout.size, self._reduction(input, op, scale)
+        require_fit(input, output, size, "input")
+        require_apart([output], [input], output.nbytes * self._layout.rank)
+        with self._step(f"reduce_scatter ({op}) of {_describe(input)}", timeout) as staging:
+            whole, target = staging.numbers(input), staging.numbers(output, is_written=True)
+            self._route.reduce_scatter(target, split(whole, size), whole, reduction, timeout)
 
     def reduce_scatter_parts(
         self, output: Tensor, inputs: Sequence[Tensor], op: Op, *, scale: float | None, timeout: float
     ) -> None:
-        rank = self._layout.rank
-        _require_fit(output, inputs[rank], 1)
-        whole = torch.cat([part.detach().reshape(-1) for part in inputs])
-        self.all_reduce(whole, op, scale=scale, timeout=timeout, call="reduce_scatter")
-        fill(output, bytes_of(torch.split(whole, [part.numel() for part in inputs])[rank]))
+        rank, reduction = self._layout.rank, self._reduction(output, op, scale)
+        require_fit(output, inputs[rank], 1)
+        if any(part.dtype != output.dtype for part in inputs):
+            raise ValueError(f"every input must be of {output.dtype}, as the output is")
+        require_apart([output], [inputs[rank]], 0)
+        require_apart([output], [*inputs[:rank], *inputs[rank + 1 :]])
+        with self._step(f"reduce_scatter ({op}) of {_describe_list(inputs)}", timeout) as staging:
+            parts, target = [*map(staging.numbers, inputs)], staging.numbers(output, is_written=True)
+            self._route.reduce_scatter(target, parts, None, reduction, timeout)
 
-    def all_gather(self, output: Tensor, input: Tensor, *, timeout: float, call: str = "all_gather") -> None:
-        _require_fit(output, input, self._layout.size)
-        with self._step(f"{call} of {_describe(input)}", timeout):
-            self.everyone.all_gather(output, input, timeout)
+    def all_gather(self, output: Tensor, input: Tensor, *, timeout: float) -> None:
+        require_fit(output, input, self._layout.size)
+        require_apart([input], [output], input.nbytes * self._layout.rank)
+        with self._step(f"all_gather of {_describe(input)}", timeout) as staging:
+            whole = staging.bytes(output, is_written=True)
+            self._route.all_gather(split(whole, self._layout.size), whole, staging.bytes(input), timeout)
 
     def gather(self, output: Tensor | None, input: Tensor, root: int, *, timeout: float) -> None:
-        output = input.new_empty(self._layout.size * input.numel()) if output is None else output
-        self.all_gather(output, input, timeout=timeout, call=f"gather to rank {root}")
+        size = self._layout.size
+        if output is not None:
+            require_fit(output, input, size)
+            require_apart([input], [output], input.nbytes * root)
+        with self._step(f"gather to rank {root} of {_describe(input)}", timeout) as staging:
+            own = staging.bytes(input)
+            going, coming = [own if rank == root else own[:0] for rank in range(size)], [own[:0]] * size
+            if output is not None:
+                coming = split(staging.bytes(output, is_written=True), size)
+                coming[root].copy_(own)
+                coming[root] = going[root] = own[:0]
+            self._route.exchange(coming, going, timeout)
 
     def all_to_all(
         self,
@@ -123,16 +140,35 @@ class Hierarchy:
         *,
         timeout: float,
     ) -> None:
-        dense = output.detach().contiguous()
-        self._exchange("all_to_all", 0, self._split(dense, output_counts), self._split(input, input_counts), timeout)
-        if not output.is_contiguous():
-            fill(output, bytes_of(dense))
+        rank, size = self._layout.rank, self._layout.size
+        coming, going = lengths_of(output, output_counts, size), lengths_of(input, input_counts, size)
+        _require_own_length(coming[rank], going[rank])
+        require_apart([output], [input])
+        with self._step("all_to_all", timeout) as staging:
+            target, source = staging.bytes(output, is_written=True), staging.bytes(input)
+            self._route.exchange(target.split_with_sizes(coming), source.split_with_sizes(going), timeout)
 
     def _exchange(
         self, call: str, root: int, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], timeout: float
     ) -> None:
-        with self._step(f"{call} with root {root}" if call in ("gather", "scatter") else call, timeout):
-            self.everyone.exchange(list(outputs), list(inputs), self._device, timeout)
+        """None is an empty part. In place, this rank's own is None on both sides."""
+        rank = self._layout.rank
+        _require_own_length(*(0 if part is None else part.nbytes for part in (outputs[rank], inputs[rank])))
+        require_apart(outputs, inputs)
+        if call == "all_gather":
+            self._all_gather_list(outputs, next(part for part in inputs if part is not None), timeout)
+            return
+        with self._step(call if call == "all_to_all" else f"{call} with root {root}", timeout) as staging:
+            nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+            coming = [nothing if part is None else staging.bytes(part, is_written=True) for part in outputs]
+            self._route.exchange(coming, [nothing if part is None else staging.bytes(part) for part in inputs], timeout)
+
+    def _all_gather_list(self, outputs: Sequence[Tensor | None], input: Tensor, timeout: float) -> None:
+        listed = [input if part is None else part for part in outputs]
+        with self._step(f"all_gather into {_describe_list(listed)}", timeout) as staging:
+            own = staging.bytes(input)
+            parts = [own if part is None else staging.bytes(part, is_written=True) for part in outputs]
+            self._route.all_gather(parts, None, own, timeout)
 
     def check(self) -> None:
         if self._failure:
@@ -140,13 +176,13 @@ class Hierarchy:
         try:
             self._inner.check()
         except FINAL as error:
-            raise self._fail(error) from None
+            raise self.fail(error) from None
 
     def synchronize(self, timeout: float) -> None:
         try:
             self._inner.synchronize(timeout)
         except FINAL as error:
-            raise self._failure or self._fail(error) from None
+            raise self._failure or self.fail(error) from None
         if self._last_on_gpu:
             self._last_on_gpu.synchronize()
         self.check()
@@ -154,12 +190,22 @@ class Hierarchy:
     def close(self, timeout: float) -> None:
         try:
             self._inner.close(timeout)
-        finally:
-            self._close_engines(False)
+        except BaseException:
+            self._close_engines(True)
+            raise
+        self._close_engines(False)
 
     def abort(self) -> None:
         self._inner.abort()
         self._close_engines(True)
+
+    def fail(self, error: Exception) -> Exception:
+        """Ends the group, and passes the failure on."""
+        if isinstance(error, OuterError):
+            error = self.await_report() or (TimeoutError(error) if "Timed out" in str(error) else error)
+        self._failure = self.report(error)
+        self.abort()
+        return self._failure
 
     def report(self, error: Exception) -> Exception:
         """The first report in the store is everyone's error, since the rest follow from it."""
@@ -184,26 +230,29 @@ class Hierarchy:
         except RuntimeError:
             return None
 
-    def _connect(self, purpose: str, rank: int, size: int, timeout: float) -> Outer:
-        make = functools.partial(Outer, PrefixStore(purpose, self._store), rank, size, timeout, self._uses_nccl)
-        # NCCL connects later.
-        self._engines.append(make() if self._uses_nccl else aside(make))
-        return self._engines[-1]
+    def _connect(self, purpose: str, timeout: float) -> Gloo:
+        store = PrefixStore(purpose, self._store)
+        self._gloos.append(aside(functools.partial(Gloo, store, self._layout.rank, self._layout.size, timeout)))
+        return self._gloos[-1]
 
-    def _all_reduce(self, value: Tensor, op: Op, scale: float | None, timeout: float) -> None:
-        self._inner.reduce(value, 0, op, scale=scale, timeout=timeout)
-        if self._leaders:
-            self._hold_back_failures(timeout)
-            self._leaders.all_reduce(value, op, timeout)
-        self._inner.broadcast(value, 0, timeout=timeout)
+    def _close_engines(self, has_failed: bool) -> None:
+        for gloo in self._gloos:
+            gloo.close()
+        if self._nccl:
+            self._nccl.close(has_failed)
+
+    def _reduction(self, value: Tensor, op: Op, scale: float | None) -> Reduction:
+        if self._nccl and op in BITWISE:
+            raise unsupported(f"the bitwise {op}", "of CUDA tensors between machines, because NCCL has none")
+        return reduction_for(value.dtype, op, scale, self._layout.size)
 
     def _compare_calls(self, call: str, timeout: float) -> None:
         """Given different calls, Gloo hangs, aborts the process or gives wrong numbers."""
-        table = torch.zeros(self._layout.size, _CALL_BYTES, dtype=torch.uint8, device="cpu")
-        table[self._layout.rank] = torch.frombuffer(bytearray(call.ljust(_CALL_BYTES), "ascii"), dtype=torch.uint8)
-        table = table.to(self._device)
-        self._all_reduce(table, "max", None, timeout)
-        self._hold_back_failures(timeout)
+        own = torch.frombuffer(bytearray(call.ljust(_CALL_BYTES), "ascii"), dtype=torch.uint8).to(self._device)
+        table = own.new_empty(self._layout.size, _CALL_BYTES)
+        self._route.all_gather(table.unbind(), None, own, timeout)
+        if table.is_cuda:
+            self._inner.synchronize(timeout)
         calls = [bytes(row).decode().rstrip() for row in table.tolist()]
         usual = max(calls, key=calls.count)
         for rank, other in zip(self._layout.global_ranks, calls, strict=True):
@@ -211,54 +260,38 @@ class Hierarchy:
                 witness = self._layout.global_ranks[calls.index(usual)]
                 raise Mismatch(f"global rank {rank} called {other}, but global rank {witness} called {usual}")
 
-    def _hold_back_failures(self, timeout: float) -> None:
-        """A spoiled CUDA tensor should not leave the island. Only Gloo waits for the GPU anyway."""
-        if self._device.type == "cuda" and not self._uses_nccl:
-            self._inner.synchronize(timeout)
-
-    def _close_engines(self, has_failed: bool) -> None:
-        for engine in reversed(self._engines):
-            engine.close(has_failed)
-
-    def _split(self, whole: Tensor, counts: list[int] | None) -> Sequence[Tensor]:
-        size = self._layout.size
-        counts = [whole.numel() // size] * size if counts is None else counts
-        if len(counts) != size or sum(counts) != whole.numel():
-            raise ValueError(f"cannot split {whole.numel()} elements among {size} ranks as {counts}")
-        return torch.split(whole.detach().reshape(-1), counts)
-
     @contextlib.contextmanager
-    def _step(self, call: str, timeout: float) -> Iterator[None]:
+    def _step(self, call: str, timeout: float) -> Iterator[Staging]:
         self.check()
-        # The engines have streams of their own, which know nothing of a call made on another stream.
+        # NCCL and the copies know nothing of a call made on another stream.
         is_eager_on_gpu = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
         if is_eager_on_gpu and self._last_on_gpu:
             torch.cuda.current_stream(self._device).wait_event(self._last_on_gpu)
         try:
             with torch.inference_mode():
                 # With NCCL this would make the CPU wait for the GPU.
-                if not self._uses_nccl:
+                if not self._nccl:
                     self._compare_calls(call, timeout)
-                yield
+                yield (staging := Staging())
+                if self._nccl:
+                    self._nccl.guard(timeout)
+                staging.write_back()
         except FINAL as error:
-            raise self._fail(error) from None
+            raise self.fail(error) from None
         if is_eager_on_gpu:
             self._last_on_gpu = torch.cuda.current_stream(self._device).record_event()
-
-    def _fail(self, error: Exception) -> Exception:
-        """Passes the failure on."""
-        if isinstance(error, OuterError):
-            error = self.await_report() or (TimeoutError(error) if "Timed out" in str(error) else error)
-        self._failure = self.report(error)
-        self.abort()
-        return self._failure
 
 
 def _describe(value: Tensor) -> str:
     return f"{value.numel()} of {value.dtype}"
 
 
-def _require_fit(output: Tensor, input: Tensor, times: int) -> None:
-    if output.dtype != input.dtype or output.numel() != times * input.numel():
-        expected = f"{times * input.numel()} of {input.dtype}"
-        raise ValueError(f"the output must have {expected}, not {output.numel()} of {output.dtype}")
+def _describe_list(parts: Sequence[Tensor]) -> str:
+    """The lengths themselves could outgrow a description."""
+    lengths = [part.numel() for part in parts]
+    return f"a list of {sum(lengths)} of {parts[0].dtype} (split {zlib.crc32(str(lengths).encode()):08x})"
+
+
+def _require_own_length(coming: int, going: int) -> None:
+    if coming != going:
+        raise ValueError(f"this rank sends itself {going} bytes, and expects {coming}")

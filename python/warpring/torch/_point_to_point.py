@@ -90,6 +90,9 @@ class PointToPoint:
         self._postbox.check()
         engine = self._cpu.engine
         assert isinstance(engine, Hierarchy)
+        if tensor.is_cuda:
+            why = "NCCL has no tags, and its transfers would wait on the GPU"
+            self._cpu.slow_paths.warn("sends and receives of CUDA tensors go through host memory and Gloo", why)
         return RemoteTransfer(engine, tensor, peer, self._layout.describe(peer))
 
 

@@ -1,7 +1,7 @@
 """Tensors between ranks of different islands, through Gloo and host memory.
 
 Gloo aborts the process on a receive that is too short. So a description goes first, under the user's tag, and names
-the tag under which the payload follows.
+the tag under which the payload follows, a chunk at a time.
 """
 
 import itertools
@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from .. import Error, Mismatch
+from ._gloo import COLLECTIVE_TAG
 from ._hierarchy import Hierarchy
-from ._tensors import DTYPE_NAMES, bytes_of, fill, is_dense
+from ._tensors import DTYPE_NAMES, bytes_of, fill, is_dense, rounds_of
 from ._work import ThreadWork
 from ._worker import finish_own_stream, use_own_stream
 
 _DTYPE_CODES = {dtype: zlib.crc32(name.encode()) >> 8 for dtype, name in DTYPE_NAMES.items()}
-_payload_tags = itertools.count()
+_sends = itertools.count()
 
 
 class RemoteTransfer(ThreadWork):
@@ -27,18 +28,29 @@ class RemoteTransfer(ThreadWork):
 
     def __init__(self, engine: Hierarchy, tensor: torch.Tensor, peer: int, who: str) -> None:
         super().__init__([tensor])
-        assert engine.payloads
-        self._engine, self._descriptions, self._payloads = engine, engine.everyone, engine.payloads
+        assert engine.descriptions
+        self._engine, self._descriptions, self._payloads = engine, engine.descriptions, engine.payloads
         self._tensor, self._peer, self._who = tensor, peer, who
 
     def send(self, tag: int) -> None:
-        data, payload_tag = bytes_of(self._tensor).cpu(), next(_payload_tags) % (1 << 31)
+        data, payload_tag = bytes_of(self._tensor), COLLECTIVE_TAG + 1 + next(_sends) % (1 << 30)
+        chunks = (chunk.cpu() for (chunk,) in rounds_of([data], 1))
+        # In the caller's thread and stream, so that a failed collective raises before a spoiled value leaves.
+        first = next(chunks)
         description = torch.tensor([payload_tag, _DTYPE_CODES[self._tensor.dtype], len(data)], device="cpu")
         pending = [
             self._in_gloo(lambda: self._descriptions.send(description, self._peer, tag)),
-            self._in_gloo(lambda: self._payloads.send(data, self._peer, payload_tag)),
+            self._in_gloo(lambda: self._payloads.send(first, self._peer, payload_tag)),
         ]
-        self._finish_aside(lambda: [self._in_gloo(pending.pop(0).wait) for _ in range(2)])
+
+        def send() -> None:
+            while pending:
+                self._in_gloo(pending.pop(0).wait)
+            use_own_stream(data.device)
+            for chunk in chunks:
+                self._move(self._payloads.send, chunk, payload_tag)
+
+        self._finish_aside(send)
 
     def recv(self, tag: int) -> None:
         tensor, description = self._tensor, torch.empty(3, dtype=torch.int64, device="cpu")
@@ -48,18 +60,23 @@ class RemoteTransfer(ThreadWork):
         def receive() -> None:
             self._in_gloo(pending.pop().wait)
             payload_tag, dtype_code, nbytes = description.tolist()
-            mismatch = self._mismatch(tag, dtype_code, nbytes)
-            is_direct = not mismatch and tensor.is_cpu and is_dense(tensor)
-            data = bytes_of(tensor) if is_direct else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            self._in_gloo(lambda: self._payloads.recv(data, self._peer, payload_tag).wait())
-            if mismatch:
+            if mismatch := self._mismatch(tag, dtype_code, nbytes):
+                for (chunk,) in rounds_of([torch.empty(nbytes, dtype=torch.uint8, device="meta")], 1):
+                    self._move(self._payloads.recv, torch.empty_like(chunk, device="cpu"), payload_tag)
                 raise mismatch
-            if ready:
-                ready.synchronize()
-            if not is_direct:
-                use_own_stream(tensor.device)
+            use_own_stream(tensor.device)
+            data = bytes_of(tensor) if is_dense(tensor) else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            for (chunk,) in rounds_of([data], 1):
+                on_host = torch.empty_like(chunk, device="cpu") if chunk.is_cuda else chunk
+                self._move(self._payloads.recv, on_host, payload_tag)
+                if ready and chunk.is_cuda:
+                    ready.synchronize()
+                    fill(chunk, on_host)
+            if not is_dense(tensor):
+                if ready:
+                    ready.synchronize()
                 fill(tensor, data)
-                finish_own_stream(tensor.device)
+            finish_own_stream(tensor.device)
 
         self._finish_aside(receive)
 
@@ -78,6 +95,9 @@ class RemoteTransfer(ThreadWork):
             f"but the receive is for {tensor.nbytes} bytes of {tensor.dtype}"
         )
 
+    def _move(self, post: Callable[[torch.Tensor, int, int], Any], chunk: torch.Tensor, tag: int) -> None:
+        self._in_gloo(lambda: post(chunk, self._peer, tag).wait())
+
     def _finish_aside(self, action: Callable[[], object]) -> None:
         threading.Thread(target=self.run, args=(action,), name="warpring remote", daemon=True).start()
 
@@ -88,4 +108,6 @@ class RemoteTransfer(ThreadWork):
             kind = TimeoutError if "Timed out" in str(error) else Error
             failure = kind(f"a transfer with {self._who} failed in Gloo: {error}")
         # That rank may only have given up because of another.
-        raise self._engine.await_report() or failure
+        cause = self._engine.await_report() or failure
+        # As inside an island, a transfer that outlasts the group's timeout ends the group.
+        raise self._engine.fail(cause) if isinstance(failure, TimeoutError) else cause

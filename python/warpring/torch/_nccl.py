@@ -1,0 +1,89 @@
+"""A NCCL communicator of all the ranks of a group, and what keeps it from outwaiting a dead neighbour.
+
+NCCL's kernels wait for a dead rank until the communicator is aborted, and then end as if they had succeeded. So a
+thread aborts it once a rank of this island has died, and warpring's barriers follow every call. They then fail, name
+that rank, and hold the stream until the program has been told.
+"""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch._C import _distributed_c10d as c10d
+
+from .. import Closed, Group, _native
+from ._errors import FINAL, OuterError, in_engine
+from ._worker import join
+
+# Shorter than the 0.1 s of PyTorch's watchdog, which ends the process if it finds a broken connection first.
+_WATCH_EVERY = 0.025
+
+
+class Nccl:
+    """It connects in its first call. Calls go on the current stream."""
+
+    def __init__(self, store: c10d.Store, rank: int, size: int, timeout: float, inner: Group) -> None:
+        options = c10d.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=timeout)
+        self._engine: Any = in_engine("NCCL", lambda: c10d.ProcessGroupNCCL(store, rank, size, options))
+        self._inner = inner
+        self._cause: Exception | None = None
+        self._closing, self._is_closed = threading.Lock(), threading.Event()
+        roster = _native.Roster(inner._links)
+        self._watcher = threading.Thread(target=self._watch, args=(roster,), name="warpring nccl", daemon=True)
+        self._watcher.start()
+
+    def run(self, call: str, options: Any, timeout: float, *arguments: object) -> None:
+        """`call` is a method of PyTorch's backend."""
+        options.timeout, options.asyncOp = timedelta(seconds=timeout), False
+
+        def start() -> None:
+            if (engine := self._engine) is None:
+                raise OuterError("the group is closed")
+            # Some releases give no work for a synchronous call.
+            if (work := getattr(engine, call)(*arguments, options)) is not None:
+                work.wait()
+
+        try:
+            in_engine("NCCL", start)
+        except OuterError as error:
+            raise self._cause or error from None
+
+    def guard(self, timeout: float) -> None:
+        """Keeps the output of an aborted call from the work that is queued behind it."""
+        # A neighbour can reach the first and die while this rank's call still runs. It cannot have reached the second.
+        self._inner.barrier(timeout)
+        self._inner.barrier(timeout)
+
+    def close(self, has_failed: bool) -> None:
+        self._is_closed.set()
+        self._end(has_failed)
+        join(self._watcher)
+
+    def _end(self, has_failed: bool) -> None:
+        with self._closing:
+            engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.abort() if has_failed else engine.shutdown()
+
+    def _watch(self, roster: _native.Roster) -> None:
+        place = self._inner.rank
+        # Once this rank has given up, its barriers fail too. A neighbour's may pass for as long as its process lives.
+        checks = [roster.check_member if other == place else roster.check_process for other in range(self._inner.size)]
+        while not self._is_closed.wait(_WATCH_EVERY):
+            if cause := next(filter(None, map(_failure_of, checks, range(len(checks)))), None):
+                self._cause = cause
+                self._end(has_failed=True)
+                return
+
+
+def _failure_of(check: Callable[[int], None], place: int) -> Exception | None:
+    try:
+        check(place)
+    except Closed:
+        # A rank that leaves in good order has finished its calls.
+        return None
+    except FINAL as error:
+        return error.with_traceback(None)
+    return None
