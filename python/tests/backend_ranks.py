@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import importlib
 import inspect
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -26,11 +27,11 @@ _PRELOADED = ["pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "tor
 _processes = {}
 
 
-def on_ranks(*worlds, killed=None):
+def on_ranks(*worlds, killed=None, timeout=None):
     """Makes a test whose body runs on every rank of a fresh process group.
 
     A world is a number of ranks, or a string with a letter for each rank's machine. The body's arguments are `rank`,
-    `size`, and pytest's own. The rank `killed` must die.
+    `size`, and pytest's own. The rank `killed` must die. `timeout` is the group's, and the test gets twice that.
     """
 
     def decorate(body):
@@ -38,7 +39,7 @@ def on_ranks(*worlds, killed=None):
 
         @functools.wraps(body)
         def test(world, **arguments):
-            _run(body, "a" * world if isinstance(world, int) else world, arguments, killed)
+            _run(body, "a" * world if isinstance(world, int) else world, arguments, killed, timeout)
 
         names = ["world", *(name for name in wanted if name not in ("rank", "size"))]
         test.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
@@ -48,8 +49,8 @@ def on_ranks(*worlds, killed=None):
     return decorate
 
 
-def _run(body, machines, arguments, killed):
-    timeout = TIMEOUTS[arguments.get("device", "cpu")]
+def _run(body, machines, arguments, killed, timeout):
+    timeout = timeout or TIMEOUTS[arguments.get("device", "cpu")]
     with tempfile.TemporaryDirectory() as folder:
         waiting = {_connection_to(rank): rank for rank in range(len(machines))}
         for connection, rank in waiting.items():
@@ -160,3 +161,15 @@ def settle(device):
     """Raises the failure of any collective so far, which a GPU reports late."""
     if device != "cpu":
         dist.barrier()
+
+
+@contextlib.contextmanager
+def logged_warnings():
+    """Gives a list that grows with the text of each."""
+    texts, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("warpring")
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield texts
+    finally:
+        logger.removeHandler(handler)
