@@ -13,7 +13,7 @@ use crate::{Group, Op};
 
 /// The single calls that begin a brief measurement. The first may be cold, and any other may be unlucky.
 const PROBES: usize = 3;
-/// How long a pass of a brief measurement may be. Launching it costs about a thousandth of that.
+/// How long a pass of a brief measurement may be. A call that takes longer is timed by its probes alone.
 const BRIEF_PASS_US: f64 = 10_000.0;
 
 pub(in crate::cli) struct Collectives<'a> {
