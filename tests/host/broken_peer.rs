@@ -12,6 +12,9 @@ use warpring::{Channel, Consumer, Listener, Producer};
 use crate::common::*;
 use crate::fails;
 
+/// `LAYOUT_VERSION`.
+const VERSION: u32 = 3;
+
 fn new_socket() -> OwnedFd {
     socket::socket(socket::AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).unwrap()
 }
@@ -64,11 +67,11 @@ fn an_opener_refuses_a_broken_creator() {
     fails!(open_against(None, None), TimedOut, "to answer");
     fails!(open_against(Some(b"HTTP/1.1 200 OK"), None), Corrupt, "not warpring's");
     fails!(open_against(Some(&[0; 5000]), None), Limit, "handshake", "1024");
-    fails!(open_against(Some(&frame(77, 2, 0, &[])[..20]), None), LayoutVersion, "v77", "v2");
-    fails!(open_against(Some(&frame(2, 4, 1, &[])), None), Corrupt, "out of turn");
-    fails!(open_against(Some(&frame(2, 2, 0, &[1, 4, 64])), None), Corrupt);
-    fails!(open_against(Some(&frame(2, 2, 0, &[1, 5, 64])), Some(&unsealed)), Corrupt, "power of two");
-    fails!(open_against(Some(&frame(2, 2, 0, &[1, 4, 64])), Some(&unsealed)), Corrupt, "not sealed");
+    fails!(open_against(Some(&frame(77, 2, 0, &[])[..20]), None), LayoutVersion, "v77", format!("v{VERSION}"));
+    fails!(open_against(Some(&frame(VERSION, 4, 1, &[])), None), Corrupt, "out of turn");
+    fails!(open_against(Some(&frame(VERSION, 2, 0, &[1, 4, 64])), None), Corrupt);
+    fails!(open_against(Some(&frame(VERSION, 2, 0, &[1, 5, 64])), Some(&unsealed)), Corrupt, "power of two");
+    fails!(open_against(Some(&frame(VERSION, 2, 0, &[1, 4, 64])), Some(&unsealed)), Corrupt, "not sealed");
 }
 
 #[test]
@@ -76,15 +79,17 @@ fn garbage_silence_and_half_a_handshake_do_not_keep_a_real_peer_out() {
     let scene = Scene::new();
     let mut tx = Producer::create(&scene.name("r"), small()).unwrap();
     let _silent: Vec<_> = (0..300).map(|_| call(&scene.name("r"))).collect();
-    for garbage in [&b"GET /"[..], &[7; 4000], &frame(1, 1, 1, &[]), &frame(2, 99, 0, &[]), &frame(2, 3, 9, &[])] {
+    for garbage in
+        [&b"GET /"[..], &[7; 4000], &frame(1, 1, 1, &[]), &frame(VERSION, 99, 0, &[]), &frame(VERSION, 3, 9, &[])]
+    {
         let (caller, mut answer) = (call(&scene.name("r")), [0; 200]);
         send(&caller, garbage, None);
         // The refusal carries our version, so that a peer with another layout can say so.
         assert_eq!(nix::unistd::read(&caller, &mut answer), Ok(152));
-        assert_eq!(answer[..16], frame(2, 5, 0, &[])[..16]);
+        assert_eq!(answer[..16], frame(VERSION, 5, 0, &[])[..16]);
     }
     let looker = call(&scene.name("r"));
-    send(&looker, &frame(2, 1, 1, &[]), None);
+    send(&looker, &frame(VERSION, 1, 1, &[]), None);
     drop(looker);
     tx.send(b"unharmed", LONG).unwrap();
     assert_eq!(*Consumer::open(&scene.name("r"), LONG).unwrap().recv(LONG).unwrap(), *b"unharmed");
@@ -96,7 +101,7 @@ fn a_client_with_an_unusable_ring_does_not_harm_the_listener() {
     let (name, unsealed) = (scene.name("l"), tempfile::tempfile().unwrap());
     let mut listener = Listener::bind(&name, small()).unwrap();
     let broken = call(&name);
-    send(&broken, &frame(2, 6, 0, &[1, 4, 64]), Some(&unsealed));
+    send(&broken, &frame(VERSION, 6, 0, &[1, 4, 64]), Some(&unsealed));
     std::thread::scope(|scope| {
         scope.spawn(|| Channel::open(&name, small(), LONG).unwrap().send(b"real", LONG).unwrap());
         assert_eq!(*listener.accept(LONG).unwrap().recv(LONG).unwrap(), *b"real");
@@ -147,6 +152,6 @@ proptest! {
         value in prop_oneof![0..70u64, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0..5u64, Just(64), any::<u64>()], 16),
     ) {
-        fuzz_handshake(&frame(2, kind, value, &words));
+        fuzz_handshake(&frame(VERSION, kind, value, &words));
     }
 }
