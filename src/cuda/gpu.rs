@@ -1,6 +1,8 @@
 use std::ffi::CStr;
 use std::fmt;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
@@ -24,6 +26,7 @@ struct Device {
     context: sys::CUcontext,
     utility: StreamHandle,
     mps: bool,
+    room: AtomicU32,
     kernels: OnceLock<Result<Kernels>>,
     group_kernels: OnceLock<Result<GroupKernels>>,
 }
@@ -105,6 +108,17 @@ impl Gpu {
 
     pub(crate) fn multiprocessors(&self) -> Result<u32> {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32)
+    }
+
+    /// How many blocks this process may keep waiting on it, if other processes are to find empty SMs.
+    #[inline]
+    pub(crate) fn room(&self) -> u32 {
+        self.0.room.load(Relaxed)
+    }
+
+    /// A group has found that many ranks run here together. They are likely to stay after it has gone.
+    pub(crate) fn limit_room(&self, blocks: u32) {
+        self.0.room.fetch_min(blocks, Relaxed);
     }
 
     pub(crate) fn has_vmm(&self) -> bool {
@@ -214,6 +228,7 @@ impl Device {
             context,
             utility,
             mps,
+            room: u32::MAX.into(),
             kernels: OnceLock::new(),
             group_kernels: OnceLock::new(),
         })

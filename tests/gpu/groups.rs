@@ -1,6 +1,6 @@
 //! Groups on GPUs. Ranks that share one park without MPS, and spin under it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use warpring::bindings::{Collective, DynamicGroup, Kind, Member, Span};
 use warpring::{DType, Op, RawBuffer};
@@ -235,5 +235,36 @@ fn calls_that_use_outboxes_mix_with_those_that_do_not() {
             group.expect(Call::AllReduce(Op::Sum), floats(rank, len), &[], &sum);
             moves(&mut group, len % 100_000);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sends_and_receives_that_wait_leave_a_late_rank_room_to_run() {
+    const BYTES: usize = 4 << 20;
+    on_every_rank(&[4, 8], true, |join| {
+        let mut member = join();
+        let (rank, size) = member.place();
+        let (group, tools) = member.gpu.as_mut().unwrap();
+        let (mut sum, sent) = (tools.stream.clone_htod(&[1f32; 4096]).unwrap(), upload(tools, BYTES, rank as u64));
+        let (mut received, stream) = (tools.alloc(BYTES).unwrap(), &tools.stream);
+        for is_behind_a_collective in [true, false] {
+            group.synchronize().unwrap();
+            member.host.barrier(LONG).unwrap();
+            std::thread::sleep(if rank == 0 { 3 * SHORT } else { Duration::ZERO });
+            let source = if is_behind_a_collective { (rank + size - 1) % size } else { 0 };
+            if is_behind_a_collective {
+                group.all_reduce(stream, &mut sum, Op::Sum).unwrap();
+                group.send(stream, (rank + 1) % size, &sent).unwrap();
+            } else if rank == 0 {
+                (1..size).for_each(|peer| group.send(stream, peer, &sent).unwrap());
+            }
+            if source != rank {
+                group.recv(stream, source, &mut received).unwrap();
+                assert!(is_filled(&download(tools, &received), source as u64));
+            }
+        }
+        group.synchronize().unwrap();
+        member.host.barrier(LONG).unwrap();
     });
 }

@@ -32,7 +32,8 @@ impl Launcher {
         let most = gpu.multiprocessors()?;
         let half = most.div_ceil(2);
         let default = |on_gpu: u32| if memory.device.is_some() { on_gpu } else { half.min(HOST_RING_BLOCKS) };
-        let (blocks, parked_blocks) = (blocks.unwrap_or(default(half)), blocks.unwrap_or(default(most)));
+        let (blocks, parked_blocks) =
+            (blocks.unwrap_or(default(half).min(gpu.room())), blocks.unwrap_or(default(most)));
         if !(1..=most).contains(&blocks) {
             return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
         }
@@ -100,18 +101,24 @@ impl LaunchContext<'_> {
         unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
     }
 
+    /// The kernel ahead may be a collective that waits for a late rank, and has the other half of the room.
+    #[inline]
+    fn early_blocks(&self) -> u32 {
+        self.launcher.early_blocks.min(self.gpu.room() / 2)
+    }
+
     /// The largest grid behind which the next may start. A kernel with another shared memory size needs
     /// an SM to itself, so the two must leave some empty, or the peer's work would never run.
     #[inline]
     fn overlap_blocks(&self) -> u32 {
-        if self.parked == 0 { self.launcher.early_blocks / 2 } else { 0 }
+        if self.parked == 0 { self.early_blocks() / 2 } else { 0 }
     }
 
     /// # Safety
     /// As for `Kernel::launch`.
     #[inline]
     unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
-        if self.parked == 0 && grid.blocks <= self.launcher.early_blocks {
+        if self.parked == 0 && grid.blocks <= self.early_blocks() {
             // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
             unsafe { kernel.launch_early(self.stream, grid, arguments) }
         } else {

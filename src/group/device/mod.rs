@@ -77,6 +77,7 @@ impl DeviceCollectives {
         let mesh = host.mesh.duplicate("", timeout)?;
         mesh.set_up(|| {
             let (schedule, inboxes) = path::share_inboxes(&mesh, gpu, &ranks, timeout)?;
+            schedule.room.inspect(|&room| gpu.limit_room(room as u32));
             let (order, memory) = (Order::new(gpu)?, GroupMemory::new(&mesh, gpu, &schedule, inboxes)?);
             let mut launcher = Launcher::new(mesh.member(), schedule, kernels, &memory);
             launcher.set_timeout(timeout);

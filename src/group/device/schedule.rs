@@ -37,6 +37,8 @@ pub(super) struct Schedule {
     /// Some ranks spin on one GPU, so a grid that fills it must wait until they have all come.
     pub has_gate: bool,
     pub reason: &'static str,
+    /// Where more than two ranks spin on one GPU, the blocks that each may have resident.
+    pub room: Option<usize>,
     /// Of a launch in bulk.
     pub blocks: usize,
     pub lanes: usize,
@@ -93,6 +95,7 @@ impl Schedule {
             handles: None,
             has_gate: has_packets && neighbours > 0,
             reason,
+            room: (!parks && neighbours > 1).then_some(room),
             blocks,
             lanes: if has_packets { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
             packet_lanes,
