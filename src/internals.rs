@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -14,7 +14,7 @@ use crate::layout::{Driver, End, EndState, Geometry, Identity};
 use crate::memory::{FORCE_PEER_PATH, RingMemory};
 use crate::os::{Mapping, socket};
 use crate::rendezvous::{HandshakeMessage, HangUp};
-use crate::{Consumer, Producer, RingConfig, RingSpec};
+use crate::{Consumer, Header, MemoryPool, PoolBuffer, Producer, RingConfig, RingSpec};
 
 pub use crate::cli::any_end::{AnyConsumer, AnyProducer, Drive};
 pub use crate::cli::pattern::{filled, is_filled};
@@ -100,6 +100,10 @@ impl Tamperable {
         self.store(Geometry::PAGE_BYTES + self.memory.info.geometry.cell_offset(slot) + word % 32 * 8, value);
     }
 
+    pub fn store_in_slot(&self, slot: u64, word: usize, value: u64) {
+        self.store(Geometry::PAGE_BYTES + self.memory.info.geometry.slot_offset(slot) + word % 32 * 8, value);
+    }
+
     fn store(&self, offset: usize, value: u64) {
         let offset = offset % self.memory.mapping.len() / 8 * 8;
         // SAFETY: an aligned word inside the mapping.
@@ -139,6 +143,32 @@ pub fn fuzz_ring(input: &[u8]) {
             8 => _ = ring.consumer.recv_into(&mut vec![0; usize::from(place % 150)], Duration::from_nanos(1)),
             9 if is_modest && place % 2 == 0 => _ = ring.consumer.recv_value(NOW),
             _ => _ = ring.producer.flush(NOW).map_err(|error| error.to_string()),
+        }
+    }
+}
+
+/// Takes `input` as shares and receives, mixed with stores into the carriers. It must never panic.
+pub fn fuzz_shares(input: &[u8]) {
+    const NOW: Duration = Duration::ZERO;
+    static BUFFER: OnceLock<PoolBuffer> = OnceLock::new();
+    let pooled = BUFFER
+        .get_or_init(|| MemoryPool::on_host().alloc(4096).expect("a small pool"))
+        .as_slice()
+        .expect("on the host");
+    let mut ring = Tamperable::new(RingSpec::new().slots(4).slot_bytes(256));
+    for &[action, place, ref value @ ..] in input.as_chunks::<10>().0 {
+        let (slot, word, any) = (u64::from(place), usize::from(place / 4), u64::from_le_bytes(*value));
+        let parts = [&pooled[word..][..any as usize % 2000], &value[..word % 8]];
+        let is_modest = ring.consumer.peek(NOW).is_ok_and(|header| header.len() < 1 << 20);
+        match action % 6 {
+            0 => ring.store_in_slot(slot, word, any),
+            1 => ring.store_in_slot(slot, word, any % 5000),
+            2 | 3 => {
+                _ = ring.producer.share(&Header::bytes(parts.concat().len()), &parts, NOW).map(|loan| loan.wait(NOW))
+            }
+            4 if is_modest => _ = ring.consumer.recv(NOW),
+            5 if is_modest => _ = ring.consumer.try_borrow().map(|lease| lease.to_vec()),
+            _ => {}
         }
     }
 }

@@ -55,6 +55,7 @@ mod limits;
 mod memory;
 mod message;
 mod os;
+mod pool;
 mod protocol;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod queue;
@@ -76,7 +77,7 @@ pub mod internals;
 pub use cuda::Gpu;
 pub use dtype::DType;
 pub use ends::{Channel, Event, Listener};
-pub use ends::{Consumer, Lease, Message, Producer, Reservation};
+pub use ends::{Consumer, Lease, Loan, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
 pub use error::{Error, Result};
@@ -84,6 +85,7 @@ pub use group::{Group, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
 pub use message::Value;
+pub use pool::{MemoryPool, PoolBuffer};
 pub use spec::{Handles, RingInfo, RingSpec};
 #[cfg(feature = "cudarc-019")]
 pub use stream::Element;
@@ -101,5 +103,5 @@ pub const CUDA_HEADER: &str = concat!(
 );
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"))]
 struct Manual;

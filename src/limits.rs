@@ -12,6 +12,7 @@ pub(crate) const SLOTS: Limit = Limit { what: "the number of slots", most: 1 << 
 /// Kernels index a slot with 32 bits.
 pub(crate) const SLOT_BYTES: Limit = Limit { what: "the slot size in bytes", most: 1 << 30 };
 pub(crate) const RING_BYTES: Limit = Limit { what: "the ring size in bytes", most: 1 << 38 };
+pub(crate) const POOL_BUFFER_BYTES: Limit = Limit { what: "the size of a pool's buffer in bytes", most: 1 << 42 };
 pub(crate) const MESSAGE_BYTES: Limit = Limit { what: "the message length in bytes", most: 1 << 47 };
 pub(crate) const DIMS: Limit = Limit { what: "the number of dimensions", most: 16 };
 /// Leaves room for the lock file's name within a file system's 255 bytes.

@@ -48,6 +48,7 @@ pub(crate) struct Kernels {
     pub release: Kernel,
     pub leave: Kernel,
     pub relay: Kernel,
+    pub copy: Kernel,
 }
 
 /// An array has a kernel for up to two, four and eight ranks.
@@ -128,6 +129,7 @@ impl Kernels {
             release: get(c"warpring_release")?,
             leave: get(c"warpring_leave")?,
             relay: get(c"warpring_relay")?,
+            copy: get(c"warpring_copy")?,
         })
     }
 }

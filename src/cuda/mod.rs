@@ -5,6 +5,7 @@
 //! frees go through [`reclaim`].
 
 mod allocation;
+mod copy;
 mod driver;
 mod event;
 mod gpu;
@@ -15,6 +16,7 @@ pub(crate) mod tally;
 pub(crate) mod topology;
 
 pub(crate) use allocation::Allocation;
+pub(crate) use copy::{Stretch, copy_stretches};
 #[cfg(feature = "cli")]
 pub(crate) use driver::driver_version;
 pub(crate) use driver::{StreamHandle, call, outcome};

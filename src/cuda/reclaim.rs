@@ -77,7 +77,7 @@ pub(crate) fn retire(gpu: Gpu, until: Until, free: impl FnOnce() + Send + 'stati
     collect();
 }
 
-pub(super) fn collect() {
+pub(crate) fn collect() {
     let reclaim = RECLAIM.get();
     // Held already when one free retires another; the loop below then picks that one up.
     let Ok(mut ends) = reclaim.ends.try_lock() else { return };

@@ -1,11 +1,13 @@
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::drive::{Drive, Driven, Slot, dynamic_end};
+use crate::ends::Share;
 use crate::memory::Part;
-use crate::message::Incoming;
+use crate::message::{Incoming, Leaf};
 use crate::stream::Release;
-use crate::{Header, KernelConsumer, RawStream, Result, StreamConsumer};
+use crate::{Header, KernelConsumer, Lease, RawStream, Result, StreamConsumer};
 
 /// An end on the CPU ignores every `stream`.
 pub type Consumer = Driven<crate::Consumer, StreamConsumer, KernelConsumer>;
@@ -77,6 +79,34 @@ impl Consumer {
         }
         let (address, guard) = self.stream()?.borrow_open(stream, len)?;
         Ok(Slot { part: Part::Device { address, len }, guard, lease: None })
+    }
+
+    pub fn sees_a_share(&self) -> bool {
+        self.seen_share().is_some()
+    }
+
+    /// Borrows the share that `describe` has found, and gives where each leaf lies. On a stream nothing but `release` may
+    /// follow. It is `None`, and takes nothing, if the CPU would have to see GPU memory or a leaf is in several places.
+    pub fn borrow_share(&mut self, incoming: &Incoming) -> Result<Option<(Vec<Slot>, Option<Lease>)>> {
+        let (Some(share), is_on_cpu) = (self.seen_share(), matches!(self, Self::Cpu(_))) else { return Ok(None) };
+        let nothing = if is_on_cpu { Part::of(&[]) } else { Part::Device { address: 0, len: 0 } };
+        let slot = |(offset, leaf): (usize, &Leaf)| {
+            let part = if leaf.len == 0 { nothing } else { share.locate(offset, leaf.len)? };
+            (!is_on_cpu || matches!(part, Part::Host { .. })).then(|| Slot { part, guard: share.clone(), lease: None })
+        };
+        let Some(slots) = incoming.places().map(slot).collect() else { return Ok(None) };
+        Ok(Some(match self {
+            Self::Cpu(end) => (slots, Some(end.hold_seen_share())),
+            other => (slots, other.stream().map(|end| end.hold_share()).map(|()| None)?),
+        }))
+    }
+
+    fn seen_share(&self) -> Option<Arc<Share>> {
+        match self {
+            Self::Cpu(end) => end.seen_share(),
+            Self::Stream(end) => end.seen_share(),
+            Self::Kernel(_) => None,
+        }
     }
 
     /// Gives back the slot that a stream has borrowed.

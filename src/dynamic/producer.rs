@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::drive::{Drive, Driven, Slot, dynamic_end};
 use crate::memory::Part;
 use crate::message::Outgoing;
-use crate::{Header, KernelProducer, RawStream, Result, StreamProducer};
+use crate::{Header, KernelProducer, Loan, RawStream, Result, StreamProducer};
 
 /// An end on the CPU ignores every `stream`.
 pub type Producer = Driven<crate::Producer, StreamProducer, KernelProducer>;
@@ -29,6 +29,26 @@ impl Producer {
             Self::Cpu(end) => unsafe { end.send_parts(&message.header, &message.parts, timeout) },
             // SAFETY: the caller's promise.
             other => unsafe { other.stream()?.send_parts(stream, &message.header, &message.parts) },
+        }
+    }
+
+    /// `owner` is kept until the loan ends.
+    ///
+    /// # Safety
+    /// As for `send`.
+    pub unsafe fn share(
+        &mut self,
+        stream: &RawStream,
+        message: &Outgoing,
+        owner: Box<dyn Send>,
+        timeout: Duration,
+    ) -> Result<Loan> {
+        message.check_fits(self.info())?;
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Cpu(end) => unsafe { end.share_parts(&message.header, &message.parts, owner, timeout) },
+            // SAFETY: the caller's promise.
+            other => unsafe { other.stream()?.share_parts(stream, &message.header, &message.parts, owner) },
         }
     }
 

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, slice};
@@ -5,7 +6,9 @@ use std::{fmt, slice};
 use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::{Awaited, explain};
+use super::lease::Place;
 use super::message::Buffer;
+use super::share::{Share, is_carrier};
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
 use crate::protocol::{Arrival, Memory, Reader, Run, Stop, notify, peer_status, poll_slot};
@@ -22,6 +25,8 @@ use crate::{
 pub struct Consumer {
     cpu: CpuEnd,
     reader: Reader,
+    /// What the message at the cursor stands for, once it is known to be a carrier.
+    share: Option<Arc<Share>>,
 }
 
 impl Consumer {
@@ -45,7 +50,7 @@ impl Consumer {
 
     pub(crate) fn new(attachment: Shared) -> Self {
         let reader = Reader { end: attachment.end, cursor: attachment.cursor.load(Relaxed) };
-        Self { cpu: CpuEnd::new(attachment), reader }
+        Self { cpu: CpuEnd::new(attachment), reader, share: None }
     }
 
     /// The ring's name, geometry and memory.
@@ -172,10 +177,11 @@ impl Consumer {
             let superseded = self.reader.superseded(self.memory());
             let Some(slots) = superseded.map_err(|stop| self.fail(stop, false, Duration::ZERO))? else { break };
             self.reader.discard(self.cpu.core.memory(), slots);
+            self.share = None;
             self.cpu.messages += 1;
             skipped += 1;
         }
-        self.share_cursor();
+        self.publish_cursor();
         Ok(skipped)
     }
 
@@ -184,9 +190,13 @@ impl Consumer {
         self.arrive(timeout).map(|(_, header)| header)
     }
 
-    /// Takes the next message without copying it. It must fit one slot.
+    /// Takes the next message without copying it. It must fit one slot, unless it was shared.
     pub fn borrow(&mut self, timeout: Duration) -> Result<Lease> {
         let (arrival, header) = self.arrive(timeout)?;
+        if let Some(share) = &self.share {
+            let place = Place::of_share(share)?;
+            return Ok(self.hold_share(place));
+        }
         self.memory().geometry().check_fits_slot(header.len(), "recv")?;
         let lease = Lease::new(&self.cpu.core.attachment, self.reader.cursor, &arrival, header);
         if self.memory().is_faulty() {
@@ -194,7 +204,7 @@ impl Consumer {
         }
         self.reader.cursor += 1;
         self.cpu.messages += 1;
-        self.share_cursor();
+        self.publish_cursor();
         Ok(lease)
     }
 
@@ -216,12 +226,36 @@ impl Consumer {
 
     /// Hands this end to the caller's own kernels on `gpu`.
     pub fn for_kernels(self, gpu: &Gpu) -> Result<KernelConsumer> {
+        self.cpu.check().and_then(|()| self.core().go_blind().inspect_err(|_| self.core().give_up()))?;
         DeviceEnd::new(self.hand_over()?, *gpu, Driver::Kernel).map(KernelConsumer::new)
     }
 
     pub(crate) fn peek_payload(&mut self, to: &mut [u8], timeout: Duration) -> Result<()> {
         self.cpu.enter()?;
+        if let Some(share) = &self.share {
+            return share.read(0, to);
+        }
         self.reader.peek_payload(self.memory(), to, timeout).map_err(|stop| self.fail(stop, false, timeout))
+    }
+
+    /// The share that `peek` has found.
+    pub(crate) fn seen_share(&self) -> Option<Arc<Share>> {
+        self.share.clone()
+    }
+
+    /// Takes that share. The lease has no bytes, for a caller that finds them itself.
+    pub(crate) fn hold_seen_share(&mut self) -> Lease {
+        self.hold_share(Place::Copy(Buffer::zeroed(0)))
+    }
+
+    fn hold_share(&mut self, place: Place) -> Lease {
+        let share = self.share.take().expect("the caller has seen it");
+        let slots = self.memory().geometry().slots_for(share.carrier.len());
+        let lease = Lease::of(&self.cpu.core.attachment, share.position..share.position + slots, share.header, place);
+        self.reader.cursor += slots;
+        self.cpu.messages += 1;
+        self.publish_cursor();
+        lease
     }
 
     #[inline]
@@ -254,7 +288,31 @@ impl Consumer {
         self.cpu.enter()?;
         let arrival = self.reader.wait_for_slot(self.memory(), self.reader.cursor, timeout);
         let arrival = arrival.map_err(|stop| self.fail(stop, false, timeout))?;
-        Ok((arrival, self.header(&arrival)?))
+        let header = self.header(&arrival)?;
+        Ok((arrival, if is_carrier(&header) { self.open_share(header, timeout)? } else { header }))
+    }
+
+    #[cold]
+    fn open_share(&mut self, carrier: Header, timeout: Duration) -> Result<Header> {
+        if self.share.is_none() {
+            let (core, reader) = (&self.cpu.core, &self.reader);
+            let explain = |stop| core.explain(stop, timeout, Awaited::Message { number: self.cpu.messages });
+            let peek = |to: &mut [u8]| reader.peek_payload(core.memory(), to, timeout).map_err(explain);
+            self.share = Some(Share::open(core, (reader.cursor, carrier), None, peek)?);
+        }
+        Ok(self.share.as_ref().map_or(carrier, |share| share.header))
+    }
+
+    #[cold]
+    fn copy_out_of<'a>(&mut self, share: &Share, runs: impl IntoIterator<Item = Run<&'a mut [u8]>>) -> Result<()> {
+        let mut start = 0;
+        for run in runs {
+            start += match run {
+                Run::Bytes(to) => share.read(start, to).map(|()| to.len())?,
+                Run::Gap(len) => len,
+            };
+        }
+        self.hold_seen_share().release()
     }
 
     #[inline]
@@ -265,6 +323,9 @@ impl Consumer {
         runs: impl IntoIterator<Item = Run<&'a mut [u8]>>,
         timeout: Duration,
     ) -> Result<()> {
+        if let Some(share) = self.share.clone() {
+            return self.copy_out_of(&share, runs);
+        }
         let first = self.reader.cursor;
         let received = self.reader.recv(self.cpu.core.memory(), arrival, length, runs, timeout);
         received.map_err(|stop| self.fail(stop, self.reader.cursor != first, timeout))?;
@@ -273,13 +334,13 @@ impl Consumer {
     }
 
     #[inline]
-    fn share_cursor(&self) {
+    fn publish_cursor(&self) {
         self.cpu.core.attachment.cursor.store(self.reader.cursor, Relaxed);
     }
 
     #[inline]
     fn announce(&self) {
-        self.share_cursor();
+        self.publish_cursor();
         notify(self.memory(), self.reader.end);
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::explain::{Awaited, explain};
 use crate::layout::{Driver, End, EndPage, Identity, STATE_CLOSED, STATE_GAVE_UP};
 use crate::memory::RingMemory;
+use crate::pool::loans;
 use crate::protocol::{Stop, Writer, force_wake, leave, notify, peer_status, peers, wait_until};
 use crate::rendezvous::Shared;
 use crate::{Error, Result, limits};
@@ -141,8 +142,13 @@ impl Drop for EndCore {
         self.attachment.is_left.store(true, Relaxed);
         self.attachment.free_name();
         leave(self.memory(), self.end(), if std::thread::panicking() { STATE_GAVE_UP } else { STATE_CLOSED });
-        // A broadcast seat gates until its last lease goes, since the producer would overwrite the slot.
-        if self.end().is_producer() || !self.memory().info.is_broadcast() {
+        // A broadcast seat gates until its last lease goes, since the producer would overwrite the slot. A producer
+        // that has shared stays until its last loan ends, to hear of its receivers' deaths.
+        let has_shared = self.page().shares.load(Relaxed) != 0;
+        if has_shared {
+            loans::settle(usize::MAX);
+        }
+        if !has_shared && (self.end().is_producer() || !self.memory().info.is_broadcast()) {
             self.attachment.hang_up();
         }
     }

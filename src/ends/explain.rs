@@ -26,6 +26,9 @@ pub(crate) enum Awaited {
         wanted: usize,
         present: usize,
     },
+    Loan {
+        blocked_at: u64,
+    },
     FirstConsumer,
     Boundary,
 }
@@ -61,6 +64,7 @@ fn describe_wait(memory: &RingMemory, end: End, awaited: Awaited) -> String {
             format!("waiting to send {}: the ring is full, and {}", message(number), stalled(memory, blocked_at))
         }
         Awaited::Drain { blocked_at } => format!("waiting for the ring to drain: {}", stalled(memory, blocked_at)),
+        Awaited::Loan { blocked_at } => format!("waiting for a loan to end: {}", stalled(memory, blocked_at)),
         Awaited::Consumers { wanted, present } => format!("waiting for {wanted} consumers, with {present} attached"),
         Awaited::FirstConsumer => "waiting for a consumer to come; nothing that was sent has been received".into(),
         Awaited::Boundary => {
@@ -91,7 +95,7 @@ fn holding(memory: &RingMemory, end: End) -> Option<String> {
     (held > 0).then(|| format!("holds {held} of the {} slots in leases", memory.info.slots()))
 }
 
-fn name_of(memory: &RingMemory, end: End) -> String {
+pub(super) fn name_of(memory: &RingMemory, end: End) -> String {
     let role = match end {
         End::PRODUCER => "the producer".into(),
         _ if memory.info.is_broadcast() => format!("the consumer in seat {}", end.seat()),

@@ -1,15 +1,18 @@
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::explain::{Awaited, explain};
 use super::message::Buffer;
+use super::share::Share;
+use crate::memory::Part;
 use crate::protocol::{Arrival, Memory, notify, release_slot};
 use crate::rendezvous::Shared;
 use crate::{Error, Header, Result};
 
-/// A message read in place, aligned to 16 bytes. Dropping it releases its slot.
+/// A message read in place, aligned to 16 bytes or as its sender had it in a pool. Dropping it releases its slot.
 ///
 /// Leases may be held together, sent to other threads and dropped in any order, and they outlive
 /// their consumer. The producer stalls when it comes round to a held slot. On a GPU ring a lease
@@ -17,9 +20,27 @@ use crate::{Error, Header, Result};
 pub struct Lease {
     /// `None` once released.
     attachment: Option<Shared>,
-    position: u64,
+    slots: Range<u64>,
     header: Header,
-    copy: Buffer,
+    place: Place,
+}
+
+pub(super) enum Place {
+    Slot,
+    /// An address in a pool on the host, and what keeps it mapped.
+    Pool(usize, #[expect(dead_code, reason = "it is only kept")] Arc<Share>),
+    Copy(Buffer),
+}
+
+impl Place {
+    /// A share that is not in one piece of host memory is copied.
+    pub fn of_share(share: &Arc<Share>) -> Result<Self> {
+        if let Some(Part::Host { address, .. }) = share.locate(0, share.header.len()) {
+            return Ok(Self::Pool(address, share.clone()));
+        }
+        let mut copy = Buffer::try_zeroed(share.header.len())?;
+        share.read(0, &mut copy).map(|()| Self::Copy(copy))
+    }
 }
 
 impl Lease {
@@ -34,8 +55,13 @@ impl Lease {
             (Arrival::Slot { .. }, true) => memory.read_payload(position, 0, &mut copy),
             (Arrival::Slot { .. }, false) => {}
         }
-        memory.page(attachment.end).held.fetch_add(1, Relaxed);
-        Self { attachment: Some(attachment.clone()), position, header, copy }
+        let place = if memory.device.is_some() { Place::Copy(copy) } else { Place::Slot };
+        Self::of(attachment, position..position + 1, header, place)
+    }
+
+    pub(super) fn of(attachment: &Shared, slots: Range<u64>, header: Header, place: Place) -> Self {
+        attachment.memory.page(attachment.end).held.fetch_add(slots.end - slots.start, Relaxed);
+        Self { attachment: Some(attachment.clone()), slots, header, place }
     }
 
     /// Its length, tag, element type and shape.
@@ -55,8 +81,8 @@ impl Lease {
             return Err(Error::Forked);
         }
         let (memory, end) = (&*attachment.memory, attachment.end);
-        memory.page(end).held.fetch_sub(1, Relaxed);
-        let released = release_slot(memory, end, self.position);
+        memory.page(end).held.fetch_sub(self.slots.end - self.slots.start, Relaxed);
+        let released = self.slots.clone().map(|position| release_slot(memory, end, position)).fold(Ok(()), Result::and);
         notify(memory, end);
         released.map_err(|stop| explain(memory, end, stop, Duration::ZERO, Awaited::Nothing))
     }
@@ -67,11 +93,14 @@ impl Deref for Lease {
 
     fn deref(&self) -> &[u8] {
         let attachment = self.attachment.as_ref().filter(|attachment| !attachment.is_inherited());
-        match attachment.expect("a forked child has no mapping of the ring").memory.host_slot(self.position) {
-            // SAFETY: the length fits the slot, and the producer leaves the slot alone until it is released.
-            Some(slot) => unsafe { std::slice::from_raw_parts(slot, self.header.len()) },
-            None => &self.copy,
-        }
+        let memory = &attachment.expect("a forked child has no mapping of the ring").memory;
+        let start = match &self.place {
+            Place::Slot => memory.host_slot(self.slots.start).expect("the ring is in host memory"),
+            Place::Pool(address, _) => *address as *mut u8,
+            Place::Copy(copy) => return copy,
+        };
+        // SAFETY: the length fits the slot or the region, which the producer leaves alone until the release.
+        unsafe { std::slice::from_raw_parts(start, self.header.len()) }
     }
 }
 

@@ -13,6 +13,7 @@ mod listener;
 mod message;
 mod producer;
 mod reservation;
+mod share;
 mod stream;
 mod wait_set;
 
@@ -27,6 +28,8 @@ pub use listener::{Event, Listener};
 pub use message::Message;
 pub use producer::Producer;
 pub use reservation::Reservation;
+pub use share::Loan;
+pub(crate) use share::Share;
 pub use stream::*;
 pub(crate) use wait_set::WaitSet;
 

@@ -4,6 +4,7 @@ use std::{fmt, slice};
 use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::Awaited;
+use super::share::{Carrier, Loan};
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
 use crate::protocol::{Memory, Run, Stop, Writer, notify, peer_status};
@@ -90,6 +91,38 @@ impl Producer {
         self.write(timeout, |writer, memory| writer.send(memory, header, runs, timeout))?;
         notify(self.memory(), End::PRODUCER);
         Ok(())
+    }
+
+    /// Sends `parts` as one message without copying them, if they lie in a [`MemoryPool`](crate::MemoryPool). A part that
+    /// does not is copied into one. Do not write the others until the loan has ended.
+    ///
+    /// The consumer receives it as any other message. It gets all of it or none, even if this process dies, and can
+    /// borrow it whatever its length.
+    pub fn share(&mut self, header: &Header, parts: &[&[u8]], timeout: Duration) -> Result<Loan> {
+        // SAFETY: the parts are borrowed.
+        unsafe { self.share_parts(header, &Vec::from_iter(parts.iter().copied().map(Part::of)), Box::new(()), timeout) }
+    }
+
+    /// `owner` is kept until the loan ends.
+    ///
+    /// # Safety
+    /// As for `send_parts`.
+    pub(crate) unsafe fn share_parts(
+        &mut self,
+        header: &Header,
+        parts: &[Part],
+        owner: Box<dyn Send>,
+        timeout: Duration,
+    ) -> Result<Loan> {
+        self.cpu.enter().and_then(|()| check_host_parts(header, parts))?;
+        // SAFETY: the caller's promise.
+        let carrier = unsafe { Carrier::new(self.core(), self.writer.cursor, header, parts, None) }?;
+        match &carrier {
+            Some(carrier) => self.send_with(&carrier.header, &[&carrier.payload], timeout),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.send_parts(header, parts, timeout) },
+        }?;
+        Ok(Carrier::into_loan(carrier, self.core(), self.writer.cursor, owner))
     }
 
     /// Sends `payload` if there is room for all of it now, and is [`Error::Full`] otherwise.

@@ -83,7 +83,8 @@ pub(crate) struct EndPage {
     pub previews_from: AtomicU64,
     /// In the producer's page, a hint that any consumer sets: it looks at messages from its CPU.
     pub previews_wanted: AtomicU64,
-    spare2: AtomicU64,
+    /// In the producer's page: it has shared a value, or is about to.
+    pub shares: AtomicU64,
 
     /// One past the position of a long wait. Kernels never clear it, so check that position.
     pub waiting: AtomicU64,
@@ -92,7 +93,9 @@ pub(crate) struct EndPage {
     /// Slots that the consumer has borrowed and not released.
     pub held: AtomicU64,
     pub hold: HoldWords,
-    spare3: [AtomicU64; 10],
+    /// In a consumer's page: it may take a message that starts before this without its CPU seeing it.
+    pub blind_until: AtomicU64,
+    spare3: [AtomicU64; 9],
 
     /// A `Failure`, whose first word is stored last.
     pub failure: [AtomicU64; size_of::<Failure>() / 8],
@@ -167,7 +170,7 @@ impl EndPage {
         self.asleep.store(0, Relaxed);
         let status = [&self.state, &self.peer_gone, &self.abort, &self.overdue, &self.quiet, &self.joined, &self.pid];
         let progress = [&self.doorbell, &self.driver, &self.parks, &self.waiting, &self.park, &self.held];
-        let hold = [&self.hold.told, &self.hold.caught_up, &self.hold.held];
+        let hold = [&self.hold.told, &self.hold.caught_up, &self.hold.held, &self.blind_until];
         for word in status.into_iter().chain(progress).chain(hold).chain(&self.failure) {
             word.store(0, Relaxed);
         }

@@ -13,6 +13,7 @@ mod previews;
 mod proof;
 mod region;
 mod setup;
+mod shelf;
 mod view;
 
 use std::sync::atomic::AtomicBool;
@@ -26,6 +27,7 @@ pub(crate) use previews::Glimpse;
 pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
+pub(crate) use shelf::{Borrowed, Shelf};
 pub(crate) use view::GpuView;
 
 use crate::RingInfo;
@@ -44,6 +46,8 @@ pub(crate) struct RingMemory {
     pub wake_fd: OnceLock<Fd>,
     /// A process of another user holds an end, or has held one.
     pub has_foreign_peer: AtomicBool,
+    /// Rings on one connection have one between them.
+    pub shelf: Arc<Shelf>,
 }
 
 // SAFETY: `base` points into `mapping`, whose contents the protocol guards.

@@ -103,6 +103,7 @@ impl RingMemory {
             device,
             wake_fd: OnceLock::new(),
             has_foreign_peer: false.into(),
+            shelf: Default::default(),
         }
     }
 }

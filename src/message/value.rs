@@ -6,7 +6,7 @@ use super::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Outgoing};
 use crate::memory::Part;
 use crate::stream::sealed::Phase;
 use crate::{
-    AsStream, Consumer, Error, Header, Message, Producer, Result, Source, StreamConsumer, StreamProducer, Target,
+    AsStream, Consumer, Error, Header, Loan, Message, Producer, Result, Source, StreamConsumer, StreamProducer, Target,
 };
 
 /// The structure of a message that holds several arrays. Python sends and receives the same as dicts, lists and tuples.
@@ -114,11 +114,18 @@ fn beyond_rust(what: &str) -> Error {
 impl Producer {
     /// Sends `value` and its arrays as one message. All but the arrays must fit the ring.
     pub fn send_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<()> {
-        let part = |bytes: &[u8]| Part::Host { address: bytes.as_ptr() as usize, len: bytes.len() };
-        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, part(bytes))))?;
+        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))?;
         message.check_fits(self.info())?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
         unsafe { self.send_parts(&message.header, &message.parts, timeout) }
+    }
+
+    /// As [`send_value`](Self::send_value), but it [shares](Self::share) the arrays.
+    pub fn share_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<Loan> {
+        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))?;
+        message.check_fits(self.info())?;
+        // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
+        unsafe { self.share_parts(&message.header, &message.parts, Box::new(()), timeout) }
     }
 }
 
@@ -146,13 +153,40 @@ impl StreamProducer {
         value: &Value,
         arrays: &[(Header, &dyn Source)],
     ) -> Result<()> {
+        // SAFETY: the parts are as `with_packed` says.
+        self.with_packed(stream, value, arrays, |end, message| unsafe {
+            end.send_parts(stream, &message.header, &message.parts)
+        })
+    }
+
+    /// As [`send_value`](Self::send_value), but it [shares](Self::share) the arrays.
+    pub fn share_value(
+        &mut self,
+        stream: &impl AsStream,
+        value: &Value,
+        arrays: &[(Header, &dyn Source)],
+    ) -> Result<Loan> {
+        // SAFETY: the parts are as `with_packed` says.
+        self.with_packed(stream, value, arrays, |end, message| unsafe {
+            end.share_parts(stream, &message.header, &message.parts, Box::new(()))
+        })
+    }
+
+    /// The parts are valid for what `queue` puts on `stream`. A raw buffer's maker vouches for it, and cudarc frees its
+    /// own only after the use that this records.
+    fn with_packed<T>(
+        &mut self,
+        stream: &impl AsStream,
+        value: &Value,
+        arrays: &[(Header, &dyn Source)],
+        queue: impl FnOnce(&mut Self, &Outgoing) -> Result<T>,
+    ) -> Result<T> {
         self.check_buffers(stream, arrays.iter().map(|(_, array)| array.context()))?;
         let part =
             |array: &dyn Source| Part::Device { address: array.read_on(stream, Phase::Before), len: array.bytes() };
         let message = value.pack(arrays.iter().map(|(header, array)| (header, part(*array))))?;
         message.check_fits(self.info())?;
-        // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
-        let queued = unsafe { self.send_parts(stream, &message.header, &message.parts) };
+        let queued = queue(self, &message);
         arrays.iter().for_each(|(_, array)| _ = array.read_on(stream, Phase::After));
         queued
     }

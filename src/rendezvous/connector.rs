@@ -10,7 +10,7 @@ use super::attachment::Link;
 use super::handshake::Received;
 use super::monitor::Watched;
 use super::name::LINGER;
-use super::{Attachment, HandshakeMessage, Name, Refusal, Role, Shared, Watch, Watcher};
+use super::{Attachment, HandshakeMessage, Name, Refusal, Role, Shared, Watch, Watcher, lending};
 use crate::layout::End;
 use crate::memory::{Offer, RingMemory};
 use crate::os::{Fd, socket};
@@ -33,7 +33,13 @@ pub(crate) fn open(name: &str, role: Role, timeout: Duration) -> Result<Shared> 
         let memory = RingMemory::import(name, &offer)?;
         memory.note_peer(&socket);
         let is_ours = |end: End| end.is_producer() == (role == Role::Producer) && end.0 < memory.info.geometry.ends();
-        match connector.ask(&socket, HandshakeMessage::Claim(role))? {
+        let mut answer = connector.ask(&socket, HandshakeMessage::Claim(role))?;
+        // The regions that the producer has lent so far come first.
+        while let Some(lent) = answer.take_if(|answer| matches!(answer, HandshakeMessage::Lend { .. })) {
+            lending::shelve(&memory.shelf, lent);
+            answer = connector.hear(&socket)?;
+        }
+        match answer {
             Some(HandshakeMessage::Granted(end)) if is_ours(end) => {
                 return HangUp::attach(Arc::new(memory), end, socket);
             }
@@ -90,6 +96,10 @@ impl Connector {
             Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET) => {}
             Err(errno) => return Err(Error::os("send a handshake", errno)),
         }
+        self.hear(socket)
+    }
+
+    fn hear(&mut self, socket: &Fd) -> Result<Option<HandshakeMessage>> {
         let hear = |_: &mut UntilReadable| {
             let received = HandshakeMessage::recv(socket, &self.name.text)?;
             Ok::<_, Error>((!matches!(received, Received::Nothing)).then_some(received))
@@ -148,11 +158,6 @@ impl Sleeper for UntilReadable<'_> {
     }
 }
 
-/// Only a hang-up counts: a peer that babbles may still be using the ring.
-pub(super) fn has_hung_up(socket: &Fd) -> bool {
-    !matches!(socket::recv(socket, &mut [0]), Ok((1.., _)) | Err(Errno::EAGAIN | Errno::EINTR | Errno::EMFILE))
-}
-
 /// Tells one end that its peer's process is gone.
 pub(crate) struct HangUp {
     socket: Option<Watched>,
@@ -165,11 +170,15 @@ impl HangUp {
         let watch = Watch::start(|token| Ok(Self { socket: Some(token.watch(socket)?), memory: memory.clone(), end }))?;
         Ok(Attachment::new(memory, end, Link::Connector(watch)))
     }
+
+    pub(super) fn send(&self, message: &HandshakeMessage<&Offer, &Fd>) -> Result<()> {
+        self.socket.iter().try_for_each(|socket| lending::send(&self.memory.info.name, socket, message))
+    }
 }
 
 impl Watcher for HangUp {
     fn on_event(&mut self, _: RawFd) {
-        if self.socket.take_if(|socket| has_hung_up(socket)).is_some() {
+        if self.socket.take_if(|socket| lending::read_to_hang_up(socket, &self.memory)).is_some() {
             report_hang_up(&*self.memory, self.end);
         }
     }

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::attachment::Link;
-use super::connector::has_hung_up;
+use super::lending::{self, Lent};
 use super::monitor::Watched;
 use super::{Acceptor, Attachment, Claim, HandshakeMessage, Name, Refusal, Request, Role, Shared, Watch, Watcher};
 use crate::layout::End;
@@ -27,7 +27,7 @@ pub(crate) fn create(name: &str, spec: &RingSpec, end: End) -> Result<Shared> {
         if end.is_producer() { (0..geometry.seats()).map(End::in_seat).collect() } else { [End::PRODUCER].into() };
     let watch = Watch::start(|token| {
         let acceptor = Some(Acceptor::open(token, claim, spec.any_user)?);
-        Ok(Creator { acceptor, peers: Vec::new(), offer, memory: memory.clone(), end, vacant })
+        Ok(Creator { acceptor, peers: Vec::new(), lent: Vec::new(), offer, memory: memory.clone(), end, vacant })
     })?;
     Ok(Attachment::new(memory, end, Link::Creator(watch)))
 }
@@ -36,6 +36,8 @@ pub(crate) struct Creator {
     /// `None` once the name is free again.
     pub(super) acceptor: Option<Acceptor>,
     peers: Vec<(End, Watched)>,
+    /// What a consumer that comes later gets too.
+    lent: Vec<Lent>,
     offer: Offer,
     memory: Arc<RingMemory>,
     end: End,
@@ -46,7 +48,7 @@ pub(crate) struct Creator {
 impl Watcher for Creator {
     fn on_event(&mut self, fd: RawFd) {
         if let Some(index) = self.peers.iter().position(|(_, socket)| socket.raw() == fd) {
-            if has_hung_up(&self.peers[index].1) {
+            if lending::read_to_hang_up(&self.peers[index].1, &self.memory) {
                 self.unseat(index);
             }
         } else if let Some(request) = self.acceptor.as_mut().and_then(|acceptor| acceptor.on_event(fd)) {
@@ -56,6 +58,27 @@ impl Watcher for Creator {
 }
 
 impl Creator {
+    pub(super) fn lend(&mut self, lent: &Lent) -> Result<()> {
+        self.lent.push(lent.clone());
+        self.peers.iter().try_for_each(|(_, peer)| lending::send(&self.memory.info.name, peer, &lent.message()))
+    }
+
+    pub(super) fn recall(&mut self, id: u64) {
+        self.lent.retain(|lent| lent.id != id);
+        self.peers.iter().for_each(|(_, peer)| _ = HandshakeMessage::Recall(id).send(peer));
+    }
+
+    /// For a consumer, which has at most one peer.
+    pub(super) fn read_socket(&mut self) {
+        if let Some(fd) = self.peers.first().map(|(_, peer)| peer.raw()) {
+            self.on_event(fd);
+        }
+    }
+
+    pub(super) fn can_be_reached(&self) -> bool {
+        self.acceptor.is_some() || !self.peers.is_empty()
+    }
+
     fn answer(&mut self, Request { caller, message }: Request) {
         let refusal = match message {
             HandshakeMessage::Look(role) | HandshakeMessage::Claim(role)
@@ -98,7 +121,9 @@ impl Creator {
             self.publish_seats();
         }
         // If the caller is gone already, its hang-up comes next.
-        _ = self.peers.last().map(|(_, caller)| HandshakeMessage::Granted(end).send(caller));
+        for message in self.lent.iter().map(Lent::message).chain([HandshakeMessage::Granted(end)]) {
+            _ = self.peers.last().map(|(_, caller)| message.send(caller));
+        }
     }
 
     fn unseat(&mut self, index: usize) {

@@ -98,6 +98,14 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
         purpose: u64,
         offer: O,
     },
+    /// A region of a pool, which any ring's producer may send once it is attached.
+    Lend {
+        id: u64,
+        origin: Origin,
+        bytes: u64,
+        file: F,
+    },
+    Recall(u64),
 }
 
 impl HandshakeMessage<&Offer, &Fd> {
@@ -114,11 +122,13 @@ impl HandshakeMessage<&Offer, &Fd> {
             Self::Greeting(greeting) => (9, greeting, None, vec![]),
             Self::Region { purpose, file, .. } => (10, purpose, None, vec![file]),
             Self::Ring { purpose, offer } => (11, purpose, Some(offer), vec![]),
+            Self::Lend { id, file, .. } => (12, id, None, vec![file]),
+            Self::Recall(id) => (13, id, None, vec![]),
         };
         files.extend(offer.into_iter().flat_map(|offer| [&offer.file].into_iter().chain(&offer.gpu_file)));
         let description = match *self {
             // A region is described as a body of one slot.
-            Self::Region { origin, bytes, .. } => {
+            Self::Region { origin, bytes, .. } | Self::Lend { origin, bytes, .. } => {
                 Description { slot_bytes: bytes, body: origin, ..Description::zeroed() }
             }
             _ => offer.map_or(Description::zeroed(), |offer| offer.description),
@@ -177,6 +187,7 @@ impl HandshakeMessage {
         };
         let index = frame.value as usize;
         let role = [Role::Producer, Role::Consumer, Role::Observer].get(index).copied();
+        let Description { slot_bytes: bytes, body: origin, .. } = frame.description;
         let message = match frame.kind {
             1 => role.map(Self::Look),
             2 => offer(&mut files).map(Self::Offer),
@@ -188,11 +199,10 @@ impl HandshakeMessage {
                 .map(|((link, wake_fd), offer)| Self::Accept(offer, link, wake_fd, frame.value != 0)),
             8 => files.next().zip(offer(&mut files)).map(|(link, offer)| Self::Post(offer, link, frame.value)),
             9 => Some(Self::Greeting(frame.value)),
-            10 => {
-                let Description { slot_bytes: bytes, body: origin, .. } = frame.description;
-                files.next().map(|file| Self::Region { purpose: frame.value, origin, bytes, file })
-            }
+            10 => files.next().map(|file| Self::Region { purpose: frame.value, origin, bytes, file }),
             11 => offer(&mut files).map(|offer| Self::Ring { purpose: frame.value, offer }),
+            12 => files.next().map(|file| Self::Lend { id: frame.value, origin, bytes, file }),
+            13 => Some(Self::Recall(frame.value)),
             _ => None,
         };
         message.ok_or_else(garbled)

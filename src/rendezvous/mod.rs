@@ -7,6 +7,7 @@ mod connection;
 mod connector;
 mod creator;
 mod handshake;
+mod lending;
 mod monitor;
 mod name;
 
@@ -16,6 +17,7 @@ pub(crate) use connection::{Connection, ConnectionEvent, ConnectionListener, Sub
 pub(crate) use connector::{Connector, HangUp, open};
 pub(crate) use creator::create;
 pub(crate) use handshake::{HandshakeMessage, Received, Refusal, Role};
+pub(crate) use lending::lend;
 pub(crate) use monitor::{Watch, Watched, Watcher};
 pub(crate) use name::Claim;
 pub use name::Name;

@@ -108,3 +108,10 @@ fn a_killed_rank_is_named_to_all() {
     time_sliced();
     collectives::a_killed_rank_is_named(3, true);
 }
+
+/// Each kill costs a new context, so they are rarer than on the host.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_replica_holds_one_whole_version_whoever_is_killed() {
+    updates::run(1000, 100, on_gpu(), || Some(time_sliced()));
+}

@@ -12,6 +12,7 @@ mod many_gpus;
 mod mixed_calls;
 mod one_process;
 mod pairings;
+mod pools;
 mod rms_norm;
 mod soak;
 mod values;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::sys::socket::{self, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use warpring::internals::{Tamperable, fuzz_handshake, fuzz_ring};
+use warpring::internals::{Tamperable, fuzz_handshake, fuzz_ring, fuzz_shares};
 use warpring::{Channel, Consumer, Listener, Producer};
 
 use crate::common::*;
@@ -144,11 +144,12 @@ proptest! {
     #[test]
     fn no_store_to_shared_memory_causes_a_panic(input in prop::collection::vec(any::<u8>(), 0..600)) {
         fuzz_ring(&input);
+        fuzz_shares(&input);
     }
 
     #[test]
     fn no_handshake_causes_a_panic(
-        kind in 0..9u32,
+        kind in 0..15u32,
         value in prop_oneof![0..70u64, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0..5u64, Just(64), any::<u64>()], 16),
     ) {

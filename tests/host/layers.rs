@@ -12,6 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["os"],
     &["cuda"],
     &["memory"],
+    &["pool"],
     &["rendezvous"],
     &["stream"],
     &["ends"],

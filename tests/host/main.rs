@@ -11,6 +11,7 @@ mod groups;
 mod layers;
 mod messages;
 mod names;
+mod pools;
 mod ptx;
 mod queue_model;
 mod rms_norm;

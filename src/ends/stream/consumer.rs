@@ -1,12 +1,14 @@
 use std::time::Duration;
 
 use super::end::{IN_PLACE, StreamEnd};
+use super::sharing::release_carrier;
 use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
 use crate::ends::explain::Awaited;
+use crate::ends::share::{Share, is_carrier};
 use crate::layout::{Preview, UNKNOWN};
-use crate::memory::Glimpse;
+use crate::memory::{Glimpse, Part};
 use crate::protocol::{Reader, Stop, poll_slot, wait_until};
 use crate::stream::Capture;
 use crate::stream::header_of;
@@ -22,15 +24,19 @@ const ON_CPU: &str = "it reads the ring from the CPU";
 /// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
 /// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`, or use
 /// [`hold_on_failure`](Self::hold_on_failure).
+///
+/// Once its producer has [shared](crate::Producer::share) a value, each receive first waits on the CPU for its message.
 pub struct StreamConsumer {
     pub(super) end: StreamEnd,
+    /// The last message that `recv_parts` took was a share.
+    pub(super) took_share: bool,
 }
 
 stream_end!(StreamConsumer);
 
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
-        Ok(Self { end: StreamEnd::new(handover, gpu, options)? })
+        Ok(Self { end: StreamEnd::new(handover, gpu, options)?, took_share: false })
     }
 
     /// From now on a receive that fails holds its stream, so that no later work can use the buffer.
@@ -66,6 +72,16 @@ impl StreamConsumer {
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(|part| part.bytes()))?;
         let capture = self.end.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        if let Some(share) = self.next_share(stream, expected, self.timeout())? {
+            let place = |part: &mut &mut dyn Target| Part::Device {
+                address: part.write_on(stream, Phase::Before),
+                len: part.bytes(),
+            };
+            // SAFETY: as below.
+            let queued = unsafe { self.take_share(stream, &share, &Vec::from_iter(parts.iter_mut().map(place))) };
+            parts.iter_mut().for_each(|part| _ = part.write_on(stream, Phase::After));
+            return queued;
+        }
         let slots = self.info().geometry.slots_for(expected.len());
         self.end.enqueue(stream, capture, slots, |context| {
             let spans = parts.iter_mut().map(|part| (part.write_on(stream, Phase::Before), part.bytes()));
@@ -86,6 +102,23 @@ impl StreamConsumer {
     /// As `peek`, with the message's preview if it has one.
     pub(super) fn look(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<(Header, Option<Preview>)> {
         let reader = self.reader(stream)?;
+        let (header, preview) = self.look_at(&reader, timeout)?;
+        if !is_carrier(&header) {
+            self.end.share = None;
+            return Ok((header, preview));
+        }
+        let share = self.end.seen_share().map_or_else(
+            || {
+                let (core, gpu) = (self.end.device.core(), Some(self.end.device.gpu));
+                let peek = |to: &mut [u8]| self.peek_in_ring(&reader, (&header, &preview), to, timeout);
+                Share::open(core, (reader.cursor, header), gpu, peek)
+            },
+            Ok,
+        )?;
+        Ok((self.end.share.insert(share).header, None))
+    }
+
+    fn look_at(&mut self, reader: &Reader, timeout: Duration) -> Result<(Header, Option<Preview>)> {
         if let Some((_, header, preview)) = self.end.arrived.filter(|(position, ..)| *position == reader.cursor) {
             return Ok((header, preview));
         }
@@ -132,11 +165,16 @@ impl StreamConsumer {
     }
 
     /// Enqueues a wait for the next message, and gives its slot's address for the caller's kernels on
-    /// `stream` to read. `expected` may be a plain length, and must fit one slot.
+    /// `stream` to read. `expected` may be a plain length, and must fit one slot unless it was shared.
     ///
     /// It cannot be captured, and once this end has been captured it waits for `stream` first.
     pub fn borrow<'a>(&'a mut self, stream: &'a impl AsStream, expected: impl Into<Header>) -> Result<StreamLease<'a>> {
         let expected = expected.into();
+        if let Some(share) = self.next_share(stream, &expected, self.timeout())? {
+            let address = self.address_of(&share)?;
+            self.hold_share();
+            return Ok(StreamLease { address, end: Some(&mut self.end), stream });
+        }
         self.info().geometry.check_fits_slot(expected.len(), "recv_into")?;
         let position = self.end.position(stream, IN_PLACE)?;
         self.end.enqueue(stream, Capture::Refused(IN_PLACE), 0, |context| {
@@ -145,6 +183,10 @@ impl StreamConsumer {
             unsafe { context.launch_thread(context.launcher.kernels.borrow, &[argument(expected.label())]) }
         })?;
         Ok(StreamLease { address: self.end.device.slot_address(position), end: Some(&mut self.end), stream })
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.end.device.config.timeout_ns)
     }
 
     pub(super) fn reader(&mut self, stream: &impl AsStream) -> Result<Reader> {
@@ -167,7 +209,7 @@ pub struct StreamLease<'a> {
 }
 
 impl StreamLease<'_> {
-    /// The slot's device address, aligned to 256 bytes. It is for work enqueued before the release.
+    /// The slot's device address, aligned to 256 bytes, or that of a shared buffer. It is for work enqueued before the release.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -179,6 +221,9 @@ impl StreamLease<'_> {
 }
 
 pub(super) fn release(end: &mut StreamEnd, stream: &dyn sealed::Stream) -> Result<()> {
+    if let Some(share) = end.borrowed_share.take() {
+        return release_carrier(end, stream, &share);
+    }
     // SAFETY: the kernel has no parameter of its own.
     end.enqueue(stream, Capture::Refused(IN_PLACE), 1, |context| unsafe {
         context.launch_thread(context.launcher.kernels.release, &[])

@@ -1,13 +1,14 @@
 //! What both stream ends do with a call: choose how it waits, queue it, and count its slots.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::choice::Choice;
 use super::launch::{LaunchContext, Launcher};
 use super::staging::Staging;
 use super::{StreamOptions, Wait};
-use crate::ends::MappingGuard;
 use crate::ends::device::{DeviceEnd, Handover};
+use crate::ends::{MappingGuard, Share};
 use crate::layout::{Driver, PREVIEWS, Preview, RUNG};
 use crate::os::lock;
 use crate::stream::sealed::Stream;
@@ -24,6 +25,9 @@ pub(super) struct StreamEnd {
     cursor: u64,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
     pub arrived: Box<Option<(u64, Header, Option<Preview>)>>,
+    /// What that message stands for, if it is a carrier.
+    pub share: Option<Arc<Share>>,
+    pub borrowed_share: Option<Arc<Share>>,
     /// A producer of a ring with previews that nobody has asked for yet.
     may_preview: bool,
     /// Taken while it is in use.
@@ -57,8 +61,22 @@ impl StreamEnd {
             );
         }
         let may_preview = device.core().end().is_producer() && device.core().memory().has_previews();
-        let (arrived, pacer, table, host_parts, guard) = Default::default();
-        Ok(Self { device, order, launcher, choice, cursor, arrived, may_preview, pacer, table, host_parts, guard })
+        let (arrived, pacer, table, host_parts, guard, share, borrowed_share) = Default::default();
+        Ok(Self {
+            device,
+            order,
+            launcher,
+            choice,
+            cursor,
+            arrived,
+            share,
+            borrowed_share,
+            may_preview,
+            pacer,
+            table,
+            host_parts,
+            guard,
+        })
     }
 
     pub fn wait_mode(&self) -> (Wait, &'static str) {
@@ -79,6 +97,9 @@ impl StreamEnd {
         let _entered = self.device.gpu.enter()?;
         let turn = self.order.take_turn(stream, capture)?;
         let is_capturing = turn.is_capturing;
+        if is_capturing && !self.device.core().end().is_producer() {
+            self.device.core().go_blind()?;
+        }
         if self.may_preview && self.device.core().page().previews_wanted.load(Relaxed) != 0 {
             self.start_previews();
         }
@@ -110,6 +131,16 @@ impl StreamEnd {
         self.cursor += slots;
         self.device.core().attachment.cursor.store(self.cursor, Relaxed);
         Ok(())
+    }
+
+    /// Whether the next receive may be queued without a look at its message.
+    #[inline]
+    pub fn may_be_blind(&self) -> bool {
+        self.device.core().may_be_blind_until(self.cursor + 1)
+    }
+
+    pub fn seen_share(&self) -> Option<Arc<Share>> {
+        self.share.clone().filter(|share| share.position == self.cursor)
     }
 
     #[cold]

@@ -11,7 +11,7 @@ use super::{StreamConsumer, StreamProducer};
 use crate::cuda::call;
 use crate::layout::{PREVIEW_BYTES, Preview};
 use crate::memory::Part;
-use crate::protocol::is_released;
+use crate::protocol::{Reader, is_released};
 use crate::stream::{AsStream, Capture};
 use crate::{Gpu, Header, Result, RingInfo};
 
@@ -137,6 +137,12 @@ impl StreamConsumer {
         expected.check_parts(parts.iter().map(Part::len))?;
         let slots = self.info().geometry.slots_for(expected.len());
         self.end.keep_pace(stream)?;
+        let share = self.next_share(stream, expected, timeout)?;
+        self.took_share = share.is_some();
+        if let Some(share) = share {
+            // SAFETY: the caller's promise.
+            return unsafe { self.take_share(stream, &share, parts) };
+        }
         let mut preview = None;
         if has_host_parts(parts) {
             // Up to here a timeout, a signal or a mismatch leaves the message in the ring.
@@ -179,7 +185,7 @@ impl StreamConsumer {
     #[inline]
     pub(crate) fn await_whole(&mut self, header: &Header) -> Result<()> {
         // The producer can die only between slots.
-        if self.info().geometry.slots_for(header.len()) == 1 {
+        if self.info().geometry.slots_for(header.len()) == 1 || self.took_share {
             return Ok(());
         }
         self.end.synchronize().inspect_err(|error| self.end.device.break_with(error))
@@ -188,11 +194,24 @@ impl StreamConsumer {
     /// The start of the next message, which stays in the ring. `to` must fit the message and the ring.
     pub(crate) fn peek_payload(&mut self, stream: &impl AsStream, to: &mut [u8], timeout: Duration) -> Result<()> {
         let (header, preview) = self.look(stream, timeout)?;
-        if let Some(known) = previewed(&preview, &header, self.info()).get(..to.len()) {
+        if let Some(share) = self.seen_share() {
+            return share.read(0, to);
+        }
+        let reader = self.reader(stream)?;
+        self.peek_in_ring(&reader, (&header, &preview), to, timeout)
+    }
+
+    pub(super) fn peek_in_ring(
+        &self,
+        reader: &Reader,
+        (header, preview): (&Header, &Option<Preview>),
+        to: &mut [u8],
+        timeout: Duration,
+    ) -> Result<()> {
+        if let Some(known) = previewed(preview, header, self.info()).get(..to.len()) {
             to.copy_from_slice(known);
             return Ok(());
         }
-        let peeked = self.reader(stream)?.peek_payload(self.end.device.core().memory(), to, timeout);
-        peeked.map_err(|stop| self.explain(stop, timeout))
+        reader.peek_payload(self.end.device.core().memory(), to, timeout).map_err(|stop| self.explain(stop, timeout))
     }
 }

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 
-use nix::errno::Errno;
-
-use crate::memory::Offer;
+use crate::memory::{Offer, Shelf};
 use crate::os::{Fd, futex, socket};
-use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher};
+use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher, lending};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,13 +36,14 @@ pub(super) struct Endpoint {
     subscribers: Vec<(u64, Subscriber)>,
     next_id: u64,
     events: Arc<AtomicU32>,
+    shelf: Arc<Shelf>,
 }
 
 impl Endpoint {
-    pub fn new(name: &str, socket: Watched, events: Arc<AtomicU32>) -> Self {
+    pub fn new(name: &str, socket: Watched, events: Arc<AtomicU32>, shelf: Arc<Shelf>) -> Self {
         let (offers, subscribers) = Default::default();
         let (name, socket) = (name.into(), Some(socket));
-        Self { name, socket, has_hung_up: false, offers, obstacle: None, subscribers, next_id: 0, events }
+        Self { name, socket, has_hung_up: false, offers, obstacle: None, subscribers, next_id: 0, events, shelf }
     }
 
     pub fn has_hung_up(&self) -> bool {
@@ -52,14 +51,7 @@ impl Endpoint {
     }
 
     pub fn send(&self, message: HandshakeMessage<&Offer, &Fd>) -> Result<()> {
-        let failed = |cause: std::io::Error| Err(Error::os(format_args!("offer memory over `{}`", self.name), cause));
-        match self.socket.as_ref().map_or(Ok(()), |socket| message.send(socket)) {
-            Ok(()) | Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
-            Err(Errno::EAGAIN) => failed(std::io::Error::other("the peer has stopped reading offers")),
-            // Descriptors on their way count against the same limit as open ones.
-            Err(Errno::ETOOMANYREFS) => failed(Errno::EMFILE.into()),
-            Err(errno) => failed(errno.into()),
-        }
+        self.socket.iter().try_for_each(|socket| lending::send(&self.name, socket, &message))
     }
 
     pub fn take(&mut self, purpose: u64) -> Result<Option<HandshakeMessage>> {
@@ -97,6 +89,7 @@ impl Endpoint {
         let Some(socket) = self.socket.take() else { return };
         let was_obstructed = self.obstacle.take().is_some();
         let is_at_end = self.read_offers(&socket).unwrap_or_else(|obstacle| {
+            self.shelf.note_loss(obstacle.clone());
             self.obstacle = Some(obstacle);
             false
         });
@@ -123,6 +116,10 @@ impl Endpoint {
                 Received::Message(message) => message,
                 Received::Nothing => return Ok(false),
                 Received::HangUp => return Ok(true),
+            };
+            let Some(message) = lending::shelve(&self.shelf, message) else {
+                socket::discard(socket);
+                continue;
             };
             let (HandshakeMessage::Region { purpose, .. } | HandshakeMessage::Ring { purpose, .. }) = message else {
                 return Err(Error::corrupt(&self.name, "a handshake message out of turn"));

@@ -20,7 +20,7 @@ pub(crate) use listener::ConnectionListener;
 use super::attachment::Link;
 use super::{Attachment, Connector, HandshakeMessage, Shared, Watch};
 use crate::layout::End;
-use crate::memory::{Offer, Region, RegionOffer, RingMemory};
+use crate::memory::{Offer, Region, RegionOffer, RingMemory, Shelf};
 use crate::os::fork::ParentOnly;
 use crate::os::{Fd, futex};
 use crate::protocol::report_hang_up;
@@ -34,6 +34,7 @@ pub(crate) struct Connection {
     endpoint: ParentOnly<Watch<Endpoint>>,
     /// A futex that changes with every event.
     events: Arc<AtomicU32>,
+    shelf: Arc<Shelf>,
 }
 
 impl Connection {
@@ -57,9 +58,10 @@ impl Connection {
     }
 
     fn over(name: &str, socket: Fd) -> Result<Arc<Self>> {
-        let events = Arc::new(AtomicU32::new(0));
-        let endpoint = Watch::start(|token| Ok(Endpoint::new(name, token.watch_edges(socket)?, events.clone())))?;
-        Ok(Arc::new(Self { name: name.into(), endpoint: ParentOnly::new(endpoint), events }))
+        let (events, shelf): (Arc<AtomicU32>, Arc<Shelf>) = Default::default();
+        let endpoint =
+            Watch::start(|token| Ok(Endpoint::new(name, token.watch_edges(socket)?, events.clone(), shelf.clone())))?;
+        Ok(Arc::new(Self { name: name.into(), endpoint: ParentOnly::new(endpoint), events, shelf }))
     }
 
     /// Offers the first `bytes` of a region. It never waits, and a peer that has hung up is no error.
@@ -122,7 +124,8 @@ impl Connection {
         Ok(Subscription { connection: self.clone(), id })
     }
 
-    fn attach(self: &Arc<Self>, memory: RingMemory, end: End) -> Result<Shared> {
+    fn attach(self: &Arc<Self>, mut memory: RingMemory, end: End) -> Result<Shared> {
+        memory.shelf = self.shelf.clone();
         let memory = Arc::new(memory);
         let watched = memory.clone();
         let subscription = self.subscribe(move |event| {
@@ -133,7 +136,7 @@ impl Connection {
         Ok(Attachment::new(memory, end, Link::Connection(Some(subscription).into())))
     }
 
-    fn send(&self, message: HandshakeMessage<&Offer, &Fd>) -> Result<()> {
+    pub(super) fn send(&self, message: HandshakeMessage<&Offer, &Fd>) -> Result<()> {
         self.with_endpoint(|endpoint| endpoint.send(message))
     }
 
@@ -152,7 +155,7 @@ impl Connection {
 
 /// Keeps its connection open.
 pub(crate) struct Subscription {
-    connection: Arc<Connection>,
+    pub(super) connection: Arc<Connection>,
     id: u64,
 }
 

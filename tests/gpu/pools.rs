@@ -1,0 +1,119 @@
+//! Pools, shares and loans on streams.
+
+use warpring::internals::launches;
+use warpring::{Header, MemoryPool, PoolBuffer, RawBuffer, Source};
+
+use super::*;
+
+const BYTES: usize = (3 << 20) + 8;
+
+fn pooled(tools: &Toolbox, pool: &MemoryPool, bytes: usize, seed: u64) -> (PoolBuffer, RawBuffer) {
+    let buffer = pool.alloc(bytes).unwrap();
+    // SAFETY: the buffer has that length, and a pool frees it only behind queued work.
+    let raw = unsafe {
+        tools.fill(buffer.address(), bytes, seed).unwrap();
+        RawBuffer::new(buffer.address(), bytes)
+    };
+    (buffer, raw)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_share_reaches_every_kind_of_receiver_in_another_process() {
+    let scene = Scene::new();
+    let specs = || {
+        [on_gpu(), small()]
+            .into_iter()
+            .flat_map(|spec| [Drive::Cpu, Drive::Spin, Drive::Park].map(|drive| (spec, drive)))
+    };
+    let receiver = scene.role(|_| {
+        let tools = tools();
+        for (ring, (_, drive)) in specs().enumerate() {
+            let mut rx = AnyConsumer::new(
+                Consumer::open(&scene.name(&ring.to_string()), LONG).unwrap(),
+                drive,
+                Some(&tools),
+                LONG,
+            )
+            .unwrap();
+            (1..3).for_each(|seed| assert!(is_filled(&rx.recv(BYTES).unwrap(), seed)));
+            match &mut rx.end {
+                Driven::Stream(end) => {
+                    let lease = end.borrow(&tools.stream, BYTES).unwrap();
+                    // SAFETY: the lease has that length.
+                    unsafe { tools.check(lease.address(), BYTES, 3) }.unwrap();
+                    lease.release().unwrap();
+                    tools.verdict().unwrap();
+                }
+                other => assert!(is_filled(&other.cpu().unwrap().borrow(LONG).unwrap(), 3)),
+            }
+        }
+        machine::assert_only_own_gpu_is_open();
+    });
+    let (receiver, tools) = (receiver.start(""), tools());
+    let pool = MemoryPool::on_gpu(&tools.gpu);
+    for (ring, (spec, _)) in specs().enumerate() {
+        let mut tx = Producer::create(&scene.name(&ring.to_string()), spec).unwrap().for_streams(&tools.gpu).unwrap();
+        let (header, elsewhere) = (Header::bytes(BYTES), upload(&tools, BYTES, 2));
+        let (first, third) = (pooled(&tools, &pool, BYTES, 1), pooled(&tools, &pool, BYTES, 3));
+        let loans = [&first.1 as &dyn Source, &elsewhere, &third.1]
+            .map(|part| tx.share(&tools.stream, &header, &[part]).unwrap());
+        loans.iter().for_each(|loan| loan.wait(LONG).unwrap());
+    }
+    receiver.finish();
+    pool.trim();
+    assert_eq!(pool.reserved_bytes(), 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_late_receiver_holds_no_stream_and_takes_many_parts_in_few_launches() {
+    let tools = tools();
+    let (pool, (mut tx, mut rx)) =
+        (MemoryPool::on_gpu(&tools.gpu), stream_ends(&tools, RingSpec::new().gpu(0), Wait::Spin));
+    let lengths = (0..200).map(|part| [40_000, 1, 777, 100_003][part % 4]);
+    let parts: Vec<_> = (0..).zip(lengths.clone()).map(|(seed, bytes)| pooled(&tools, &pool, bytes, seed)).collect();
+    let header = Header::bytes(lengths.clone().sum());
+    let loan =
+        tx.share(&tools.stream, &header, &Vec::from_iter(parts.iter().map(|part| &part.1 as &dyn Source))).unwrap();
+    tx.synchronize().unwrap();
+    fails!(loan.wait(SHORT), TimedOut);
+    let (mut all, before) = (tools.alloc(header.len()).unwrap(), launches());
+    rx.recv_into(&tools.stream, &mut all).unwrap();
+    assert_eq!(launches() - before, 3);
+    loan.wait(LONG).unwrap();
+    assert!(download(&tools, &all) == Vec::from_iter((0..).zip(lengths).flat_map(|(seed, bytes)| filled(bytes, seed))));
+    fails!(pool.alloc(1 << 41), OutOfMemory, "GPU");
+    pool.alloc(8).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_receive_that_was_queued_before_the_first_share_gets_a_copy() {
+    let tools = tools();
+    let (pool, (mut tx, mut rx)) = (MemoryPool::on_gpu(&tools.gpu), stream_ends(&tools, on_gpu(), Wait::Spin));
+    let (other, (_buffer, raw)) = (tools.stream.context().new_stream().unwrap(), pooled(&tools, &pool, 5000, 1));
+    let mut received = [(); 2].map(|()| other.alloc_zeros::<u8>(5000).unwrap());
+    rx.recv_into(&other, &mut received[0]).unwrap();
+    let loans = [(); 2].map(|()| tx.share(&tools.stream, &Header::bytes(5000), &[&raw]).unwrap());
+    rx.recv_into(&other, &mut received[1]).unwrap();
+    loans.iter().for_each(|loan| loan.wait(LONG).unwrap());
+    assert!(received.iter().all(|buffer| is_filled(&download(&tools, buffer), 1)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_takes_a_share_of_host_memory_and_a_kernel_is_refused() {
+    let (scene, tools) = (Scene::new(), tools());
+    let mut buffer = MemoryPool::on_host().alloc(BYTES).unwrap();
+    buffer.as_mut_slice().unwrap().copy_from_slice(&filled(BYTES, 1));
+    let [rx, refused] = ["r", "k"].map(|name| {
+        let (mut tx, rx) = ends(&scene.name(name), small());
+        tx.share(&Header::bytes(BYTES + 2), &[buffer.as_slice().unwrap(), b"ab"], LONG).unwrap();
+        rx
+    });
+    let (mut rx, mut received) = (rx.for_streams(&tools.gpu).unwrap(), tools.alloc(BYTES + 2).unwrap());
+    rx.recv_into(&tools.stream, &mut received).unwrap();
+    assert!(download(&tools, &received) == [&filled(BYTES, 1)[..], b"ab"].concat());
+    fails!(refused.for_kernels(&tools.gpu), Refused, "shares values");
+}
