@@ -57,6 +57,16 @@ typedef struct warpring_lease warpring_lease;
 // A name that outlives its clients, and gives each a fresh channel.
 typedef struct warpring_listener warpring_listener;
 
+// The time for which receivers may read a shared value.
+typedef struct warpring_loan warpring_loan;
+
+// Memory from which a producer can share a value with no copy on its side. A receiver maps whole regions of it, so
+// it can read and write more than it was sent.
+typedef struct warpring_pool warpring_pool;
+
+// Bytes in a pool. It may outlive the pool.
+typedef struct warpring_pool_buffer warpring_pool_buffer;
+
 // The sending end of a ring. The CPU drives it until it is handed to streams or kernels.
 typedef struct warpring_producer warpring_producer;
 
@@ -414,6 +424,52 @@ warpring_status warpring_consumer_hold_on_failure(struct warpring_consumer *cons
 
 // As warpring_producer_synchronize. Trust what was received only once this has succeeded.
 warpring_status warpring_consumer_synchronize(struct warpring_consumer *consumer);
+
+// Makes an empty pool in host memory.
+warpring_status warpring_pool_on_host(struct warpring_pool **pool);
+
+// Makes an empty pool on the GPU with this ordinal.
+warpring_status warpring_pool_on_gpu(uint32_t gpu, struct warpring_pool **pool);
+
+// Takes `length` bytes with unspecified contents, aligned to 512. `data` gets their address, in the pool's kind of
+// memory. After a failure the pool is still usable.
+warpring_status warpring_pool_alloc(struct warpring_pool *pool,
+                                    size_t length,
+                                    struct warpring_pool_buffer **buffer,
+                                    void **data);
+
+// Frees the handle, which may be NULL. The bytes are reused once no loan has them. On a GPU that waits for queued work.
+void warpring_pool_buffer_free(struct warpring_pool_buffer *buffer);
+
+// Gives back all of the pool's memory that holds no buffer.
+warpring_status warpring_pool_trim(struct warpring_pool *pool);
+
+// Frees the handle, which may be NULL.
+void warpring_pool_free(struct warpring_pool *pool);
+
+// As warpring_send, but bytes that lie in a pool's buffer stay there. Do not write them until the loan has ended. Other
+// bytes are copied into a pool. The consumer gets all of the message or none, and can borrow it whatever its length.
+warpring_status warpring_share(struct warpring_producer *producer,
+                               const void *data,
+                               size_t length,
+                               const struct warpring_header *header,
+                               double timeout,
+                               struct warpring_loan **loan);
+
+// The same for device memory, on the terms of warpring_stream_send. It cannot be captured.
+warpring_status warpring_stream_share(struct warpring_producer *producer,
+                                      const void *data,
+                                      size_t length,
+                                      const struct warpring_header *header,
+                                      void *stream,
+                                      struct warpring_loan **loan);
+
+// Waits until every receiver is done, after which the bytes may be written again. So they may after
+// WARPRING_PEER_DIED or WARPRING_CLOSED, which say that a receiver went away without them.
+warpring_status warpring_loan_wait(struct warpring_loan *loan, double timeout);
+
+// Frees the handle, which may be NULL. That does not end the loan.
+void warpring_loan_free(struct warpring_loan *loan);
 
 // Hands a CPU end to your own kernels on the GPU with this ordinal. It fails as
 // warpring_producer_for_streams does.

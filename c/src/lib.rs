@@ -20,6 +20,8 @@ mod consumer;
 mod in_place;
 mod stream;
 
+mod pool;
+
 mod kernel;
 
 mod device;

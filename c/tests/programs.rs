@@ -49,6 +49,11 @@ fn broadcasts_channels_and_listeners_serve_many_peers() {
 }
 
 #[test]
+fn a_pool_s_buffer_is_shared_and_its_loan_hears_of_a_death() {
+    run(&C99, "pools.c", "libwarpring.so");
+}
+
+#[test]
 fn every_collective_works_between_three_processes() {
     run(&C99, "groups.c", "libwarpring.so");
 }
