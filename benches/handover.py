@@ -2,6 +2,7 @@
 
 trips    a 4 KiB round trip, into a given tensor, into a new one, and as a dict of five values
 weights  2.5 GB in 146 tensors, until the replica's GPU has them; the floor copies from memory that it mapped earlier
+loans    sharing and borrowing 1 MiB and 10 GiB that are mapped already, until the loan has ended
 pages    8,192 pages of 64 KiB from all over a cache, as a list of views; the floor gathers from the mapped cache
 ddp      a DDP step of four ranks, beside the same step with no communication
 
@@ -31,6 +32,7 @@ import warpring.torch
 ATTENTION = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048)]
 LAYER = [*ATTENTION, (8192, 2048), (8192, 2048), (2048, 8192), (2048,), (2048,)]
 SHAPES = [(128256, 2048), *LAYER * 16, (2048,)]
+LOANS = 200
 VERSIONS = 5
 
 
@@ -123,6 +125,28 @@ def weights(rank: int, pipe: Connection) -> None:
     handover.measure("weights floor", lambda: None, lambda: torch._foreach_copy_(own, mapped))
     with channel_of(rank, "weights") as channel:
         handover.measure("weights send", lambda: channel.send(state), lambda: channel.recv_into(state))
+        if rank == 0:
+            with warpring.MemoryPool("cuda:0"):
+                state = {key: tensor.clone() for key, tensor in state.items()}
+            handover.tensors = list(state.values())
+        handover.measure("weights share", lambda: channel.share(state), lambda: channel.recv_into(state))
+
+
+def loans(rank: int, _: Connection) -> None:
+    with channel_of(rank, "loans") as channel:
+        for name, size in ("loan small", 1 << 20), ("loan large", 10 << 30):
+            if rank:
+                for _lap in range(LOANS):
+                    with channel.consumer.borrow() as view:
+                        is_right = len(view) == size
+                channel.send(is_right and view[-1].item() == 7)
+                continue
+            value, times = warpring.MemoryPool("cuda:0").empty(size, torch.uint8).fill_(7), []
+            for _lap in range(LOANS):
+                begun = time.perf_counter()
+                channel.share(value).wait()
+                times.append(time.perf_counter() - begun)
+            report(name, times, channel.recv())
 
 
 def pages(rank: int, pipe: Connection) -> None:
@@ -166,7 +190,13 @@ def ddp(rank: int, _: Connection) -> None:
     dist.destroy_process_group()
 
 
-CASES: dict[str, Callable[[int, Connection], None]] = {"trips": trips, "weights": weights, "pages": pages, "ddp": ddp}
+CASES: dict[str, Callable[[int, Connection], None]] = {
+    "trips": trips,
+    "weights": weights,
+    "loans": loans,
+    "pages": pages,
+    "ddp": ddp,
+}
 
 
 def worker(rank: int, cases: list[str], pipes: list[Connection]) -> None:

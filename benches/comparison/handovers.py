@@ -12,6 +12,8 @@ ROWS = [
     ("The same with `recv`, µs", "recv", "awaited", 1),
     ("The same as a dict of five values, µs", "recv dict", "awaited", 1),
     ("2.5 GB of weights, ms", "weights send", "weights floor", 1000),
+    ("The same, shared from a pool, ms", "weights share", "weights floor", 1000),
+    ("A loan of 10 GiB, beside one of 1 MiB, µs", "loan large", "loan small", 1),
     ("8,192 pages of 64 KiB, ms", "pages send", "pages floor", 1000),
     ("A DDP step of four ranks, ms", "ddp", "ddp alone", 1000),
 ]
@@ -42,5 +44,5 @@ def run(runner: Runner, choice: Choice) -> None:
     print_table(["", *(name for mode in choice.modes for name in (f"warpring, {mode}", "Floor", "Ratio"))], lines)
 
 
-CASES = ("trips", "weights", "pages", "ddp")
+CASES = ("trips", "weights", "loans", "pages", "ddp")
 PART = Part(CASES, ("time-sliced", "mps"), run, lambda choice: ["floor"] if "trips" in choice.cases else [])

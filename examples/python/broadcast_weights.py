@@ -1,4 +1,4 @@
-"""A trainer broadcasts its weights to inference workers after each step. Halfway, one is killed and replaced.
+"""A trainer shares its weights with inference workers after each step. Halfway, one is killed and replaced.
 
 Do not run it under MPS, where killing one client can take the others down.
 """
@@ -47,7 +47,11 @@ def main() -> None:
     arguments = parser.parse_args()
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
     tokens = AutoTokenizer.from_pretrained(arguments.model)(TEXT, return_tensors="pt").input_ids.to(device)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model)
+    pool = warpring.MemoryPool(device)
+    for parameter in model.parameters():
+        parameter.data = pool.empty(parameter.shape, parameter.dtype).copy_(parameter.data)
+    model.to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     megabytes = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e6
     ring, answers = f"weights-{os.getpid()}", warpring.Queue[Any]()
@@ -77,8 +81,8 @@ def main() -> None:
 
             weights.wait_for_consumers(len(workers))
             started = time.perf_counter()
-            weights.send(model.state_dict(), tag=step)
-            weights.flush()
+            # The next step writes the weights, so it must wait until the workers have their copies.
+            weights.share(model.state_dict(), tag=step).wait()
             took = (time.perf_counter() - started) * 1e3
             for _ in workers:
                 answered, logits = answers.get(timeout=TIMEOUT)

@@ -5,13 +5,13 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use warpring::Header;
 use warpring::bindings::{ElementType, Leaf, LeafKind, Manifest, Node, Outgoing};
+use warpring::{Header, Lease};
 
 use crate::arguments::{Tag, Timeout};
 use crate::errors::{Outcome, invalid};
 use crate::guarded::lock;
-use crate::receiver::Receiver;
+use crate::receiver::{Borrowed, Memory, Receiver};
 use crate::sender::Sender;
 use crate::slot::Slot;
 use crate::values::{Access, Array, Class, blank, build, view};
@@ -110,28 +110,37 @@ pub struct Borrowing {
     receiver: Py<Receiver>,
     tag: Option<u64>,
     timeout: Timeout,
-    slot: Mutex<Option<Py<Slot>>>,
+    /// While it has a message: the lease of a CPU end, or none for a stream's.
+    held: Mutex<Option<Option<Lease>>>,
 }
 
 #[pymethods]
 impl Borrowing {
     #[new]
     fn new(receiver: Py<Receiver>, tag: Tag, timeout: Timeout) -> Self {
-        Self { receiver, tag: tag.0, timeout, slot: Mutex::default() }
+        Self { receiver, tag: tag.0, timeout, held: Mutex::default() }
     }
 
     fn __enter__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
         let receiver = self.receiver.get();
-        if !receiver.facts.sees_slots {
+        let Some(Borrowed { incoming, memory, lease, is_trusted }) = receiver.borrow(py, self.tag, self.timeout)?
+        else {
             return receiver.recv(py, Tag(self.tag), false, self.timeout);
-        }
-        let (incoming, slot, is_trusted) = receiver.borrow(py, self.tag, self.timeout)?;
-        let slot = Bound::new(py, slot)?;
-        let _earlier = lock(&self.slot).replace(slot.clone().unbind());
-        let views = incoming.places().map(|(offset, leaf)| view(&slot, offset, leaf, receiver.facts.gpu));
-        let value = views
-            .collect::<PyResult<Vec<_>>>()
-            .and_then(|views| build(py, &incoming.manifest.root, &views, is_trusted));
+        };
+        let _earlier = lock(&self.held).replace(lease);
+        let views: PyResult<Vec<_>> = match memory {
+            Memory::Message(slot) => Bound::new(py, slot).and_then(|slot| {
+                incoming.places().map(|(offset, leaf)| view(&slot, offset, leaf, receiver.facts.gpu)).collect()
+            }),
+            Memory::Leaves(slots) => {
+                let view_of = |(slot, leaf): (Slot, &Leaf)| {
+                    let gpu = if slot.is_on_gpu { receiver.facts.gpu } else { -1 };
+                    view(&Bound::new(py, slot)?, 0, leaf, gpu)
+                };
+                slots.into_iter().zip(&incoming.manifest.leaves).map(view_of).collect()
+            }
+        };
+        let value = views.and_then(|views| build(py, &incoming.manifest.root, &views, is_trusted));
         Ok(value.inspect_err(|_| _ = self.leave(py))?)
     }
 
@@ -143,10 +152,10 @@ impl Borrowing {
 
 impl Borrowing {
     fn leave(&self, py: Python) -> Outcome {
-        let slot = lock(&self.slot).take();
-        match slot {
-            Some(slot) if slot.get().is_on_gpu => self.receiver.get().release(py),
-            Some(slot) => slot.get().release(),
+        let held = lock(&self.held).take();
+        match held {
+            Some(Some(lease)) => Ok(lease.release()?),
+            Some(None) => self.receiver.get().release(py),
             None => Ok(()),
         }
     }

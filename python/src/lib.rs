@@ -9,6 +9,7 @@ mod guarded;
 mod holds;
 mod in_place;
 mod logging;
+mod pool;
 mod queue;
 mod receiver;
 mod rms_norm;
@@ -56,6 +57,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<arguments::Facts>()?;
     module.add_class::<in_place::Borrowing>()?;
     module.add_class::<in_place::Reservation>()?;
+    module.add_class::<pool::Loan>()?;
+    module.add_class::<pool::Pool>()?;
     module.add_class::<queue::Mailbox>()?;
     module.add_class::<queue::Place>()?;
     module.add_class::<queue::Putter>()?;

@@ -9,7 +9,7 @@ use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::holds;
 use crate::slot::Slot;
-use crate::values::{Array, Forecast, Streams, Target, build, finished, mark_overwritten};
+use crate::values::{Array, Forecast, Leeway, Streams, Target, build, finished, mark_overwritten};
 
 /// What a message that cannot be put back gets for its rest, however short the caller's timeout.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -123,14 +123,24 @@ impl Receiver {
         })
     }
 
-    /// The next message, its slot, and whether its sender may name classes.
-    pub fn borrow(&self, py: Python, tag: Option<u64>, timeout: Timeout) -> Outcome<(Incoming, Slot, bool)> {
+    /// `None` if the message can only be copied, and then it is still in the ring.
+    pub fn borrow(&self, py: Python, tag: Option<u64>, timeout: Timeout) -> Outcome<Option<Borrowed>> {
         let stream = self.streams.current(py)?;
         self.state.run(py, timeout.on_cpu(), |state| {
             let (incoming, is_trusted) = state.look(&stream_of(stream), tag, timeout)?;
-            let slot = Slot::from(state.unborrowed(Timeout::NONE)?.borrow(&stream_of(stream), incoming.header.len())?);
-            state.borrowed_on = slot.is_on_gpu.then_some(stream);
-            Ok((incoming, slot, is_trusted))
+            let end = state.unborrowed(Timeout::NONE)?;
+            let (memory, lease) = if end.sees_a_share() {
+                let Some((slots, lease)) = end.borrow_share(&incoming)? else { return Ok(None) };
+                (Memory::Leaves(slots.into_iter().map(Slot::from).collect()), lease)
+            } else if self.facts.sees_slots {
+                let mut slot = end.borrow(&stream_of(stream), incoming.header.len())?;
+                let lease = slot.lease.take();
+                (Memory::Message(slot.into()), lease)
+            } else {
+                return Ok(None);
+            };
+            state.borrowed_on = lease.is_none().then_some(stream);
+            Ok(Some(Borrowed { incoming, memory, lease, is_trusted }))
         })
     }
 
@@ -143,6 +153,21 @@ impl Receiver {
             Ok(state.borrowed_on.take().map_or(Ok(()), |stream| state.end.release(&stream_of(stream)))?)
         })
     }
+}
+
+pub struct Borrowed {
+    pub incoming: Incoming,
+    pub memory: Memory,
+    /// A stream's is given back by `release` instead.
+    pub lease: Option<warpring::Lease>,
+    /// Its sender may name classes.
+    pub is_trusted: bool,
+}
+
+pub enum Memory {
+    Message(Slot),
+    /// Of a share.
+    Leaves(Vec<Slot>),
 }
 
 /// Length, tag, element type and shape.
@@ -185,16 +210,16 @@ impl Receiver {
         Ok(build(py, &incoming.manifest.root, &values.collect::<PyResult<Vec<_>>>()?, is_trusted)?)
     }
 
-    fn recv_into(&self, target: Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome {
+    fn recv_into(&self, target: Bound<PyAny>, tag: Tag, timeout: Timeout, casts: bool, is_partial: bool) -> Outcome {
         self.state.refuse_forked()?;
         let (py, streams) = (target.py(), &self.streams);
         let mut target = Target::read(target, streams)?;
-        if let Some(array) = target.lone_array() {
+        if let Some(array) = target.lone_array().filter(|_| !casts) {
             return self.fill_array(array, tag.0, timeout);
         }
         let (turn, stream) = self.turn(py, timeout)?;
         let (incoming, _) = turn.run(|state| state.look(&stream, tag.0, timeout))?;
-        let filling = target.plan(&incoming, streams)?;
+        let filling = target.plan(&incoming, Leeway { casts, is_partial }, streams)?;
         let (targets, repeats) = filling.routes();
         let parts = incoming.parts(targets);
         streams.run(py, &filling.arrays, |stream| {

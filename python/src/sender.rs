@@ -9,6 +9,7 @@ use warpring::bindings::{Outgoing, Producer};
 use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Outcome};
 use crate::guarded::{Guarded, waiting, within};
+use crate::pool::{self, LentArrays, Loan};
 use crate::slot::Slot;
 use crate::values::{Array, Packed, Streams};
 
@@ -103,6 +104,22 @@ impl Sender {
         self.send_message(value.py(), &message, &arrays, timeout)
     }
 
+    fn share(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Loan> {
+        self.state.refuse_forked()?;
+        let (py, Packed { message, arrays }) = (value.py(), Packed::new(value, tag.0, true, &self.streams)?);
+        // PyTorch reuses a tensor's memory without telling the pool.
+        let owner = Box::new(LentArrays(arrays.iter().map(Array::owner).collect()));
+        pool::let_go(py);
+        self.streams.run(py, &arrays, |stream| {
+            self.state.run(py, timeout.on_cpu(), |state| {
+                // SAFETY: as in `send_message`.
+                let loan = unsafe { state.unreserved(timeout)?.share(stream, &message, owner, timeout.on_cpu()) }?;
+                self.has_sent.store(true, Relaxed);
+                Ok(Loan { loan, uses_gpu: self.facts.gpu >= 0 })
+            })
+        })
+    }
+
     #[getter]
     fn has_sent(&self) -> bool {
         self.has_sent.load(Relaxed)
@@ -138,6 +155,7 @@ impl Sender {
             failed => failed.inspect_err(|_| end.abort()),
         });
         self.streams.let_go();
+        pool::let_go(py);
         closed
     }
 

@@ -1,17 +1,11 @@
 //! Memory that Python sees in place.
 
-use std::sync::Mutex;
-
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use warpring::Lease;
 use warpring::bindings::{self, MappingGuard, Part};
 
-use crate::errors::Outcome;
-use crate::guarded::lock;
-
-/// A slot's bytes. Views of it keep the ring mapped, even after the slot has gone to the peer.
+/// Bytes of a slot or of a pool. Views of them keep them mapped, even after they have gone back to their owner.
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Slot {
     #[pyo3(get)]
@@ -19,25 +13,17 @@ pub struct Slot {
     #[pyo3(get)]
     nbytes: usize,
     pub is_on_gpu: bool,
-    lease: Mutex<Option<Lease>>,
     _guard: MappingGuard,
 }
 
 impl From<bindings::Slot> for Slot {
-    fn from(bindings::Slot { part, guard, lease }: bindings::Slot) -> Self {
+    fn from(bindings::Slot { part, guard, .. }: bindings::Slot) -> Self {
         let (address, is_on_gpu) = match part {
             Part::Device { address, .. } => (address as usize, true),
             Part::Host { address, .. } => (address, false),
             Part::Gap(_) => unreachable!("a slot is memory"),
         };
-        Self { address, nbytes: part.len(), is_on_gpu, lease: Mutex::new(lease), _guard: guard }
-    }
-}
-
-impl Slot {
-    /// Gives a borrowed host slot back.
-    pub fn release(&self) -> Outcome {
-        Ok(lock(&self.lease).take().map_or(Ok(()), Lease::release)?)
+        Self { address, nbytes: part.len(), is_on_gpu, _guard: guard }
     }
 }
 

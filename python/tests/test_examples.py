@@ -30,6 +30,10 @@ def test_the_decoding_example():
         assert all(f"{size} ranks, {way}" in output for way in ("warpring, fused", "warpring, unfused", "nccl")), output
 
 
+def test_the_paged_cache_example():
+    assert "every page matched" in example("paged_kv.py", "--pages", "64", "--requests", "20")
+
+
 @pytest.mark.kills
 def test_the_weights_example():
     pytest.importorskip("transformers")

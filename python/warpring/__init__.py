@@ -5,6 +5,7 @@ from ._consumer import Consumer, Header
 from ._context import get_context
 from ._group import Group
 from ._native import Closed, Error, Mismatch, PeerDied, __version__
+from ._pool import Loan, MemoryPool
 from ._producer import Producer
 from ._queue import Queue
 
@@ -17,6 +18,8 @@ __all__ = [
     "Group",
     "Header",
     "Listener",
+    "Loan",
+    "MemoryPool",
     "Mismatch",
     "PeerDied",
     "Producer",

@@ -21,6 +21,7 @@ class Channel:
     def __init__(self, ends: tuple[_native.Sender, _native.Receiver]) -> None:
         self.producer, self.consumer = Producer(ends[0]), Consumer(ends[1])
         self.send = self.producer.send
+        self.share = self.producer.share
         self.recv = self.consumer.recv
         self.recv_into = self.consumer.recv_into
         self._listed_in: tuple[dict[int, Channel], int] = ({}, 0)

@@ -44,14 +44,25 @@ class Consumer(End[Receiver]):
         """The next message as a new value. It must have `tag`, if one is given. `newest` drops older ones."""
         return self._native.recv(tag, bool(newest), self.timeout if timeout is None else timeout)
 
-    def recv_into(self, target: Any, timeout: float | None = None, *, tag: int | None = None) -> None:
-        """Overwrites `target`, which must match the message. One GPU array is filled on the current stream,
-        with no wait on the CPU; a failure then comes from a later call, or from a wait for that stream.
-        If the producer dies inside the message, `target` may be left half new."""
-        self._native.recv_into(target, tag, self.timeout if timeout is None else timeout)
+    def recv_into(
+        self,
+        target: Any,
+        timeout: float | None = None,
+        *,
+        tag: int | None = None,
+        cast: bool = False,
+        partial: bool = False,
+    ) -> None:
+        """Overwrites `target`, which must match the message. With `cast`, floats may be of another type. With
+        `partial`, a mapping may lack some of the target's keys.
+
+        One GPU array is filled on the current stream, with no wait on the CPU; a failure then comes from a later call,
+        or from a wait for that stream. If the producer dies inside a message that it has sent and not shared, `target`
+        may be left half new."""
+        self._native.recv_into(target, tag, self.timeout if timeout is None else timeout, cast, partial)
 
     def borrow(self, timeout: float | None = None, *, tag: int | None = None) -> AbstractContextManager[Any]:
-        """The next message in place, which must fit one slot. Read it only, and only inside the block."""
+        """The next message in place, which must fit one slot or be shared. Read it only, and only inside the block."""
         return Borrowing(self._native, tag, self._limit(timeout))
 
     def peek(self, timeout: float | None = None) -> Header:

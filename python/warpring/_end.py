@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from ._native import Receiver, Sender, whole_number
@@ -28,6 +29,10 @@ def ordinal_of(device: Any) -> int:
     if found := re.fullmatch(r"cuda:([0-9]{1,4})", text):
         return int(found[1])
     raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+
+
+def dims_of(shape: int | Iterable[int]) -> list[int]:
+    return [whole_number("a dimension", size) for size in (shape if isinstance(shape, Iterable) else [shape])]
 
 
 def spec_of(

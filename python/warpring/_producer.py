@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Self
 
-from ._end import End, Handles, Name, ordinal_of, spec_of
+from ._end import End, Handles, Name, dims_of, ordinal_of, spec_of
 from ._native import Error, Reservation, Sender, whole_number
+from ._pool import Loan
 from ._values.frameworks import parse_dtype
 
 # How long a program that ends without `close` waits for a consumer that has not come yet.
@@ -48,13 +49,16 @@ class Producer(End[Sender]):
         """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
         self._native.send(value, tag, self.timeout if timeout is None else timeout)
 
+    def share(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> Loan:
+        """As `send`, but arrays that lie in a `MemoryPool` stay there. Do not write them until the loan has ended."""
+        return Loan(self._native.share(value, tag, self._limit(timeout)), self.timeout)
+
     def reserve(
         self, shape: int | Iterable[int], dtype: Any = None, tag: int | None = None, *, timeout: float | None = None
     ) -> AbstractContextManager[Any]:
         """Gives one slot to write in place, and sends it when the block ends without an exception."""
-        dims = [whole_number("a dimension", size) for size in (shape if isinstance(shape, Iterable) else [shape])]
         kind, name = ("plain", None) if dtype is None else parse_dtype(dtype, self._facts.gpu)
-        return Reservation(self._native, kind, name, dims, tag, self._limit(timeout))
+        return Reservation(self._native, kind, name, dims_of(shape), tag, self._limit(timeout))
 
     @property
     def consumers(self) -> int:

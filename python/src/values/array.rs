@@ -43,21 +43,47 @@ impl<'py> Array<'py> {
 
     #[inline]
     pub fn prepare(&mut self, streams: &Streams) -> PyResult<()> {
-        let Placement { gpu, strides, pending, is_read_only, .. } = &self.placement;
+        self.prepare_for(None, streams)
+    }
+
+    /// With `sent`, a target takes that leaf in a stand-in, and casts it afterwards.
+    #[inline]
+    pub(super) fn prepare_for(&mut self, sent: Option<&Leaf>, streams: &Streams) -> PyResult<()> {
+        let Placement { strides, pending, is_read_only, .. } = &self.placement;
         if *is_read_only && self.is_callers_target() {
             return Err(invalid(format!("cannot receive into a read-only {}", type_name(&self.value))).0);
         }
-        let is_reachable = gpu.is_none_or(|gpu| gpu as i32 == streams.ordinal());
-        if is_reachable && strides.is_none() && *pending == [false; 2] {
+        if self.is_reachable(streams) && strides.is_none() && *pending == [false; 2] && sent.is_none() {
             Ok(())
         } else {
-            self.make_stand_in(is_reachable, streams)
+            self.make_stand_in(sent, streams)
         }
     }
 
+    #[inline]
+    fn is_reachable(&self, streams: &Streams) -> bool {
+        self.placement.gpu.is_none_or(|gpu| gpu as i32 == streams.ordinal())
+    }
+
+    /// Whether it can take a leaf of its shape and another type of floats.
+    pub(super) fn can_cast(&self, sent: &Leaf) -> PyResult<bool> {
+        let is_float =
+            |leaf: &Leaf| leaf.element.name().is_some_and(|name| name.starts_with("float") || name == "bfloat16");
+        if !(is_float(sent) && is_float(self.leaf()) && sent.shape == self.leaf().shape) {
+            return Ok(false);
+        }
+        let knows = match self.class {
+            Class::Tensor => helper!(self.value.py(), "tensors", "knows"),
+            Class::NumPy | Class::CuPy => helper!(self.value.py(), "arrays", "knows"),
+            _ => return Ok(false),
+        };
+        knows.call1((sent.element.name(),))?.is_truthy()
+    }
+
     #[cold]
-    fn make_stand_in(&mut self, is_reachable: bool, streams: &Streams) -> PyResult<()> {
+    fn make_stand_in(&mut self, sent: Option<&Leaf>, streams: &Streams) -> PyResult<()> {
         let (py, Placement { leaf, gpu, strides, .. }) = (self.value.py(), &self.placement);
+        let (is_reachable, dtype) = (self.is_reachable(streams), sent.and_then(|sent| sent.element.name()));
         if let Some(gpu) = gpu.filter(|_| !is_reachable && self.class != Class::Tensor) {
             return Err(invalid(format!("the {} is on cuda:{gpu}; give its end that device", type_name(&self.value))).0);
         }
@@ -70,8 +96,9 @@ impl<'py> Array<'py> {
                 &self.value,
                 streams.ordinal(),
                 self.access != Access::Write,
+                dtype,
             ))?,
-            Class::NumPy | Class::CuPy => helper!(py, "arrays", "stand_in").call1((&self.value,))?,
+            Class::NumPy | Class::CuPy => helper!(py, "arrays", "stand_in").call1((&self.value, dtype))?,
             Class::Buffer => helper!(py, "buffers", "stand_in").call1((&self.value,))?,
             _ => {
                 let adopted = helper!(py, "dlpack", "adopt").call1((&self.value, gpu.is_some()))?;
@@ -80,7 +107,7 @@ impl<'py> Array<'py> {
             }
         };
         let dense = Self::read(&dense, Class::of(&dense)?, Access::New, streams)?;
-        if dense.placement.strides.is_some() || dense.leaf().len != leaf.len {
+        if dense.placement.strides.is_some() || dense.leaf().len != sent.unwrap_or(leaf).len {
             return Err(invalid(format!("the {} changed while it was being read", type_name(&self.value))).0);
         }
         self.stand_in = Some(dense.into());
@@ -99,6 +126,11 @@ impl<'py> Array<'py> {
             Some(_) => Part::Device { address: *address, len: leaf.len },
             None => Part::Host { address: *address as usize, len: leaf.len },
         }
+    }
+
+    /// What keeps that memory from being reused.
+    pub fn owner(&self) -> Py<PyAny> {
+        self.stand_in.as_deref().unwrap_or(self).value.clone().unbind()
     }
 
     /// Whether the caller's two arrays have the same first element.

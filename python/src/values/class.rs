@@ -17,6 +17,8 @@ pub enum Class {
     Tuple,
     Mapping,
     Tensor,
+    /// A `DTensor`. Only a ring takes one.
+    Shard,
     NumPy,
     NumPyScalar,
     CuPy,
@@ -49,6 +51,7 @@ impl Class {
             "tuple" => Self::Tuple,
             "mapping" => Self::Mapping,
             "torch" => Self::Tensor,
+            "shard" => Self::Shard,
             "numpy" => Self::NumPy,
             "numpy scalar" => Self::NumPyScalar,
             "cupy" => Self::CuPy,

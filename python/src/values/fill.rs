@@ -8,10 +8,19 @@ use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Node, Part, copy_part};
 
 use super::array::Ties;
 use super::pack::pairs_of;
-use super::{Access, Array, Class, Streams, blank, build, finished, helper, type_name};
+use super::{Access, Array, Class, Streams, blank, build, finished, helper, shard, type_name};
 use crate::errors::{Mismatch, Outcome};
 
 type Value<'py> = Bound<'py, PyAny>;
+
+/// How a message may differ from its target.
+#[derive(Clone, Copy)]
+pub struct Leeway {
+    /// An array's type of floats.
+    pub casts: bool,
+    /// A mapping may have only some of the target's keys.
+    pub is_partial: bool,
+}
 
 /// A value as it was read before its message came, so that the two sides' work overlaps.
 pub struct Target<'py> {
@@ -23,6 +32,8 @@ enum Contents<'py> {
     Scalar,
     /// It is an error only if the message has an array there, and the target cannot be replaced.
     Array(PyResult<Array<'py>>),
+    /// A `DTensor`'s local shard, and its placement.
+    Shard(Box<Target<'py>>, String),
     Sequence(Vec<Target<'py>>),
     Mapping(Vec<(Value<'py>, Target<'py>)>),
 }
@@ -42,6 +53,10 @@ impl<'py> Target<'py> {
         let inner = |item| Self::read_at(item, streams, depth + 1);
         let contents = match Class::of(&value)? {
             Class::Scalar => Contents::Scalar,
+            Class::Shard => {
+                let (local, placement) = shard::split(&value)?;
+                Contents::Shard(Self::read_at(local, streams, depth)?.into(), placement)
+            }
             Class::List | Class::Tuple => {
                 Contents::Sequence(value.try_iter()?.map(|item| inner(item?)).collect::<PyResult<_>>()?)
             }
@@ -68,9 +83,9 @@ impl<'py> Target<'py> {
     }
 
     /// Changes nothing yet, so a mismatch leaves the target as it is.
-    pub fn plan<'a>(self, incoming: &'a Incoming, streams: &'a Streams) -> PyResult<Filling<'a, 'py>> {
+    pub fn plan<'a>(self, incoming: &'a Incoming, leeway: Leeway, streams: &'a Streams) -> PyResult<Filling<'a, 'py>> {
         let leaves = &*incoming.manifest.leaves;
-        if !incoming.is_container() {
+        if !incoming.is_container() && !matches!(self.contents, Contents::Array(_) | Contents::Shard(..)) {
             return Err(Mismatch::new_err(format!(
                 "expected a {}, but the message is {}",
                 type_name(&self.value),
@@ -79,8 +94,8 @@ impl<'py> Target<'py> {
         }
         let (py, ties) = (self.value.py(), Ties::with_capacity(leaves.len()));
         let (arrays, sources) = (Vec::with_capacity(leaves.len()), Vec::with_capacity(leaves.len()));
-        let mut filling =
-            Filling { py, leaves, streams, arrays, sources, ties, assignments: Vec::new(), versions: Vec::new() };
+        let (assignments, versions, shards) = Default::default();
+        let mut filling = Filling { py, leaves, leeway, streams, arrays, sources, ties, assignments, versions, shards };
         filling.visit(&incoming.manifest.root, self, None).map_err(|stop| match stop {
             Stop::Failed(error) => error,
             Stop::Differs { path, expected, found } => {
@@ -124,6 +139,7 @@ enum Assigned<'py> {
 pub struct Filling<'a, 'py> {
     py: Python<'py>,
     leaves: &'a [Leaf],
+    leeway: Leeway,
     streams: &'a Streams,
     pub arrays: Vec<Array<'py>>,
     /// The leaf that fills each array.
@@ -133,6 +149,8 @@ pub struct Filling<'a, 'py> {
     assignments: Vec<(Value<'py>, Value<'py>, Assigned<'py>)>,
     /// A `state_dict`, and the versions of its modules that go with the new values.
     versions: Vec<(Value<'py>, Value<'py>)>,
+    /// Autograd counts a `DTensor`'s changes apart from its shard's.
+    shards: Vec<Value<'py>>,
 }
 
 impl<'py> Filling<'_, 'py> {
@@ -140,6 +158,14 @@ impl<'py> Filling<'_, 'py> {
         let Target { value, contents } = target;
         match (node.bare(), contents) {
             (Node::Leaf(index), Contents::Array(array)) => self.visit_leaf(*index, &value, array, parent),
+            (Node::Leaf(_), Contents::Shard(local, placement)) => {
+                let sent = shard::placement_in(self.py, node)?;
+                if sent != placement {
+                    return differs(placement, sent);
+                }
+                self.shards.push(value);
+                self.visit(node, *local, None)
+            }
             (Node::Leaf(index), _) => differs(format_args!("a {}", type_name(&value)), &self.leaves[*index]),
             (Node::List(items) | Node::Tuple(items), Contents::Sequence(targets)) => {
                 if items.len() != targets.len() {
@@ -150,7 +176,9 @@ impl<'py> Filling<'_, 'py> {
                     .try_for_each(|(index, (item, target))| self.visit_inside(item, target, &value, Key::Index(index)))
             }
             (Node::Map { pairs, .. }, Contents::Mapping(targets)) => {
-                self.note_versions(node, &value)?;
+                if pairs.len() == targets.len() {
+                    self.note_versions(node, &value)?;
+                }
                 self.visit_mapping(pairs, &value, targets)
             }
             (Node::List(_), _) => differs(format_args!("a {}", type_name(&value)), "a list"),
@@ -201,18 +229,22 @@ impl<'py> Filling<'_, 'py> {
             unmatched.set_item(build(self.py, key, &[], false)?, place)?;
         }
         for (key, _) in &targets {
-            match unmatched.get_item(key)? {
-                Some(place) => {
-                    places.push(place.extract::<usize>().and_then(|place| unmatched.del_item(key).map(|()| place))?)
-                }
+            let place = unmatched.get_item(key)?.map(|place| place.extract::<usize>()).transpose()?;
+            match place {
+                Some(_) => unmatched.del_item(key)?,
+                None if self.leeway.is_partial => {}
                 None => extra.push(key.clone()),
             }
+            places.push(place);
         }
         if !extra.is_empty() || !unmatched.is_empty() {
             let (ours, theirs) = (PyList::new(self.py, extra)?.get_slice(0, 5), unmatched.keys().get_slice(0, 5));
+            if self.leeway.is_partial {
+                return differs("only keys that it has", format_args!("the keys {theirs} too"));
+            }
             return differs(format_args!("the keys {ours}"), format_args!("the keys {theirs} in their place"));
         }
-        let mut children = targets.into_iter().zip(places);
+        let mut children = targets.into_iter().zip(places).filter_map(|(target, place)| Some((target, place?)));
         children
             .try_for_each(|((key, target), place)| self.visit_inside(&pairs[place].1, target, mapping, Key::Name(&key)))
     }
@@ -235,14 +267,19 @@ impl<'py> Filling<'_, 'py> {
             return Ok(());
         }
         let mut array = array?;
-        if !array.leaf().is_filled_by(leaf) {
+        let to_cast = (!array.leaf().is_filled_by(leaf)).then_some(leaf);
+        if to_cast.is_some() && !(self.leeway.casts && array.can_cast(leaf)?) {
             return differs(array.leaf(), leaf);
         }
         match self.ties.find(&self.arrays, &array) {
+            Some(tied) if self.sources[tied] == index => {}
             // As in `load_state_dict`, the last of several values for one tensor wins.
-            Some(tied) => self.sources[tied] = index,
+            Some(tied) => {
+                array.prepare_for(to_cast, self.streams)?;
+                (self.arrays[tied], self.sources[tied]) = (array, index);
+            }
             None => {
-                array.prepare(self.streams)?;
+                array.prepare_for(to_cast, self.streams)?;
                 self.arrays.push(array);
                 self.sources.push(index);
             }
@@ -291,6 +328,9 @@ impl<'py> Filling<'_, 'py> {
 
     /// Once the arrays are filled.
     pub fn finish(self) -> PyResult<()> {
+        if !self.shards.is_empty() {
+            helper!(self.py, "tensors", "mark_overwritten").call1((&self.shards,))?;
+        }
         for (container, key, assigned) in self.assignments {
             container.set_item(
                 key,

@@ -7,12 +7,13 @@ mod fill;
 mod forecast;
 mod pack;
 mod read;
+mod shard;
 mod streams;
 mod unpack;
 
 pub use array::{Access, Array};
 pub use class::Class;
-pub use fill::{Target, mark_overwritten};
+pub use fill::{Leeway, Target, mark_overwritten};
 pub use forecast::Forecast;
 pub use pack::Packed;
 pub use read::is_plain_tensor;

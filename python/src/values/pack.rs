@@ -6,7 +6,7 @@ use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString,
 use warpring::bindings::{MOST_DEPTH, Manifest, Node, Object, Outgoing};
 
 use super::array::Ties;
-use super::{Access, Array, Class, Streams, helper, type_name};
+use super::{Access, Array, Class, Streams, helper, shard, type_name};
 use crate::errors::Outcome;
 
 /// A long list may hold only scalars.
@@ -45,6 +45,10 @@ impl<'py> Packer<'_, 'py> {
     fn node(&mut self, value: &Bound<'py, PyAny>) -> PyResult<Node> {
         match Class::of(value)? {
             Class::Scalar => scalar(value),
+            Class::Shard => {
+                let (local, placement) = shard::split(value)?;
+                Ok(shard::node(self.leaf(&local, Class::of(&local)?)?, &placement))
+            }
             class if class.is_array() => self.leaf(value, class),
             class => self.inside(value, |packer| packer.container(value, class)),
         }

@@ -54,8 +54,13 @@ def of_scalar(scalar: numpy.generic) -> Any:
     return array
 
 
-def stand_in(array: Any) -> Any:
-    return array.copy(order="C")
+def knows(dtype: str) -> bool:
+    return dtype_of(dtype) is not None
+
+
+def stand_in(array: Any, dtype: str | None) -> Any:
+    """With a `dtype`, it is only written."""
+    return numpy.empty_like(array, dtype_of(dtype), "C") if dtype else array.copy(order="C")
 
 
 def write_back(target: Any, dense: Any) -> None:

@@ -16,6 +16,8 @@ def classify(cls: type) -> str:
     def derives_from(module: str, name: str) -> bool:
         return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
+    if derives_from("torch.distributed.tensor", "DTensor"):
+        return "shard"
     if derives_from("torch", "Tensor"):
         return "refused" if tensors().is_wrapper(cls) else "torch"
     if derives_from("numpy.ma", "MaskedArray") or derives_from("jax.core", "Tracer"):

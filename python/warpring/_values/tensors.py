@@ -50,11 +50,16 @@ def describe(tensor: torch.Tensor) -> Description:
     return tensor.data_ptr(), tensor.get_device(), NAMES[tensor.dtype], tensor.shape, tensor.nbytes, strides, False
 
 
-def stand_in(tensor: torch.Tensor, gpu: int, is_read: bool) -> torch.Tensor:
+def knows(dtype: str) -> bool:
+    return dtype in DTYPES
+
+
+def stand_in(tensor: torch.Tensor, gpu: int, is_read: bool, dtype: str | None) -> torch.Tensor:
     """A dense tensor like it, in memory that an end on `gpu` reaches."""
     if tensor.is_cuda and tensor.get_device() != gpu:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=device_of(gpu if tensor.is_cuda else -1))
+    device = device_of(gpu if tensor.is_cuda else -1)
+    dense = torch.empty(tensor.shape, dtype=DTYPES[dtype] if dtype else tensor.dtype, device=device)
     return dense.copy_(tensor.detach()) if is_read else dense
 
 
