@@ -29,6 +29,8 @@ fn a_share_reaches_every_kind_of_receiver_in_another_process() {
     let receiver = scene.role(|_| {
         let tools = tools();
         for (ring, (_, drive)) in specs().enumerate() {
+            // A receive that came first would get a copy.
+            pause();
             let mut rx = AnyConsumer::new(
                 Consumer::open(&scene.name(&ring.to_string()), LONG).unwrap(),
                 drive,
@@ -50,7 +52,7 @@ fn a_share_reaches_every_kind_of_receiver_in_another_process() {
         }
         machine::assert_only_own_gpu_is_open();
     });
-    let (receiver, tools) = (receiver.start(""), tools());
+    let (mut receiver, tools) = (receiver.start(""), tools());
     let pool = MemoryPool::on_gpu(&tools.gpu);
     for (ring, (spec, _)) in specs().enumerate() {
         let mut tx = Producer::create(&scene.name(&ring.to_string()), spec).unwrap().for_streams(&tools.gpu).unwrap();
@@ -58,6 +60,7 @@ fn a_share_reaches_every_kind_of_receiver_in_another_process() {
         let (first, third) = (pooled(&tools, &pool, BYTES, 1), pooled(&tools, &pool, BYTES, 3));
         let loans = [&first.1 as &dyn Source, &elsewhere, &third.1]
             .map(|part| tx.share(&tools.stream, &header, &[part]).unwrap());
+        receiver.nudge();
         loans.iter().for_each(|loan| loan.wait(LONG).unwrap());
     }
     receiver.finish();
