@@ -74,6 +74,18 @@ def all_reduces(group: Any, rank: int, ranks: int, size: int) -> Iterator[Case]:
         yield Case("all_reduce async", size, asynchronous, reset, is_right)
 
 
+def pooled_all_reduces(group: Any, rank: int, ranks: int) -> Iterator[Case]:
+    """They come last, since a group with a registered pool takes another way for its other large all-reduces too."""
+    warpring = sys.modules["warpring"]
+    pool = warpring.MemoryPool("cuda:0")
+    room = pool.empty(REDUCE_SIZES[-1] // 2, torch.bfloat16)
+    warpring.torch.register(pool, group)
+    for size in REDUCE_SIZES[3:]:
+        x = room[: size // 2]
+        call, reset = partial(dist.all_reduce, x, group=group), partial(x.copy_, values(size, rank))
+        yield Case("all_reduce pooled", size, call, reset, holds(x, total(size, ranks)))
+
+
 def all_reduce_rms_norm(group: Any, rank: int, ranks: int, size: int) -> Case:
     """One fused call where the backend has it, and else the same in three."""
     x, summed = values(size, rank).view(-1, ROW), total(size, ranks).view(-1, ROW)
@@ -118,6 +130,8 @@ def backend_cases(group: Any, rank: int, ranks: int) -> Iterator[Case]:
         yield all_reduce_rms_norm(group, rank, ranks, size)
     for size in OTHER_SIZES:
         yield from other_collectives(group, rank, ranks, size)
+    if dist.get_backend(group) == "warpring":
+        yield from pooled_all_reduces(group, rank, ranks)
 
 
 def symm_cases(group: Any, rank: int, ranks: int) -> Iterator[Case]:

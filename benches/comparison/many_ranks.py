@@ -23,16 +23,19 @@ NCCL: Series = ("nccl", "all_reduce")
 SYMM: Series = ("symm", "all_reduce one-shot", "all_reduce two-shot")
 STAGED: Series = ("floor", "one-shot", "two-shot")
 FLASHINFER: Series = ("floor", "flashinfer")
+POOLED: Series = ("warpring", "all_reduce pooled")
+SHARED: Series = ("floor", "shared")
 FUSED: Series = ("warpring", "all_reduce_rms_norm")
 FLASHINFER_FUSED: Series = ("floor", "flashinfer-fused")
 
 ALL_REDUCE_ROWS = {
     "warpring": OURS,
+    "warpring, in a pool": POOLED,
     "NCCL": NCCL,
     "PyTorch symmetric memory": SYMM,
     "FlashInfer": FLASHINFER,
     "Floor, staged": STAGED,
-    "Floor, shared buffers": ("floor", "shared"),
+    "Floor, shared buffers": SHARED,
 }
 FUSED_ROWS = {
     "warpring": FUSED,
@@ -48,6 +51,7 @@ BARS: list[tuple[str, Sequence[tuple[Series, Series]], Sequence[int], str]] = [
     ("NCCL's time over ours, every collective, up to 2 MiB", NCCL_OVER_OURS, SIZES[:4], ">= 1.25"),
     ("The same at 16 MiB and 128 MiB", NCCL_OVER_OURS, SIZES[4:], ">= 1.1"),
     ("Two ranks, all-reduce, over symmetric memory", [(OURS, SYMM)], SIZES, "<= 1.1"),
+    ("All-reduce in a pool, over the floor with shared buffers", [(POOLED, SHARED)], SIZES[3:], "<= 1.3"),
 ]
 
 

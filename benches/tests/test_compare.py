@@ -30,6 +30,7 @@ COLLECTIVES = [
     ("warpring", 8, "all_reduce", 2 << 20, 12.0),
     ("warpring", 2, "all_reduce_rms_norm", 16 << 10, 4.0),
     ("warpring", 8, "broadcast", 128 << 20, 400.0),
+    ("warpring", 4, "all_reduce pooled", 128 << 20, 2398.0),
     ("nccl", 2, "all_reduce", 16 << 10, 6.0),
     ("nccl", 8, "broadcast", 128 << 20, 200.0),
     ("symm", 2, "all_reduce one-shot", 16 << 10, 5.0),
@@ -98,13 +99,14 @@ def test_collectives_meet_their_bars_at_the_worst_size_and_rank_count(machine: M
     assert "| Floor, staged | 4 | 2.00 | | | 8.00 | | |" in lines
     assert "| Floor, shared buffers | 8 | | | | | | 1,199 |" in lines
     assert "| NCCL over warpring, `broadcast` | 8 | | | | | | 0.50 |" in lines
-    assert [line.split(" | ", 1)[1] for line in lines[-6:]] == [
+    assert [line.split(" | ", 1)[1] for line in lines[-7:]] == [
         "1.25 to 1.50 | all_reduce, 8 ranks, 2 MiB | <= 1.35 MISSED |",
         "1.00 to 1.00 | all_reduce, 2 ranks, 16 KiB | <= 1.15 holds |",
         "0.80 to 0.80 | all_reduce_rms_norm, 2 ranks, 16 KiB | <= 1 holds |",
         "2.40 to 2.40 | all_reduce, 2 ranks, 16 KiB | >= 1.25 holds |",
         "0.50 to 0.50 | broadcast, 8 ranks, 128 MiB | >= 1.1 MISSED |",
         "0.50 to 0.50 | all_reduce, 2 ranks, 16 KiB | <= 1.1 holds |",
+        "2.00 to 2.00 | all_reduce pooled, 4 ranks, 128 MiB | <= 1.3 MISSED |",
     ]
 
 
@@ -115,7 +117,7 @@ def test_what_is_missing_is_named_and_the_rest_still_runs(machine: Machine) -> N
     lines, notes = machine.compare("--part collectives --ranks 2")
     assert "Left out reduce_floor: there is no missing-nvcc" in notes and "refuses two ranks on one GPU" in notes
     assert "| warpring | 2 | 2.50 | | | | | |" in lines
-    assert sum("not measured" in line for line in lines) == 5
+    assert sum("not measured" in line for line in lines) == 6
 
 
 def test_a_wrong_result_fails_the_run_and_gives_no_figure(machine: Machine) -> None:

@@ -656,6 +656,10 @@ warpring_status warpring_group_synchronize(struct warpring_group *group);
 // neither happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
 warpring_status warpring_group_hold_on_failure(struct warpring_group *group);
 
+// Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools
+// have now. Every rank calls it, with a pool on its own GPU. Call it again after a pool has grown.
+warpring_status warpring_group_register(struct warpring_group *group, struct warpring_pool *pool);
+
 // Leaves the group, and fails the work that it still has queued. The handle may be NULL.
 void warpring_group_free(struct warpring_group *group);
 

@@ -9,6 +9,7 @@ use warpring::{DType, Gpu, Op, RawStream};
 
 use crate::arguments::{cleared, handle, required, seconds, span, text};
 use crate::dtype::{dtype_from, warpring_dtype};
+use crate::pool::warpring_pool;
 use crate::status::{Result, free, guard, invalid, warpring_status};
 
 /// One rank of a group of up to 8, on the CPU or on a GPU. All make the same collectives in the same order.
@@ -389,6 +390,19 @@ pub extern "C" fn warpring_group_synchronize(group: Option<&mut warpring_group>)
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_group_hold_on_failure(group: Option<&mut warpring_group>) -> warpring_status {
     guard(|| Ok(required(group, "group")?.group.hold_on_failure(warpring::bindings::Release::ByError)?))
+}
+
+/// Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools
+/// have now. Every rank calls it, with a pool on its own GPU. Call it again after a pool has grown.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_group_register(
+    group: Option<&mut warpring_group>,
+    pool: Option<&mut warpring_pool>,
+) -> warpring_status {
+    guard(|| {
+        let group = required(group, "group")?;
+        Ok(group.group.register(&required(pool, "pool")?.0, group.timeout)?)
+    })
 }
 
 /// Leaves the group, and fails the work that it still has queued. The handle may be NULL.

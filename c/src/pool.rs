@@ -13,7 +13,7 @@ use crate::stream::device_bytes;
 
 /// Memory from which a producer can share a value with no copy on its side. A receiver maps whole regions of it, so
 /// it can read and write more than it was sent.
-pub struct warpring_pool(MemoryPool);
+pub struct warpring_pool(pub(crate) MemoryPool);
 
 /// Bytes in a pool. It may outlive the pool.
 pub struct warpring_pool_buffer(#[expect(dead_code, reason = "it is only kept")] PoolBuffer);

@@ -1,5 +1,6 @@
 // The kernels behind a group's collectives. `scripts/ptx` turns them into cuda/ptx/group.ptx.
 #include "collective/bulk.cuh"
+#include "collective/direct.cuh"
 #include "collective/rms_norm.cuh"
 #include "collective/small.cuh"
 
@@ -25,4 +26,7 @@ KERNEL(group_bulk_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
 KERNEL(group_bulk_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
 KERNEL(group_bulk_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
 KERNEL(group_bulk_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
+KERNEL(group_direct_vote, 32, 1)(EXCHANGE, const __grid_constant__ Direct direct) { vote_on_places(exchange, direct); }
+KERNEL(group_direct_sum, 512, 2)(EXCHANGE) { reduce_in_place<FloatSum>(exchange); }
+KERNEL(group_direct_general, 512, 2)(EXCHANGE) { reduce_in_place<AnyReduction>(exchange); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }

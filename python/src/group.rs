@@ -103,6 +103,10 @@ impl Links {
         })
     }
 
+    fn register(&self, py: Python, pool: &crate::pool::Pool, timeout: Timeout) -> Outcome {
+        self.0.run(py, timeout.on_cpu(), |group| Ok(group.register(&pool.pool, timeout.on_gpu())?))
+    }
+
     fn keep_step(&self, py: Python, is_before: bool) -> Outcome {
         self.0.run(py, Duration::MAX, |group| Ok(group.keep_step(is_before)?))
     }

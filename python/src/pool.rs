@@ -47,7 +47,7 @@ fn settle_loans(py: Python) {
 
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Pool {
-    pool: MemoryPool,
+    pub pool: MemoryPool,
     gpu: Option<Gpu>,
 }
 

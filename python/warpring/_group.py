@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, Self
 from ._channel import Channel
 from ._end import Name, ordinal_of
 from ._native import Links, whole_number
+from ._pool import MemoryPool
 
 Op = Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
 Counts = Sequence[int] | None
@@ -68,6 +69,13 @@ class Group:
     def wait_mode(self) -> tuple[str, str] | None:
         """On a GPU, "spin" or "park", and why."""
         return self._links.wait_mode()
+
+    def register(self, pool: MemoryPool, timeout: float | None = None) -> None:
+        """Lets a large `all_reduce` on a GPU work in the ranks' own arrays, when all of them lie in the memory that
+        their pools have now. Every rank calls it. Call it again after a pool has grown."""
+        if not isinstance(pool, MemoryPool):
+            raise TypeError(f"register takes a warpring.MemoryPool, not a {type(pool).__name__}")
+        self._links.register(pool._native, self._limit(timeout))
 
     def channel(self, rank: int) -> Channel:
         """This rank's own channel to another. It is independent of the collectives."""

@@ -61,6 +61,9 @@ pub(crate) struct GroupKernels {
     pub bulk_sum: Kernel,
     pub bulk_pair: Kernel,
     pub bulk_general: Kernel,
+    pub direct_vote: Kernel,
+    pub direct_sum: Kernel,
+    pub direct_general: Kernel,
     pub norm: Kernel,
 }
 
@@ -105,6 +108,9 @@ impl GroupKernels {
             bulk_sum: get(c"warpring_group_bulk_sum")?,
             bulk_pair: get(c"warpring_group_bulk_pair")?,
             bulk_general: get(c"warpring_group_bulk_general")?,
+            direct_vote: get(c"warpring_group_direct_vote")?,
+            direct_sum: get(c"warpring_group_direct_sum")?,
+            direct_general: get(c"warpring_group_direct_general")?,
             norm: get(c"warpring_norm")?,
         })
     }

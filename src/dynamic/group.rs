@@ -101,6 +101,15 @@ impl Group {
         }
     }
 
+    /// On the CPU it changes nothing, and says so.
+    pub fn register(&mut self, pool: &crate::MemoryPool, timeout: Duration) -> Result<()> {
+        let Driver::Stream(group) = &mut self.driver else {
+            self.mesh().warn_of_staging("only a group on a GPU can work in the ranks' own buffers");
+            return Ok(());
+        };
+        group.register(pool, timeout)
+    }
+
     /// On a GPU, waits a while until every rank has come to the next collective if `is_before` it, and else until
     /// every rank has launched the last.
     pub fn keep_step(&mut self, is_before: bool) -> Result<()> {

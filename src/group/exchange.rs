@@ -83,7 +83,7 @@ pub(super) struct Exchange {
     pub is_sparse: bool,
 }
 
-fn share_of(whole: Span, among: usize) -> usize {
+pub(super) fn share_of(whole: Span, among: usize) -> usize {
     whole.len.div_ceil(among).next_multiple_of(256)
 }
 

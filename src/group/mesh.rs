@@ -2,8 +2,8 @@
 //! messages are each built on it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32};
 use std::time::Duration;
 
 use super::connect::Pairs;
@@ -24,6 +24,7 @@ pub(crate) enum Purpose {
     Channel,
     TaggedRing,
     TaggedGpuRing,
+    Pool,
 }
 
 /// Cheap to clone, and any thread may use it.
@@ -35,13 +36,14 @@ struct Shared {
     /// Tells its offers from those of other meshes on the same connections.
     number: u32,
     next_number: Arc<AtomicU32>,
+    ballots: AtomicU16,
 }
 
 impl Mesh {
     /// Waits until this rank has a connection to every other.
     pub(super) fn connect(member: Member, timeout: Duration) -> Result<Self> {
         let pairs = Pairs::connect(member, timeout)?;
-        Ok(Self(Arc::new(Shared { pairs, number: 0, next_number: Arc::new(AtomicU32::new(1)) })))
+        Ok(Self(Arc::new(Shared { pairs, number: 0, next_number: Arc::new(AtomicU32::new(1)), ballots: 0.into() })))
     }
 
     /// Another group of the same ranks, on the same connections. Each of the two closes and fails apart from
@@ -62,7 +64,7 @@ impl Mesh {
         member.name += suffix;
         let mut pairs = Pairs::new(member, page)?;
         connections.iter().try_for_each(|(peer, connection)| pairs.add(peer, connection.clone()))?;
-        Ok(Self(Arc::new(Shared { pairs, number, next_number })))
+        Ok(Self(Arc::new(Shared { pairs, number, next_number, ballots: 0.into() })))
     }
 
     #[inline]
@@ -127,6 +129,13 @@ impl Mesh {
         }
     }
 
+    pub(crate) fn warn_of_staging(&self, why: &str) {
+        tracing::warn!(
+            "group `{}` goes on copying the pool's arrays through its own buffers: {why}",
+            self.member().name
+        );
+    }
+
     /// Puts ranks into an error from a ring to or from `peer`. It keeps its kind.
     #[cold]
     pub fn explain(&self, peer: usize, mut error: Error) -> Error {
@@ -158,11 +167,9 @@ impl Mesh {
             .iter()
             .try_for_each(|(_, connection)| connection.send_region(purpose, &offer, bytes))?;
         drop(offer);
-        ByPeer::try_from_fn(self.member(), |peer| {
-            match self.await_peer(peer, timeout, || self.connection(peer)?.recv_region(purpose, Duration::ZERO))? {
-                (region, theirs) if theirs == bytes => Ok(region),
-                _ => Err(Error::corrupt(&self.member().name, format_args!("rank {peer}'s inbox has another size"))),
-            }
+        ByPeer::try_from_fn(self.member(), |peer| match self.await_region(peer, purpose, timeout)? {
+            (region, theirs) if theirs == bytes => Ok(region),
+            _ => Err(Error::corrupt(&self.member().name, format_args!("rank {peer}'s inbox has another size"))),
         })
     }
 
@@ -182,12 +189,21 @@ impl Mesh {
         })
     }
 
-    /// A step of the set-up that gives every rank's vote, which must be under 255. Each ballot is held once.
-    pub(super) fn vote(&self, ballot: usize, own: u8, timeout: Duration) -> Result<Vec<u8>> {
-        let roster = &self.0.pairs.roster;
-        roster.own_page().votes[ballot].store(own + 1, Release);
-        let vote_of = |rank| Ok(roster.page(rank).votes[ballot].load(Acquire).checked_sub(1));
-        (0..self.member().size).map(|rank| self.await_peer(rank, timeout, || vote_of(rank))).collect()
+    /// Gives every rank's vote. Every rank calls it, and one thread at a time.
+    pub(super) fn vote(&self, own: u16, timeout: Duration) -> Result<Vec<u16>> {
+        let (roster, ballot) = (&self.0.pairs.roster, self.0.ballots.fetch_add(1, Relaxed).wrapping_add(1));
+        // No rank gets two ballots ahead of another.
+        let word_of = |rank| &roster.page(rank).votes[usize::from(ballot % 2)];
+        word_of(self.member().rank).store(u32::from(ballot) << 16 | u32::from(own), Release);
+        let vote_of = |rank| Some(word_of(rank).load(Acquire)).filter(|word| word >> 16 == u32::from(ballot));
+        (0..self.member().size)
+            .map(|rank| self.await_peer(rank, timeout, || Ok(vote_of(rank).map(|word| word as u16))))
+            .collect()
+    }
+
+    /// A timeout ends the group.
+    pub(super) fn await_region(&self, peer: usize, purpose: u64, timeout: Duration) -> Result<(Region, usize)> {
+        self.await_peer(peer, timeout, || self.connection(peer)?.recv_region(purpose, Duration::ZERO))
     }
 
     /// Runs a step of the set-up. If it fails, the other ranks hear of it at once.

@@ -2,7 +2,7 @@
 //! cuda/kernels/collective/page.cuh asserts the same offsets. Each field says who writes it.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::MOST_RANKS;
 use crate::layout::HoldWords;
@@ -42,9 +42,9 @@ pub(super) struct RankPage {
     pub is_ready: AtomicU64,
     /// A futex that counts the rank's calls of `Mesh::barrier_apart`. No kernel touches it.
     pub barriers: AtomicU32,
-    /// One more than its vote in each of the set-up's ballots. No kernel touches them.
-    pub votes: [AtomicU8; 4],
-    spare1: [AtomicU32; 22],
+    /// Its last two votes in the low halves, under the ballots' numbers. No kernel touches them.
+    pub votes: [AtomicU32; 2],
+    spare1: [AtomicU32; 21],
 
     /// Two records, so that each has one writer.
     pub host_fault: FaultRecord,

@@ -11,7 +11,8 @@ use super::rms_norm::RmsNorm;
 use crate::stream::Release;
 use crate::stream::sealed::Phase;
 use crate::{
-    AsStream, DType, Error, Gpu, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target, Wait, wait,
+    AsStream, DType, Error, Gpu, MemoryPool, Result, Source, StreamConsumer, StreamOptions, StreamProducer, Target,
+    Wait, wait,
 };
 
 /// A [`Group`](crate::Group) driven by CUDA streams, whose calls mean the same. Each enqueues its work and
@@ -69,6 +70,15 @@ impl StreamGroup {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.collectives.mesh.member().size
+    }
+
+    /// Lets a large [`all_reduce`](Self::all_reduce) work in the ranks' own buffers, when all of them lie in the memory that
+    /// their pools have now. Other calls give the same results as before.
+    ///
+    /// Every rank calls it, with a pool on its own GPU, and it waits for them on the CPU. Call it again after a pool has
+    /// grown. The group keeps that memory, and every rank can read and write it, until the group is dropped.
+    pub fn register(&mut self, pool: &MemoryPool, timeout: Duration) -> Result<()> {
+        self.collectives.register(pool, timeout)
     }
 
     /// How collectives wait, and why.

@@ -88,6 +88,14 @@ impl MemoryPool {
         if self.0.is_inherited() { 0 } else { lock(&self.0.slabs).iter().map(|(slab, _)| slab.bytes).sum() }
     }
 
+    pub(crate) fn gpu(&self) -> Option<Gpu> {
+        self.0.gpu
+    }
+
+    pub(crate) fn slabs(&self) -> Vec<Arc<Slab>> {
+        lock(&self.0.slabs).iter().map(|(slab, _)| slab.clone()).collect()
+    }
+
     /// Frees the blocks that were waiting for a loan or for the GPU.
     fn collect(&self) {
         loans::settle(usize::MAX);

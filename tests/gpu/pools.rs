@@ -1,8 +1,10 @@
-//! Pools, shares and loans on streams.
+//! Pools, shares and loans on streams, and collectives in registered pools.
 
+use cudarc::driver::result::{memcpy_dtoh_sync, memcpy_htod_async};
 use warpring::internals::launches;
-use warpring::{Header, MemoryPool, PoolBuffer, RawBuffer, Source};
+use warpring::{DType, Header, MemoryPool, Op, PoolBuffer, RawBuffer, Source};
 
+use super::collectives::{floats, on_every_rank};
 use super::*;
 
 const BYTES: usize = (3 << 20) + 8;
@@ -119,4 +121,49 @@ fn a_stream_takes_a_share_of_host_memory_and_a_kernel_is_refused() {
     rx.recv_into(&tools.stream, &mut received).unwrap();
     assert!(download(&tools, &received) == [&filled(BYTES, 1)[..], b"ab"].concat());
     fails!(refused.for_kernels(&tools.gpu), Refused, "shares values");
+}
+
+/// Ranks that take turns, or go through the host, stage every call. They must give the same bits all the same.
+#[test]
+#[ignore = "needs a GPU"]
+fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registered_pool() {
+    const MOST: usize = 800_001;
+    on_every_rank(&[2, 3, 8], true, |join| {
+        let mut member = join();
+        let ((rank, size), (group, tools)) = (member.place(), member.gpu.as_mut().unwrap());
+        let pool = MemoryPool::on_gpu(&tools.gpu);
+        fails!(group.register(&MemoryPool::on_host(), LONG), Invalid, "on the host");
+        let early = pool.alloc(4 * MOST + 4096).unwrap();
+        group.register(&pool, LONG).unwrap();
+        let (late, loose) = (pool.alloc(32 << 20).unwrap(), tools.alloc(4 * MOST + 4096).unwrap());
+        let can_be_direct = group.wait_mode().0 == Wait::Spin && !group.wait_mode().1.contains("host memory");
+        // Where the last rank's buffer lies, and whether that is registered by then.
+        let places = [(early.address() + 512, true), (tools.address(&loose), false), (early.address() + 4, false)];
+        let places = places.into_iter().chain([(late.address(), false), (late.address(), true)]);
+        for (lap, (place, is_registered)) in places.enumerate() {
+            if lap == 4 {
+                group.register(&pool, LONG).unwrap();
+            }
+            let address = if rank == size - 1 { place } else { early.address() + 16 * rank as u64 };
+            for (op, len) in [(Op::Sum, MOST), (Op::Max, 600_000), (Op::Sum, 1000)] {
+                let guarded = |values: Vec<f32>| [values, vec![-7.0; 9]].concat();
+                let (mut values, before) = (guarded(floats(rank + lap, len)), launches());
+                // SAFETY: each place has room for the values, and the toolbox outlives the group.
+                unsafe {
+                    memcpy_htod_async(address, &values, tools.stream.cu_stream()).unwrap();
+                    let mut raw = RawBuffer::new(address, 4 * len).with_dtype(DType::F32);
+                    group.all_reduce(&tools.raw_stream(), &mut raw, op).and_then(|()| group.synchronize()).unwrap();
+                    memcpy_dtoh_sync(&mut values, address).unwrap();
+                }
+                let combine = |a: f32, b: f32| if op == Op::Sum { a + b } else { a.max(b) };
+                let all = (0..size).map(|rank| floats(rank + lap, len));
+                let expected = all.reduce(|all, next| all.into_iter().zip(next).map(|(a, b)| combine(a, b)).collect());
+                assert!(values == guarded(expected.unwrap()), "{op:?} of {len}, lap {lap}, rank {rank} of {size}");
+                if can_be_direct && len > 1000 && rank == size - 1 {
+                    // The vote, the pass if its own buffer is in the pool, and one or two steps in bulk.
+                    assert_eq!(launches() - before, 2 + u64::from(is_registered) + u64::from(size > 2), "lap {lap}");
+                }
+            }
+        }
+    });
 }

@@ -86,12 +86,12 @@ fn every_collective_in_bulk_stamps_and_waits_at_system_scope_and_packets_have_no
     let own_edges = |body: &str| edges_in(body.split(".func").next().unwrap());
     let mut in_bulk = 0;
     for (name, body) in kernels(PTX[2]) {
-        let is_bulk = name.contains("_bulk_");
+        let is_bulk = name.contains("_bulk_") || name.contains("_direct_");
         assert_eq!(own_edges(body), if is_bulk { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
         let has_packets = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
         assert!(has_packets || !name.contains("_packets"), "{name}");
         in_bulk += usize::from(is_bulk);
     }
-    assert_eq!(in_bulk, 4);
+    assert_eq!(in_bulk, 7);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

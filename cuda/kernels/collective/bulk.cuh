@@ -139,6 +139,7 @@ WARPRING_FN void spoil(const Round& round) {
 template <class Mover>
 WARPRING_FN void move_pieces(const Exchange& exchange) {
   follow_last_kernel(exchange.overlaps);
+  if (exchange.steps & UNLESS_DIRECT && __ldcg(&exchange.state->is_direct)) return;
   const Lane lane(exchange);
   bool ok = lane.is_sound() && (threadIdx.x != 0 || lane.has_sound_inputs());
   u64 counts = lane.before.rounds;

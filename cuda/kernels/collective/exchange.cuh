@@ -10,6 +10,8 @@ constexpr u32 MOST_LANES = 128;
 constexpr u32 SEND = 1, RECEIVE = 2;
 // With packets, each rank then sends what it has reduced to all the others.
 constexpr u32 GATHER = 4;
+// The kernel does nothing if the call has been made in the ranks' own buffers.
+constexpr u32 UNLESS_DIRECT = 8;
 // An inbox starts with rows that have a column for each sender. src/group/device/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
@@ -21,7 +23,10 @@ struct alignas(16) LaneState {
 
 // Private to one rank, in its own GPU's memory.
 struct GroupState {
-  u64 failed, failures_seen, holder, spare[13];
+  u64 failed, failures_seen, holder;
+  u64 is_direct, finished_blocks;  // of the call in hand, as is `buffers`
+  u8* buffers[MOST_RANKS];
+  u64 spare[3];
   LaneState lanes[MOST_LANES];
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank

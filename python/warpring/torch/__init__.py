@@ -2,10 +2,11 @@
 
 import torch.distributed as dist
 
+from ._pools import register
 from ._process_group import NAME, create
 from ._rms_norm import all_reduce_rms_norm
 
-__all__ = ["all_reduce_rms_norm"]
+__all__ = ["all_reduce_rms_norm", "register"]
 
 
 def _register() -> None:

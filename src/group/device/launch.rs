@@ -7,13 +7,14 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, NormArguments, RECEIVE, SEND, STRIP};
+use super::arguments::{Arguments, NormArguments, RECEIVE, SEND, STRIP, UNLESS_DIRECT};
 use super::memory::{GroupMemory, InboxLayout};
+use super::registry::Direct;
 use super::route::{Bulk, Packets, UNIT, WARP};
 use super::schedule::{PACKET_SLOT, Schedule};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::RmsNorm;
-use crate::group::exchange::{Exchange, Plan};
+use crate::group::exchange::{Exchange, Plan, share_of};
 use crate::group::member::Member;
 use crate::group::op::Reduction;
 use crate::group::page::{GroupPage, PeerWords, RankPage};
@@ -88,7 +89,7 @@ impl Launcher {
                 let (small, rest) = (first.only(is_small), first.only(|len| !is_small(len)));
                 let has_rest = rest.longest_here() > 0;
                 self.launch_packets(stream, &small, None, schedule.uneven_packets(small.longest_here(), has_rest))?;
-                return if has_rest { self.launch_bulk(stream, &rest, false) } else { Ok(()) };
+                return if has_rest { self.launch_bulk(stream, &rest, false, 0) } else { Ok(()) };
             }
             self.launch_in_bulk(stream, [*first].into_iter().chain(*second))
         }
@@ -102,8 +103,37 @@ impl Launcher {
             if index == 0 && has_gate {
                 self.launch_packets(stream, &step.only(|_| false), None, Packets::GATE)?;
             }
-            self.launch_bulk(stream, &step, if index == 0 { !has_gate } else { parks })
+            self.launch_bulk(stream, &step, if index == 0 { !has_gate } else { parks }, 0)
         })
+    }
+
+    /// An all-reduce that may run in the ranks' own buffers. `whole` is its one exchange, and `plan` what runs otherwise.
+    pub unsafe fn launch_direct(
+        &self,
+        stream: StreamHandle,
+        whole: &Exchange,
+        direct: Direct,
+        plan: &Plan,
+    ) -> Result<()> {
+        let buffer = whole.receives[whole.rank];
+        let part = buffer.cut(whole.rank * share_of(buffer, whole.size), share_of(buffer, whole.size));
+        let first_piece = part.address - buffer.address;
+        let mut arguments = Arguments { first_piece, end_piece: first_piece + part.len as u64, ..self.common };
+        arguments.describe(whole);
+        let is_sum = whole.reduction.is_some_and(|sum| self.is_float_sum(sum));
+        let (vote, pass) = (Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, self.schedule.direct_grid(part.len));
+        // SAFETY: those are their parameters, and the caller vouches for the spans.
+        unsafe {
+            self.start(self.kernels.direct_vote, stream, vote, true, &[argument(&arguments), argument(&direct)])?;
+            if direct.is_pooled() {
+                let kernel = if is_sum { self.kernels.direct_sum } else { self.kernels.direct_general };
+                self.start(kernel, stream, pass, true, &[argument(&arguments)])?;
+            }
+            [&plan.0]
+                .into_iter()
+                .chain(&plan.1)
+                .try_for_each(|step| self.launch_bulk(stream, step, false, UNLESS_DIRECT))
+        }
     }
 
     /// `sum` is the norm's own plan.
@@ -165,8 +195,14 @@ impl Launcher {
         unsafe { self.start(kernel, stream, packets.grid(), packets.starts_early, &[argument(&arguments)]) }
     }
 
-    /// With `compares`, every pair meets in the first piece.
-    unsafe fn launch_bulk(&self, stream: StreamHandle, exchange: &Exchange, compares: bool) -> Result<()> {
+    /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
+    unsafe fn launch_bulk(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        compares: bool,
+        condition: u32,
+    ) -> Result<()> {
         let bulk = self.schedule.bulk(exchange);
         let (kernel, pieces) = (self.bulk_kernel(exchange, &bulk), exchange.pieces(bulk.piece_bytes));
         let mut arguments = Arguments {
@@ -175,6 +211,7 @@ impl Launcher {
             slot_stride: self.schedule.slot_bytes as u32,
             overlaps: bulk.overlaps.into(),
             compares: compares.into(),
+            steps: SEND | RECEIVE | condition,
             ..self.common
         };
         arguments.describe(exchange);

@@ -7,6 +7,7 @@ mod launch;
 mod link_loads;
 mod memory;
 mod path;
+mod registry;
 mod route;
 mod schedule;
 mod step;
@@ -19,6 +20,7 @@ use launch::Launcher;
 use memory::GroupMemory;
 #[cfg(feature = "internals")]
 pub(crate) use path::FORCE_HOST_PATH;
+use registry::Registry;
 use schedule::{Facts, Schedule};
 use step::Step;
 
@@ -33,7 +35,7 @@ use crate::cuda::{Event, StreamHandle};
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
 use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
-use crate::{Channel, Error, Gpu, Result, RingSpec, Wait};
+use crate::{Channel, Error, Gpu, MemoryPool, Result, RingSpec, Wait};
 
 const CHANNEL_SLOTS: usize = 512;
 const CHANNEL_SLOT_BYTES: usize = 16 << 10;
@@ -57,6 +59,7 @@ pub(crate) struct DeviceCollectives {
 struct Resources {
     _park_watch: Option<ParkWatch>,
     _memory: GroupMemory,
+    registry: Registry,
     /// It keeps the connections, whose hang-up would tell the peers that this rank has died.
     mesh: Mesh,
 }
@@ -83,7 +86,12 @@ impl DeviceCollectives {
             launcher.set_timeout(timeout);
             let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
             let _park_watch = schedule.parks.then(|| ParkWatch::start(sites)).transpose()?;
-            let resources = ParentOnly::new(Some(Resources { _park_watch, _memory: memory, mesh: mesh.clone() }));
+            let resources = ParentOnly::new(Some(Resources {
+                _park_watch,
+                _memory: memory,
+                registry: Registry::default(),
+                mesh: mesh.clone(),
+            }));
             let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
             Ok(Self {
                 mesh: mesh.clone(),
@@ -111,6 +119,22 @@ impl DeviceCollectives {
     /// From now on a call may wait for an earlier one, as `Pacer` says.
     pub fn start_pacing(&mut self) -> Result<()> {
         self.pacer = Some(Pacer::new(self.order.gpu)?);
+        Ok(())
+    }
+
+    /// A collective that waits on the CPU.
+    pub fn register(&mut self, pool: &MemoryPool, timeout: Duration) -> Result<()> {
+        self.check()?;
+        let (gpu, mesh) = (self.order.gpu, &self.mesh);
+        if pool.gpu() != Some(gpu) {
+            return Err(Error::invalid(format!("register: this rank is on {gpu:?}, and this is a {pool:?}")));
+        }
+        let registry = &mut self.resources.as_mut().expect("only `drop` takes them").registry;
+        let added = match self.launcher.schedule.why_not_direct() {
+            Some(why) => Err(why),
+            None => mesh.set_up(|| registry.add(mesh, gpu, pool, timeout))?,
+        };
+        added.unwrap_or_else(|why| mesh.warn_of_staging(why));
         Ok(())
     }
 
@@ -162,6 +186,16 @@ impl DeviceCollectives {
         self.check()?;
         let (member, schedule) = (self.mesh.member(), &self.launcher.schedule);
         let plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
+        if let (Some(resources), [input], [output]) = (&*self.resources, collective.inputs, collective.outputs)
+            && schedule.may_be_direct(collective, input.len)
+            && let Some(direct) = resources.registry.describe(*input, *output)
+        {
+            let whole = collective.plan(member.rank, member.size, usize::MAX)?.0;
+            // SAFETY: the caller's promise, and the context is current.
+            return self.in_turn(stream, capture, |launcher, stream| unsafe {
+                launcher.launch_direct(stream, &whole, direct, &plan)
+            });
+        }
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, stream| unsafe {
             match launcher.schedule.relay(collective, &plan.0, launcher.relay_scratch) {

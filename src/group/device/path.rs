@@ -32,9 +32,9 @@ pub(super) fn share_inboxes(
         warn_of_taking_turns(&mesh.member().name);
     }
     let legacy = Schedule { handles: Some(Handles::Ipc), reason: BY_LEGACY_IPC, ..best };
-    let (mut schedule, mut outcome) = (best, attempt.on_gpus(&best, 0)?);
+    let (mut schedule, mut outcome) = (best, attempt.on_gpus(&best)?);
     if matches!(outcome, Err((why, _)) if why.depends_on_handles()) {
-        (schedule, outcome) = (legacy, attempt.on_gpus(&legacy, 1)?);
+        (schedule, outcome) = (legacy, attempt.on_gpus(&legacy)?);
     }
     let name = &mesh.member().name;
     match outcome {
@@ -69,7 +69,7 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// The inner error is the same in every rank: the worst trouble, and the first rank that had it.
-    fn on_gpus(&self, schedule: &Schedule, ballot: usize) -> Result<Result<Vec<GpuView>, (NoLink, usize)>> {
+    fn on_gpus(&self, schedule: &Schedule) -> Result<Result<Vec<GpuView>, (NoLink, usize)>> {
         let (name, bytes) = (&self.mesh.member().name, InboxLayout::new(schedule).bytes);
         let (own, offer) = GpuRegion::create(self.gpu, schedule.handles, bytes)?;
         let (mut views, mut trouble) = (Vec::new(), FORCE_HOST_PATH.load(Relaxed).then_some(NoLink::NoPeerAccess));
@@ -85,8 +85,8 @@ impl Attempt<'_> {
                 }
             }
         }
-        let votes = self.mesh.vote(ballot, trouble.map_or(0, |why| why as u8), self.timeout)?;
-        let first_with = |why: NoLink| Some((why, votes.iter().position(|&vote| vote == why as u8)?));
+        let votes = self.mesh.vote(trouble.map_or(0, |why| why as u16), self.timeout)?;
+        let first_with = |why: NoLink| Some((why, votes.iter().position(|&vote| vote == why as u16)?));
         Ok(NoLink::ALL.into_iter().rev().find_map(first_with).map_or(Ok(views), Err))
     }
 

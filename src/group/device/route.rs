@@ -2,6 +2,7 @@
 //! rests only on the schedule and on what their calls prove equal.
 
 use super::schedule::{MOST_LANES, MOST_TEAMS, PACKET_SLOT, Schedule};
+use crate::Op;
 use crate::cuda::Grid;
 use crate::group::call::Kind;
 use crate::group::exchange::{Collective, Exchange};
@@ -20,6 +21,8 @@ const HELD_BYTES: usize = 4 * UNIT;
 const HALVE_THROUGH_HOST_FROM: usize = 256 << 10;
 /// Of all the ranks' inputs together.
 const HALVE_FROM: usize = 1 << 20;
+/// Below this, the two rounds of a call in the ranks' own buffers cost more than the copies that they save.
+const DIRECT_FROM: usize = 1 << 20;
 /// What a rank may take from its peers in a norm's own kernel.
 const MOST_WITH_NORM: usize = 1 << 20;
 /// Fewer to a block only add blocks to launch.
@@ -103,6 +106,28 @@ impl Schedule {
     pub fn relay<'a>(&self, collective: &Collective, direct: &'a Exchange, scratch: u64) -> Option<Relay<'a>> {
         let is_relayed = matches!(collective.kind, Kind::Broadcast | Kind::Reduce) && self.relays(direct.longest?);
         is_relayed.then(|| Relay::new(direct, collective.root, scratch))
+    }
+
+    /// Why no collective can work in the ranks' own buffers, if that is so.
+    pub fn why_not_direct(&self) -> Option<&'static str> {
+        (self.parks || self.through_host).then_some(self.reason)
+    }
+
+    /// Whether the ranks look for a way to reduce in their own buffers. A pre-multiplied sum needs each rank's own factor.
+    #[inline]
+    pub fn may_be_direct(&self, collective: &Collective, len: usize) -> bool {
+        // Two ranks' packets make no more copies than that would.
+        let least = if self.size == 2 { self.packet_capacity() + 1 } else { DIRECT_FROM };
+        collective.kind == Kind::AllReduce
+            && self.size > 1
+            && len >= least
+            && !matches!(collective.op, Op::PreMulSum(_))
+    }
+
+    /// For `len` bytes of this rank's part. Its blocks do not wait, so they need not all be resident.
+    pub fn direct_grid(&self, len: usize) -> Grid {
+        let blocks = len.div_ceil(MOST_THREADS * UNIT).clamp(1, (2 * self.blocks).min(MOST_LANES));
+        Grid { blocks: blocks as u32, teams: 1, threads: MOST_THREADS as u32 }
     }
 
     /// The longest part that a round of packets can take.

@@ -1,0 +1,114 @@
+//! The slabs of the ranks' registered pools, as this rank has them mapped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::route::UNIT;
+use crate::cuda::Scratch;
+use crate::group::mesh::{Mesh, Purpose};
+use crate::group::{MOST_RANKS, Span};
+use crate::layout::IN_VMM;
+use crate::memory::{GpuView, Region};
+use crate::pool::Slab;
+use crate::{Error, Gpu, MemoryPool, Result};
+
+const MOST_SLABS: usize = 256;
+const SLAB_SHIFT: u32 = 48;
+
+/// `Direct` in cuda/kernels/collective/direct.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Direct {
+    place: u64,
+    slabs: u64,
+}
+
+impl Direct {
+    pub fn is_pooled(&self) -> bool {
+        self.place != 0
+    }
+}
+
+/// Its holder drops it only when no queued work can touch it.
+#[derive(Default)]
+pub(super) struct Registry {
+    own: Vec<Arc<Slab>>,
+    /// By rank, in the order of that rank's `own`.
+    peers: [Vec<GpuView>; MOST_RANKS],
+    /// The addresses of all those. `None` until some rank has registered a slab.
+    table: Option<Scratch>,
+}
+
+impl Registry {
+    /// Every rank calls it. It adds the slabs that each rank's pool has now, for all ranks or, with the reason, for none.
+    pub fn add(
+        &mut self,
+        mesh: &Mesh,
+        gpu: Gpu,
+        pool: &MemoryPool,
+        timeout: Duration,
+    ) -> Result<Result<(), &'static str>> {
+        let (member, purpose) = (mesh.member(), mesh.purpose(Purpose::Pool));
+        // Legacy IPC memory may die with its rank, under the others' kernels.
+        let is_new =
+            |slab: &Arc<Slab>| slab.offer.origin.place == IN_VMM && self.own.iter().all(|known| known.id != slab.id);
+        let new: Vec<_> = pool.slabs().into_iter().filter(is_new).take(MOST_SLABS - self.own.len()).collect();
+        let counts = mesh.vote(new.len() as u16, timeout)?;
+        for (peer, slab) in member.peers().flat_map(|peer| new.iter().map(move |slab| (peer, slab))) {
+            mesh.connection(peer)?.send_region(purpose, &slab.offer, slab.bytes)?;
+        }
+        let (mut views, mut can_reach) = (Vec::new(), true);
+        for peer in member.peers() {
+            if self.peers[peer].len() + usize::from(counts[peer]) > MOST_SLABS {
+                return Err(Error::corrupt(&member.name, "too many regions of pools"));
+            }
+            for _ in 0..counts[peer] {
+                let Region::Gpu(region) = mesh.await_region(peer, purpose, timeout)?.0 else {
+                    return Err(Error::corrupt(&member.name, "a registered pool that is on no GPU"));
+                };
+                let view = region.try_view_from(gpu)?;
+                can_reach &= view.is_ok();
+                views.extend(view.map(|view| (peer, view)));
+            }
+        }
+        if mesh.vote(can_reach.into(), timeout)?.contains(&0) {
+            return Ok(Err("some rank cannot map another's pool"));
+        }
+        self.own.extend(new);
+        views.into_iter().for_each(|(peer, view)| self.peers[peer].push(view));
+        if counts.iter().any(|&count| count > 0) {
+            self.write_table(gpu, member.rank)?;
+        }
+        Ok(if self.table.is_some() { Ok(()) } else { Err("no rank's pool has memory with VMM handles yet") })
+    }
+
+    /// Queued kernels may be reading it, but the entries that they know of do not change.
+    fn write_table(&mut self, gpu: Gpu, own_rank: usize) -> Result<()> {
+        let mut addresses = vec![0u64; MOST_RANKS * MOST_SLABS];
+        for (rank, row) in addresses.chunks_mut(MOST_SLABS).enumerate() {
+            let own = self.own.iter().map(|slab| slab.address).filter(|_| rank == own_rank);
+            row.iter_mut()
+                .zip(own.chain(self.peers[rank].iter().map(|view| view.address)))
+                .for_each(|(to, it)| *to = it);
+        }
+        let bytes = bytemuck::cast_slice(&addresses);
+        let table = self.table.take().map_or_else(|| Scratch::blank(gpu, bytes.len()), Ok)?;
+        // SAFETY: the table is that long, and a `Vec` is not pinned.
+        unsafe { gpu.write(self.table.insert(table).address, bytes) }?;
+        gpu.utility().synchronize()
+    }
+
+    /// What this rank says of its buffer. `None` in every rank or in none.
+    #[inline]
+    pub fn describe(&self, input: Span, output: Span) -> Option<Direct> {
+        let slabs = self.table.as_ref()?.address;
+        let place_in = |(slab, number): (&Arc<Slab>, u64)| {
+            let offset = input.address.checked_sub(slab.address)?;
+            (offset as usize + input.len <= slab.bytes).then_some(number << SLAB_SHIFT | offset)
+        };
+        let is_fit = input == output && input.address.is_multiple_of(UNIT as u64);
+        Some(Direct { place: self.own.iter().zip(1..).find_map(place_in).filter(|_| is_fit).unwrap_or(0), slabs })
+    }
+}
