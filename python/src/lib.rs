@@ -59,10 +59,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<in_place::Reservation>()?;
     module.add_class::<pool::Loan>()?;
     module.add_class::<pool::Pool>()?;
-    module.add_class::<queue::Mailbox>()?;
-    module.add_class::<queue::Place>()?;
-    module.add_class::<queue::Putter>()?;
-    module.add_class::<queue::Getter>()?;
+    module.add_class::<queue::QueueFiles>()?;
+    module.add_class::<queue::QueueEnd>()?;
+    module.add_class::<queue::GpuOutbox>()?;
+    module.add_class::<queue::GpuInbox>()?;
     module.add_class::<receiver::Receiver>()?;
     module.add_class::<sender::Sender>()?;
     module.add_class::<slot::Slot>()

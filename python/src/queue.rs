@@ -1,113 +1,184 @@
-//! The two sides of a `Queue`.
+//! What lies behind `Queue`.
 
-use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use warpring::bindings::{self, Inbox, Outbox, Part};
+use pyo3::types::PyEllipsis;
+use warpring::bindings::{self, ElementType, Item, ItemFlags, Leaf, LeafKind, Mailbox, MappingGuard, Part, QueueFile};
 use warpring::{Gpu, RawStream};
 
 use crate::arguments::Timeout;
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting};
-use crate::values::{Access, Array, Class, Packed, Streams, blank, build};
+use crate::slot::Slot;
+use crate::values::{Access, Array, Class, Packed, Streams, blank, build, view};
 
+/// What a queue's holders have in common. A forked child goes on with its parent's.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Mailbox(Arc<bindings::Mailbox>);
+pub struct QueueFiles(Arc<QueueFile>, Arc<Mailbox>);
 
 #[pymethods]
-impl Mailbox {
-    /// The caller owns the descriptors.
-    #[staticmethod]
-    fn create_files() -> Outcome<Vec<RawFd>> {
-        Ok(bindings::Mailbox::create_files()?.into_iter().map(IntoRawFd::into_raw_fd).collect())
-    }
-
+impl QueueFiles {
+    /// Those of a new queue, or else it takes over the copies of another process's `numbers`.
     #[new]
-    fn new(files: [RawFd; 4]) -> Outcome<Self> {
-        // SAFETY: the caller keeps them open during the call.
-        Ok(Self(Arc::new(bindings::Mailbox::attach(files.map(|file| unsafe { BorrowedFd::borrow_raw(file) }))?)))
+    fn new(numbers: Option<[RawFd; 3]>) -> Outcome<Self> {
+        // SAFETY: the caller gives them up.
+        let (file, mailbox) = match numbers.map(|numbers| numbers.map(|raw| unsafe { OwnedFd::from_raw_fd(raw) })) {
+            Some([file, posting, collecting]) => (QueueFile::open(file)?, Mailbox { posting, collecting }),
+            None => (QueueFile::create()?, Mailbox::create()?),
+        };
+        Ok(Self(file.into(), mailbox.into()))
     }
 
-    fn __len__(&self) -> usize {
-        self.0.len() as usize
+    fn numbers(&self) -> [RawFd; 3] {
+        [self.0.as_fd().as_raw_fd(), self.1.posting.as_raw_fd(), self.1.collecting.as_raw_fd()]
     }
 }
 
-/// Room for one item. Python can raise between any two calls, so the count is kept here.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Place {
-    putter: Py<Putter>,
-    is_settled: AtomicBool,
-}
-
-impl Place {
-    fn settle(&self, was_sent: bool) {
-        if !self.is_settled.swap(true, Relaxed) {
-            self.putter.get().1.settle(was_sent);
-        }
-    }
+pub struct QueueEnd {
+    queue: Arc<bindings::Queue>,
+    mailbox: Arc<Mailbox>,
+    most: Option<u64>,
+    lends: AtomicBool,
+    closing: AtomicBool,
 }
 
 #[pymethods]
-impl Place {
-    /// Its arrays are in host memory.
-    fn send(&self, item: &Bound<PyAny>, timeout: Timeout) -> Outcome {
+impl QueueEnd {
+    #[new]
+    fn new(files: &QueueFiles, maxsize: u64) -> Outcome<Self> {
+        let (queue, most) = (bindings::Queue::new(files.0.clone())?.into(), (maxsize > 0).then_some(maxsize));
+        Ok(Self { queue, mailbox: files.1.clone(), most, lends: false.into(), closing: false.into() })
+    }
+
+    fn size(&self) -> Outcome<u64> {
+        Ok(self.queue.len()?)
+    }
+
+    /// Its arrays are in host memory. False if the queue stayed full.
+    fn put(&self, item: &Bound<PyAny>, timeout: Timeout, has_gpu_parts: bool) -> Outcome<bool> {
         let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
-        self.putter.get().0.run(item.py(), Duration::MAX, |outbox| {
-            // SAFETY: the arrays live through the call.
-            Ok(unsafe { outbox.send(&message, timeout.on_cpu()) }.map(|()| self.settle(true))?)
-        })
+        let flags = ItemFlags { is_lent: self.lends.load(Relaxed), has_gpu_parts };
+        // SAFETY: the arrays live through the call.
+        self.run(item.py(), |queue| unsafe { queue.put(&message, flags, self.most, timeout.on_cpu()) })
     }
 
-    /// Gives the room back, unless the item has gone.
-    fn cancel(&self) {
-        self.settle(false);
+    fn await_room(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
+        self.run(py, |queue| queue.await_room(self.most, timeout.on_cpu()))
+    }
+
+    /// The host part of the next item, or `None` after the timeout. If an item has GPU parts, `prepare` is first shown it
+    /// with `None` for its arrays. Without `prepare`, such an item stays in the queue and this gives `...`.
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Timeout,
+        prepare: Option<&Bound<'py, PyAny>>,
+    ) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let (mut left, started) = (timeout.on_cpu(), Instant::now());
+        while let Some(item) = self.run(py, |queue| queue.look(left))? {
+            if item.flags.has_gpu_parts {
+                let Some(prepare) = prepare else { return Ok(Some(PyEllipsis::get(py).to_owned().into_any())) };
+                prepare.call1((build(py, &item.message.manifest.root, &[], false)?,))?;
+            }
+            if let Some(value) = self.take(py, &item)? {
+                return Ok(Some(value));
+            }
+            left = timeout.on_cpu().saturating_sub(started.elapsed());
+        }
+        Ok(None)
+    }
+
+    /// From now on, getters keep the large tensors of this end's items where they lie.
+    fn start_lending(&self) {
+        self.lends.store(true, Relaxed);
+    }
+
+    /// A tensor that its first `put` need not copy. `None` if that would gain nothing.
+    fn empty<'py>(&self, py: Python<'py>, dtype: &str, shape: Vec<usize>) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let ElementType::Known(known) = ElementType::named(Some(dtype)) else { return Ok(None) };
+        let leaf = Leaf::array(LeafKind::Torch, known, shape);
+        let room = self.run(py, |queue| queue.room(leaf.len))?;
+        Ok(room.map(|room| tensor_in(py, room.part, Arc::new(room), &leaf)).transpose()?)
+    }
+
+    fn finish_task(&self) -> Outcome<bool> {
+        Ok(self.queue.finish_task()?)
+    }
+
+    fn await_tasks(&self, py: Python) -> Outcome {
+        self.run(py, |queue| queue.await_tasks())
+    }
+
+    /// Ends the calls that wait.
+    fn close(&self) {
+        self.closing.store(true, Relaxed);
     }
 }
 
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.settle(false);
+impl QueueEnd {
+    #[inline]
+    fn run<R: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&Arc<bindings::Queue>) -> warpring::Result<R> + Send,
+    ) -> Outcome<R> {
+        waiting(py, &self.closing, || Ok(work(&self.queue)?))
     }
+
+    /// `None` if another getter was first.
+    fn take<'py>(&self, py: Python<'py>, item: &Item) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let (streams, mut values, mut targets, mut exports) = (Streams::new(None), Vec::new(), Vec::new(), Vec::new());
+        for (at, leaf) in item.message.places() {
+            let can_view =
+                item.flags.is_lent && leaf.kind == LeafKind::Torch && matches!(leaf.element, ElementType::Known(_));
+            if can_view && let Some(held) = self.queue.view(item, at, leaf.len)? {
+                values.push(tensor_in(py, held.part, Arc::new(held), leaf)?);
+                targets.push(Part::Gap(leaf.len));
+            } else {
+                let array = blank(py, leaf, &streams)?;
+                values.push(array.value.clone());
+                targets.push(array.part());
+                exports.push(array);
+            }
+        }
+        // SAFETY: the arrays live through the call.
+        let is_taken = self.run(py, |queue| unsafe { queue.take(item, &targets) })?;
+        Ok(is_taken.then(|| build(py, &item.message.manifest.root, &values, false)).transpose()?)
+    }
+}
+
+impl Drop for QueueEnd {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
+fn tensor_in<'py>(py: Python<'py>, part: Part, guard: MappingGuard, leaf: &Leaf) -> PyResult<Bound<'py, PyAny>> {
+    view(&Bound::new(py, Slot::from(bindings::Slot { part, guard, lease: None }))?, 0, leaf, -1)
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Putter(Guarded<Outbox>, Arc<bindings::Mailbox>);
+pub struct GpuOutbox(Guarded<bindings::GpuOutbox>);
 
 #[pymethods]
-impl Putter {
+impl GpuOutbox {
     #[new]
-    fn new(mailbox: &Mailbox) -> Self {
-        Self(Guarded::new(Outbox::new(mailbox.0.clone())), mailbox.0.clone())
+    fn new(end: &QueueEnd) -> Self {
+        Self(Guarded::new(bindings::GpuOutbox::new(end.queue.clone(), end.mailbox.clone())))
     }
 
-    /// `None` if the queue stayed full.
-    fn take_place(this: Bound<Self>, most: u32, timeout: Timeout) -> Outcome<Option<Place>> {
-        let mailbox = &this.get().1;
-        let is_taken = mailbox.take_place(most, Duration::ZERO)?
-            || waiting(this.py(), &AtomicBool::new(false), || Ok(mailbox.take_place(most, timeout.on_cpu())?))?;
-        Ok(is_taken.then(|| Place { putter: this.unbind(), is_settled: false.into() }))
-    }
-
-    /// Returns the number of the ring that holds them.
-    fn send_device(&self, py: Python, gpu: usize, tag: u64, tensors: Vec<Bound<PyAny>>) -> Outcome<u64> {
+    /// Returns the number of the ring that holds them, and their tag.
+    fn send(&self, py: Python, gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome<(u64, u64)> {
         let gpu = Gpu::new(gpu)?;
         on_gpu(py, gpu, &tensors, Access::Read, |stream, parts| {
-            self.0.run(py, Duration::MAX, |outbox| {
-                // SAFETY: the tensors live through the call, which waits for the stream.
-                Ok(unsafe { outbox.send_device(gpu, stream, tag, parts, Duration::MAX) }?)
-            })
-        })
-    }
-
-    fn abandon_device_rings(&self, py: Python) -> Outcome {
-        self.0.run(py, Duration::MAX, |outbox| {
-            outbox.abandon_device_rings();
-            Ok(())
+            // SAFETY: the tensors live through the call, which waits for the stream.
+            self.0.run(py, Duration::MAX, |outbox| Ok(unsafe { outbox.send(gpu, stream, parts) }?))
         })
     }
 
@@ -116,45 +187,26 @@ impl Putter {
     }
 }
 
-/// The caller makes one thread's calls at a time.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Getter(Guarded<Inbox>);
+pub struct GpuInbox(Guarded<bindings::GpuInbox>);
 
 #[pymethods]
-impl Getter {
+impl GpuInbox {
     #[new]
-    fn new(mailbox: &Mailbox) -> Outcome<Self> {
-        Ok(Self(Guarded::new(Inbox::new(mailbox.0.clone())?)))
+    fn new(end: &QueueEnd) -> Outcome<Self> {
+        Ok(Self(Guarded::new(bindings::GpuInbox::new(&end.queue, end.mailbox.clone())?)))
     }
 
-    /// The host part of the next item, or `None` after the timeout. While a container is still in the queue,
-    /// `prepare` is shown it with `None` for its arrays.
-    fn get<'py>(&self, timeout: Timeout, prepare: &Bound<'py, PyAny>) -> Outcome<Option<Bound<'py, PyAny>>> {
-        let (py, streams) = (prepare.py(), Streams::new(None));
-        let Some(item) = self.0.run(py, Duration::MAX, |inbox| Ok(inbox.look(timeout.on_cpu())?))? else {
-            return Ok(None);
-        };
-        if item.is_container() {
-            prepare.call1((build(py, &item.manifest.root, &[], false)?,))?;
-        }
-        let arrays = item.manifest.leaves.iter().map(|leaf| blank(py, leaf, &streams)).collect::<PyResult<Vec<_>>>()?;
-        let targets = arrays.iter().map(Array::part).collect();
-        // SAFETY: the arrays live through the call.
-        self.0.run(py, Duration::MAX, |inbox| Ok(unsafe { inbox.take(&item, targets) }?))?;
-        let values: Vec<_> = arrays.into_iter().map(|array| array.value).collect();
-        Ok(Some(build(py, &item.manifest.root, &values, false)?))
-    }
-
-    /// The ordinal of the GPU that holds this ring.
-    fn gpu_of(&self, py: Python, ring: u64) -> Outcome<usize> {
-        self.0.run(py, Duration::MAX, |inbox| Ok(inbox.gpu_of(ring)?.ordinal()))
+    /// The ordinal of the GPU that holds this ring. `None` if an earlier getter had it.
+    fn open(&self, py: Python, ring: u64) -> Outcome<Option<usize>> {
+        self.0.run(py, Duration::MAX, |inbox| Ok(inbox.open(ring)?.map(|gpu| gpu.ordinal())))
     }
 
     /// The tensors are new.
-    fn recv_device(&self, py: Python, ring: u64, tag: u64, tensors: Vec<Bound<PyAny>>) -> Outcome {
-        on_gpu(py, Gpu::new(self.gpu_of(py, ring)?)?, &tensors, Access::New, |stream, parts| {
+    fn take(&self, py: Python, gpu: usize, ring: u64, tag: u64, tensors: Vec<Bound<PyAny>>) -> Outcome {
+        on_gpu(py, Gpu::new(gpu)?, &tensors, Access::New, |stream, parts| {
             // SAFETY: the tensors belong to that stream.
-            self.0.run(py, Duration::MAX, |inbox| Ok(unsafe { inbox.take_device(ring, stream, tag, parts) }?))
+            self.0.run(py, Duration::MAX, |inbox| Ok(unsafe { inbox.take(ring, stream, tag, parts) }?))
         })
     }
 

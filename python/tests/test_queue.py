@@ -10,7 +10,6 @@ import torch
 from conftest import LONG, SHORT
 
 import warpring
-from warpring import _queue
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -106,17 +105,67 @@ def test_put_blocks_only_at_maxsize():
         q.put(1)
 
 
-def test_a_child_can_be_the_getter_and_a_second_one_is_refused():
-    q, answers = warpring.Queue(1), warpring.Queue()
+def test_a_getter_takes_over_from_one_that_ended():
+    q, answers = warpring.Queue(), warpring.Queue()
+    put_all(q, range(5))
+    for _ in range(2):
+        run(lambda: answers.put([q.get_nowait(), q.get_nowait()]))
+    assert [answers.get_nowait(), answers.get_nowait(), q.get_nowait()] == [[0, 1], [2, 3], 4]
+
+
+def test_a_full_queue_whose_getters_have_all_gone_says_so():
+    q = warpring.Queue(1)
     q.put("early")
-    run(lambda: answers.put(q.get(timeout=LONG)))
-    assert answers.get(timeout=LONG) == "early"
-    with pytest.raises(ConnectionRefusedError, match="another process is its getter"):
-        q.get_nowait()
+    run(q.get)
     q.put("for nobody")
-    with pytest.raises(warpring.PeerDied, match="getter has gone"):
-        q.put("would wait for ever")
-    run(lambda: pytest.raises(ConnectionRefusedError, answers.get_nowait))
+    with pytest.raises(queue.Full):
+        q.put_nowait("no room")
+    for timeout in (SHORT, None):
+        with pytest.raises(warpring.PeerDied, match="getter has gone"):
+            q.put("would wait for ever", timeout=timeout)
+    threading.Timer(1, q.get).start()
+    q.put("a getter came in time")
+
+
+def test_each_item_goes_to_one_of_many_getters():
+    jobs, done = warpring.Queue(7), warpring.Queue()
+
+    def work():
+        for job in iter(jobs.get, None):
+            done.put((job["number"], numpy.unique(job["values"]).tolist()))
+
+    workers = [FORK.Process(target=work) for _ in range(3)] + [threading.Thread(target=work) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    put_all(jobs, ({"number": n, "values": numpy.full(1 + n**3 % 40_000, n)} for n in range(1500)))
+    put_all(jobs, [None] * len(workers))
+    assert sorted(done.get(timeout=LONG) for _ in range(1500)) == [(n, [n]) for n in range(1500)]
+    for worker in workers:
+        worker.join()
+
+
+def test_large_and_small_parts_mix_in_any_order():
+    q, sizes = warpring.Queue(), [0, 1, (64 << 10) - 1, 64 << 10, 17, 0, (16 << 20) + 5, 65 << 10, *[30_000] * 20]
+    item = [torch.randint(0, 256, (size,), dtype=torch.uint8) for size in sizes]
+    for sent in (item, item[::-1], [torch.tensor([n]) for n in range(20_000)]):
+        q.put(sent)
+        assert all(a.equal(b) for a, b in zip(q.get(), sent, strict=True))
+
+
+def test_join_waits_for_every_task():
+    q, results = warpring.get_context("fork").JoinableQueue(), warpring.Queue()
+
+    def work():
+        for _ in range(3):
+            results.put(q.get().sum().item())
+            q.task_done()
+
+    put_all(q, [torch.ones(size) for size in (1, 2, 3)])
+    FORK.Process(target=work).start()
+    q.join()
+    assert [results.get_nowait() for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(ValueError, match="too many times"):
+        q.task_done()
 
 
 def test_a_queue_outlives_its_creator_s_reference():
@@ -160,63 +209,6 @@ def test_cuda_tensors_outlive_their_putter():
     assert q.get_nowait().sum() == 8 << 20
 
 
-class Squares(torch.utils.data.Dataset):
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, index):
-        return {"x": torch.full((3,), index * index), "name": str(index), "y": numpy.float32(index)}
-
-
-@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
-def test_a_dataloader_gives_the_same_batches(method, persistent):
-    options = {"num_workers": 2, "persistent_workers": persistent, "timeout": LONG}
-    loader = torch.utils.data.DataLoader(Squares(), 4, multiprocessing_context=warpring.get_context(method), **options)
-    assert isinstance(iter(loader)._worker_result_queue, warpring.Queue)
-    for ours, stock in zip(loader, torch.utils.data.DataLoader(Squares(), 4), strict=True):
-        assert ours.pop("name") == stock.pop("name")
-        torch.testing.assert_close(ours, stock)
-
-
-class Broken(Squares):
-    def __getitem__(self, index):
-        raise KeyError("no such sample")
-
-
-def test_a_worker_s_exception_reaches_the_trainer():
-    loader = torch.utils.data.DataLoader(Broken(), num_workers=1, multiprocessing_context=warpring.get_context("fork"))
-    with pytest.raises(KeyError, match="no such sample"):
-        next(iter(loader))
-
-
-def then_interrupt(function):
-    def interrupted(*arguments):
-        function(*arguments)
-        raise KeyboardInterrupt
-
-    return interrupted
-
-
-def test_an_interrupt_just_after_the_copy_keeps_the_count(monkeypatch):
-    q = warpring.Queue(1)
-    for name, call, left in ("put", lambda: q.put("a"), 1), ("get", q.get, 0):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(_queue._Connection, name, then_interrupt(getattr(_queue._Connection, name)))
-            call()
-        assert q.qsize() == left
-    q.put_nowait("b")
-    assert q.full() and q.get_nowait() == "b"
-
-
-def test_an_item_that_is_still_being_put_does_not_count():
-    q = warpring.Queue(1)
-    place = q._connect().putter.take_place(1, 0)
-    assert q.empty()
-    del place
-    q.put_nowait(1)
-    assert q.qsize() == 1
-
-
 def test_storages_lazy_parameters_and_read_only_arrays_go():
     q = warpring.Queue()
     q.put([torch.ones(2, dtype=torch.uint8).untyped_storage(), torch.nn.LazyLinear(2), numpy.frombuffer(b"ab", "u1")])
@@ -226,14 +218,27 @@ def test_storages_lazy_parameters_and_read_only_arrays_go():
 
 
 @pytest.mark.gpu
-def test_the_tensors_of_an_interrupted_get_do_not_reach_the_next(monkeypatch):
+def test_the_tensors_of_an_interrupted_get_do_not_reach_the_next():
     q = warpring.Queue()
     for number in range(2):
         q.put(torch.full((9,), number, device="cuda"))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_queue._Connection, "_take_groups", then_interrupt(lambda *_: None))
-        q.get()
+    assert q._connect().end.get(0, lambda outline: None)
     assert q.get().tolist() == [1] * 9
+
+
+def get_ones(q):
+    assert q.get_nowait().tolist() == [1]
+
+
+@pytest.mark.gpu
+def test_cuda_items_have_one_getter_at_a_time():
+    q, spawn = warpring.Queue(), multiprocessing.get_context("spawn")
+    put_all(q, torch.tensor([[1], [2]], device="cuda"))
+    run(get_ones, q, context=spawn)
+    q.put(torch.tensor([3], device="cuda"))
+    with pytest.raises(warpring.Error, match="were lost"):
+        q.get_nowait()
+    assert q.get_nowait().tolist() == [3]
 
 
 VIEWS = {

@@ -5,27 +5,18 @@ import sys
 from multiprocessing import context
 from typing import Any
 
-from . import _queue
-
-
-def _collate_in_private_memory() -> None:
-    """A DataLoader's worker stacks each batch in a new /dev/shm file, which only the stock queue needs."""
-    collate = sys.modules.get("torch.utils.data._utils.collate")
-    if collate is None:
-        return
-    torch, stock = sys.modules["torch"], collate.collate_tensor_fn
-
-    def stack(batch: Any, **options: Any) -> Any:
-        is_dense = batch[0].layout is torch.strided and not batch[0].is_nested
-        return torch.stack(batch) if is_dense else stock(batch, **options)
-
-    if collate.default_collate_fn_map.get(torch.Tensor) is stock:
-        collate.default_collate_fn_map[torch.Tensor] = stack
+from . import _queue, _simple_queue
 
 
 class _Worker(multiprocessing.process.BaseProcess):
+    _target: Any
+    _args: tuple[Any, ...]
+
     def run(self) -> None:
-        _collate_in_private_memory()
+        if "torch.utils.data" in sys.modules:
+            from ._collate import prepare_worker
+
+            self._args = prepare_worker(self._target, self._args)
         super().run()
 
 
@@ -51,6 +42,12 @@ class _Context(context.BaseContext):
 
     def Queue(self, maxsize: int = 0) -> _queue.Queue[Any]:  # type: ignore[override]
         return _queue.Queue(maxsize)
+
+    def SimpleQueue(self) -> _simple_queue.SimpleQueue:
+        return _simple_queue.SimpleQueue(ctx=self)
+
+    def JoinableQueue(self, maxsize: int = 0) -> _queue.JoinableQueue[Any]:  # type: ignore[override]
+        return _queue.JoinableQueue(maxsize)
 
 
 def get_context(method: str | None = None) -> Any:

@@ -14,6 +14,7 @@ use nix::libc;
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
+static FORKS: AtomicU64 = AtomicU64::new(0);
 static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 thread_local!(static HELD_ACROSS_FORK: Cell<Option<Descriptors>> = const { Cell::new(None) });
 
@@ -23,10 +24,16 @@ pub fn generation() -> u64 {
     GENERATION.load(Relaxed)
 }
 
+/// Changes in both the parent and the child at every fork.
+pub(crate) fn count() -> u64 {
+    FORKS.load(Relaxed)
+}
+
 /// The descriptors to close in a child. No fork happens while the guard lives.
 pub(super) fn hold() -> Descriptors {
     extern "C" fn before() {
         HELD_ACROSS_FORK.set(Some(super::lock(&DESCRIPTORS)));
+        FORKS.fetch_add(1, Relaxed);
     }
     extern "C" fn in_parent() {
         HELD_ACROSS_FORK.take();

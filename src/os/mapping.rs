@@ -1,3 +1,5 @@
+use std::os::fd::{AsFd, BorrowedFd};
+
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
@@ -15,21 +17,10 @@ pub(crate) struct Mapping(ParentOnly<MmapRaw>);
 impl Mapping {
     /// A zeroed file whose pages all exist, so that touching it later cannot raise SIGBUS.
     pub fn create_file(bytes: usize) -> Result<Fd> {
-        let short = |reason| Error::OutOfMemory { bytes: bytes as u64, kind: "host", reason };
-        if let Some((free, whose)) = headroom().filter(|&(free, _)| free < bytes as u64) {
-            return Err(short(format!("{whose} leaves {free}")));
-        }
+        require_headroom(bytes)?;
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = Fd::open(|| memfd_create(c"warpring", flags)).during("create a memfd")?;
-        // In steps, because a signal undoes the step that it interrupts.
-        const STEP: usize = 2 << 20;
-        for at in (0..bytes).step_by(STEP) {
-            while let Err(errno) = fallocate(&file, FallocateFlags::empty(), at as i64, STEP.min(bytes - at) as i64) {
-                if errno != Errno::EINTR {
-                    return Err(short(format!("the kernel refused them: {}", errno.desc())));
-                }
-            }
-        }
+        commit(file.as_fd(), 0, bytes)?;
         let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).during("seal a memfd")?;
         Ok(file)
@@ -61,4 +52,29 @@ impl Mapping {
     pub fn len(&self) -> usize {
         self.0.len()
     }
+}
+
+pub(crate) fn require_headroom(bytes: usize) -> Result<()> {
+    let short = headroom().filter(|&(free, _)| free < bytes as u64);
+    short.map_or(Ok(()), |(free, whose)| Err(lack_of(bytes, format!("{whose} leaves {free}"))))
+}
+
+/// Gives a range of a memfd its pages.
+pub(crate) fn commit(file: BorrowedFd, start: usize, bytes: usize) -> Result<()> {
+    // In steps, because a signal undoes the step that it interrupts.
+    const STEP: usize = 2 << 20;
+    for at in (0..bytes).step_by(STEP) {
+        while let Err(errno) =
+            fallocate(file, FallocateFlags::empty(), (start + at) as i64, STEP.min(bytes - at) as i64)
+        {
+            if errno != Errno::EINTR {
+                return Err(lack_of(bytes, format!("the kernel refused them: {}", errno.desc())));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn lack_of(bytes: usize, reason: String) -> Error {
+    Error::OutOfMemory { bytes: bytes as u64, kind: "host", reason }
 }

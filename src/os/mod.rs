@@ -1,16 +1,18 @@
-//! Linux, with one rule added: a forked child inherits none of our descriptors or mappings.
+//! Linux, with one rule added: a forked child inherits none of our descriptors or mappings, except a queue's.
 
 mod fd;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
 mod mapping;
+mod presence;
 pub(crate) mod socket;
 mod thread;
 
 pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
-pub(crate) use mapping::Mapping;
+pub(crate) use mapping::{Mapping, commit, require_headroom};
+pub(crate) use presence::Presence;
 pub(crate) use thread::spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -22,7 +22,8 @@ def _storage_of(tensor: Any) -> Any:
 
 
 class _Pickler(ForkingPickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, keeps_shared: bool) -> None:
+        self.keeps_shared = keeps_shared
         self.tensors: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         # The base class lets connections and the like go too. It takes only positional arguments.
@@ -32,6 +33,8 @@ class _Pickler(ForkingPickler):
         torch = sys.modules.get("torch")
         if type(item) is getattr(sys.modules.get("numpy"), "ndarray", None) and not item.flags.writeable:
             return item.copy(order="A").__reduce_ex__(5)
+        if torch and self.keeps_shared and _is_shared(item, torch):
+            return NotImplemented
         if torch and type(item) is torch.UntypedStorage:
             return _storage_of, (torch.empty(0, dtype=torch.uint8, device=item.device).set_(item),)
         # torch.multiprocessing would share these through this process, and they must outlive it.
@@ -45,6 +48,15 @@ class _Pickler(ForkingPickler):
             bare = item.detach().as_subclass(torch.Tensor)
             return _dress, (bare, type(item), item.requires_grad), item.__getstate__(), None, None, _set_state
         return item.__reduce_ex__(5)
+
+
+def _is_shared(item: Any, torch: Any) -> bool:
+    """In PyTorch's sense, which takes in all that is on a GPU."""
+    if isinstance(item, torch.Tensor):
+        return bool(item.is_cuda or (tensors().has_plain_memory(item) and item.is_shared()))
+    # A typed storage's public calls warn that it is deprecated, and PyTorch's own reduction makes one.
+    storage = item._untyped_storage if isinstance(item, torch.TypedStorage) else item
+    return isinstance(storage, torch.UntypedStorage) and bool(storage.is_shared())
 
 
 def _is_pickled_as_usual(cls: Any) -> bool:
@@ -71,10 +83,11 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors.__getitem__ if found is _tensor_number else found
 
 
-def dump(item: Any) -> tuple[bytes, list[Any], list[memoryview]]:
+def dump(item: Any, keeps_shared: bool = False) -> tuple[bytes, list[Any], list[memoryview]]:
+    """With `keeps_shared`, a tensor in shared memory is left to `torch.multiprocessing`."""
     if item is None or type(item) in (int, float, str, bytes):
         return pickle.dumps(item, 5), [], []
-    pickler = _Pickler(file := io.BytesIO())
+    pickler = _Pickler(file := io.BytesIO(), keeps_shared)
     pickler.dump(item)
     return file.getvalue(), pickler.tensors, [buffer.raw() for buffer in pickler.buffers]
 

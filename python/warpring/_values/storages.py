@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .tensors import DTYPES, NAMES
+from .tensors import DTYPES, NAMES, copy
 
 # The piece's number, and nothing more if the piece is the tensor. Otherwise the tensor's dtype, shape and strides;
 # its offset in the piece, or None if the piece has only its elements; and whether it is conjugated and negated.
@@ -48,7 +48,7 @@ def join(pieces: list[torch.Tensor], layout: Layout) -> torch.Tensor:
     _, dtype, shape, strides, offset, is_conj, is_neg = layout
     if offset is None:
         tensor = torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=piece.device)
-        _unexpanded(tensor).copy_(piece)
+        copy(_unexpanded(tensor), piece)
         return tensor
     tensor = _on(piece.untyped_storage(), DTYPES[dtype], offset, shape, strides)
     tensor = tensor.conj() if is_conj else tensor

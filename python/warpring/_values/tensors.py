@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from .common import Description, Shape
+from .common import Description, Shape, is_forked
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CPU = torch.device("cpu")
+# PyTorch copies fewer elements than this on the calling thread alone.
+_GRAIN = 32768
 mark_overwritten = torch._C._increment_version
 current_stream_object = torch.cuda.current_stream
 
@@ -54,19 +56,30 @@ def knows(dtype: str) -> bool:
     return dtype in DTYPES
 
 
+def copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """OpenMP's threads do not survive a fork, and a parallel copy in the child would wait for them for ever."""
+    if target.numel() < _GRAIN or not is_forked() or torch.get_num_threads() == 1:
+        return target.copy_(source)
+    dim = next(dim for dim, size in enumerate(target.shape) if size > 1)
+    step = max((_GRAIN - 1) * target.shape[dim] // target.numel(), 1)
+    for pieces in zip(target.split(step, dim), source.split(step, dim), strict=True):  # type: ignore[no-untyped-call]
+        copy(*pieces)
+    return target
+
+
 def stand_in(tensor: torch.Tensor, gpu: int, is_read: bool, dtype: str | None) -> torch.Tensor:
     """A dense tensor like it, in memory that an end on `gpu` reaches."""
     if tensor.is_cuda and tensor.get_device() != gpu:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
     device = device_of(gpu if tensor.is_cuda else -1)
     dense = torch.empty(tensor.shape, dtype=DTYPES[dtype] if dtype else tensor.dtype, device=device)
-    return dense.copy_(tensor.detach()) if is_read else dense
+    return copy(dense, tensor.detach()) if is_read else dense
 
 
 def write_back(target: torch.Tensor, dense: torch.Tensor) -> None:
     """Autograd sees this no more than it sees a write to a dense tensor."""
     with torch.inference_mode(target.is_inference()):
-        target.data.copy_(dense)
+        copy(target.data, dense)
 
 
 @functools.cache

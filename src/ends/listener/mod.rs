@@ -103,7 +103,7 @@ impl Listener {
         Ok(channel)
     }
 
-    /// Waits for a new client, or for news from any that it has announced. WaitSet are served in
+    /// Waits for a new client, or for news from any that it has announced. Clients are served in
     /// turn, so a busy one starves nobody.
     ///
     /// If there is no memory or descriptor for a new client's ring, that client is refused and the

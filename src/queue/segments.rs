@@ -1,0 +1,169 @@
+//! The pool that holds a queue's items: *segments* of the file, which any process may claim, reuse or give back.
+//!
+//! A segment is free when it has no writer and no reader, and its items have been taken. Writers and readers go by
+//! numbers whose `Presence` ends with them, so a sweep frees what the dead have left.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::time::{ClockId, clock_gettime};
+
+use super::list::{List, Word};
+use super::{NAME, QueueFile};
+use crate::os::{commit, require_headroom};
+use crate::{Error, Result};
+
+pub(super) const MOST_SEGMENTS: usize = 1 << 18;
+/// How long a free segment keeps its pages. New pages cost several times as much as the copy into them.
+const KEEP_MILLISECONDS: u64 = 1000;
+const COMMIT_STEP: usize = 32 << 10;
+const SIZE_BITS: u64 = 63;
+
+#[repr(C, align(64))]
+pub(super) struct Segment {
+    pub writer: AtomicU64,
+    /// Who has a view of it.
+    pub reader: AtomicU64,
+    /// It is needed until this many items have been taken.
+    pub needed_until: AtomicU64,
+    /// Its offset, with the logarithm of its size in the low bits. It is set once.
+    place: AtomicU64,
+    committed: AtomicU64,
+    /// Zero if it has no pages.
+    used_at: AtomicU64,
+    last_writer: AtomicU64,
+}
+
+impl Segment {
+    fn bytes(&self) -> usize {
+        Some(self.place.get()).filter(|&place| place != 0).map_or(0, |place| 1 << (place & SIZE_BITS))
+    }
+
+    fn offset(&self) -> u64 {
+        self.place.get() & !SIZE_BITS
+    }
+
+    /// `taken` must have been read before this call, since a reader comes before its item is taken.
+    fn is_unused(&self, taken: u64) -> bool {
+        self.needed_until.get() <= taken && self.reader.get() == 0
+    }
+
+    /// Makes `writer` its writer, if it is free and still `suits` by then.
+    fn claim(&self, writer: u64, taken: u64, suits: impl Fn() -> bool) -> bool {
+        if !self.writer.replace(0, writer) {
+            return false;
+        }
+        let is_claimed = self.is_unused(taken) && suits();
+        if !is_claimed {
+            self.writer.set(0);
+        }
+        is_claimed
+    }
+
+    pub fn touch(&self) {
+        self.used_at.set(now());
+    }
+}
+
+impl QueueFile {
+    /// The address of a range in a segment.
+    #[inline]
+    pub(super) fn bytes(&self, index: usize, offset: usize, len: usize) -> Result<*mut u8> {
+        let segment = self.table().get(index).filter(|segment| offset.saturating_add(len) <= segment.bytes());
+        let segment = segment.ok_or_else(|| Error::corrupt(NAME, "an item that lies outside its segment"))?;
+        Ok(self.address_of(segment.offset())?.wrapping_add(offset))
+    }
+
+    /// The index of a segment for `len` bytes, which `writer` has until it lets go.
+    pub(super) fn claim(&self, writer: u64, len: usize) -> Result<usize> {
+        let bytes = len.next_power_of_two();
+        let suits = |segment: &Segment| [0, bytes].contains(&segment.bytes());
+        loop {
+            let (taken, table) = (self.taken()?, self.table());
+            let is_free = |segment: &Segment| segment.writer.get() == 0 && segment.is_unused(taken);
+            // The best one has pages, and this process has faulted them in.
+            let faults = |segment: &Segment| (segment.used_at.get() == 0, segment.last_writer.get() != writer);
+            let free = table.iter().enumerate().filter(|(_, segment)| suits(segment) && is_free(segment));
+            match free.min_by_key(|(_, segment)| faults(segment)) {
+                Some((index, segment)) if segment.claim(writer, taken, || suits(segment)) => {
+                    if segment.bytes() == 0 {
+                        segment.place.set(self.extend(bytes as u64) | u64::from(bytes.ilog2()));
+                    }
+                    segment.last_writer.set(writer);
+                    segment.touch();
+                    return Ok(index);
+                }
+                Some(_) => {}
+                None if table.len() == MOST_SEGMENTS => {
+                    let reason = format!("the queue's {MOST_SEGMENTS} segments are all in use");
+                    return Err(Error::OutOfMemory { bytes: len as u64, kind: "host", reason });
+                }
+                None => _ = self.page().segments.replace(table.len() as u64, table.len() as u64 + 1),
+            }
+        }
+    }
+
+    /// Gives a claimed segment's first `len` bytes their pages, so that a lack of memory is an error and no signal.
+    #[inline]
+    pub(super) fn commit(&self, index: usize, len: usize) -> Result<()> {
+        let segment = &self.table()[index];
+        let (had, wanted) = (segment.committed.get() as usize, len.next_multiple_of(COMMIT_STEP));
+        if had < wanted {
+            // Asking costs more than a small item does.
+            if wanted - had >= 1 << 20 {
+                require_headroom(wanted - had)?;
+            }
+            commit(self.as_fd(), segment.offset() as usize + had, wanted - had)?;
+            segment.committed.set(wanted as u64);
+        }
+        Ok(())
+    }
+
+    /// Once in a while, in one process, frees what the dead held and gives idle pages back.
+    #[inline]
+    pub(super) fn sweep_if_due(&self, own: u64) -> Result<()> {
+        let (swept_at, now) = (self.page().swept_at.get(), now());
+        if now.abs_diff(swept_at) < KEEP_MILLISECONDS / 2 || !self.page().swept_at.replace(swept_at, now) {
+            return Ok(());
+        }
+        self.sweep(own, |segment| now.abs_diff(segment.used_at.get()) >= KEEP_MILLISECONDS)
+    }
+
+    #[cold]
+    pub(super) fn sweep(&self, own: u64, is_idle: impl Fn(&Segment) -> bool) -> Result<()> {
+        let (taken, mut is_alive) = (self.taken()?, HashMap::new());
+        for segment in self.table() {
+            for holder in [&segment.writer, &segment.reader] {
+                let number = holder.get();
+                if number != 0 && !*is_alive.entry(number).or_insert_with(|| self.is_present(number)) {
+                    holder.replace(number, 0);
+                }
+            }
+            if segment.used_at.get() != 0 && is_idle(segment) {
+                self.give_back(segment, own, taken);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops its pages, if it is free.
+    pub(super) fn give_back(&self, segment: &Segment, own: u64, taken: u64) {
+        if segment.is_unused(taken) && segment.claim(own, taken, || true) {
+            segment.committed.store(0, SeqCst);
+            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            _ = fallocate(self.as_fd(), punch, segment.offset() as i64, segment.bytes() as i64);
+            segment.used_at.set(0);
+            segment.writer.set(0);
+        }
+    }
+}
+
+/// Milliseconds, and never zero.
+#[inline]
+fn now() -> u64 {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map(std::time::Duration::from);
+    time.unwrap_or_default().as_millis() as u64 + 1
+}
