@@ -14,7 +14,7 @@ use crate::arguments::{Timeout, ordinal_of};
 use crate::errors::{Outcome, invalid};
 use crate::guarded::{lock, waiting, waiting_on};
 use crate::slot::Slot;
-use crate::values::view;
+use crate::values::{Streams, view};
 
 thread_local! {
     /// The pools whose `with` blocks this thread is in, outermost first.
@@ -43,6 +43,7 @@ pub fn let_go(_: Python) {
 fn settle_loans(py: Python) {
     py.detach(|| bindings::settle_loans(usize::MAX));
     let_go(py);
+    Streams::let_go_everywhere();
 }
 
 #[pyclass(frozen, module = "warpring._native")]

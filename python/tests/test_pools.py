@@ -60,7 +60,7 @@ def test_every_receive_takes_a_shared_container(ring, device, receive):
         loan.wait(SHORT)
 
     def check(got):
-        assert got["n"] == 7 and all(got[key].equal(value[key]) for key in value.keys() - {"n"})
+        assert got["n"] == 7 and all(got[key].cpu().equal(value[key].cpu()) for key in value.keys() - {"n"})
 
     if receive == "recv":
         check(got := rx.recv())

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use foldhash::HashMap;
 use pyo3::intern;
@@ -27,6 +27,9 @@ type Hold = (Progress, Vec<Py<PyAny>>);
 /// The holds of ends and groups that have gone, with the fork generation of each.
 static ORPHANS: Mutex<Vec<(u64, Hold)>> = Mutex::new(Vec::new());
 
+/// The state of every end and group on a GPU, with its fork generation.
+static HOLDERS: Mutex<Vec<(u64, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
+
 /// One end's or group's use of its GPU's streams. On the CPU every stream is 0.
 pub struct Streams {
     gpu: Option<Gpu>,
@@ -34,7 +37,7 @@ pub struct Streams {
     /// A stream on which the caller keeps its arrays itself.
     left_to_caller: OnceLock<usize>,
     /// No Python code runs while it is locked, not even a destructor.
-    state: Mutex<State>,
+    state: OnceLock<Arc<Mutex<State>>>,
 }
 
 #[derive(Default)]
@@ -49,7 +52,17 @@ struct State {
 
 impl Streams {
     pub fn new(gpu: Option<Gpu>) -> Self {
-        Self { gpu, generation: fork_generation(), left_to_caller: OnceLock::new(), state: Mutex::default() }
+        Self { gpu, generation: fork_generation(), left_to_caller: OnceLock::new(), state: OnceLock::new() }
+    }
+
+    /// Made at its first use, since a call on the CPU needs none.
+    fn state(&self) -> &Mutex<State> {
+        self.state.get_or_init(|| {
+            let (state, mut holders) = (Arc::default(), lock(&HOLDERS));
+            holders.retain(|(_, state)| state.strong_count() > 0);
+            holders.push((self.generation, Arc::downgrade(&state)));
+            state
+        })
     }
 
     /// PyTorch's allocator would keep each block that a loop drops until the GPU had caught up.
@@ -87,7 +100,7 @@ impl Streams {
     fn of_cupy(&self, py: Python) -> PyResult<usize> {
         let stream = helper!(py, "frameworks", "cupy_stream").call1((self.ordinal(),))?;
         let handle = if stream.is_none() { 0 } else { stream.getattr("ptr")?.extract()? };
-        lock(&self.state).cupy_streams.entry(handle).or_insert_with(|| stream.clone().unbind());
+        lock(self.state()).cupy_streams.entry(handle).or_insert_with(|| stream.clone().unbind());
         Ok(handle)
     }
 
@@ -146,19 +159,19 @@ impl Streams {
             let (progress, held) =
                 (Progress::mark(gpu, &stream_of(stream))?, held.iter().map(|held| held.clone_ref(py)));
             match progress {
-                Some(progress) => lock(&self.state).holds.push_back((progress, held.collect())),
-                None => lock(&self.state).captured.extend(held),
+                Some(progress) => lock(self.state()).holds.push_back((progress, held.collect())),
+                None => lock(self.state()).captured.extend(held),
             }
         }
         Ok(())
     }
 
     fn torch_stream(&self, py: Python, handle: usize) -> PyResult<Py<PyAny>> {
-        if let Some(stream) = lock(&self.state).torch_streams.get(&handle) {
+        if let Some(stream) = lock(self.state()).torch_streams.get(&handle) {
             return Ok(stream.clone_ref(py));
         }
         let stream = helper!(py, "tensors", "current_stream_object").call1((self.ordinal(),))?.unbind();
-        lock(&self.state).torch_streams.entry(handle).or_insert_with(|| stream.clone_ref(py));
+        lock(self.state()).torch_streams.entry(handle).or_insert_with(|| stream.clone_ref(py));
         Ok(stream)
     }
 
@@ -168,20 +181,39 @@ impl Streams {
         if self.gpu.is_none() || self.generation != fork_generation() {
             return;
         }
-        let mut state = lock(&self.state);
-        let passed = state.holds.iter().take_while(|(progress, _)| progress.has_passed()).count();
-        let _own: Vec<_> = state.holds.drain(..passed).collect();
-        drop(state);
-        let is_over =
-            |(generation, (progress, _)): &mut (u64, Hold)| *generation == self.generation && progress.has_passed();
-        let _orphans: Vec<_> = lock(&ORPHANS).extract_if(.., is_over).collect();
+        drop_passed_holds(self.state());
+        drop_passed_orphans();
     }
+
+    /// The same for every end and group, idle ones too.
+    pub fn let_go_everywhere() {
+        let is_own = |(generation, _): &&(u64, _)| *generation == fork_generation();
+        let states: Vec<_> = lock(&HOLDERS).iter().filter(is_own).filter_map(|(_, state)| state.upgrade()).collect();
+        states.iter().for_each(|state| drop_passed_holds(state));
+        drop_passed_orphans();
+    }
+}
+
+#[inline]
+fn drop_passed_holds(state: &Mutex<State>) {
+    let mut state = lock(state);
+    let passed = state.holds.iter().take_while(|(progress, _)| progress.has_passed()).count();
+    let _passed: Vec<_> = state.holds.drain(..passed).collect();
+    drop(state);
+}
+
+#[inline]
+fn drop_passed_orphans() {
+    let is_over =
+        |(generation, (progress, _)): &mut (u64, Hold)| *generation == fork_generation() && progress.has_passed();
+    let _passed: Vec<_> = lock(&ORPHANS).extract_if(.., is_over).collect();
 }
 
 impl Drop for Streams {
     fn drop(&mut self) {
+        let Some(state) = self.state.get() else { return };
         self.let_go();
-        let holds = std::mem::take(&mut lock(&self.state).holds);
+        let holds = std::mem::take(&mut lock(state).holds);
         lock(&ORPHANS).extend(holds.into_iter().map(|hold| (self.generation, hold)));
     }
 }
