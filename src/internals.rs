@@ -38,8 +38,8 @@ pub fn gpu_reads() -> u64 {
 }
 
 /// Makes device ends take the two-GPU path, with its proof, on one card.
-pub fn force_peer_path() {
-    FORCE_PEER_PATH.store(true, Relaxed);
+pub fn force_peer_path(is_forced: bool) {
+    FORCE_PEER_PATH.store(is_forced, Relaxed);
 }
 
 /// Makes groups keep their rings in host memory.

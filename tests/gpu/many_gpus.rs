@@ -221,13 +221,10 @@ fn a_killed_rank_is_named_on_every_gpu() {
 fn a_ring_may_lie_on_either_gpu() {
     let scene = Scene::new();
     let kinds = [Handles::Vmm, Handles::Ipc].map(|handles| [0, 1].map(|gpu| small().gpu(gpu).handles(handles)));
-    let cases = || {
-        kinds
-            .as_flattened()
-            .iter()
-            .flat_map(|&spec| [Drive::Spin, Drive::Park, Drive::Kernel].map(|drive| (spec, drive)))
-            .enumerate()
-    };
+    // The real driver gives one card no peer access to itself, which the last kind needs within the consumer.
+    let kinds = &kinds.as_flattened()[..if std::env::var("WARPRING_TEST_RECORDS").is_ok() { 3 } else { 4 }];
+    let drives = [Drive::Spin, Drive::Park, Drive::Kernel];
+    let cases = || kinds.iter().flat_map(|&spec| drives.map(|drive| (spec, drive))).enumerate();
     let lengths = || (0..).zip([8, 16, 200, 5000, 100_000].repeat(2));
     let producer = scene.role(|_| {
         let tools = Toolbox::new(0).unwrap();

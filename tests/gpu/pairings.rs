@@ -35,8 +35,9 @@ fn every_pairing_conforms_over_legacy_ipc() {
 fn the_two_gpu_path_and_its_proof_work_when_forced_on_one_card() {
     let pairing = |handles| Pairing { spec: on_gpu().handles(handles), producer: Drive::Spin, consumer: Drive::Kernel };
     conformance::run(&[Handles::Vmm, Handles::Ipc].map(pairing), || {
-        (warpring::internals::force_peer_path(), Some(tools())).1
+        (warpring::internals::force_peer_path(true), Some(tools())).1
     });
+    warpring::internals::force_peer_path(false);
 }
 
 #[test]
