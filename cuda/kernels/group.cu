@@ -9,6 +9,7 @@ using namespace warpring::detail;
 
 #define KERNEL(name, threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) warpring_##name
 #define EXCHANGE const __grid_constant__ Exchange exchange
+#define DIRECT const __grid_constant__ Direct direct
 #define NORM const __grid_constant__ Norm norm
 
 // A small call's time goes into the instructions that one thread runs, so a small group has shorter kernels.
@@ -26,7 +27,8 @@ KERNEL(group_bulk_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
 KERNEL(group_bulk_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
 KERNEL(group_bulk_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
 KERNEL(group_bulk_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
-KERNEL(group_direct_vote, 32, 1)(EXCHANGE, const __grid_constant__ Direct direct) { vote_on_places(exchange, direct); }
-KERNEL(group_direct_sum, 512, 2)(EXCHANGE) { reduce_in_place<FloatSum>(exchange); }
-KERNEL(group_direct_general, 512, 2)(EXCHANGE) { reduce_in_place<AnyReduction>(exchange); }
+KERNEL(group_direct_packets, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_packets(exchange, direct); }
+KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }
+KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<FloatSum>(exchange, direct); }
+KERNEL(group_direct_general, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<AnyReduction>(exchange, direct); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }

@@ -128,6 +128,7 @@ fn a_stream_takes_a_share_of_host_memory_and_a_kernel_is_refused() {
 #[ignore = "needs a GPU"]
 fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registered_pool() {
     const MOST: usize = 800_001;
+    const MEDIUM: usize = 270_003;
     on_every_rank(&[2, 3, 8], true, |join| {
         let mut member = join();
         let ((rank, size), (group, tools)) = (member.place(), member.gpu.as_mut().unwrap());
@@ -145,7 +146,7 @@ fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registe
                 group.register(&pool, LONG).unwrap();
             }
             let address = if rank == size - 1 { place } else { early.address() + 16 * rank as u64 };
-            for (op, len) in [(Op::Sum, MOST), (Op::Max, 600_000), (Op::Sum, 1000)] {
+            for (op, len) in [(Op::Sum, MOST), (Op::Max, 600_000), (Op::Sum, MEDIUM), (Op::Sum, 1000)] {
                 let guarded = |values: Vec<f32>| [values, vec![-7.0; 9]].concat();
                 let (mut values, before) = (guarded(floats(rank + lap, len)), launches());
                 // SAFETY: each place has room for the values, and the toolbox outlives the group.
@@ -159,7 +160,9 @@ fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registe
                 let all = (0..size).map(|rank| floats(rank + lap, len));
                 let expected = all.reduce(|all, next| all.into_iter().zip(next).map(|(a, b)| combine(a, b)).collect());
                 assert!(values == guarded(expected.unwrap()), "{op:?} of {len}, lap {lap}, rank {rank} of {size}");
-                if can_be_direct && len > 1000 && rank == size - 1 {
+                if can_be_direct && len == MEDIUM && machine::gpu_count() == 1 {
+                    assert_eq!(launches() - before, 1, "lap {lap}");
+                } else if can_be_direct && (op, size) == (Op::Max, rank + 1) {
                     // The vote, the pass if its own buffer is in the pool, and one or two steps in bulk.
                     assert_eq!(launches() - before, 2 + u64::from(is_registered) + u64::from(size > 2), "lap {lap}");
                 }

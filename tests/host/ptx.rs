@@ -92,6 +92,6 @@ fn every_collective_in_bulk_stamps_and_waits_at_system_scope_and_packets_have_no
         assert!(has_packets || !name.contains("_packets"), "{name}");
         in_bulk += usize::from(is_bulk);
     }
-    assert_eq!(in_bulk, 7);
+    assert_eq!(in_bulk, 8);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

@@ -1,9 +1,9 @@
 // An all-reduce in the ranks' own buffers, when all of them lie in registered pools. No rank knows where another's
-// lies, so a round of lane 0 first tells them. Each rank then reduces one part for everybody, and a second round ends
-// the call. If some buffer lies elsewhere, the kernels in bulk that are queued behind these do the work instead.
+// lies, so a first round tells them. Each rank then reduces one part for everybody, and a second round ends the call.
+// If some buffer lies elsewhere, the call is staged instead: a medium one in the same kernel, and a large one by the
+// kernels in bulk that are queued behind these.
 #pragma once
-#include "lane.cuh"
-#include "numbers.cuh"
+#include "small.cuh"
 
 namespace warpring::detail {
 
@@ -12,6 +12,9 @@ struct Direct {
   static constexpr u32 MOST_SLABS = 256, SLAB_SHIFT = 48;
   u64 place;         // one more than a slab's index, above an offset in it; zero for a buffer that lies elsewhere
   u8* const* slabs;  // where each rank's are mapped here
+  u8* buffer;
+  u64 bytes;
+  u64 part_begin, part_end;  // what this rank reduces
 };
 
 // One thread for each peer runs it. A stamp's second pair of words carries the place.
@@ -24,11 +27,13 @@ WARPRING_FN bool swap_places(const Round& round, u32 peer, u64& place) {
   return true;
 }
 
-// One warp.
-WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) {
-  follow_last_kernel(false);
-  const Lane lane(exchange);
-  const Round round(exchange, lane.before.rounds);
+struct Vote {
+  bool ok, is_direct;
+};
+
+// The first round, which fills in `buffers`.
+WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct, u8** buffers) {
+  const Exchange& exchange = round.exchange;
   const u32 rank = threadIdx.x;
   u64 place = direct.place;
   bool ok = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
@@ -37,22 +42,19 @@ WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) 
   u8* start = nullptr;
   if (rank < exchange.size && slab < Direct::MOST_SLABS) {
     start = (u8*)__ldcg((const u64*)direct.slabs + rank * Direct::MOST_SLABS + slab);
-    exchange.state->buffers[rank] = start + place % (1ull << Direct::SLAB_SHIFT);
+    buffers[rank] = start + place % (1ull << Direct::SLAB_SHIFT);
   }
-  const bool is_direct = Team::all(ok && (rank >= exchange.size || start));
-  if (rank != 0) return;
-  exchange.state->is_direct = is_direct;
-  lane.end({round.counts, lane.before.packets}, ok);
+  return {ok, Team::all(ok && (rank >= exchange.size || start))};
 }
 
-template <u32 N, class Reduction>
-WARPRING_FN void reduce_own_part(const Exchange& exchange) {
+template <u32 N, class Reduction, class Buffers>
+WARPRING_FN void reduce_own_part(const Exchange& exchange, const Direct& direct, Buffers buffer_of) {
   const u32 ranks = exchange.all_peers | 1 << exchange.rank;
   u8* buffers[N] = {};
-  each_of<N>(ranks, [&](u32 rank) { buffers[rank] = (u8*)__ldcg((const u64*)exchange.state->buffers + rank); });
-  const u64 end = exchange.end_piece, stride = u64(gridDim.x) * blockDim.x * UNIT;
+  each_of<N>(ranks, [&](u32 rank) { buffers[rank] = buffer_of(rank); });
+  const u64 end = direct.part_end, stride = u64(gridDim.x) * blockDim.x * UNIT;
   WARPRING_NO_UNROLL
-  for (u64 at = exchange.first_piece + (blockIdx.x * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
+  for (u64 at = direct.part_begin + (blockIdx.x * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
     uint4 units[N] = {};
     each_of<N>(ranks, [&](u32 rank) { units[rank] = __ldcg((const uint4*)(buffers[rank] + at)); });
     const uint4 total = Reduction::reduce(exchange, units);
@@ -61,9 +63,48 @@ WARPRING_FN void reduce_own_part(const Exchange& exchange) {
       continue;
     }
     WARPRING_NO_UNROLL
-    for (u32 rank = 0; rank < exchange.size; rank++)
-      store_ragged((u8*)__ldcg((const u64*)exchange.state->buffers + rank) + at, end - at, total);
+    for (u32 rank = 0; rank < exchange.size; rank++) store_ragged(buffer_of(rank) + at, end - at, total);
   }
+}
+
+// The second round, after a barrier that has agreed on `ok`.
+WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& direct, bool ok) {
+  const bool has_peer = threadIdx.x < round.exchange.size && threadIdx.x != round.exchange.rank;
+  if (ok && has_peer) stamp(round, threadIdx.x);
+  ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
+  WARPRING_NO_UNROLL
+  for (u64 at = threadIdx.x * UNIT; !ok && at < direct.bytes; at += blockDim.x * UNIT)
+    store_unit(direct.buffer + at, min(direct.bytes - at, u64(UNIT)), spoiled_unit());
+  if (threadIdx.x == 0) lane.end({round.counts, lane.before.packets}, ok);
+}
+
+// A medium sum of more than two ranks, on the grid of its round of packets. Every lane has both rounds.
+WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const Direct& direct) {
+  __shared__ u8* buffers[MOST_RANKS];
+  follow_last_kernel(exchange.overlaps);
+  const Lane lane(exchange);
+  const Round first(exchange, lane.before.rounds);
+  if (!vote(lane, first, direct, buffers).is_direct) {
+    // After a failure, the round of packets spoils the result and holds the stream.
+    if (threadIdx.x == 0) lane.end({first.counts, lane.before.packets}, true);
+    Team::all(true);
+    return move_packets<MOST_RANKS, General>(exchange);
+  }
+  const auto buffer_of = [&](u32 rank) { return buffers[rank]; };
+  exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)
+                     : reduce_own_part<MOST_RANKS, FloatSum>(exchange, direct, buffer_of);
+  finish(lane, Round(exchange, first.counts), direct, Team::all(true));
+}
+
+// One warp has a large call's first round, so that the blocks which follow need not wait.
+WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) {
+  follow_last_kernel(false);
+  const Lane lane(exchange);
+  const Round round(exchange, lane.before.rounds);
+  const Vote result = vote(lane, round, direct, exchange.state->buffers);
+  if (threadIdx.x != 0) return;
+  exchange.state->is_direct = result.is_direct;
+  lane.end({round.counts, lane.before.packets}, result.ok);
 }
 
 // One thread of block 0 runs it.
@@ -75,29 +116,20 @@ __device__ __noinline__ bool await_own_blocks(const Exchange& exchange) {
   return store_relaxed(finished, 0), true;
 }
 
-// Here `first_piece` and `end_piece` are the bytes of this rank's part. Only block 0 waits, so any number may be
-// launched.
+// The rest of a large call. Only block 0 waits, so any number may be launched.
 template <class Reduction>
-WARPRING_FN void reduce_in_place(const Exchange& exchange) {
+WARPRING_FN void reduce_in_place(const Exchange& exchange, const Direct& direct) {
   follow_last_kernel();
   if (!__ldcg(&exchange.state->is_direct)) return;
-  for_size(exchange, [&](auto most) { reduce_own_part<most.ranks, Reduction>(exchange); });
+  const auto buffer_of = [&](u32 rank) { return (u8*)__ldcg((const u64*)exchange.state->buffers + rank); };
+  for_size(exchange, [&](auto most) { reduce_own_part<most.ranks, Reduction>(exchange, direct, buffer_of); });
   Team::all(true);
   if (blockIdx.x != 0) {
     if (threadIdx.x == 0) __threadfence_system(), atomicAdd(&exchange.state->finished_blocks, 1);
     return;
   }
   const Lane lane(exchange);
-  const Round round(exchange, lane.before.rounds);
-  const bool has_peer = threadIdx.x < exchange.size && threadIdx.x != exchange.rank;
-  bool ok = Team::all(threadIdx.x != 0 || await_own_blocks(exchange));
-  if (ok && has_peer) stamp(round, threadIdx.x);
-  ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
-  const PeerPart& own = exchange.peers[exchange.rank];
-  WARPRING_NO_UNROLL
-  for (u64 at = threadIdx.x * UNIT; !ok && at < own.receives; at += blockDim.x * UNIT)
-    store_unit(own.target + at, min(own.receives - at, u64(UNIT)), spoiled_unit());
-  if (threadIdx.x == 0) lane.end({round.counts, lane.before.packets}, ok);
+  finish(lane, Round(exchange, lane.before.rounds), direct, Team::all(threadIdx.x != 0 || await_own_blocks(exchange)));
 }
 
 }  // namespace warpring::detail

@@ -14,7 +14,7 @@ use super::route::{Bulk, Packets, UNIT, WARP};
 use super::schedule::{PACKET_SLOT, Schedule};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::RmsNorm;
-use crate::group::exchange::{Exchange, Plan, share_of};
+use crate::group::exchange::{Exchange, Plan};
 use crate::group::member::Member;
 use crate::group::op::Reduction;
 use crate::group::page::{GroupPage, PeerWords, RankPage};
@@ -107,33 +107,30 @@ impl Launcher {
         })
     }
 
-    /// An all-reduce that may run in the ranks' own buffers. `whole` is its one exchange, and `plan` what runs otherwise.
-    pub unsafe fn launch_direct(
-        &self,
-        stream: StreamHandle,
-        whole: &Exchange,
-        direct: Direct,
-        plan: &Plan,
-    ) -> Result<()> {
-        let buffer = whole.receives[whole.rank];
-        let part = buffer.cut(whole.rank * share_of(buffer, whole.size), share_of(buffer, whole.size));
-        let first_piece = part.address - buffer.address;
-        let mut arguments = Arguments { first_piece, end_piece: first_piece + part.len as u64, ..self.common };
-        arguments.describe(whole);
-        let is_sum = whole.reduction.is_some_and(|sum| self.is_float_sum(sum));
-        let (vote, pass) = (Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, self.schedule.direct_grid(part.len));
-        // SAFETY: those are their parameters, and the caller vouches for the spans.
-        unsafe {
-            self.start(self.kernels.direct_vote, stream, vote, true, &[argument(&arguments), argument(&direct)])?;
-            if direct.is_pooled() {
-                let kernel = if is_sum { self.kernels.direct_sum } else { self.kernels.direct_general };
-                self.start(kernel, stream, pass, true, &[argument(&arguments)])?;
-            }
-            [&plan.0]
-                .into_iter()
-                .chain(&plan.1)
-                .try_for_each(|step| self.launch_bulk(stream, step, false, UNLESS_DIRECT))
+    /// An all-reduce that may run in the ranks' own buffers. The plan is what runs otherwise.
+    pub unsafe fn launch_direct(&self, stream: StreamHandle, direct: Direct, (first, second): &Plan) -> Result<()> {
+        let (kernels, is_sum) = (self.kernels, first.reduction.is_some_and(|sum| self.is_float_sum(sum)));
+        // SAFETY: those are the parameters of each of these kernels, and the caller vouches for the spans.
+        let start = |kernel, grid, is_early, arguments: &Arguments| unsafe {
+            self.start(kernel, stream, grid, is_early, &[argument(arguments), argument(&direct)])
+        };
+        if let Some(gather) = second.filter(|_| is_sum)
+            && let Some(packets) = first.longest.and_then(|len| self.schedule.packets(len, 2))
+        {
+            let mut arguments = self.packet_arguments(first, packets, first.longest_here());
+            arguments.gather_into(&gather.receives[..gather.size]);
+            return start(kernels.direct_packets, packets.grid(), packets.starts_early, &arguments);
         }
+        let mut arguments = self.common;
+        arguments.describe(first);
+        start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &arguments)?;
+        if direct.is_pooled() {
+            let kernel = if is_sum { kernels.direct_sum } else { kernels.direct_general };
+            start(kernel, self.schedule.direct_grid(direct.part_bytes()), true, &arguments)?;
+        }
+        // SAFETY: the caller's promise.
+        let stage = |step| unsafe { self.launch_bulk(stream, step, false, UNLESS_DIRECT) };
+        [first].into_iter().chain(second).try_for_each(stage)
     }
 
     /// `sum` is the norm's own plan.

@@ -188,13 +188,11 @@ impl DeviceCollectives {
         let plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
         if let (Some(resources), [input], [output]) = (&*self.resources, collective.inputs, collective.outputs)
             && schedule.may_be_direct(collective, input.len)
-            && let Some(direct) = resources.registry.describe(*input, *output)
+            && let Some(direct) = resources.registry.describe(member, *input, *output)
         {
-            let whole = collective.plan(member.rank, member.size, usize::MAX)?.0;
             // SAFETY: the caller's promise, and the context is current.
-            return self.in_turn(stream, capture, |launcher, stream| unsafe {
-                launcher.launch_direct(stream, &whole, direct, &plan)
-            });
+            return self
+                .in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch_direct(stream, direct, &plan) });
         }
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, stream| unsafe {

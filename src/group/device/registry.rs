@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::route::UNIT;
 use crate::cuda::Scratch;
+use crate::group::exchange::share_of;
+use crate::group::member::Member;
 use crate::group::mesh::{Mesh, Purpose};
 use crate::group::{MOST_RANKS, Span};
 use crate::layout::IN_VMM;
@@ -23,11 +25,19 @@ const SLAB_SHIFT: u32 = 48;
 pub(super) struct Direct {
     place: u64,
     slabs: u64,
+    buffer: u64,
+    bytes: u64,
+    part_begin: u64,
+    part_end: u64,
 }
 
 impl Direct {
     pub fn is_pooled(&self) -> bool {
         self.place != 0
+    }
+
+    pub fn part_bytes(&self) -> usize {
+        (self.part_end - self.part_begin) as usize
     }
 }
 
@@ -102,13 +112,16 @@ impl Registry {
 
     /// What this rank says of its buffer. `None` in every rank or in none.
     #[inline]
-    pub fn describe(&self, input: Span, output: Span) -> Option<Direct> {
+    pub fn describe(&self, member: &Member, input: Span, output: Span) -> Option<Direct> {
         let slabs = self.table.as_ref()?.address;
         let place_in = |(slab, number): (&Arc<Slab>, u64)| {
             let offset = input.address.checked_sub(slab.address)?;
             (offset as usize + input.len <= slab.bytes).then_some(number << SLAB_SHIFT | offset)
         };
         let is_fit = input == output && input.address.is_multiple_of(UNIT as u64);
-        Some(Direct { place: self.own.iter().zip(1..).find_map(place_in).filter(|_| is_fit).unwrap_or(0), slabs })
+        let place = self.own.iter().zip(1..).find_map(place_in).filter(|_| is_fit).unwrap_or(0);
+        let share = share_of(output, member.size);
+        let [part_begin, part_end] = [0, 1].map(|edge| output.len.min((member.rank + edge) * share) as u64);
+        Some(Direct { place, slabs, buffer: output.address, bytes: output.len as u64, part_begin, part_end })
     }
 }
