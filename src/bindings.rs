@@ -7,7 +7,7 @@ pub use crate::memory::{Part, gpu_of};
 pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
 pub use crate::os::fork::generation as fork_generation;
 pub use crate::pool::loans::settle as settle_loans;
-pub use crate::queue::{GpuInbox, GpuOutbox, Item, ItemFlags, Mailbox, Queue, QueueFile, Room, View};
+pub use crate::queue::{Holder, Item, Mailbox, Parcel, PinnedView, QueueFile, Room, View, fence_dropped_views};
 pub use crate::rendezvous::Name;
 pub use crate::stream::{Hold, Holding, Progress, Release, Teller, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};

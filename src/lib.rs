@@ -57,7 +57,6 @@ mod message;
 mod os;
 mod pool;
 mod protocol;
-#[allow(missing_docs, reason = "only the bindings export it")]
 mod queue;
 mod rendezvous;
 mod spec;
@@ -86,6 +85,7 @@ pub use header::Header;
 pub use layout::RingConfig;
 pub use message::Value;
 pub use pool::{MemoryPool, PoolBuffer};
+pub use queue::Queue;
 pub use spec::{Handles, RingInfo, RingSpec};
 #[cfg(feature = "cudarc-019")]
 pub use stream::Element;

@@ -61,8 +61,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<pool::Pool>()?;
     module.add_class::<queue::QueueFiles>()?;
     module.add_class::<queue::QueueEnd>()?;
-    module.add_class::<queue::GpuOutbox>()?;
-    module.add_class::<queue::GpuInbox>()?;
+    module.add_class::<queue::Parcel>()?;
     module.add_class::<receiver::Receiver>()?;
     module.add_class::<sender::Sender>()?;
     module.add_class::<slot::Slot>()

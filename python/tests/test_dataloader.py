@@ -98,6 +98,19 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops():
     child.join()
 
 
+def test_a_worker_costs_the_trainer_no_more_descriptors_than_the_stock_one():
+    def descriptors(context, workers):
+        gc.collect()
+        before = len(os.listdir("/proc/self/fd"))
+        batches = iter(DataLoader(range(100), 4, num_workers=workers, multiprocessing_context=context))
+        for _ in range(8):
+            next(batches)
+        return len(os.listdir("/proc/self/fd")) - before
+
+    ours, stock = (descriptors(context, 2) - descriptors(context, 1) for context in (warpring.get_context(), FORK))
+    assert 0 < ours <= max(stock, 5)
+
+
 class Broken(Squares):
     def __getitem__(self, index):
         raise KeyError("no such sample")

@@ -192,53 +192,12 @@ def test_a_killed_putter_leaves_whole_items_only():
     assert [numpy.unique(item).tolist() for item in got] == [[n] for n in range(len(got))]
 
 
-def put_cuda_tensors(q):
-    for step in range(300):
-        q.put({"step": torch.tensor(step), "on gpu": torch.full((step, 3), step, device="cuda").T})
-    q.put(torch.ones(8 << 20, device="cuda"))
-
-
-@pytest.mark.gpu
-def test_cuda_tensors_outlive_their_putter():
-    q = warpring.Queue()
-    run(put_cuda_tensors, q, context=multiprocessing.get_context("spawn"))
-    for step in range(300):
-        item = q.get_nowait()
-        assert (item["step"].is_cpu, item["on gpu"].is_cuda) == (True, True)
-        assert item["step"] == step and item["on gpu"].tolist() == [[step] * step] * 3
-    assert q.get_nowait().sum() == 8 << 20
-
-
 def test_storages_lazy_parameters_and_read_only_arrays_go():
     q = warpring.Queue()
     q.put([torch.ones(2, dtype=torch.uint8).untyped_storage(), torch.nn.LazyLinear(2), numpy.frombuffer(b"ab", "u1")])
     storage, lazy, array = q.get()
     array += 1
     assert (list(storage), lazy(torch.ones(3)).shape, array.tobytes()) == ([1, 1], (2,), b"bc")
-
-
-@pytest.mark.gpu
-def test_the_tensors_of_an_interrupted_get_do_not_reach_the_next():
-    q = warpring.Queue()
-    for number in range(2):
-        q.put(torch.full((9,), number, device="cuda"))
-    assert q._connect().end.get(0, lambda outline: None)
-    assert q.get().tolist() == [1] * 9
-
-
-def get_ones(q):
-    assert q.get_nowait().tolist() == [1]
-
-
-@pytest.mark.gpu
-def test_cuda_items_have_one_getter_at_a_time():
-    q, spawn = warpring.Queue(), multiprocessing.get_context("spawn")
-    put_all(q, torch.tensor([[1], [2]], device="cuda"))
-    run(get_ones, q, context=spawn)
-    q.put(torch.tensor([3], device="cuda"))
-    with pytest.raises(warpring.Error, match="were lost"):
-        q.get_nowait()
-    assert q.get_nowait().tolist() == [3]
 
 
 VIEWS = {

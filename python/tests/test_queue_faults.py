@@ -1,6 +1,7 @@
 """A queue among kills, stops, signals and scarcity."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -20,6 +21,7 @@ import warpring
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 FAULTS = int(os.environ.get("WARPRING_QUEUE_FAULTS", "400"))
+PR_SET_PDEATHSIG = 1
 
 
 def bytes_held(q):
@@ -160,6 +162,8 @@ def test_kills_and_stops_among_putters_and_getters(tmp_path):
         name, pid = next(names), os.fork()
         if pid == 0:
             try:
+                # Or a test that is killed would leave them spinning.
+                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
                 role(name)
             finally:
                 os._exit(1)

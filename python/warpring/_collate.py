@@ -24,7 +24,7 @@ def prepare_worker(target: Callable[..., Any], arguments: tuple[Any, ...]) -> tu
     results = named.arguments.get("data_queue")
     if not isinstance(results, Queue):
         return arguments
-    end = results._connect().end
+    end = results._connect()
     end.start_lending()
     # Another function could keep what it has stacked, and see the trainer's changes to it.
     if named.arguments.get("collate_fn") is collate.default_collate:

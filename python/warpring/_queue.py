@@ -8,13 +8,12 @@ import os
 import pickle
 import queue
 import threading
-import time
 import weakref
 from multiprocessing import context, reduction
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
+from . import _queue_gpu
 from ._native import Closed, QueueEnd, QueueFiles, is_plain_tensor
-from ._queue_gpu import GpuParts
 from ._values import pickling
 from ._values.common import optional
 
@@ -32,15 +31,8 @@ def pack(item: Any, keeps_shared: bool) -> Any:
 def unpack(packed: Any) -> Any:
     if type(packed) is not list:
         return pickle.loads(packed) if type(packed) is bytes else packed
-    text, pieces, layouts, buffers, *_ = packed
+    text, pieces, layouts, buffers = packed
     return pickling.load(text, [optional("warpring._values.storages").join(pieces, each) for each in layouts], buffers)
-
-
-class _Connection(NamedTuple):
-    """One process's hold on a queue."""
-
-    end: QueueEnd
-    gpu_parts: GpuParts
 
 
 class Queue(Generic[Item]):
@@ -49,12 +41,13 @@ class Queue(Generic[Item]):
     _keeps_shared = False
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        self._adopt(min(max(maxsize, 0), 2**31 - 1), QueueFiles(None))
+        maxsize = min(max(maxsize, 0), 2**31 - 1)
+        self._adopt(maxsize, QueueFiles(maxsize))
 
     def _adopt(self, maxsize: int, files: QueueFiles) -> None:
         self._maxsize = maxsize
         self._files: QueueFiles | None = files
-        self._connection: _Connection | None = None
+        self._end: QueueEnd | None = None
         _queues.add(self)
 
     def __getstate__(self) -> tuple[int, list[Any]]:
@@ -65,7 +58,7 @@ class Queue(Generic[Item]):
         numbers = [file.detach() for file in state[1]]
         for number in numbers:
             os.set_inheritable(number, False)
-        self._adopt(state[0], QueueFiles(numbers))
+        self._adopt(state[0], QueueFiles.adopt(numbers))
 
     def _open_files(self) -> QueueFiles:
         if self._files is None:
@@ -75,22 +68,21 @@ class Queue(Generic[Item]):
     def _closed(self) -> ValueError:
         return ValueError(f"Queue {self!r} is closed")
 
-    def _connect(self) -> _Connection:
+    def _connect(self) -> QueueEnd:
         with _connecting:
-            if self._connection is None:
-                end = QueueEnd(self._open_files(), self._maxsize)
-                self._connection = _Connection(end, GpuParts(end))
-            return self._connection
+            if self._end is None:
+                self._end = QueueEnd(self._open_files())
+            return self._end
 
     def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
         """Puts a copy of `obj` as it is now. It waits only at `maxsize`, and then raises `queue.Full`."""
-        end, gpu_parts = self._connection or self._connect()
+        end = self._end or self._connect()
         timeout, packed = _seconds(block, timeout), pack(obj, self._keeps_shared)
         try:
             if type(packed) is list and any(piece.is_cuda for piece in packed[1]):
-                is_put = gpu_parts.put(packed, timeout)
+                is_put = _queue_gpu.put(end, packed, timeout)
             else:
-                is_put = end.put(packed, timeout, False)
+                is_put = end.put(packed, timeout)
         except Closed:
             raise self._closed() from None
         if not is_put:
@@ -98,15 +90,9 @@ class Queue(Generic[Item]):
 
     def get(self, block: bool = True, timeout: float | None = None) -> Item:
         """The oldest item, or `queue.Empty`."""
-        end, gpu_parts = self._connection or self._connect()
-        timeout = _seconds(block, timeout)
-        started = time.monotonic() if timeout else 0.0
+        end = self._end or self._connect()
         try:
-            packed = end.get(timeout, None)
-            while packed is ...:
-                packed = gpu_parts.get()
-                if packed is None:
-                    packed = end.get(timeout and max(started + timeout - time.monotonic(), 0), None)
+            packed = end.get(_seconds(block, timeout), _queue_gpu.fetch)
         except Closed:
             raise self._closed() from None
         if packed is None:
@@ -120,7 +106,7 @@ class Queue(Generic[Item]):
         return self.get(False)
 
     def qsize(self) -> int:
-        return self._connect().end.size()
+        return self._connect().size()
 
     def empty(self) -> bool:
         return self.qsize() == 0
@@ -131,10 +117,9 @@ class Queue(Generic[Item]):
     def close(self) -> None:
         """Ends this process's use of the queue. What it has put stays."""
         with _connecting:
-            connection, self._connection, self._files = self._connection, None, None
-        if connection:
-            connection.end.close()
-            connection.gpu_parts.close()
+            end, self._end, self._files = self._end, None, None
+        if end:
+            end.close()
 
     def join_thread(self) -> None:
         """There is no feeder thread: an item is in the queue when `put` returns."""
@@ -149,12 +134,12 @@ class JoinableQueue(Queue[Item]):
     _keeps_shared = True
 
     def task_done(self) -> None:
-        if not self._connect().end.finish_task():
+        if not self._connect().finish_task():
             raise ValueError("task_done() called too many times")
 
     def join(self) -> None:
         try:
-            self._connect().end.await_tasks()
+            self._connect().await_tasks()
         except Closed:
             raise self._closed() from None
 
@@ -167,7 +152,7 @@ def _connect_anew() -> None:
     global _connecting
     _connecting = threading.RLock()
     for inherited in _queues:
-        inherited._connection = None
+        inherited._end = None
 
 
 _queues: weakref.WeakSet[Queue[Any]] = weakref.WeakSet()

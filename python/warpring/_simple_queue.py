@@ -9,6 +9,7 @@ from multiprocessing import queues
 from multiprocessing.connection import Connection
 from typing import Any
 
+from . import _queue_gpu
 from ._queue import Queue, pack, unpack
 
 # No pickle starts so. With its padding, a ticket fills the pipe about as one of PyTorch's tensors does.
@@ -36,7 +37,7 @@ class _PipeEnd:
     def send_packed(self, packed: Any) -> None:
         if type(packed) is not bytes:
             ticket = _TICKET_START + os.urandom(16)
-            self.beside._connect().end.put([ticket, packed], None, False)
+            self.beside._connect().put([ticket, packed], None)
             packed = ticket
         self.pipe.send_bytes(packed)
 
@@ -46,7 +47,7 @@ class _PipeEnd:
             return text
         while True:
             # An interrupted call may have left an earlier item behind.
-            ticket, packed = self.beside._connect().end.get(0, None)
+            ticket, packed = self.beside._connect().get(0, _queue_gpu.fetch)
             if ticket == text:
                 return packed
 

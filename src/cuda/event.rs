@@ -1,8 +1,10 @@
+use std::sync::OnceLock;
+
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, call};
-use crate::Result;
+use super::{Gpu, StreamHandle, call, outcome};
 use crate::os::fork::ParentOnly;
+use crate::{Error, Result};
 
 /// Orders one stream's later work after another's earlier work.
 pub(crate) struct Event(ParentOnly<Owned>);
@@ -21,6 +23,17 @@ impl Event {
         // SAFETY: `event` outlives the call.
         unsafe { call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
         Ok(Self(ParentOnly::new(Owned(gpu, event))))
+    }
+
+    /// One that passes after all the work that this process has queued on `gpu`. It spoils any capture there.
+    pub fn after_all_work(gpu: Gpu) -> Result<Self> {
+        let (record, event, _entered) = (context_recorder()?, Self::new(gpu)?, gpu.enter_aside()?);
+        // SAFETY: the context and the event are alive.
+        outcome("cuCtxRecordEvent", unsafe { record(gpu.context(), event.0.1) }).map(|()| event)
+    }
+
+    pub fn check_can_follow_all_work() -> Result<()> {
+        context_recorder().map(drop)
     }
 
     /// The GPU's context must be current, here and below.
@@ -48,6 +61,16 @@ impl Event {
         // SAFETY: the event and the stream are alive.
         unsafe { call!(cuStreamWaitEvent(later.0, self.0.1, 0)) }
     }
+}
+
+type ContextRecorder = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
+
+/// The oldest driver that we support lacks it.
+fn context_recorder() -> Result<ContextRecorder> {
+    static FOUND: OnceLock<Option<ContextRecorder>> = OnceLock::new();
+    // SAFETY: that is the function's type, and cudarc never unloads the driver.
+    let find = || unsafe { sys::culib().get::<ContextRecorder>(b"cuCtxRecordEvent\0") }.ok().map(|found| *found);
+    FOUND.get_or_init(find).ok_or_else(|| Error::no_gpu("that needs a driver for CUDA 12.5 or later"))
 }
 
 impl Drop for Owned {

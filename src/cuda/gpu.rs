@@ -90,6 +90,16 @@ impl Gpu {
         Self::new(topology::nearest(owner, &open.collect::<Vec<_>>(), can_access))
     }
 
+    /// That GPU itself, unless it is hidden.
+    pub(crate) fn same_or_nearest(uuid: &[u8; 16]) -> Result<Self> {
+        Self::ordinal_of(uuid)?.map_or_else(|| Self::nearest(uuid), Self::new)
+    }
+
+    /// Those on which this process has a context.
+    pub(crate) fn in_use() -> Result<Vec<Self>> {
+        (0..Self::count()?).filter(|&ordinal| has_context(ordinal)).map(Self::new).collect()
+    }
+
     /// Only of two visible GPUs can the driver say that they are not.
     pub(crate) fn may_be_linked(one: &[u8; 16], other: &[u8; 16]) -> bool {
         match [one, other].map(Self::ordinal_of) {

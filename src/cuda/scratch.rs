@@ -56,14 +56,22 @@ pub(crate) struct Pinned {
 
 impl Pinned {
     pub fn new(gpu: Gpu, mapping: Arc<Mapping>) -> Result<Self> {
-        let _entered = gpu.enter_aside()?;
-        let start = mapping.start().cast();
-        // SAFETY: the mapping is kept until it has been unregistered.
-        unsafe { call!(cuMemHostRegister_v2(start, mapping.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }?;
-        let mut pinned = Self { gpu, mapping, address: 0 };
+        let (_entered, start) = (gpu.enter_aside()?, mapping.start().cast());
+        let mut pinned = Self::register(gpu, mapping, sys::CU_MEMHOSTREGISTER_DEVICEMAP)?;
         // SAFETY: it was just registered.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, start, 0)) }?;
         Ok(pinned)
+    }
+
+    /// For every GPU's copies. It has no `address`.
+    pub fn for_copies(gpu: Gpu, mapping: Arc<Mapping>) -> Result<Self> {
+        gpu.enter_aside().and_then(|_entered| Self::register(gpu, mapping, sys::CU_MEMHOSTREGISTER_PORTABLE))
+    }
+
+    fn register(gpu: Gpu, mapping: Arc<Mapping>, flags: u32) -> Result<Self> {
+        // SAFETY: the mapping is kept until it has been unregistered.
+        unsafe { call!(cuMemHostRegister_v2(mapping.start().cast(), mapping.len(), flags)) }?;
+        Ok(Self { gpu, mapping, address: 0 })
     }
 }
 

@@ -123,6 +123,5 @@ fn import_body(info: &RingInfo, offer: &Offer) -> Result<Option<DeviceBody>> {
 
 /// The GPU that holds a ring, as this process numbers it. If that one is hidden, it is the nearest that is not.
 pub fn gpu_of(info: &RingInfo) -> Result<Option<Gpu>> {
-    let find = |uuid| Gpu::ordinal_of(&uuid)?.map_or_else(|| Gpu::nearest(&uuid), Gpu::new);
-    info.gpu_uuid().map(find).transpose()
+    info.gpu_uuid().as_ref().map(Gpu::same_or_nearest).transpose()
 }

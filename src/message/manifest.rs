@@ -55,7 +55,7 @@ pub struct Manifest {
 
 /// `parts` with the gaps that put each at a multiple of 16, after `start`. Gives the
 /// whole length too.
-pub fn lay_out(start: Part, parts: impl IntoIterator<Item = Part>) -> (Vec<Part>, usize) {
+fn lay_out(start: Part, parts: impl IntoIterator<Item = Part>) -> (Vec<Part>, usize) {
     let parts = parts.into_iter();
     let (mut laid, mut len) = (Vec::with_capacity(parts.size_hint().0 + 2), start.len());
     laid.extend((len > 0).then_some(start));

@@ -9,5 +9,5 @@ mod manifest;
 mod value;
 
 pub use leaf::{ElementType, Kind, Leaf};
-pub use manifest::{Incoming, MOST_DEPTH, Manifest, Node, Object, Outgoing, lay_out};
+pub use manifest::{Incoming, MOST_DEPTH, Manifest, Node, Object, Outgoing};
 pub use value::Value;

@@ -92,7 +92,7 @@ impl Value {
         })
     }
 
-    fn pack<'a>(&self, arrays: impl Iterator<Item = (&'a Header, Part)>) -> Result<Outgoing> {
+    pub(crate) fn pack<'a>(&self, arrays: impl Iterator<Item = (&'a Header, Part)>) -> Result<Outgoing> {
         let check = |(header, part): (&Header, Part)| {
             header.check_parts([part.len()].into_iter()).map(|()| (Leaf::of(header), part))
         };
@@ -100,7 +100,7 @@ impl Value {
         Outgoing::new(&Manifest { root: self.to_node(leaves.len(), 0)?, leaves }, parts, None)
     }
 
-    fn unpack(incoming: &Incoming) -> Result<(Self, Vec<Header>)> {
+    pub(crate) fn unpack(incoming: &Incoming) -> Result<(Self, Vec<Header>)> {
         let header = |leaf: &Leaf| leaf.header(None).ok_or_else(|| beyond_rust(&format!("an array of {leaf}")));
         let headers = incoming.manifest.leaves.iter().map(header).collect::<Result<_>>()?;
         Ok((Self::from_node(&incoming.manifest.root)?, headers))

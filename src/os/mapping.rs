@@ -27,21 +27,30 @@ impl Mapping {
     }
 
     /// Whether a peer's file has `bytes` and can never lose them.
-    pub fn is_sound(file: &Fd, bytes: usize) -> bool {
+    pub fn is_sound(file: &impl AsFd, bytes: usize) -> bool {
         fcntl(file, FcntlArg::F_GET_SEALS).is_ok_and(|seals| seals & SealFlag::F_SEAL_SHRINK.bits() != 0)
             && fstat(file).is_ok_and(|status| status.st_size as u64 >= bytes as u64)
     }
 
     pub fn new(file: &Fd, bytes: usize) -> Result<Self> {
+        Self::of_range(file.as_fd(), 0, bytes)
+    }
+
+    pub fn of_range(file: BorrowedFd, start: u64, bytes: usize) -> Result<Self> {
         let map = {
             let _no_fork = fork::hold();
-            let map = MmapOptions::new().len(bytes).map_raw(file.raw()).during(format_args!("map {bytes} bytes"))?;
+            let map =
+                MmapOptions::new().offset(start).len(bytes).map_raw(&file).during(format_args!("map {bytes} bytes"))?;
             map.advise(Advice::DontFork).during("keep a mapping from forked children")?;
             map
         };
         // Keeps page faults off the data path. Kernels before 5.14 lack it, and fault on first use.
         _ = map.advise(Advice::PopulateWrite);
         Ok(Self(ParentOnly::new(map)))
+    }
+
+    pub fn pass_to_children(&self) -> Result<()> {
+        self.0.advise(Advice::DoFork).during("pass a mapping to forked children")
     }
 
     #[inline]

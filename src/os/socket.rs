@@ -1,7 +1,7 @@
 //! Unix sockets that keep message boundaries, carry descriptors and never block.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -75,28 +75,28 @@ pub(crate) fn hang_up(socket: &Fd) {
     _ = sys::shutdown(socket.raw(), sys::Shutdown::Both);
 }
 
-pub(crate) fn send(socket: &Fd, bytes: &[u8], descriptors: &[&Fd]) -> nix::Result<()> {
+pub(crate) fn send(socket: &impl AsFd, bytes: &[u8], descriptors: &[&Fd]) -> nix::Result<()> {
     let raw: Vec<RawFd> = descriptors.iter().map(|fd| fd.raw()).collect();
     let rights = [ControlMessage::ScmRights(&raw)];
     let control = if raw.is_empty() { &[][..] } else { &rights };
     let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-    sys::sendmsg::<()>(socket.raw(), &[IoSlice::new(bytes)], control, flags, None).map(drop)
+    sys::sendmsg::<()>(socket.as_fd().as_raw_fd(), &[IoSlice::new(bytes)], control, flags, None).map(drop)
 }
 
 /// Returns the message's whole length, which may exceed `bytes`. Zero is a hang-up.
-pub(crate) fn recv(socket: &Fd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
+pub(crate) fn recv(socket: &impl AsFd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
     receive(socket, bytes, MsgFlags::empty())
 }
 
 /// As `recv`, but the message and its descriptors stay in the socket too.
-pub(crate) fn peek(socket: &Fd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
+pub(crate) fn peek(socket: &impl AsFd, bytes: &mut [u8]) -> nix::Result<(usize, Vec<Fd>)> {
     receive(socket, bytes, MsgFlags::MSG_PEEK)
 }
 
 /// Drops the next message.
-pub(crate) fn discard(socket: &Fd) {
+pub(crate) fn discard(socket: &impl AsFd) {
     // A peer that closes with messages unread causes one reset, which comes ahead of what it sent.
-    while sys::recv(socket.raw(), &mut [0], MsgFlags::MSG_DONTWAIT) == Err(Errno::ECONNRESET) {}
+    while sys::recv(socket.as_fd().as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT) == Err(Errno::ECONNRESET) {}
 }
 
 /// Whether the peer has hung up, even if messages are still unread.
@@ -105,13 +105,13 @@ pub(crate) fn is_hung_up(socket: &Fd) -> bool {
     poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
-fn receive(socket: &Fd, bytes: &mut [u8], flags: MsgFlags) -> nix::Result<(usize, Vec<Fd>)> {
+fn receive(socket: &impl AsFd, bytes: &mut [u8], flags: MsgFlags) -> nix::Result<(usize, Vec<Fd>)> {
     // Room for the most that Linux lets one message carry, so that a flood cannot leak any.
     let mut control = vec![0; sys::cmsg_space::<[RawFd; 253]>()];
     let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_TRUNC;
     Fd::open_many(|| {
         let mut buffers = [IoSliceMut::new(bytes)];
-        let message = sys::recvmsg::<()>(socket.raw(), &mut buffers, Some(&mut control), flags)?;
+        let message = sys::recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut buffers, Some(&mut control), flags)?;
         let (length, is_cut_short) = (message.bytes, message.flags.contains(MsgFlags::MSG_CTRUNC));
         // SAFETY: the kernel has just opened them for this process.
         let descriptors = descriptors_in(&control).map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }).collect();

@@ -17,7 +17,7 @@ use super::list::{List, Node, Word, link};
 use super::segments::{MOST_SEGMENTS, Segment};
 use crate::error::During;
 use crate::layout::LAYOUT_VERSION;
-use crate::os::Presence;
+use crate::os::{Mapping, Presence};
 use crate::{Error, Result};
 
 /// A node's address is its segment's index, above its offset in units of this.
@@ -26,6 +26,8 @@ pub(super) const NODE_SEGMENT_BYTES: usize = 256 << 10;
 const NODES_IN_SEGMENT: u32 = (NODE_SEGMENT_BYTES / NODE_ALIGNMENT) as u32;
 const FIRST_NODE: u32 = u32::MAX;
 
+/// Above the layout version, in the first word of the file.
+const MARK: u64 = (u32::from_be_bytes(*b"wrqu") as u64) << 32;
 const TABLE_START: usize = 4096;
 const CONTROL_BYTES: usize = TABLE_START + MOST_SEGMENTS * size_of::<Segment>();
 const _: () = assert!(size_of::<Page>() <= TABLE_START);
@@ -38,15 +40,18 @@ pub(super) struct Alone(pub AtomicU64);
 pub(super) struct Page {
     version: AtomicU64,
     salt: AtomicU64,
+    /// Zero for any number.
+    most_items: AtomicU64,
     first: Node<AtomicU64>,
     pub segments: AtomicU64,
     /// Where the last segment ends.
     end: AtomicU64,
-    /// The last number that was given to a process, a reader or a GPU ring.
+    /// The last number that was given to a process, a reader, a slab or a lap of the mailbox.
     numbers: AtomicU64,
     pub swept_at: AtomicU64,
     pub has_had_getter: AtomicU64,
-    pub gpu_getter: AtomicU64,
+    pub mailbox_user: AtomicU64,
+    pub has_stale_posts: AtomicU64,
     head: Alone,
     tail: Alone,
     pub finished: Alone,
@@ -64,15 +69,16 @@ pub struct QueueFile {
 }
 
 impl QueueFile {
-    /// An empty queue.
-    pub fn create() -> Result<Self> {
+    /// An empty queue for that many items, or for any number if it is zero.
+    pub fn create(most_items: u64) -> Result<Self> {
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = memfd_create(c"warpring-queue", flags).during("create a memfd")?;
         nix::unistd::ftruncate(&file, CONTROL_BYTES as i64).during("size a memfd")?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL)).during("seal a memfd")?;
         let queue = Self::map(file)?;
         let (page, first) = (queue.page(), link(0, FIRST_NODE));
-        page.version.set(LAYOUT_VERSION.into());
+        page.version.set(MARK | u64::from(LAYOUT_VERSION));
+        page.most_items.set(most_items);
         page.salt.set(RandomState::new().hash_one(()));
         page.end.set(CONTROL_BYTES.next_power_of_two() as u64);
         page.first.next.set(first ^ queue.salt());
@@ -83,11 +89,21 @@ impl QueueFile {
 
     /// `file` is a copy of another process's descriptor.
     pub fn open(file: OwnedFd) -> Result<Self> {
+        let foreign = || Error::invalid("the descriptor is not a queue's");
+        if !Mapping::is_sound(&file, CONTROL_BYTES) {
+            return Err(foreign());
+        }
         let queue = Self::map(file)?;
-        match queue.page().version.get() as u32 {
+        match u32::try_from(queue.page().version.get() ^ MARK).map_err(|_| foreign())? {
             LAYOUT_VERSION => Ok(queue),
             found => Err(Error::LayoutVersion { ring: NAME.into(), found, expected: LAYOUT_VERSION }),
         }
+    }
+
+    /// How many items may wait.
+    #[inline]
+    pub fn most_items(&self) -> Option<u64> {
+        Some(self.page().most_items.get()).filter(|&most| most != 0)
     }
 
     fn map(file: OwnedFd) -> Result<Self> {

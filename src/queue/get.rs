@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::list::{Front, List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LargePart};
 use super::view::View;
-use super::{GETTERS, ItemFlags, NAME, Queue, QueueFile};
+use super::{GETTERS, Holder, NAME, QueueFile};
 use crate::memory::Part;
 use crate::message::Incoming;
 use crate::os::Presence;
@@ -20,8 +20,10 @@ const SPINS: u32 = 1024;
 pub struct Item {
     /// What it holds.
     pub message: Incoming,
-    /// As it was put.
-    pub flags: ItemFlags,
+    /// The getter may keep the large parts where they lie.
+    pub is_lent: bool,
+    /// It has the labels of parcels, which must be fetched before it is taken.
+    pub has_gpu_parts: bool,
     pub(super) front: Front,
     record: Record,
 }
@@ -53,7 +55,7 @@ impl Record {
     }
 }
 
-impl Queue {
+impl Holder {
     /// Waits for an item and describes it. `None` once `timeout` has passed.
     pub fn look(&self, timeout: Duration) -> Result<Option<Item>> {
         let file = self.file()?;
@@ -61,14 +63,14 @@ impl Queue {
             _ = self.own.as_getter.set(Presence::of_process(file.as_fd(), GETTERS)?);
             file.page().has_had_getter.set(1);
         }
-        file.sweep_if_due(self.own.number)?;
+        self.tidy_if_due()?;
         for _ in 0..if timeout.is_zero() { 0 } else { SPINS } {
             if let Some(item) = self.oldest()? {
                 return Ok(Some(item));
             }
             std::hint::spin_loop();
         }
-        file.page().item_put.wait(timeout, || file.sweep_if_due(self.own.number).and_then(|()| self.oldest()))
+        file.page().item_put.wait(timeout, || self.tidy_if_due().and_then(|()| self.oldest()))
     }
 
     #[inline]
@@ -101,25 +103,24 @@ impl Queue {
         let peek =
             |to: &mut [u8]| unsafe { record.copy(file, 0, to.as_mut_ptr(), to.len()) }.and_then(|()| still_there());
         let message = Incoming::read(header, NAME, usize::MAX, peek)?;
-        let flags = ItemFlags { is_lent: is_lent != 0, has_gpu_parts: has_gpu_parts != 0 };
-        Ok(Some(Item { message, flags, front, record }))
+        Ok(Some(Item { message, is_lent: is_lent != 0, has_gpu_parts: has_gpu_parts != 0, front, record }))
     }
 
     /// The leaf at this offset of a lent item, where it lies. It shows the item only once `take` has succeeded.
     /// `None` if the leaf must be copied.
     pub fn view(self: &Arc<Self>, item: &Item, at: usize, len: usize) -> Result<Option<View>> {
         let large = &item.record.large;
-        match large.binary_search_by_key(&at, |part| part.start).ok().filter(|_| item.flags.is_lent) {
+        match large.binary_search_by_key(&at, |part| part.start).ok().filter(|_| item.is_lent) {
             Some(index) if large[index].end - at == len => View::new(self, large[index].segment, len),
             _ => Ok(None),
         }
     }
 
-    /// Copies each leaf to its target, unless that is a gap, and takes the item. False if another getter was first.
+    /// Copies each leaf to its target, unless that is a gap. False if another getter has taken the item meanwhile.
     ///
     /// # Safety
     /// The targets must be writable host memory.
-    pub unsafe fn take(&self, item: &Item, targets: &[Part]) -> Result<bool> {
+    pub unsafe fn copy(&self, item: &Item, targets: &[Part]) -> Result<bool> {
         /// A getter that has lost the race finds out after at most this much.
         const STEP: usize = 16 << 20;
         let file = self.file()?;
@@ -130,12 +131,17 @@ impl Queue {
                 unsafe { item.record.copy(file, at + done, (address + done) as *mut u8, STEP.min(len - done)) }?;
             }
         }
-        let is_taken = file.take(item.front);
-        if is_taken {
-            file.page().item_taken.ring();
-        }
         // They have just been used, and a late copy may have given them pages again.
         item.record.large.iter().filter_map(|part| file.table().get(part.segment)).for_each(|segment| segment.touch());
-        Ok(is_taken)
+        Ok(file.is_front(item.front))
+    }
+
+    /// False if another getter was first.
+    pub fn take(&self, item: &Item) -> bool {
+        let is_taken = self.file.take(item.front);
+        if is_taken {
+            self.file.page().item_taken.ring();
+        }
+        is_taken
     }
 }

@@ -1,12 +1,13 @@
 //! Putting: an item is written where nobody else looks, and then joins the list.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::file::{NODE_ALIGNMENT, NODE_SEGMENT_BYTES};
 use super::list::{List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LARGE_BYTES, LargePart};
-use super::{GETTERS, NAME, Queue, QueueFile};
+use super::{GETTERS, Holder, NAME, Parcel, QueueFile};
 use crate::memory::Part;
 use crate::message::Outgoing;
 use crate::os::lock;
@@ -14,15 +15,6 @@ use crate::{Error, Result};
 
 /// How long a full queue waits for a getter to replace the last, before its putters give up.
 const GETTERS_MAY_BE_ABSENT: Duration = Duration::from_secs(5);
-
-/// What a getter must know of an item before it takes it.
-#[derive(Clone, Copy, Default)]
-pub struct ItemFlags {
-    /// The getter may keep the large parts where they lie.
-    pub is_lent: bool,
-    /// Some of it waits in a `GpuOutbox`.
-    pub has_gpu_parts: bool,
-}
 
 /// A claimed segment that is being filled with nodes.
 pub(super) struct Cursor {
@@ -32,10 +24,17 @@ pub(super) struct Cursor {
 
 /// Memory in a queue. The first put that has it as a part hands it over with no copy.
 pub struct Room {
-    queue: Arc<Queue>,
-    segment: usize,
+    queue: Arc<Holder>,
+    pub(super) segment: usize,
     /// Where it is.
     pub part: Part,
+}
+
+impl Room {
+    /// It takes over the claim on `segment`.
+    pub(super) fn of_segment(queue: &Arc<Holder>, segment: usize) -> Self {
+        Self { queue: queue.clone(), segment, part: Part::Gap(0) }
+    }
 }
 
 impl Drop for Room {
@@ -49,50 +48,46 @@ impl Drop for Room {
 
 /// The segments of one put. Each call has its own, so threads and signal handlers wait for no lock.
 struct Draft<'a> {
-    queue: &'a Queue,
+    queue: &'a Holder,
     cursor: Option<Cursor>,
     claimed: Vec<usize>,
     rooms: Vec<usize>,
     is_put: bool,
 }
 
-impl Queue {
-    /// Adds a copy of a message, once fewer than `most` items wait. False if the time ran out.
+impl Holder {
+    /// Adds a copy of a message, which has the labels of `parcels`, once there is room. False if the time ran out.
     ///
     /// # Safety
     /// The parts must be readable host memory.
-    pub unsafe fn put(
-        &self,
-        message: &Outgoing,
-        flags: ItemFlags,
-        most: Option<u64>,
-        timeout: Duration,
-    ) -> Result<bool> {
-        let (file, started) = (self.file()?, most.map(|_| Instant::now()));
+    pub unsafe fn put(&self, message: &Outgoing, parcels: &[&Parcel], timeout: Duration) -> Result<bool> {
+        let (file, most) = (self.file()?, self.file.most_items());
+        let started = most.map(|_| Instant::now());
         let left = || timeout.saturating_sub(started.map_or(Duration::ZERO, |started| started.elapsed()));
-        if !self.await_room(most, timeout)? {
+        if !self.await_room(timeout)? {
             return Ok(false);
         }
         let cursor = lock(&self.own.cursors).pop();
-        let mut draft = Draft { queue: self, cursor, claimed: Vec::new(), rooms: Vec::new(), is_put: false };
+        let rooms = parcels.iter().filter_map(|parcel| Some(parcel.room.as_ref()?.segment)).collect();
+        let mut draft = Draft { queue: self, cursor, claimed: Vec::new(), rooms, is_put: false };
         // SAFETY: the caller's promise.
-        let address = unsafe { draft.write(message, flags) }?;
+        let address = unsafe { draft.write(message, !parcels.is_empty()) }?;
         while !file.append(address, most, |position| draft.announce(position))? {
-            if !self.await_room(most, left())? {
+            if !self.await_room(left())? {
                 return Ok(false);
             }
         }
         draft.is_put = true;
         file.page().item_put.ring();
         drop(draft);
-        // The item is in, whatever becomes of the sweep.
-        _ = file.sweep_if_due(self.own.number);
+        // The item is in, whatever becomes of this.
+        _ = self.tidy_if_due();
         Ok(true)
     }
 
-    /// Waits until fewer than `most` items do. It keeps no place, so another putter may yet be first.
-    pub fn await_room(&self, most: Option<u64>, timeout: Duration) -> Result<bool> {
-        let Some(most) = most else { return Ok(true) };
+    /// Waits until the queue is not full. It keeps no place, so another putter may yet be first.
+    pub fn await_room(&self, timeout: Duration) -> Result<bool> {
+        let Some(most) = self.file.most_items() else { return Ok(true) };
         let room = || Ok((self.len()? < most).then_some(()));
         if room()?.is_some() {
             return Ok(true);
@@ -114,7 +109,7 @@ impl Queue {
         Err(Error::PeerDied { ring: NAME.into(), peer: "the last getter".into(), how, rank: None })
     }
 
-    pub(super) fn getters_have_gone(&self) -> bool {
+    fn getters_have_gone(&self) -> bool {
         self.file.page().has_had_getter.get() != 0 && !self.file.is_present(GETTERS)
     }
 
@@ -124,7 +119,7 @@ impl Queue {
             return Ok(None);
         }
         let file = self.file()?;
-        let mut room = Room { queue: self.clone(), segment: file.claim(self.own.number, len)?, part: Part::Gap(0) };
+        let mut room = Room::of_segment(self, file.claim(self.own.number, len)?);
         file.commit(room.segment, len)?;
         room.part = Part::Host { address: file.bytes(room.segment, 0, len)? as usize, len };
         lock(&self.own.rooms).push((room.part, room.segment));
@@ -134,7 +129,7 @@ impl Queue {
 
 impl Draft<'_> {
     /// Returns the node's address.
-    unsafe fn write(&mut self, message: &Outgoing, flags: ItemFlags) -> Result<u32> {
+    unsafe fn write(&mut self, message: &Outgoing, has_gpu_parts: bool) -> Result<u32> {
         let file = &*self.queue.file;
         let (mut large, mut start, mut skipped) = (Vec::new(), 0, 0);
         for &part in &message.parts {
@@ -157,8 +152,8 @@ impl Draft<'_> {
             large_parts: large.len(),
             body_segment,
             body_offset,
-            is_lent: flags.is_lent.into(),
-            has_gpu_parts: flags.has_gpu_parts.into(),
+            is_lent: self.queue.own.lends.load(Relaxed).into(),
+            has_gpu_parts: has_gpu_parts.into(),
         };
         let small = message.parts.iter().copied().filter(|part| part.len() < LARGE_BYTES);
         // SAFETY: this process is the segments' writer, and they have that much room.

@@ -21,6 +21,7 @@ pub(super) const MOST_SEGMENTS: usize = 1 << 18;
 const KEEP_MILLISECONDS: u64 = 1000;
 const COMMIT_STEP: usize = 32 << 10;
 const SIZE_BITS: u64 = 63;
+const ON_GPU: u64 = 1 << 63;
 
 #[repr(C, align(64))]
 pub(super) struct Segment {
@@ -29,17 +30,25 @@ pub(super) struct Segment {
     pub reader: AtomicU64,
     /// It is needed until this many items have been taken.
     pub needed_until: AtomicU64,
-    /// Its offset, with the logarithm of its size in the low bits. It is set once.
+    /// Its offset, with the logarithm of its size in the low bits, or else `ON_GPU` and its kind. It is set once.
     place: AtomicU64,
-    committed: AtomicU64,
+    /// On a GPU it is zero during a copy into it.
+    pub committed: AtomicU64,
+    /// It changes before the memory does. On a GPU it is the slab's number, or zero.
+    pub version: AtomicU64,
     /// Zero if it has no pages.
     used_at: AtomicU64,
     last_writer: AtomicU64,
 }
 
 impl Segment {
-    fn bytes(&self) -> usize {
-        Some(self.place.get()).filter(|&place| place != 0).map_or(0, |place| 1 << (place & SIZE_BITS))
+    /// In the file.
+    pub fn bytes(&self) -> usize {
+        Some(self.place.get()).filter(|place| (1..ON_GPU).contains(place)).map_or(0, |place| 1 << (place & SIZE_BITS))
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.place.get() & ON_GPU != 0
     }
 
     fn offset(&self) -> u64 {
@@ -80,7 +89,23 @@ impl QueueFile {
     /// The index of a segment for `len` bytes, which `writer` has until it lets go.
     pub(super) fn claim(&self, writer: u64, len: usize) -> Result<usize> {
         let bytes = len.next_power_of_two();
-        let suits = |segment: &Segment| [0, bytes].contains(&segment.bytes());
+        let place = || self.extend(bytes as u64) | u64::from(bytes.ilog2());
+        self.claim_like(writer, len, |segment| segment.bytes() == bytes, place)
+    }
+
+    /// The same on a GPU. Segments of one `kind` have slabs that can stand for each other.
+    pub(super) fn claim_on_gpu(&self, writer: u64, kind: u64, len: usize) -> Result<usize> {
+        self.claim_like(writer, len, |segment| segment.place.get() == ON_GPU | kind, || ON_GPU | kind)
+    }
+
+    fn claim_like(
+        &self,
+        writer: u64,
+        len: usize,
+        is_like: impl Fn(&Segment) -> bool,
+        new_place: impl Fn() -> u64,
+    ) -> Result<usize> {
+        let suits = |segment: &Segment| segment.place.get() == 0 || is_like(segment);
         loop {
             let (taken, table) = (self.taken()?, self.table());
             let is_free = |segment: &Segment| segment.writer.get() == 0 && segment.is_unused(taken);
@@ -89,8 +114,8 @@ impl QueueFile {
             let free = table.iter().enumerate().filter(|(_, segment)| suits(segment) && is_free(segment));
             match free.min_by_key(|(_, segment)| faults(segment)) {
                 Some((index, segment)) if segment.claim(writer, taken, || suits(segment)) => {
-                    if segment.bytes() == 0 {
-                        segment.place.set(self.extend(bytes as u64) | u64::from(bytes.ilog2()));
+                    if segment.place.get() == 0 {
+                        segment.place.set(new_place());
                     }
                     segment.last_writer.set(writer);
                     segment.touch();
@@ -122,14 +147,20 @@ impl QueueFile {
         Ok(())
     }
 
-    /// Once in a while, in one process, frees what the dead held and gives idle pages back.
-    #[inline]
+    /// As `commit`, for a segment's reader. Gives the segment's offset.
+    pub(super) fn commit_range(&self, segment: &Segment, len: usize) -> Result<u64> {
+        let had = (segment.committed.get() as usize).min(len);
+        commit(self.as_fd(), segment.offset() as usize + had, len - had).map(|()| segment.offset())
+    }
+
+    /// Once in a while, in one process, frees what the dead held and gives idle memory back.
     pub(super) fn sweep_if_due(&self, own: u64) -> Result<()> {
-        let (swept_at, now) = (self.page().swept_at.get(), now());
-        if now.abs_diff(swept_at) < KEEP_MILLISECONDS / 2 || !self.page().swept_at.replace(swept_at, now) {
-            return Ok(());
+        let (is_due, now) = (is_due(&self.page().swept_at), now());
+        if is_due {
+            self.sweep(own, |segment| now.abs_diff(segment.used_at.get()) >= KEEP_MILLISECONDS)
+        } else {
+            Ok(())
         }
-        self.sweep(own, |segment| now.abs_diff(segment.used_at.get()) >= KEEP_MILLISECONDS)
     }
 
     #[cold]
@@ -149,16 +180,29 @@ impl QueueFile {
         Ok(())
     }
 
-    /// Drops its pages, if it is free.
+    /// Drops its memory, if it is free.
     pub(super) fn give_back(&self, segment: &Segment, own: u64, taken: u64) {
         if segment.is_unused(taken) && segment.claim(own, taken, || true) {
             segment.committed.store(0, SeqCst);
-            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            _ = fallocate(self.as_fd(), punch, segment.offset() as i64, segment.bytes() as i64);
+            if segment.is_on_gpu() {
+                segment.version.set(0);
+                self.page().has_stale_posts.set(1);
+            } else {
+                segment.version.fetch_add(1, SeqCst);
+                let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+                _ = fallocate(self.as_fd(), punch, segment.offset() as i64, segment.bytes() as i64);
+            }
             segment.used_at.set(0);
             segment.writer.set(0);
         }
     }
+}
+
+/// Whether it is this caller's turn for a chore that was last done at `done_at`.
+#[inline]
+pub(super) fn is_due(done_at: &AtomicU64) -> bool {
+    let (last, now) = (done_at.get(), now());
+    now.abs_diff(last) >= KEEP_MILLISECONDS / 2 && done_at.replace(last, now)
 }
 
 /// Milliseconds, and never zero.

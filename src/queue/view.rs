@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Queue;
+use super::Holder;
 use super::list::{List, Word};
 use crate::Result;
 use crate::memory::Part;
@@ -19,16 +19,16 @@ pub(super) struct Reader {
 
 /// Memory in a queue that nobody reuses while this lives, here or in a forked child.
 pub struct View {
-    queue: Arc<Queue>,
+    queue: Arc<Holder>,
     reader: Arc<Reader>,
-    segment: usize,
+    pub(super) segment: usize,
     /// Where it is.
     pub part: Part,
 }
 
 impl View {
     /// `None` if another getter is trying for the same item.
-    pub(super) fn new(queue: &Arc<Queue>, segment: usize, len: usize) -> Result<Option<Self>> {
+    pub(super) fn new(queue: &Arc<Holder>, segment: usize, len: usize) -> Result<Option<Self>> {
         let (file, forks) = (queue.file()?, fork::count());
         let part = Part::Host { address: file.bytes(segment, 0, len)? as usize, len };
         let mut latest = lock(&queue.own.reader);
@@ -44,6 +44,10 @@ impl View {
         let is_held = file.table()[segment].reader.replace(0, reader.number);
         Ok(is_held.then(|| Self { queue: queue.clone(), reader, segment, part }))
     }
+
+    pub(super) fn is_of_closed_queue(&self) -> bool {
+        self.queue.own.is_closed.load(Relaxed)
+    }
 }
 
 impl Drop for View {
@@ -52,7 +56,7 @@ impl Drop for View {
         if self.reader.forks != fork::count() {
             return;
         }
-        let Queue { file, own } = &*self.queue;
+        let Holder { file, own, .. } = &*self.queue;
         let segment = &file.table()[self.segment];
         segment.touch();
         segment.reader.set(0);

@@ -85,8 +85,6 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
     /// The ring on which the server receives, the socket that watches it, the listener's `WakeFd`, and whether the
     /// two rings swap their gating rows.
     Accept(O, F, F, bool),
-    /// A ring left in a mailbox for its consumer, the socket that watches it, and its number there.
-    Post(O, F, u64),
     Greeting(u64),
     Region {
         purpose: u64,
@@ -118,7 +116,6 @@ impl HandshakeMessage<&Offer, &Fd> {
             Self::Refused(refusal) => (5, refusal as u64, None, vec![]),
             Self::Connect(offer) => (6, 0, Some(offer), vec![]),
             Self::Accept(offer, link, wake_fd, swaps_rows) => (7, swaps_rows.into(), Some(offer), vec![link, wake_fd]),
-            Self::Post(offer, link, number) => (8, number, Some(offer), vec![link]),
             Self::Greeting(greeting) => (9, greeting, None, vec![]),
             Self::Region { purpose, file, .. } => (10, purpose, None, vec![file]),
             Self::Ring { purpose, offer } => (11, purpose, Some(offer), vec![]),
@@ -197,7 +194,6 @@ impl HandshakeMessage {
             6 => offer(&mut files).map(Self::Connect),
             7 => (files.next().zip(files.next()).zip(offer(&mut files)))
                 .map(|((link, wake_fd), offer)| Self::Accept(offer, link, wake_fd, frame.value != 0)),
-            8 => files.next().zip(offer(&mut files)).map(|(link, offer)| Self::Post(offer, link, frame.value)),
             9 => Some(Self::Greeting(frame.value)),
             10 => files.next().map(|file| Self::Region { purpose: frame.value, origin, bytes, file }),
             11 => offer(&mut files).map(|offer| Self::Ring { purpose: frame.value, offer }),

@@ -14,6 +14,7 @@ mod names;
 mod pools;
 mod ptx;
 mod queue_model;
+mod queues;
 mod rms_norm;
 mod tagged;
 mod values;

@@ -24,7 +24,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 /// As `get_or_try_init`, which would deadlock if a signal handler came back here from inside `make`.
-fn cached<'a, T>(py: Python, cell: &'a PyOnceLock<T>, make: impl FnOnce() -> PyResult<T>) -> PyResult<&'a T> {
+pub fn cached<'a, T>(py: Python, cell: &'a PyOnceLock<T>, make: impl FnOnce() -> PyResult<T>) -> PyResult<&'a T> {
     if let Some(value) = cell.get(py) {
         return Ok(value);
     }
@@ -40,7 +40,7 @@ macro_rules! helper {
         $crate::values::cached($py, &FOUND, find)?.bind($py)
     }};
 }
-use helper;
+pub(crate) use helper;
 
 pub fn type_name(value: &Bound<PyAny>) -> String {
     value.get_type().name().map_or_else(|_| "value".into(), |name| name.to_string())

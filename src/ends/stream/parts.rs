@@ -11,7 +11,7 @@ use super::{StreamConsumer, StreamProducer};
 use crate::cuda::call;
 use crate::layout::{PREVIEW_BYTES, Preview};
 use crate::memory::Part;
-use crate::protocol::{Reader, is_released};
+use crate::protocol::Reader;
 use crate::stream::{AsStream, Capture};
 use crate::{Gpu, Header, Result, RingInfo};
 
@@ -111,14 +111,6 @@ impl StreamProducer {
         let capture = if has_host_parts(parts) { HAS_HOST_PARTS } else { Capture::Allowed };
         // SAFETY: the caller's promise, and the staging outlives the work on it.
         end.enqueue(stream, capture, slots, |context| unsafe { context.transfer(header, spans.into_iter(), &carried) })
-    }
-
-    /// Whether a send would wait for nothing that the consumer has not begun.
-    pub(crate) fn has_room(&mut self, stream: &impl AsStream, len: usize) -> Result<bool> {
-        let cursor = self.end.position(stream, "it reads the ring from the CPU")?;
-        let memory = self.end.device.core().memory();
-        let slots = memory.info.geometry.slots_for(len);
-        Ok(slots <= memory.info.geometry.capacity && is_released(memory, 0, cursor + slots - 1))
     }
 }
 

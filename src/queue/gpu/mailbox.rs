@@ -1,85 +1,81 @@
-//! A putter makes a ring and posts its descriptors into a socket that every holder of the queue has.
-//! The kernel keeps them until the getter reads them, so the ring outlives its putter and nobody serves.
+//! The descriptors of a queue's GPU memory wait in a socket that every holder has. The kernel keeps them, so the
+//! memory outlives its putter and nobody serves it.
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::error::During;
-use crate::layout::End;
-use crate::memory::{Offer, RingMemory};
 use crate::os::{Fd, socket};
-use crate::queue::{NAME, Queue};
-use crate::rendezvous::{HandshakeMessage, HangUp, Received};
-use crate::wait::interrupt;
-use crate::{Consumer, Error, Producer, Result, RingSpec};
+use crate::{Error, Result};
 
 /// The socket's two ends. Unlike the library's other descriptors, they pass to children.
 pub struct Mailbox {
-    /// Where rings go in.
+    /// Where descriptors go in.
     pub posting: OwnedFd,
     /// Where they come out.
     pub collecting: OwnedFd,
-}
-
-/// A ring that its consumer has not mapped yet.
-pub(super) struct Posted {
-    pub number: u64,
-    offer: Offer,
-    link: Fd,
-}
-
-impl Posted {
-    /// It can be tried again after a failure.
-    pub fn attach(&self) -> Result<Consumer> {
-        let memory = Arc::new(RingMemory::import(NAME, &self.offer)?);
-        HangUp::attach(memory, End::CONSUMER, self.link.duplicate().during("duplicate a descriptor")?)
-            .map(Consumer::new)
-    }
 }
 
 impl Mailbox {
     /// An empty one.
     pub fn create() -> Result<Self> {
         let (posting, collecting) = socket::pair().during("create a socket pair")?;
-        // Room for as many uncollected posts as the system allows.
-        _ = setsockopt(&posting, sockopt::SndBuf, &(4 << 20));
+        _ = setsockopt(&posting, sockopt::SndBuf, &(1 << 20));
         let inheritable = |end: Fd| end.as_fd().try_clone_to_owned().during("duplicate a descriptor");
         Ok(Self { posting: inheritable(posting)?, collecting: inheritable(collecting)? })
     }
 
-    /// Makes a ring and leaves its other end for the getter. Returns the ring's number too.
-    pub(super) fn post(&self, queue: &Queue, spec: &RingSpec) -> Result<(u64, Producer)> {
-        let (memory, offer) = RingMemory::create(NAME, spec)?;
-        let (link, their_link) = socket::pair().during("create a socket pair")?;
-        let producer = Producer::new(HangUp::attach(Arc::new(memory), End::PRODUCER, link)?);
-        let (number, posting) = (queue.file.new_number(), own(&self.posting)?);
-        while let Err(errno) = HandshakeMessage::Post(&offer, &their_link, number).send(&posting) {
-            if !matches!(errno, Errno::EAGAIN | Errno::ETOOMANYREFS) || queue.getters_have_gone() {
-                return Err(Error::os("post a ring to the queue's getter", errno));
-            }
-            std::thread::sleep(interrupt::allow(Duration::from_millis(5))?);
-        }
-        Ok((number, producer))
+    /// `lap` is the one that posts it again, or else zero.
+    pub(super) fn post(&self, number: u64, lap: u64, descriptor: &Fd) -> Result<()> {
+        socket::send(&self.posting, bytemuck::bytes_of(&[number, lap]), &[descriptor])
+            .during("keep the descriptor of a queue's GPU memory")
     }
 
-    /// One process at a time may call it. A post stays in the socket until all its descriptors have come out.
-    pub(super) fn collect(&self) -> Result<Option<Posted>> {
-        let collecting = own(&self.collecting)?;
-        match HandshakeMessage::peek(&collecting, NAME)? {
-            Received::Message(HandshakeMessage::Post(offer, link, number)) => {
-                socket::discard(&collecting);
-                Ok(Some(Posted { number, offer, link }))
+    /// Goes once through the posts, drops those that are not `live`, and gives the descriptor that is `wanted`.
+    ///
+    /// One caller at a time may, with a `lap` that none has had. It may die anywhere, since a post is dropped only
+    /// after its copy is in.
+    pub(super) fn go_round(&self, lap: u64, is_live: impl Fn(u64) -> bool, wanted: u64) -> Result<Option<Fd>> {
+        let (mut kept, mut found) = (HashSet::new(), None);
+        loop {
+            let mut words = [0u64; 2];
+            let descriptor = match socket::peek(&self.collecting, bytemuck::bytes_of_mut(&mut words)) {
+                Err(Errno::EAGAIN) | Ok((0, _)) => return Ok(found),
+                Err(errno) => return Err(Error::os("take the descriptor of a queue's GPU memory", errno)),
+                Ok(_) if words[1] == lap => return Ok(found),
+                Ok((_, mut descriptors)) => descriptors.pop(),
+            };
+            if let Some(descriptor) = descriptor.filter(|_| is_live(words[0]) && kept.insert(words[0])) {
+                self.post(words[0], lap, &descriptor)?;
+                found = if words[0] == wanted { Some(descriptor) } else { found };
             }
-            Received::Message(_) => Err(Error::corrupt(NAME, "a handshake message out of turn")),
-            Received::Nothing | Received::HangUp => Ok(None),
+            socket::discard(&self.collecting);
         }
     }
 }
 
-fn own(end: &OwnedFd) -> Result<Fd> {
-    Fd::open(|| end.try_clone()).during("duplicate a descriptor")
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lap_finds_any_post_and_keeps_one_of_each_that_is_live() {
+        let (mailbox, events) = (Mailbox::create().unwrap(), [(); 4].map(|()| Fd::new_event().unwrap()));
+        // As a caller leaves it that died between posting 1 again and dropping the first.
+        for (number, lap) in [(1, 0), (2, 0), (3, 0), (1, 7)] {
+            mailbox.post(number, lap, &events[number as usize]).unwrap();
+        }
+        events[3].raise_event();
+        let found = mailbox.go_round(8, |number| number != 2, 3).unwrap().unwrap();
+        assert!(found.wait_readable(Default::default()));
+        assert!(mailbox.go_round(9, |_| true, 2).unwrap().is_none());
+        let left = std::iter::from_fn(|| {
+            let mut words = [0u64; 2];
+            socket::recv(&mailbox.collecting, bytemuck::bytes_of_mut(&mut words)).ok().map(|_| words)
+        });
+        assert_eq!(Vec::from_iter(left), [[1, 9], [3, 9]]);
+    }
 }

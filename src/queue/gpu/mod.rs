@@ -1,28 +1,12 @@
-//! The parts of a queue's items that lie on a GPU. They go ahead of their item, through rings to one getter.
+//! What a queue does with GPUs: the parts of items that lie on one, and views that are pinned for uploads.
 
-mod inbox;
 mod mailbox;
-mod outbox;
+mod parcel;
+mod pins;
+mod slabs;
 
-pub use inbox::GpuInbox;
 pub use mailbox::Mailbox;
-pub use outbox::GpuOutbox;
-
-use crate::memory::Part;
-use crate::message::lay_out;
-use crate::{Error, Header, StreamOptions, Wait};
-
-/// An item's parts on one GPU. The item says what they are, and has their tag.
-fn message(tag: u64, parts: &[Part]) -> (Header, Vec<Part>) {
-    let (parts, len) = lay_out(Part::Gap(0), parts.iter().copied());
-    (Header::bytes(len).with_tag(tag), parts)
-}
-
-/// Room and messages are always there before a queue's kernels start.
-fn never_waiting() -> StreamOptions {
-    StreamOptions::new().wait(Wait::Spin)
-}
-
-fn is_gone(error: &Error) -> bool {
-    matches!(error, Error::Closed { .. } | Error::PeerDied { .. })
-}
+pub use parcel::Parcel;
+pub(super) use pins::Pins;
+pub use pins::{PinnedView, fence_dropped_views};
+pub(super) use slabs::Slabs;
