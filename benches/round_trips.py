@@ -3,7 +3,6 @@
 cuda   a channel on GPU 0, with `recv_into` and with `recv`. Run it with and without MPS.
 pool   plain PyTorch at its best: buffers shared once, IPC events and a pipe.
 symm   PyTorch's symmetric memory, with `put_signal` and `wait_signal`.
-queue  a 4 KiB CPU tensor through `warpring.Queue` and `torch.multiprocessing.Queue`, in turn.
 """
 
 import argparse
@@ -136,49 +135,13 @@ def peer_side(rank: int, kind: str, rounds: int, pipes: list[Connection], folder
     os._exit(0)
 
 
-def echo(pairs: list[Any], rounds: int) -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[1::2])
-    for _ in range(PASSES):
-        for there, back in pairs:
-            for _ in range(WARM_UP + rounds):
-                back.put(there.get())
-    # The stock queue's tensors die with the process that put them.
-    pairs[0][0].get()
-
-
-def queues(rounds: int) -> None:
-    context = torch.multiprocessing.get_context("spawn")
-    pairs: list[Any] = [(warpring.Queue(), warpring.Queue()), (context.Queue(), context.Queue())]
-    peer = context.Process(target=echo, args=(pairs, rounds))
-    peer.start()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[::2])
-    samples: list[list[float]] = [[], []]
-    for _ in range(PASSES):
-        for (there, back), times in zip(pairs, samples, strict=True):
-            sent = [torch.full((1024,), float(number)) for number in range(WARM_UP + rounds)]
-            echoes = []
-            for done, tensor in enumerate(sent):
-                if done == WARM_UP:
-                    started = time.perf_counter()
-                there.put(tensor)
-                echoes.append(back.get())
-            times.append((time.perf_counter() - started) / rounds * 1e6)
-            assert torch.equal(torch.stack(echoes), torch.stack(sent)), "wrong data"
-    pairs[0][0].put(None)
-    peer.join()
-    ours, stock = map(statistics.median, samples)
-    print(f"warpring.Queue {ours:.1f} us, torch.multiprocessing.Queue {stock:.0f} us: {stock / ours:.0f} times faster")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["cuda", "pool", "symm", "queue"])
+    parser.add_argument("case", choices=["cuda", "pool", "symm"])
     parser.add_argument("--rounds", type=int, default=200)
     arguments = parser.parse_args()
     spawn: Any = torch.multiprocessing.spawn  # type: ignore[attr-defined]
-    if arguments.case == "queue":
-        queues(arguments.rounds)
-    elif arguments.case == "cuda":
+    if arguments.case == "cuda":
         spawn(cuda_side, (f"round-trips-{os.getpid()}", arguments.rounds), nprocs=2)
     else:
         with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,6 @@ from .runner import ROOT, Runner, bundled
 
 SCRIPTS = {
     "gloo": ["benches/all_reduce.py"],
-    "queue": ["benches/round_trips.py", "queue"],
     "dataloader": ["examples/python/dataloader.py"],
 }
 

@@ -168,6 +168,22 @@ def test_tensors_stand_beside_the_faster_peer(machine: Machine) -> None:
     assert lines[-1] == "| mps, 4 KiB | 35.0 | 50.0 `symm` | 0.70 | <= 0.75 holds | 217 |"
 
 
+def test_queues_stand_beside_the_stock_ones_and_the_floor(machine: Machine) -> None:
+    rows = {
+        "trip": ("trip", {"warpring": 10, "stock": 1000}),
+        "loader": ("loader 1.2", {"warpring": 60, "stock": 20, "floor": 80}),
+    }
+    machine.python(
+        "queues.py",
+        f"import json\ncase, values = {rows}[sys.argv[1]]\n"
+        "for who, value in values.items(): print(json.dumps(dict(case=case, who=who, value=value)))",
+    )
+    assert machine.compare("--case queue-trip --case queue-loader")[0][-2:] == [
+        "| A 4 KiB CPU tensor there and back, µs | 10.0 | 1,000 | 100 |  |  |",
+        "| Batches of 1.2 MB a second | 60.0 | 20.0 | 3.00 | 80.0 | 0.75 |",
+    ]
+
+
 def test_a_regression_is_measured_against_the_baseline(machine: Machine) -> None:
     machine.bench("warpring", ("all-reduce", 4096, 110))
     machine.bench("before", ("all-reduce", 4096, 100))
