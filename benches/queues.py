@@ -1,11 +1,12 @@
 """warpring's queues beside PyTorch's own. Each case prints JSON lines, and checks what arrives.
 
 trip    a 4 KiB CPU tensor there and back between two processes
-cuda    4 KiB CUDA tensors from one putter and from eight, to one getter
+cuda    4 KiB CUDA tensors from one putter and from eight, to one getter. They are ready, or each is fresh from a kernel
 loader  batches of images that cost nothing, from a DataLoader's workers to the GPU, or without one to the CPU
 """
 
 import argparse
+import itertools
 import json
 import mmap
 import os
@@ -22,7 +23,7 @@ import warpring
 
 SPAWN: Any = torch.multiprocessing.get_context("spawn")
 FORK_SERVER: Any = torch.multiprocessing.get_context("forkserver")
-WARM_UP, ROUNDS, PASSES = 3, 200, 5
+WARM_UP, ROUNDS, PASSES, ITEMS = 3, 200, 5, 600
 IMAGE, SHADES = (3, 224, 224), 61
 # Samples in a batch, their type, and batches in an epoch.
 EPOCHS = ((8, torch.uint8, 1000), (256, torch.uint8, 160), (256, torch.float32, 64))
@@ -64,19 +65,23 @@ def trip() -> None:
 
 
 def put_on_request(queues: dict[str, Any], requests: Any) -> None:
-    for who, numbers in iter(requests.get, None):
+    def make(number: int) -> torch.Tensor:
+        return torch.full((1024,), number, dtype=torch.int32, device="cuda")
+
+    ready = [make(number) for number in range(ITEMS)]
+    for who, kind, numbers in iter(requests.get, None):
         for number in numbers:
-            queues[who].put(torch.full((1024,), number, dtype=torch.int32, device="cuda"))
+            queues[who].put(ready[number] if kind == "ready" else make(number))
 
 
-def items_a_second(queues: dict[str, Any], who: str, putters: list[Any], count: int) -> float:
+def items_a_second(queues: dict[str, Any], who: str, kind: str, putters: list[Any]) -> float:
     total, started = torch.zeros(1024, dtype=torch.int32, device="cuda"), time.perf_counter()
     for first, requests in enumerate(putters):
-        requests.put((who, range(first, count, len(putters))))
-    for _ in range(count):
+        requests.put((who, kind, range(first, ITEMS, len(putters))))
+    for _ in range(ITEMS):
         total += queues[who].get(timeout=60)
-    assert total.eq(sum(range(count))).all(), "wrong data"
-    return count / (time.perf_counter() - started)
+    assert total.eq(sum(range(ITEMS))).all(), "wrong data"
+    return ITEMS / (time.perf_counter() - started)
 
 
 def cuda() -> None:
@@ -87,10 +92,10 @@ def cuda() -> None:
     for process in processes:
         process.start()
     for who in queues:
-        items_a_second(queues, who, putters, 64)
-        for count in (1, 8):
-            rates = [items_a_second(queues, who, putters[:count], 800) for _ in range(3)]
-            report(f"cuda {count}", who, statistics.median(rates))
+        items_a_second(queues, who, "ready", putters)
+        for kind, count in itertools.product(("ready", "fresh"), (1, 8)):
+            rates = [items_a_second(queues, who, kind, putters[:count]) for _ in range(3)]
+            report(f"cuda {kind} {count}", who, statistics.median(rates))
     for requests in putters:
         requests.put(None)
     for process in processes:

@@ -7,7 +7,7 @@ from .runner import Runner, json_lines
 from .tables import Cell, Samples, print_table, ratio
 
 TRIP = "A 4 KiB CPU tensor there and back, µs"
-PUTTERS = {"cuda 1": "one putter", "cuda 8": "eight putters"}
+PUTTERS = {"1": "one putter", "8": "eight putters"}
 
 
 def run(runner: Runner, choice: Choice) -> None:
@@ -29,9 +29,12 @@ def run(runner: Runner, choice: Choice) -> None:
 
 
 def label_of(case: str, mode: str) -> str:
-    if case in PUTTERS:
-        return f"4 KiB CUDA tensors a second, {PUTTERS[case]}, {mode}"
-    return TRIP if case == "trip" else f"Batches of {case.split()[1]} MB a second"
+    match case.split():
+        case ["cuda", kind, count]:
+            return f"4 KiB CUDA tensors a second, {kind}, {PUTTERS[count]}, {mode}"
+        case ["loader", megabytes]:
+            return f"Batches of {megabytes} MB a second"
+    return TRIP
 
 
 PART = Part(("queue-trip", "queue-cuda", "queue-loader"), ("time-sliced", "mps"), run)

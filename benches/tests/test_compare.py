@@ -179,7 +179,7 @@ def test_queues_stand_beside_the_stock_ones_and_the_floor(machine: Machine) -> N
         "for who, value in values.items(): print(json.dumps(dict(case=case, who=who, value=value)))",
     )
     assert machine.compare("--case queue-trip --case queue-loader")[0][-2:] == [
-        "| A 4 KiB CPU tensor there and back, µs | 10.0 | 1,000 | 100 |  |  |",
+        "| A 4 KiB CPU tensor there and back, µs | 10.0 | 1,000 | 100 | | |",
         "| Batches of 1.2 MB a second | 60.0 | 20.0 | 3.00 | 80.0 | 0.75 |",
     ]
 

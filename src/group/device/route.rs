@@ -185,7 +185,7 @@ impl Schedule {
         let (teams, most) = match (exchange.is_sparse, uses_outboxes, reduces) {
             (true, ..) => (MOST_TEAMS, 64 << 10),
             (_, true, _) => (2, 32 << 10),
-            (.., true) => (2, 16 << 10),
+            (.., true) => (if self.size > 4 { MOST_TEAMS } else { 2 }, 16 << 10),
             _ => (2, (64 << 10) / self.size.next_power_of_two().max(4)),
         };
         let blocks = self.blocks.min(MOST_LANES / 2);
