@@ -30,7 +30,6 @@ pub enum Error {
         peer: String,
         how: &'static str,
         /// The peer's rank, in a group.
-        #[doc(hidden)]
         rank: Option<usize>,
     },
 

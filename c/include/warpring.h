@@ -73,6 +73,17 @@ typedef struct warpring_producer warpring_producer;
 // WARPRING_OK, or why a call failed. Later releases may add codes.
 typedef int32_t warpring_status;
 
+// What a group from warpring_group_shrink is made of.
+typedef struct warpring_survivors {
+  // This rank, and the number of ranks.
+  uint32_t rank;
+  uint32_t size;
+  // The first `size` are each rank's number in the old group.
+  uint32_t old_ranks[8];
+  // The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
+  uint64_t last_completed;
+} warpring_survivors;
+
 // Where a ring is.
 typedef uint32_t warpring_memory;
 
@@ -288,9 +299,25 @@ typedef uint32_t warpring_op;
 extern "C" {
 #endif // __cplusplus
 
+// Ends the group, and makes a new one of the ranks that are left, numbered in their old order. Every survivor calls it,
+// and all get the same members. Free the old group afterwards.
+//
+// It waits for each rank that is alive and has not freed the group, unless some survivor names it among the
+// `stalled_count` ranks in `stalled`. After WARPRING_TIMED_OUT it may be called again.
+warpring_status warpring_group_shrink(struct warpring_group *group,
+                                      const uint32_t *stalled,
+                                      uint32_t stalled_count,
+                                      struct warpring_group **shrunk);
+
+// Describes a group from warpring_group_shrink.
+warpring_status warpring_group_survivors(struct warpring_group *group, struct warpring_survivors *survivors);
+
 // Why this thread's latest failed call failed, in UTF-8, or "" if none has. The text is valid until
 // the thread's next call into the library.
 const char *warpring_last_error(void);
+
+// The rank that this thread's latest failed call blamed, if that gave WARPRING_PEER_DIED in a group. Otherwise -1.
+int32_t warpring_last_error_rank(void);
 
 // Creates a ring under `name` and takes its sending end, without waiting for a consumer. `spec` may be NULL.
 warpring_status warpring_producer_create(const char *name,

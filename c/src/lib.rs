@@ -7,6 +7,7 @@
 
 mod arguments;
 mod end;
+mod shrink;
 mod status;
 
 // The header lists the calls in this order, which the blank lines keep from rustfmt.

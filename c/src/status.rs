@@ -1,7 +1,7 @@
 //! How a call ends: a status code, a text for its thread, and never a panic.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -55,16 +55,17 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
 pub(crate) struct Failure {
     status: warpring_status,
     text: String,
+    rank: Option<usize>,
 }
 
 #[cold]
 pub(crate) fn invalid(text: impl Into<String>) -> Failure {
-    Failure { status: WARPRING_INVALID, text: text.into() }
+    Failure { status: WARPRING_INVALID, text: text.into(), rank: None }
 }
 
 #[cold]
 pub(crate) fn past_limit(what: &str, found: usize, limit: usize) -> Failure {
-    Failure { status: WARPRING_LIMIT, text: format!("{what} is {found}, above the limit of {limit}") }
+    Failure { status: WARPRING_LIMIT, text: format!("{what} is {found}, above the limit of {limit}"), rank: None }
 }
 
 impl From<Error> for Failure {
@@ -90,12 +91,14 @@ impl From<Error> for Failure {
             Error::Os { .. } => WARPRING_OS,
             _ => WARPRING_OTHER,
         };
-        Self { status, text: error.to_string() }
+        let rank = if let Error::PeerDied { rank, .. } = error { rank } else { None };
+        Self { status, text: error.to_string(), rank }
     }
 }
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_RANK: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 /// Runs the body of an exported function.
@@ -119,7 +122,11 @@ pub(crate) fn free<T>(handle: Option<Box<T>>) {
 #[cold]
 fn panicked(payload: &(dyn Any + Send)) -> Failure {
     let text = payload.downcast_ref::<String>().map(String::as_str).or_else(|| payload.downcast_ref::<&str>().copied());
-    Failure { status: WARPRING_PANIC, text: format!("warpring panicked: {}", text.unwrap_or("no reason was given")) }
+    Failure {
+        status: WARPRING_PANIC,
+        text: format!("warpring panicked: {}", text.unwrap_or("no reason was given")),
+        rank: None,
+    }
 }
 
 #[cold]
@@ -127,6 +134,7 @@ fn record(failure: Failure) -> warpring_status {
     let text = CString::new(failure.text.replace('\0', " ")).unwrap_or_default();
     // The slot is gone by the time an `atexit` handler calls.
     _ = LAST_ERROR.try_with(|last| last.replace(text));
+    LAST_RANK.set(failure.rank);
     failure.status
 }
 
@@ -135,4 +143,10 @@ fn record(failure: Failure) -> warpring_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The rank that this thread's latest failed call blamed, if that gave WARPRING_PEER_DIED in a group. Otherwise -1.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_last_error_rank() -> i32 {
+    LAST_RANK.get().map_or(-1, |rank| rank as i32)
 }

@@ -59,6 +59,11 @@ fn every_collective_works_between_three_processes() {
 }
 
 #[test]
+fn a_group_goes_on_without_a_dead_rank_and_a_dropped_one() {
+    run(&C99, "shrinking.c", "libwarpring.so");
+}
+
+#[test]
 fn timeouts_lost_peers_and_panics_are_statuses() {
     run(&C99, "failures.c", "libwarpring.so");
 }

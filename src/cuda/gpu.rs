@@ -185,6 +185,12 @@ impl Gpu {
         self.enter()?.outside_capture()
     }
 
+    /// Waits for all of this process's work on it.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no arguments.
+        self.enter_aside().and_then(|_entered| unsafe { call!(cuCtxSynchronize()) })
+    }
+
     /// Copies from device memory now, through the utility stream.
     ///
     /// # Safety

@@ -11,7 +11,7 @@ use crate::os::Mapping;
 
 /// GPU memory that no other process sees.
 pub(crate) struct Scratch {
-    gpu: Gpu,
+    pub gpu: Gpu,
     pub address: u64,
 }
 

@@ -33,7 +33,11 @@ impl Group {
         with_channels: bool,
         timeout: Duration,
     ) -> Result<(Self, Channels)> {
-        let mut host = HostCollectives::join(member, timeout)?;
+        Self::paced_on(Mesh::connect(member, timeout)?, gpu, with_channels, timeout)
+    }
+
+    fn paced_on(mesh: Mesh, gpu: Option<Gpu>, with_channels: bool, timeout: Duration) -> Result<(Self, Channels)> {
+        let mut host = HostCollectives::on(mesh, timeout)?;
         let make_channels = || (with_channels && gpu.is_none()).then(|| host.make_channels(timeout)).transpose();
         let channels = host.mesh.finish_set_up(timeout, make_channels)?;
         let none = ByPeer::none(host.mesh.member());
@@ -42,6 +46,30 @@ impl Group {
             None => (Driver::Cpu(crate::Group::without_channels(host)), channels),
         };
         Ok((Self { driver }, channels.unwrap_or(none).0))
+    }
+
+    /// For a group from `join` or `for_streams`.
+    pub fn shrink(&mut self, stalled: &[usize], timeout: Duration) -> Result<Self> {
+        let driver = match &mut self.driver {
+            Driver::Cpu(group) => Driver::Cpu(group.shrink_without(stalled, timeout)?),
+            Driver::Stream(group) => Driver::Stream(group.shrink_without(stalled, timeout)?.into()),
+        };
+        Ok(Self { driver })
+    }
+
+    /// For a group from `join_paced`, after `Mesh::end_for_shrink`. Its channels must have been aborted since.
+    pub fn shrink_paced(&mut self, stalled: &[usize], timeout: Duration) -> Result<(Self, Channels)> {
+        let (completed, gpu) = match &mut self.driver {
+            Driver::Cpu(group) => (group.collectives.completed, None),
+            Driver::Stream(group) => (group.collectives.count_completed()?, Some(group.collectives.order.gpu)),
+        };
+        self.mesh().shrink(stalled, completed, timeout, |mesh| Self::paced_on(mesh, gpu, true, timeout))
+    }
+
+    /// A paced group on the CPU, with no channels, of the survivors of a mesh whose own group may have gone.
+    pub fn of_survivors(mesh: &Mesh, stalled: &[usize], timeout: Duration) -> Result<Self> {
+        mesh.end_for_shrink(stalled)?;
+        Ok(mesh.shrink(stalled, 0, timeout, |mesh| Self::paced_on(mesh, None, false, timeout))?.0)
     }
 
     /// A paced group on a GPU, with no channels, over the connections of `mesh`. Every rank calls it, while other

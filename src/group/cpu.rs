@@ -5,6 +5,7 @@ use super::call::Kind;
 use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::{ByPeer, Member};
+use super::mesh::Mesh;
 use super::tagged::Postbox;
 use super::{Number, Op, RmsNorm, StreamGroup};
 use crate::{Channel, DType, Gpu, Header, Result};
@@ -46,9 +47,54 @@ fn header_of<T: Number>(values: &[T]) -> Result<Header> {
 impl Group {
     /// Waits until all `size` ranks have joined under `name`.
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        let collectives = HostCollectives::join(Member::new(name, rank, size)?, timeout)?;
+        Self::on(Mesh::connect(Member::new(name, rank, size)?, timeout)?, timeout)
+    }
+
+    fn on(mesh: Mesh, timeout: Duration) -> Result<Self> {
+        let collectives = HostCollectives::on(mesh, timeout)?;
         let channels = collectives.mesh.finish_set_up(timeout, || collectives.make_channels(timeout))?;
         Ok(Self { postbox: None, collectives, channels })
+    }
+
+    /// Ends this group, and makes a new one of the ranks that are left, numbered in their old order.
+    ///
+    /// Every survivor calls it, usually after an error. All who get a group get the same members, whoever dies meanwhile.
+    /// It waits for every rank that is alive and still has the group. After a timeout, which names those, it may be
+    /// called again.
+    ///
+    /// ```no_run
+    /// # use warpring::{Error, Group, Op};
+    /// # let (rank, timeout) = (0, std::time::Duration::from_secs(30));
+    /// let mut group = Group::join("trainers", rank, 4, timeout)?;
+    /// if let Err(Error::PeerDied { .. }) = group.all_reduce(&mut [1.0f32; 8], Op::Sum, timeout) {
+    ///     group = group.shrink(timeout)?;
+    ///     println!("ranks {:?} go on after collective {}", group.old_ranks(), group.last_completed());
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn shrink(&mut self, timeout: Duration) -> Result<Self> {
+        self.shrink_without(&[], timeout)
+    }
+
+    /// As [`shrink`](Self::shrink), but it also drops these ranks, and does not wait for them. One survivor naming a rank
+    /// is enough. If that rank wakes, its calls fail.
+    pub fn shrink_without(&mut self, stalled: &[usize], timeout: Duration) -> Result<Self> {
+        let mesh = self.collectives.mesh.clone();
+        mesh.end_for_shrink(stalled)?;
+        self.postbox.take().inspect(|postbox| postbox.abort());
+        self.channels.0.iter_mut().filter_map(Option::take).for_each(|channel| channel.split().0.abort());
+        mesh.shrink(stalled, self.collectives.completed, timeout, |mesh| Self::on(mesh, timeout))
+    }
+
+    /// Each rank's number in the group that this one was shrunk from. It is empty for a group that was joined.
+    pub fn old_ranks(&self) -> &[usize] {
+        &self.collectives.mesh.member().old_ranks
+    }
+
+    /// The last collective of that group which all of these ranks completed, counted from 1. Some of them may have
+    /// completed later ones. It is 0 if there is none.
+    pub fn last_completed(&self) -> u64 {
+        self.collectives.mesh.member().last_completed
     }
 
     pub(crate) fn without_channels(collectives: HostCollectives) -> Self {

@@ -12,6 +12,10 @@ pub struct Member {
     pub(crate) size: usize,
     /// Each rank's number in a larger job, for errors. It may be empty.
     global_ranks: Vec<usize>,
+    /// Each rank's number in the group that this one was shrunk from. It is empty for a group that was joined.
+    pub old_ranks: Vec<usize>,
+    /// How many of that group's collectives all of these ranks had completed.
+    pub last_completed: u64,
 }
 
 impl Member {
@@ -21,7 +25,23 @@ impl Member {
         if rank >= size {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }
-        Ok(Self { name: name.into(), rank, size, global_ranks: Vec::new() })
+        Ok(Self { name: name.into(), rank, size, global_ranks: Vec::new(), old_ranks: Vec::new(), last_completed: 0 })
+    }
+
+    /// This rank's place among those ranks, which include it.
+    pub(super) fn among(&self, old_ranks: Vec<usize>, last_completed: u64) -> Self {
+        let (rank, size) = (old_ranks.partition_point(|&old| old < self.rank), old_ranks.len());
+        // A job whose every rank was in the group numbers its survivors anew.
+        let is_whole_job = self.global_ranks.iter().copied().eq(0..self.size);
+        let global_ranks = old_ranks.iter().filter_map(|&old| self.global_ranks.get(old).filter(|_| !is_whole_job));
+        Self {
+            name: self.name.clone(),
+            rank,
+            size,
+            global_ranks: global_ranks.copied().collect(),
+            old_ranks,
+            last_completed,
+        }
     }
 
     /// Errors then give both of a rank's numbers, where they differ.

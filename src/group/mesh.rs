@@ -39,9 +39,21 @@ struct Shared {
     ballots: AtomicU16,
 }
 
+/// Looks for a region, and gives its length too.
+type Poll<'a> = dyn Fn() -> Result<Option<(Region, usize)>> + 'a;
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Another mesh may keep the connections, and then no hang-up says so.
+        if !self.pairs.roster.is_inherited() {
+            self.pairs.roster.withdraw();
+        }
+    }
+}
+
 impl Mesh {
     /// Waits until this rank has a connection to every other.
-    pub(super) fn connect(member: Member, timeout: Duration) -> Result<Self> {
+    pub(crate) fn connect(member: Member, timeout: Duration) -> Result<Self> {
         let pairs = Pairs::connect(member, timeout)?;
         Ok(Self(Arc::new(Shared { pairs, number: 0, next_number: Arc::new(AtomicU32::new(1)), ballots: 0.into() })))
     }
@@ -49,22 +61,62 @@ impl Mesh {
     /// Another group of the same ranks, on the same connections. Each of the two closes and fails apart from
     /// the other. Every rank calls it. Its name is this one's with `suffix`.
     pub(crate) fn duplicate(&self, suffix: &str, timeout: Duration) -> Result<Self> {
-        let (member, connections, next_number) = (self.member(), &self.0.pairs.connections, self.0.next_number.clone());
-        let number = next_number.fetch_add(1, Relaxed);
+        let (mut member, number) = (self.member().clone(), self.0.next_number.fetch_add(1, Relaxed));
+        member.name += suffix;
+        let await_page = |poll: &Poll| self.poll_peer(0, timeout, poll);
+        self.beside(member, self.0.pairs.connections.clone(), number, timeout, await_page)
+    }
+
+    /// A mesh of some of these ranks, which have agreed on its `number`. The wait for its page ends once it `is_void`.
+    pub(super) fn of_survivors(
+        &self,
+        member: Member,
+        number: u32,
+        timeout: Duration,
+        is_void: impl Fn() -> bool,
+    ) -> Result<Self> {
+        self.0.next_number.fetch_max(number.saturating_add(1), Relaxed);
+        let connections = ByPeer::try_from_fn(&member, |peer| self.connection(member.old_ranks[peer]).cloned())?;
+        let void = || Fault::new(FaultKind::Left, 0, 0).to_error(self.member());
+        let await_page = |poll: &Poll| wait::poll_until(timeout, || if is_void() { Err(void()) } else { poll() });
+        self.beside(member, connections, number, timeout, await_page)
+    }
+
+    /// Rank 0 of the new mesh makes its page.
+    fn beside(
+        &self,
+        member: Member,
+        connections: ByPeer<Arc<Connection>>,
+        number: u32,
+        timeout: Duration,
+        await_page: impl FnOnce(&Poll) -> Result<Option<(Region, usize)>>,
+    ) -> Result<Self> {
         let purpose = purpose_in(number, Purpose::Page);
         let page = if member.rank == 0 {
             let (page, offer) = Region::on_host(GroupPage::BYTES)?;
             connections.iter().try_for_each(|(_, peer)| peer.send_region(purpose, &offer, GroupPage::BYTES))?;
             (page, GroupPage::BYTES)
         } else {
-            let received = self.poll_peer(0, timeout, || connections[0].recv_region(purpose, Duration::ZERO))?;
-            received.ok_or_else(|| join_timed_out(member, 0, timeout).to_error(member))?
+            let received = await_page(&|| connections[0].recv_region(purpose, Duration::ZERO))?;
+            received.ok_or_else(|| join_timed_out(&member, 0, timeout).to_error(&member))?
         };
-        let mut member = member.clone();
-        member.name += suffix;
         let mut pairs = Pairs::new(member, page)?;
         connections.iter().try_for_each(|(peer, connection)| pairs.add(peer, connection.clone()))?;
-        Ok(Self(Arc::new(Shared { pairs, number, next_number, ballots: 0.into() })))
+        Ok(Self(Arc::new(Shared { pairs, number, next_number: self.0.next_number.clone(), ballots: 0.into() })))
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    pub(super) fn next_number(&self) -> u32 {
+        self.0.next_number.load(Relaxed)
+    }
+
+    /// Closes the descriptors that wait on its connections for the meshes with such numbers.
+    pub(super) fn discard_offers(&self, is_over: impl Fn(u32) -> bool) {
+        let is_unwanted = |purpose: u64| is_over((purpose >> 32) as u32);
+        self.0.pairs.connections.iter().for_each(|(_, connection)| connection.discard_offers(is_unwanted));
     }
 
     #[inline]

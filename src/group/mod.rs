@@ -26,6 +26,8 @@ mod reduce;
 mod relay;
 mod rms_norm;
 mod roster;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod shrink;
 mod stream;
 pub mod tagged;
 

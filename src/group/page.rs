@@ -10,6 +10,17 @@ use crate::layout::HoldWords;
 #[repr(C)]
 pub(super) struct GroupPage {
     pub ranks: [RankPage; MOST_RANKS],
+    pub shrink: ShrinkWords,
+}
+
+/// No kernel touches them.
+#[repr(C)]
+pub(super) struct ShrinkWords {
+    /// Every rank changes it, by compare-and-swap.
+    pub ballot: AtomicU64,
+    /// What each rank writes before it arrives: the collectives that it has completed, and the number for its next mesh.
+    pub completed: [AtomicU64; MOST_RANKS],
+    pub next_numbers: [AtomicU32; MOST_RANKS],
 }
 
 impl GroupPage {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::fault::{Fault, FaultKind};
 use super::member::Member;
-use super::page::{GroupPage, RankPage};
+use super::page::{GroupPage, RankPage, ShrinkWords};
 use crate::layout::RUNG;
 use crate::os::fork::ParentOnly;
 use crate::os::{Mapping, futex, lock};
@@ -38,10 +38,18 @@ impl Roster {
     }
 
     #[inline]
-    pub fn page(&self, rank: usize) -> &RankPage {
+    fn group_page(&self) -> &GroupPage {
         // SAFETY: `new` checked that the mapping holds the page, which has only atomics.
-        let page: &GroupPage = unsafe { &*self.mapping.start().cast() };
-        &page.ranks[rank]
+        unsafe { &*self.mapping.start().cast() }
+    }
+
+    #[inline]
+    pub fn page(&self, rank: usize) -> &RankPage {
+        &self.group_page().ranks[rank]
+    }
+
+    pub fn shrink_words(&self) -> &ShrinkWords {
+        &self.group_page().shrink
     }
 
     #[inline]

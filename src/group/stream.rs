@@ -72,6 +72,37 @@ impl StreamGroup {
         self.collectives.mesh.member().size
     }
 
+    /// As [`Group::shrink`](crate::Group::shrink). It fails the work that is still queued, lets a held stream go, and
+    /// waits on the CPU until that work has ended. Replays of a graph count as collectives.
+    ///
+    /// The new group has no pool registered, and holds its stream on a failure if this one did.
+    pub fn shrink(&mut self, timeout: Duration) -> Result<Self> {
+        self.shrink_without(&[], timeout)
+    }
+
+    /// As [`Group::shrink_without`](crate::Group::shrink_without).
+    pub fn shrink_without(&mut self, stalled: &[usize], timeout: Duration) -> Result<Self> {
+        let (mesh, gpu, release) =
+            (self.collectives.mesh.clone(), self.collectives.order.gpu, self.collectives.release);
+        mesh.end_for_shrink(stalled)?;
+        self.channels.0.iter_mut().filter_map(Option::take).for_each(|(to, _from)| to.abort());
+        mesh.shrink(stalled, self.collectives.count_completed()?, timeout, |mesh| {
+            let mut group = Self::new(&mut HostCollectives::on(mesh, timeout)?, gpu, timeout)?;
+            release.map(|release| group.hold(release)).transpose().map(|_| group)
+        })
+    }
+
+    /// Each rank's number in the group that this one was shrunk from. It is empty for a group that was joined.
+    pub fn old_ranks(&self) -> &[usize] {
+        &self.collectives.mesh.member().old_ranks
+    }
+
+    /// The last collective of that group which all of these ranks completed, counted from 1. Some of them may have
+    /// completed later ones. It is 0 if there is none.
+    pub fn last_completed(&self) -> u64 {
+        self.collectives.mesh.member().last_completed
+    }
+
     /// Lets a large [`all_reduce`](Self::all_reduce) work in the ranks' own buffers, when all of them lie in the memory that
     /// their pools have now. Other calls give the same results as before.
     ///

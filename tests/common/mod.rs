@@ -6,6 +6,7 @@ pub mod collectives;
 pub mod conformance;
 pub mod machine;
 mod scene;
+pub mod survival;
 pub mod updates;
 
 use std::time::Duration;

@@ -115,3 +115,9 @@ fn a_killed_rank_is_named_to_all() {
 fn every_replica_holds_one_whole_version_whoever_is_killed() {
     updates::run(1000, 100, on_gpu(), || Some(time_sliced()));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn survivors_agree_whoever_is_killed_and_when() {
+    survival::kill_and_shrink(4, true, 8);
+}

@@ -14,6 +14,7 @@ mod one_process;
 mod pairings;
 mod pools;
 mod rms_norm;
+mod shrinking;
 mod soak;
 mod values;
 mod warnings;

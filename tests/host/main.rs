@@ -16,6 +16,7 @@ mod ptx;
 mod queue_model;
 mod queues;
 mod rms_norm;
+mod shrinking;
 mod tagged;
 mod values;
 mod verify;

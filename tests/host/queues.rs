@@ -53,7 +53,7 @@ fn a_killed_putter_s_items_stay_whole_and_in_order() {
     let scene = Scene::new();
     let putter = scene.role(|path| {
         let queue = open(path);
-        (0..).for_each(|number| queue.put(&item(number), LONG).unwrap())
+        (0..u64::MAX).for_each(|number| queue.put(&item(number), LONG).unwrap())
     });
     let queue = Queue::bounded(50).unwrap();
     let putter = putter.start(path_of(&queue));

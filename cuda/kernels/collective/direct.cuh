@@ -38,6 +38,9 @@ WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct
   u64 place = direct.place;
   bool ok = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
   ok = Team::all(ok && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, place)));
+  // A rank that comes after this one has given up must not write to its buffer.
+  if (!ok && rank < exchange.size && rank != exchange.rank)
+    store_relaxed(round.stamp_in(exchange.peers[rank].outbound, round.count(rank)) + 2, 0);
   const u64 slab = (place >> Direct::SLAB_SHIFT) - 1;
   u8* start = nullptr;
   if (rank < exchange.size && slab < Direct::MOST_SLABS) {
@@ -84,7 +87,10 @@ WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const D
   follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
   const Round first(exchange, lane.before.rounds);
-  if (!vote(lane, first, direct, buffers).is_direct) {
+  const Vote result = vote(lane, first, direct, buffers);
+  // Otherwise the round of packets counts it.
+  if (threadIdx.x == 0 && (result.is_direct || !result.ok)) lane.count_call();
+  if (!result.is_direct) {
     // After a failure, the round of packets spoils the result and holds the stream.
     if (threadIdx.x == 0) lane.end({first.counts, lane.before.packets}, true);
     Team::all(true);
@@ -104,6 +110,7 @@ WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) 
   const Vote result = vote(lane, round, direct, exchange.state->buffers);
   if (threadIdx.x != 0) return;
   exchange.state->is_direct = result.is_direct;
+  lane.count_call();
   lane.end({round.counts, lane.before.packets}, result.ok);
 }
 

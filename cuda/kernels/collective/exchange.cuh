@@ -12,6 +12,8 @@ constexpr u32 SEND = 1, RECEIVE = 2;
 constexpr u32 GATHER = 4;
 // The kernel does nothing if the call has been made in the ranks' own buffers.
 constexpr u32 UNLESS_DIRECT = 8;
+// It is the first kernel of its collective to end a round.
+constexpr u32 BEGINS = 16;
 // An inbox starts with rows that have a column for each sender. src/group/device/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
@@ -26,7 +28,8 @@ struct GroupState {
   u64 failed, failures_seen, holder;
   u64 is_direct, finished_blocks;  // of the call in hand, as is `buffers`
   u8* buffers[MOST_RANKS];
-  u64 spare[3];
+  u64 begun;  // the collectives that began before any had failed
+  u64 spare[2];
   LaneState lanes[MOST_LANES];
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank
@@ -67,6 +70,7 @@ struct Exchange {
   u32 movers;  // with packets, the threads of a block that move data
   PeerPart peers[MOST_RANKS];
 
+  WARPRING_FN bool does_only(u32 step) const { return (steps & (SEND | RECEIVE)) == step; }
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
   WARPRING_FN u8* inbound(u32 peer) const { return inbox + peer * COLUMN; }
   // Each rank starts at its own neighbour, or all would store over the link to rank 0 at once. Its last turn is its

@@ -41,6 +41,11 @@ struct Lane {
     return WARPRING_LIKELY(failures_now == failed_and_seen.y) || !follows_failure(exchange, failures_now);
   }
 
+  // One thread of each lane calls it, once in a kernel.
+  WARPRING_FN void count_call() const {
+    if (Team::index() == 0 && exchange.steps & BEGINS && is_sound()) atomicAdd(&exchange.state->begun, 1);
+  }
+
   // One thread calls it, once the team has agreed on `ok`.
   WARPRING_FN void end(LaneState now, bool ok) const {
     __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.packets});

@@ -169,6 +169,8 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
       break;
     }
   }
+  // By a thread that has no peer to wait for.
+  if (peer == WARP - 1) lane.count_call();
   ok = all_agree(ok);
   if (peer == 0) lane.end({round.counts, lane.before.packets + 1}, ok);
 }

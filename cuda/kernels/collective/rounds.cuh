@@ -98,7 +98,7 @@ WARPRING_FN void stamp(const Round& round, u32 peer) {
   // FILLED and DRAINED: this round's payload, and the reads of the last, come before the stamp.
   u64* where = round.stamp_in(exchange.peers[peer].outbound, round.count(peer));
   store_pair_release<FILLED>(where, words.first, words.second);
-  if (exchange.steps == SEND && blockIdx.x == 0) {
+  if (exchange.does_only(SEND) && blockIdx.x == 0) {
     const u64 timeout_ms = min(exchange.timeout_ns / 1000000 + 1, 0xffffffffull);
     store_relaxed(&exchange.own_page().peers[peer].park, exchange.state->passes[peer] << 32 | timeout_ms);
     // WAKE: either the peer's recheck sees the stamp, or this ring comes after it lowered its doorbell.
@@ -113,7 +113,7 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
   const PeerPart& part = exchange.peers[peer];
   const u32 count = round.count(peer);
   const u64* stamp = round.stamp_in(exchange.inbound(peer), count);
-  const bool owns_doorbell = exchange.steps == RECEIVE && blockIdx.x == 0;
+  const bool owns_doorbell = exchange.does_only(RECEIVE) && blockIdx.x == 0;
   // Tells the monitor that the stream has passed its park, so that the park's deadline stops running.
   if (owns_doorbell) store_relaxed(&exchange.own_page().peers[peer].park, ++exchange.state->passes[peer] << 32);
   Pair seen;

@@ -10,6 +10,7 @@ pub(super) const SEND: u32 = 1;
 pub(super) const RECEIVE: u32 = 2;
 const GATHER: u32 = 4;
 pub(super) const UNLESS_DIRECT: u32 = 8;
+pub(super) const BEGINS: u32 = 16;
 /// A norm's rows are cut into strips.
 pub(super) const STRIP: usize = WARP * UNIT;
 

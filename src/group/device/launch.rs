@@ -2,12 +2,14 @@
 
 use std::ffi::c_void;
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, NormArguments, RECEIVE, SEND, STRIP, UNLESS_DIRECT};
+use super::arguments::{Arguments, BEGINS, NormArguments, RECEIVE, SEND, STRIP, UNLESS_DIRECT};
 use super::memory::{GroupMemory, InboxLayout};
 use super::registry::Direct;
 use super::route::{Bulk, Packets, UNIT, WARP};
@@ -36,6 +38,8 @@ pub(super) struct Launcher {
     outboxes: Vec<u64>,
     squares: u64,
     pub relay_scratch: u64,
+    /// `BEGINS`, until a kernel of the call in hand has had it.
+    beginning: AtomicU32,
 }
 
 impl Launcher {
@@ -61,7 +65,20 @@ impl Launcher {
         let owners = (0..member.size).filter(|_| schedule.outbox_slot_bytes > 0);
         let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
         let (squares, relay_scratch) = (memory.squares_address(), memory.relay_address());
-        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch }
+        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch, beginning: 0.into() }
+    }
+
+    #[inline]
+    pub fn begin_call(&mut self) {
+        *self.beginning.get_mut() = BEGINS;
+    }
+
+    /// The `steps` of the next kernel that ends a round.
+    #[inline]
+    fn next_steps(&self, steps: u32) -> u32 {
+        let beginning = self.beginning.load(Relaxed);
+        self.beginning.store(0, Relaxed);
+        steps | beginning
     }
 
     #[inline]
@@ -123,7 +140,8 @@ impl Launcher {
         }
         let mut arguments = self.common;
         arguments.describe(first);
-        start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &arguments)?;
+        let voting = Arguments { steps: self.next_steps(SEND | RECEIVE), ..arguments };
+        start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &voting)?;
         if direct.is_pooled() {
             let kernel = if is_sum { kernels.direct_sum } else { kernels.direct_general };
             start(kernel, self.schedule.direct_grid(direct.part_bytes()), true, &arguments)?;
@@ -167,6 +185,7 @@ impl Launcher {
             slot_stride: self.layout.packet_stride as u32,
             overlaps: packets.overlaps.into(),
             movers: packets.movers as u32,
+            steps: self.next_steps(SEND | RECEIVE),
             ..self.common
         };
         arguments.describe(exchange);
@@ -208,7 +227,6 @@ impl Launcher {
             slot_stride: self.schedule.slot_bytes as u32,
             overlaps: bulk.overlaps.into(),
             compares: compares.into(),
-            steps: SEND | RECEIVE | condition,
             ..self.common
         };
         arguments.describe(exchange);
@@ -222,7 +240,7 @@ impl Launcher {
             self.start(kernel, stream, bulk.grid(pieces), !self.schedule.parks, &[argument(arguments)])
         };
         if !self.schedule.parks {
-            return start(pieces, &arguments);
+            return start(pieces, &Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
         }
         for first in (0..pieces).step_by(bulk.lanes()) {
             let end = pieces.min(first + bulk.lanes());
@@ -230,7 +248,7 @@ impl Launcher {
             start(end - first, &Arguments { steps: SEND, ..arguments })?;
             let meets = |&peer: &usize| bulk.uses_outboxes || first < exchange.pieces_with(peer, bulk.piece_bytes);
             exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
-            start(end - first, &Arguments { steps: RECEIVE, ..arguments })?;
+            start(end - first, &Arguments { steps: self.next_steps(RECEIVE), ..arguments })?;
         }
         Ok(())
     }

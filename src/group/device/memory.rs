@@ -17,6 +17,7 @@ use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
 const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
+const BEGUN_WORD: usize = 5 + MOST_RANKS;
 /// `COLUMN` there. It takes two stamps, or a strip of packets and their escape bytes.
 const COLUMN: usize = 640;
 
@@ -78,6 +79,14 @@ impl GroupMemory {
 
     pub fn state_address(&self) -> u64 {
         self.state.address
+    }
+
+    /// `begun` and `failed` of the state, as they are now.
+    pub fn progress(&self) -> Result<(u64, bool)> {
+        let mut words = [0u64; BEGUN_WORD + 1];
+        // SAFETY: the state is longer.
+        unsafe { self.state.gpu.read(self.state.address, bytemuck::bytes_of_mut(&mut words)) }?;
+        Ok((words[BEGUN_WORD], words[0] != 0))
     }
 
     pub fn squares_address(&self) -> u64 {

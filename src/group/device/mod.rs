@@ -47,6 +47,8 @@ pub(crate) struct DeviceCollectives {
     launcher: Launcher,
     pacer: Option<Pacer>,
     pub holding: Option<Holding>,
+    /// How it was asked to hold its stream.
+    pub release: Option<Release>,
     pub step: Step,
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
@@ -58,7 +60,7 @@ pub(crate) struct DeviceCollectives {
 /// Everything that queued work may still need.
 struct Resources {
     _park_watch: Option<ParkWatch>,
-    _memory: GroupMemory,
+    memory: GroupMemory,
     registry: Registry,
     /// It keeps the connections, whose hang-up would tell the peers that this rank has died.
     mesh: Mesh,
@@ -88,7 +90,7 @@ impl DeviceCollectives {
             let _park_watch = schedule.parks.then(|| ParkWatch::start(sites)).transpose()?;
             let resources = ParentOnly::new(Some(Resources {
                 _park_watch,
-                _memory: memory,
+                memory,
                 registry: Registry::default(),
                 mesh: mesh.clone(),
             }));
@@ -99,6 +101,7 @@ impl DeviceCollectives {
                 launcher,
                 pacer: None,
                 holding: None,
+                release: None,
                 step: Step::default(),
                 broken: None,
                 activity,
@@ -143,6 +146,7 @@ impl DeviceCollectives {
         if self.holding.is_none() {
             let words = (self.order.gpu, self.launcher.hold_address());
             self.holding = Some(self.mesh.start_holding(Some(words), release)?);
+            self.release = Some(release);
         }
         Ok(())
     }
@@ -173,6 +177,17 @@ impl DeviceCollectives {
             self.order.synchronize(self.holding.as_deref())?;
         }
         self.check()
+    }
+
+    /// How many collectives ran to their end, once this rank has given up. It lets the stream go, and waits for it.
+    pub fn count_completed(&mut self) -> Result<u64> {
+        self.holding = None;
+        self.order.synchronize(None)?;
+        if lock(&self.activity).untracked {
+            self.order.gpu.synchronize()?;
+        }
+        let (begun, has_failed) = self.resources.as_ref().expect("only `drop` takes them").memory.progress()?;
+        Ok(begun.saturating_sub((has_failed || self.broken.is_some()).into()))
     }
 
     /// # Safety
@@ -240,6 +255,7 @@ impl DeviceCollectives {
         if let Some(holding) = &self.holding {
             self.launcher.set_hold_mark(holding.mark(turn.is_capturing));
         }
+        self.launcher.begin_call();
         let queued = launch(&self.launcher, turn.stream);
         drop(busy);
         if !turn.is_capturing {

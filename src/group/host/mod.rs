@@ -33,15 +33,12 @@ pub(crate) struct HostCollectives {
     links: ByPeer<Link>,
     /// This rank's own piece of a pre-multiplied sum.
     scaled: Vec<u64>,
+    /// How many have run to their end.
+    pub completed: u64,
 }
 
 impl HostCollectives {
-    /// The caller ends the join with `Mesh::finish_set_up`.
-    pub fn join(member: Member, timeout: Duration) -> Result<Self> {
-        Self::on(Mesh::connect(member, timeout)?, timeout)
-    }
-
-    /// The same on a mesh that has no collectives yet.
+    /// On a mesh that has no collectives yet. The caller ends the join with `Mesh::finish_set_up`.
     pub fn on(mesh: Mesh, timeout: Duration) -> Result<Self> {
         let links = mesh.set_up(|| {
             let Member { name, rank, size, .. } = mesh.member();
@@ -52,7 +49,7 @@ impl HostCollectives {
             let inboxes = mesh.share_inbox(offer, inbox_bytes(*size), timeout)?;
             inboxes.try_map(|peer, theirs| Ok(Link::new((*rank, on_host(&own)?), (peer, on_host(&theirs)?))))
         })?;
-        Ok(Self { mesh, links, scaled: Vec::new() })
+        Ok(Self { mesh, links, scaled: Vec::new(), completed: 0 })
     }
 
     /// A step of the set-up, for a group that has `send` and `recv`.
@@ -108,6 +105,7 @@ impl HostCollectives {
                 })?;
             }
         }
+        self.completed += 1;
         Ok(())
     }
 

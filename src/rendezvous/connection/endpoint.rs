@@ -66,6 +66,11 @@ impl Endpoint {
         }
     }
 
+    pub fn take_all(&mut self, is_meant: impl Fn(u64) -> bool) -> Vec<HandshakeMessage> {
+        self.read_socket();
+        self.offers.extract_if(.., |(purpose, _)| is_meant(*purpose)).map(|(_, offer)| offer).collect()
+    }
+
     pub fn subscribe(&mut self, tell: Subscriber) -> u64 {
         self.offers.iter().for_each(|&(purpose, _)| tell(ConnectionEvent::Arrived { purpose }));
         if self.obstacle.is_some() {

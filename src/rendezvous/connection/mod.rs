@@ -105,6 +105,11 @@ impl Connection {
         }
     }
 
+    /// Drops the offers that have come so far for such purposes.
+    pub fn discard_offers(&self, is_unwanted: impl Fn(u64) -> bool) {
+        _ = self.with_endpoint(|endpoint| Ok(endpoint.take_all(is_unwanted)));
+    }
+
     /// It asks the socket, so it does not lag with the monitor. Subscribers have been told by the time it says so.
     pub fn has_hung_up(&self) -> bool {
         self.with_endpoint(|endpoint| {

@@ -1,0 +1,63 @@
+//! Going on without the ranks that have died.
+
+use std::mem::MaybeUninit;
+
+use crate::arguments::{cleared, handle, required, span};
+use crate::group::warpring_group;
+use crate::status::{guard, invalid, warpring_status};
+
+/// Ends the group, and makes a new one of the ranks that are left, numbered in their old order. Every survivor calls it,
+/// and all get the same members. Free the old group afterwards.
+///
+/// It waits for each rank that is alive and has not freed the group, unless some survivor names it among the
+/// `stalled_count` ranks in `stalled`. After WARPRING_TIMED_OUT it may be called again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warpring_group_shrink(
+    group: Option<&mut warpring_group>,
+    stalled: *const u32,
+    stalled_count: u32,
+    shrunk: Option<&mut MaybeUninit<*mut warpring_group>>,
+) -> warpring_status {
+    guard(|| {
+        let (shrunk, old, count) = (cleared(shrunk, "shrunk")?, required(group, "group")?, stalled_count as usize);
+        let start = span(stalled.cast(), count * size_of::<u32>(), "stalled")?.cast::<u32>();
+        // SAFETY: the caller passes that many ranks.
+        let stalled = Vec::from_iter((0..count).map(|at| unsafe { start.add(at).read_unaligned() } as usize));
+        *shrunk = handle(warpring_group { group: old.group.shrink(&stalled, old.timeout)?, timeout: old.timeout });
+        Ok(())
+    })
+}
+
+/// What a group from warpring_group_shrink is made of.
+#[repr(C)]
+pub struct warpring_survivors {
+    /// This rank, and the number of ranks.
+    pub rank: u32,
+    pub size: u32,
+    /// The first `size` are each rank's number in the old group.
+    pub old_ranks: [u32; 8],
+    /// The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
+    pub last_completed: u64,
+}
+
+/// Describes a group from warpring_group_shrink.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_group_survivors(
+    group: Option<&mut warpring_group>,
+    survivors: Option<&mut MaybeUninit<warpring_survivors>>,
+) -> warpring_status {
+    guard(|| {
+        let (group, survivors) = (&required(group, "group")?.group, required(survivors, "survivors")?);
+        let member = group.mesh().member();
+        if member.old_ranks.is_empty() {
+            return Err(invalid("this group was joined, not shrunk from another"));
+        }
+        survivors.write(warpring_survivors {
+            rank: group.rank() as u32,
+            size: group.size() as u32,
+            old_ranks: std::array::from_fn(|rank| member.old_ranks.get(rank).map_or(0, |&old| old as u32)),
+            last_completed: member.last_completed,
+        });
+        Ok(())
+    })
+}
