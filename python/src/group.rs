@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::Gpu;
 use warpring::bindings::{DynamicGroup, Hold, Member, Release};
+use warpring::{Channel, Gpu};
 
 use crate::arguments::{Place, Timeout, describe_wait};
 use crate::channel::{Ends, ends_of};
@@ -27,6 +27,19 @@ impl Links {
         release.map(|release| group.hold_on_failure(release)).transpose()?;
         let hold = group.hold();
         Ok(Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold))
+    }
+
+    /// `gpu` is -1 for the CPU.
+    fn with_ends(
+        gpu: i32,
+        make: impl FnOnce(Option<Gpu>) -> warpring::Result<(DynamicGroup, Vec<Option<Channel>>)>,
+    ) -> Outcome<(Self, Vec<Option<Ends>>)> {
+        let (place, gpu) = (Place::new(Some(gpu))?, usize::try_from(gpu).ok().map(Gpu::new).transpose()?);
+        let release = gpu.map(|_| holds::release()).transpose()?.flatten();
+        let (group, channels) = make(gpu)?;
+        let links = Self::new(group, gpu, release)?;
+        let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
+        Ok((links, ends.collect::<Outcome<_>>()?))
     }
 
     /// Of each wait for another rank.
@@ -61,21 +74,46 @@ impl Links {
         waiting(py, &false.into(), || {
             let member = Member::new(name, place.0, place.1)?.with_global_ranks(global_ranks);
             // A rank that never starts cannot be seen to die.
-            let (place, timeout) = (Place::new(Some(gpu))?, timeout.on_gpu());
-            let gpu = usize::try_from(gpu).ok().map(Gpu::new).transpose()?;
-            let release = gpu.map(|_| holds::release()).transpose()?.flatten();
-            let (group, channels) = DynamicGroup::join_paced(member, gpu, with_channels, timeout)?;
-            let links = Self::new(group, gpu, release)?;
-            let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-            Ok((links, ends.collect::<Outcome<_>>()?))
+            Self::with_ends(gpu, |gpu| DynamicGroup::join_paced(member, gpu, with_channels, timeout.on_gpu()))
+        })
+    }
+
+    /// The first step of a shrink, which checks its arguments. The caller then aborts the group's channels.
+    fn end_for_shrink(&self, py: Python, stalled: Vec<usize>, _timeout: Timeout) -> Outcome {
+        self.0.run(py, Duration::MAX, |group| {
+            group.mesh().end_for_shrink(&stalled)?;
+            // Reporting the failure tells the threads that are blocked behind it.
+            _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
+            Ok(())
+        })
+    }
+
+    fn shrink(&self, py: Python, stalled: Vec<usize>, timeout: Timeout) -> Outcome<(Self, Vec<Option<Ends>>)> {
+        let gpu = self.1.ordinal();
+        self.0.run(py, Duration::MAX, |group| Self::with_ends(gpu, |_| group.shrink_paced(&stalled, timeout.on_gpu())))
+    }
+
+    /// A group on the CPU, with no channels.
+    #[staticmethod]
+    fn of_survivors(py: Python, roster: &Roster, stalled: Vec<usize>, timeout: Timeout) -> Outcome<Self> {
+        waiting(py, &false.into(), || {
+            Self::new(DynamicGroup::of_survivors(&roster.0, &stalled, timeout.on_gpu())?, None, None)
+        })
+    }
+
+    /// This rank, the ranks in the group that it was shrunk from, and the last collective that they completed there.
+    fn origin(&self, py: Python) -> Outcome<(usize, Vec<usize>, u64)> {
+        self.0.run(py, Duration::MAX, |group| {
+            let Member { old_ranks, last_completed, .. } = group.mesh().member();
+            Ok((group.rank(), old_ranks.clone(), *last_completed))
         })
     }
 
     /// The same ranks on a GPU. It needs no more descriptors, and takes no place among that group's collectives.
     #[staticmethod]
-    fn join_beside(py: Python, roster: &Roster, gpu: usize, timeout: Timeout) -> Outcome<Self> {
+    fn join_beside(py: Python, roster: &Roster, gpu: usize, may_hold: bool, timeout: Timeout) -> Outcome<Self> {
         waiting(py, &false.into(), || {
-            let (gpu, release) = (Gpu::new(gpu)?, holds::release()?);
+            let (gpu, release) = (Gpu::new(gpu)?, holds::release()?.filter(|_| may_hold));
             Self::new(DynamicGroup::join_beside(&roster.0, gpu, timeout.on_gpu())?, Some(gpu), release)
         })
     }

@@ -1,7 +1,7 @@
 """Ranks and collectives."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from ._channel import Channel
@@ -30,6 +30,8 @@ class Group:
             raise TypeError("use Group.join")
         self._links, self._rank, self._channels, self._gpu = links, rank, channels, gpu
         self.timeout = None
+        self._old_ranks: tuple[int, ...] = ()
+        self._last_completed = 0
 
     @classmethod
     def join(cls, name: Name, rank: int, size: int, timeout: float | None = None, *, device: Any = "cpu") -> Self:
@@ -52,6 +54,39 @@ class Group:
         gpu, place = ordinal_of(device), (whole_number("rank", rank), whole_number("size", size))
         links, ends = Links.join(os.fspath(name), place, list(global_ranks), gpu, with_channels, timeout)
         return cls(links, place[0], [Channel(pair) if pair else None for pair in ends], gpu)
+
+    def shrink(self, timeout: float | None = None, *, drop: Iterable[int] = ()) -> Self:
+        """Ends this group, and returns a new one of the ranks that are left, numbered in their old order.
+
+        Every survivor calls it, and all get the same members. It waits for each rank that is alive and has not closed
+        the group, unless some survivor names it in `drop`. After a timeout it may be called again.
+        """
+        stalled, timeout = [whole_number("rank", rank) for rank in drop], self._limit(timeout)
+        self._links.end_for_shrink(stalled, timeout)
+        for channel in filter(None, self._channels):
+            channel.abort()
+        links, ends = self._links.shrink(stalled, timeout)
+        self.abort()
+        group = self._of_survivors(links, [Channel(pair) if pair else None for pair in ends], self._gpu)
+        group.timeout = self.timeout
+        return group
+
+    @classmethod
+    def _of_survivors(cls, links: Links, channels: list[Channel | None] | None, gpu: int) -> Self:
+        rank, old_ranks, last_completed = links.origin()
+        group = cls(links, rank, channels or [None] * len(old_ranks), gpu)
+        group._old_ranks, group._last_completed = tuple(old_ranks), last_completed
+        return group
+
+    @property
+    def old_ranks(self) -> tuple[int, ...]:
+        """Each rank's number in the group that this one was shrunk from. It is empty for a group that was joined."""
+        return self._old_ranks
+
+    @property
+    def last_completed(self) -> int:
+        """The last collective of that group which all of these ranks completed, counted from 1, or else 0."""
+        return self._last_completed
 
     @property
     def rank(self) -> int:

@@ -2,8 +2,10 @@
 
 import torch.distributed as dist
 
+from . import _shrinking
+from ._creation import create
 from ._pools import register
-from ._process_group import NAME, create
+from ._process_group import NAME
 from ._rms_norm import all_reduce_rms_norm
 
 __all__ = ["all_reduce_rms_norm", "register"]
@@ -13,6 +15,7 @@ def _register() -> None:
     """Also the package's entry point, through which newer releases of PyTorch find the backend with no import."""
     if NAME.upper() not in dist.Backend._plugins:
         dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+        _shrinking.install()
 
 
 _register()

@@ -44,9 +44,10 @@ class _Collectives:
 
 
 class CpuCollectives(_Collectives):
-    def __init__(self, layout: Layout, timeout: float) -> None:
-        place, size, global_ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
-        group = Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=global_ranks)
+    def __init__(self, layout: Layout, timeout: float, group: Group | None) -> None:
+        """Without the island's `group`, it joins one."""
+        place, size, ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
+        group = group or Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=ranks)
         super().__init__(group, layout, timeout, SlowPaths(layout), False)
         self.roster = _native.Roster(group._links)
         self.worker = Worker("collectives")
@@ -66,7 +67,9 @@ class CpuCollectives(_Collectives):
 
 
 class GpuCollectives(_Collectives):
-    def __init__(self, cpu: CpuCollectives, layout: Layout, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self, cpu: CpuCollectives, layout: Layout, device: torch.device, may_hold: bool, timeout: float
+    ) -> None:
         # On one machine this makes no CPU collective, since another thread may be making those.
         use_nccl = len(layout.islands) > 1 and can_all_use_nccl(
             str(torch.cuda.get_device_properties(device).uuid),
@@ -74,7 +77,7 @@ class GpuCollectives(_Collectives):
             functools.partial(cpu.all_gather, timeout=timeout),
             cpu.slow_paths,
         )
-        links = _native.Links.join_beside(cpu.roster, device.index, timeout)
+        links = _native.Links.join_beside(cpu.roster, device.index, may_hold, timeout)
         group = Group(links, cpu.group.rank, [None] * cpu.group.size, device.index)
         super().__init__(group, layout, timeout, cpu.slow_paths, use_nccl)
         self.device, self.ordinal = device, device.index

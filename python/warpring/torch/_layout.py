@@ -58,7 +58,17 @@ def agree_on_layout(store: Store, rank: int, global_ranks: list[int], timeout: f
     if not watch.poll(call.follow if rank else call.lead, timeout):
         absent = ", ".join(f"rank {global_ranks[other]}" for other in call.absent())
         raise TimeoutError(f"timed out waiting for global {absent} to join")
-    tokens, machines, gpus = zip(*map(json.loads, call.entries.values()), strict=True)
+    return layout_of(list(call.entries.values()), rank, global_ranks, PrefixStore(call.roll, store))
+
+
+def entry_of(token: str) -> str:
+    """What a rank tells the others."""
+    return json.dumps([token, machine_identity(), sees_a_gpu()])
+
+
+def layout_of(entries: list[str], rank: int, global_ranks: list[int], store: Store, attempt: str = "") -> Layout:
+    """`attempt` tells apart the groups that have the same entries."""
+    tokens, machines, gpus = zip(*map(json.loads, entries), strict=True)
     islands = islands_of(list(machines))
     island = next(island for island in islands if rank in island)
     return Layout(
@@ -66,8 +76,8 @@ def agree_on_layout(store: Store, rank: int, global_ranks: list[int], timeout: f
         global_ranks=global_ranks,
         islands=islands,
         island=island,
-        name=f"torch-{tokens[island[0]]}",
-        store=PrefixStore(call.roll, store),
+        name=f"torch-{tokens[island[0]]}{attempt}",
+        store=store,
         has_gpu=any(gpus),
     )
 
@@ -82,7 +92,7 @@ class _RollCall:
     def __init__(self, store: Store, rank: int, size: int, watch: Watch) -> None:
         self._store, self._rank, self._size, self._watch = store, rank, size, watch
         self._machine = machine_identity()
-        self._entry = json.dumps([watch.token, self._machine, sees_a_gpu()])
+        self._entry = entry_of(watch.token)
         self._has_signed = False
         self.roll = ""
         self.entries: dict[int, str] = {}

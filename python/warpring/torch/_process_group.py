@@ -4,15 +4,17 @@
 # mypy: disable-error-code="override, assignment"
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.autograd import profiler
 
-from .. import Closed, PeerDied
+from .. import Closed, Group, PeerDied, _native
 from . import _exit, _in_flight
 from ._arguments import settled
 from ._barrier import Barriers
@@ -20,7 +22,7 @@ from ._calls import DEFAULTS, Calls
 from ._collectives import Call, CpuCollectives, GpuCollectives
 from ._errors import FINAL, unsupported
 from ._hierarchy import Hierarchy
-from ._layout import Layout, agree_on_layout, store_of_ranks
+from ._layout import Layout, agree_on_layout
 from ._point_to_point import PointToPoint
 from ._records import recorded
 from ._watch import Watch, World, watched
@@ -32,37 +34,58 @@ _GRACE_AT_EXIT = 5.0
 _NO_TIMEOUT = DEFAULTS.timeout
 
 
-def create(options: Any, _backend_options: object) -> "ProcessGroup":
-    global_ranks = list(options.global_ranks_in_group or range(options.group_size))
-    store, rank = store_of_ranks(options.store, global_ranks), options.group_rank
-    timeout, default = options.timeout.total_seconds(), dist.group.WORLD
-    world = None
-    if isinstance(default, ProcessGroup):
-        world = World(default._roster, default._layout.island, default._layout.store)
+def meet(store: Store, rank: int, global_ranks: list[int], timeout: float, world: World | None) -> "ProcessGroup":
     with Watch(store, rank, global_ranks, world) as watch:
         layout = agree_on_layout(store, rank, global_ranks, timeout, watch)
-        return watched(watch.check, lambda: ProcessGroup(layout, timeout))
+        return watched(watch.check, lambda: ProcessGroup(layout, timeout)._connect(layout, None))
 
 
 class ProcessGroup(Calls):
     # PyTorch asks these of what `_get_backend` returns.
-    supports_splitting = supports_coalescing = supports_shrinking = False
+    supports_splitting = supports_coalescing = supports_shrinking = supports_reconfigure = False
     supports_time_estimate = _supports_time_estimate = False
+    # Whether a call that fails on the GPU holds its stream.
+    _may_hold = True
 
     def __init__(self, layout: Layout, timeout: float) -> None:
         super().__init__(layout.rank, layout.size)
         self._layout, self._timeout = layout, timeout
         self._name = self._description = ""
-        self._cpu = CpuCollectives(layout, timeout)
-        self._roster = self._cpu.roster
-        self._barriers = Barriers(self._cpu, self._roster, layout.has_gpu)
         # The device is often chosen after the group is made, so this waits for the first CUDA tensor.
         self._gpu: GpuCollectives | None = None
         self._joining_gpu = threading.Lock()
-        self._peers = PointToPoint(self._cpu, layout, timeout, self.abort)
         self._batch: list[Work] | None = None
+        self._is_closed = True
+
+    def _connect(self, layout: Layout, island: Group | None) -> Self:
+        cpu = CpuCollectives(layout, self._timeout, island)
+        self._layout, self._cpu, self._roster, self._gpu = layout, cpu, cpu.roster, None
+        self._barriers = Barriers(cpu, cpu.roster, layout.has_gpu)
+        self._peers = PointToPoint(cpu, layout, self._timeout, self.abort)
         self._is_closed = False
         _exit.end_at_exit(self, lambda has_failed: self._close(_GRACE_AT_EXIT, has_failed))
+        return self
+
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, _options: object = None) -> "ProcessGroup":
+        """For `dist.shrink_group`. On one machine it needs no store, and also leaves out ranks that were not named."""
+        old, is_default = self._layout, self is dist.group.WORLD
+        self._close(self._timeout, has_failed=bool(shrink_flags) or self._first_cause(False) is not None)
+        store = PrefixStore("shrunk", old.store)
+
+        def global_ranks_of(ranks: Sequence[int]) -> list[int]:
+            return list(range(len(ranks))) if is_default else [old.global_ranks[rank] for rank in ranks]
+
+        if len(old.islands) > 1:
+            ranks = [rank for rank in range(old.size) if rank not in ranks_to_exclude]
+            return meet(store, ranks.index(old.rank), global_ranks_of(ranks), self._timeout, None)
+        island = Group._of_survivors(
+            _native.Links.of_survivors(self._roster, ranks_to_exclude, self._timeout), None, -1
+        )
+        everyone, global_ranks = list(range(island.size)), global_ranks_of(island.old_ranks)
+        layout = replace(
+            old, rank=island.rank, global_ranks=global_ranks, islands=[everyone], island=everyone, store=store
+        )
+        return ProcessGroup(layout, self._timeout)._connect(layout, island)
 
     def barrier(self, opts: Any = DEFAULTS) -> Work:
         timeout = seconds_of(opts.timeout) or self._timeout
@@ -171,13 +194,24 @@ class ProcessGroup(Calls):
             if self._is_closed:
                 raise Closed("the group is closed")
             self._gpu = self._gpu or watched(
-                self._check_members, lambda: GpuCollectives(self._cpu, self._layout, device, self._timeout)
+                self._check_members,
+                lambda: GpuCollectives(self._cpu, self._layout, device, self._may_hold, self._timeout),
             )
             return self._gpu
 
     def _check_members(self) -> None:
         for place in range(len(self._layout.island)):
             self._roster.check_member(place)
+
+    def _failure_so_far(self) -> Exception | None:
+        """It waits for the calls that are queued. A rank that is gone counts once a call has needed it."""
+        try:
+            self._cpu.worker.drain(self._timeout)
+            for collectives in filter(None, (self._gpu, self._cpu)):
+                collectives.engine.synchronize(self._timeout)
+        except FINAL as error:
+            return error
+        return None
 
     def _first_cause(self, has_failed: bool) -> Exception | None:
         try:
@@ -219,7 +253,7 @@ def _refuse(call: str) -> None:
 
 
 for _call in (
-    "monitored_barrier", "split_group", "merge_remote_group", "shrink", "new_window", "reconfigure",
+    "monitored_barrier", "split_group", "merge_remote_group", "new_window", "reconfigure",
     "get_reconfigure_handle", "allocate_tensor", "_register_on_completion_hook", "_enable_collectives_timing",
 ):  # fmt: skip
     _refuse(_call)
