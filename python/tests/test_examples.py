@@ -20,6 +20,11 @@ def test_the_readme_s_snippet():
     readme.run(ROOT / "README.md")
 
 
+def test_training_goes_on_without_a_killed_rank_and_then_with_its_replacement():
+    output = example("elastic.py", "--steps", "3", *MODEL)
+    assert "rank 0 died in step 1; (1, 2, 3) go on" in output and "every rank has the same weights" in output
+
+
 def test_the_dataloader_example():
     assert "same losses" in example("dataloader.py", "--batches", "10")
 
