@@ -60,6 +60,8 @@ def test_a_group_shrinks_after_a_death_and_then_drops_a_stalled_rank(rank, devic
         return
     with pytest.raises(TimeoutError, match="rank 1"):
         three.shrink(0.3)
+    store.set(f"waited/{rank}", "")
+    store.wait(["waited/1", "waited/3"])
     with three.shrink(drop=[1]) as two:
         store.set("dropped", "")
         two.all_reduce(ones)

@@ -19,10 +19,10 @@ fn every_kind_of_call_counts_once_and_so_does_a_replay_and_a_held_stream_is_let_
         let mut member = join();
         let ((rank, _), (group, tools)) = (member.place(), member.gpu.as_mut().unwrap());
         let memory = tools.alloc(48 << 20).unwrap();
+        let address = tools.address(&memory);
         // SAFETY: the memory and the toolbox outlive the group's work.
-        let (stream, buffer) = unsafe {
-            (tools.raw_stream(), |bytes| RawBuffer::new(tools.address(&memory), bytes).with_dtype(DType::F32))
-        };
+        let (stream, buffer) =
+            unsafe { (tools.raw_stream(), |bytes| RawBuffer::new(address, bytes).with_dtype(DType::F32)) };
         group.hold_on_failure().unwrap();
         let sizes = [16, 600 << 10, 48 << 20];
         let mut reduce_each =
