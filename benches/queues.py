@@ -23,7 +23,7 @@ import warpring
 
 SPAWN: Any = torch.multiprocessing.get_context("spawn")
 FORK_SERVER: Any = torch.multiprocessing.get_context("forkserver")
-WARM_UP, ROUNDS, PASSES, ITEMS = 3, 200, 5, 600
+WARM_UP, ROUNDS, PASSES, ITEMS = 3, 1000, 5, 600
 IMAGE, SHADES = (3, 224, 224), 61
 # Samples in a batch, their type, and batches in an epoch.
 EPOCHS = ((8, torch.uint8, 1000), (256, torch.uint8, 160), (256, torch.float32, 64))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import itertools
 import os
@@ -9,6 +10,7 @@ import queue
 import random
 import resource
 import signal
+import sys
 import time
 
 import numpy
@@ -140,6 +142,7 @@ def test_a_forked_child_copies_strided_tensors_after_its_parent_used_openmp(view
 
 def test_kills_and_stops_among_putters_and_getters(tmp_path):
     """Each process logs an item's name after its call. So a kill can leave one put, or one get, out of the logs."""
+    faulthandler.dump_traceback_later(300 + FAULTS / 5, exit=True, file=sys.__stderr__)
     q, names, log = (
         warpring.Queue(16),
         itertools.count(1),

@@ -16,7 +16,7 @@ use crate::arguments::{Timeout, stream_of};
 use crate::errors::Outcome;
 use crate::guarded::{waiting, waiting_on};
 use crate::slot::Slot;
-use crate::values::{Access, Array, Class, Packed, Streams, blank, build, view};
+use crate::values::{Access, Array, Class, Forecast, Packed, Room, Streams, blank, build, view};
 
 /// What a queue's holders have in common. A forked child goes on with its parent's.
 #[pyclass(frozen, module = "warpring._native")]
@@ -46,6 +46,7 @@ impl QueueFiles {
 #[pyclass(frozen, module = "warpring._native")]
 pub struct QueueEnd {
     queue: Arc<Holder>,
+    forecast: Forecast,
     closing: AtomicBool,
 }
 
@@ -53,7 +54,8 @@ pub struct QueueEnd {
 impl QueueEnd {
     #[new]
     fn new(files: &QueueFiles) -> Outcome<Self> {
-        Ok(Self { queue: Holder::new(files.0.clone(), Some(files.1.clone()))?.into(), closing: false.into() })
+        let queue = Holder::new(files.0.clone(), Some(files.1.clone()))?.into();
+        Ok(Self { queue, forecast: Forecast::default(), closing: false.into() })
     }
 
     fn size(&self) -> Outcome<u64> {
@@ -80,8 +82,12 @@ impl QueueEnd {
         fetch: &Bound<'py, PyAny>,
     ) -> Outcome<Option<Bound<'py, PyAny>>> {
         let (py, end, mut left, started) = (this.py(), this.get(), timeout.on_cpu(), Instant::now());
+        let mut room =
+            if left.is_zero() { Room::default() } else { end.forecast.make_room(py, &Streams::new(None))? };
         while let Some(item) = end.run(py, |queue| queue.look(left))? {
-            if let Some(value) = end.take(py, &item, |value| fetch.call1((this, value)).map(drop))? {
+            if let Some(value) =
+                end.take(py, &item, std::mem::take(&mut room), |value| fetch.call1((this, value)).map(drop))?
+            {
                 return Ok(Some(value));
             }
             left = timeout.on_cpu().saturating_sub(started.elapsed());
@@ -156,12 +162,18 @@ impl QueueEnd {
         &self,
         py: Python<'py>,
         item: &Item,
+        room: Room<'py>,
         fetch: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<()>,
     ) -> Outcome<Option<Bound<'py, PyAny>>> {
-        let (streams, mut values, mut targets, mut exports) = (Streams::new(None), Vec::new(), Vec::new(), Vec::new());
-        for (at, leaf) in item.message.places() {
-            let can_view =
-                item.is_lent && leaf.kind == LeafKind::Torch && matches!(leaf.element, ElementType::Known(_));
+        let (streams, mut values, mut targets) = (Streams::new(None), Vec::new(), Vec::new());
+        let mut arrays = match item.is_lent {
+            true => Vec::new(),
+            false => self.forecast.arrays_for(py, &item.message.manifest.leaves, room, &streams)?,
+        };
+        values.extend(arrays.iter().map(|array| array.value.clone()));
+        targets.extend(arrays.iter().map(Array::part));
+        for (at, leaf) in item.message.places().filter(|_| item.is_lent) {
+            let can_view = leaf.kind == LeafKind::Torch && matches!(leaf.element, ElementType::Known(_));
             if can_view && let Some(held) = self.queue.view(item, at, leaf.len)? {
                 let (part, guard) = pinning::pinned_if_wanted(py, &self.queue, item, held)?;
                 values.push(tensor_in(py, part, guard, leaf)?);
@@ -170,7 +182,7 @@ impl QueueEnd {
                 let array = blank(py, leaf, &streams)?;
                 values.push(array.value.clone());
                 targets.push(array.part());
-                exports.push(array);
+                arrays.push(array);
             }
         }
         // SAFETY: the arrays live through the call.

@@ -17,17 +17,17 @@ const MOST_LEAVES: usize = 64;
 #[derive(Default)]
 pub struct Forecast(Mutex<(Arc<[Leaf]>, bool)>);
 
-/// Arrays for the leaves that are expected.
-pub struct Room<'py>(Option<Vec<Array<'py>>>);
+/// The leaves that are expected, and arrays for them.
+#[derive(Default)]
+pub struct Room<'py>(Option<(Arc<[Leaf]>, Vec<Array<'py>>)>);
 
 impl Forecast {
     #[inline]
     pub fn make_room<'py>(&self, py: Python<'py>, streams: &Streams) -> PyResult<Room<'py>> {
         let (leaves, repeats) = lock(&self.0).clone();
-        repeats.then(|| blanks(py, &leaves, streams)).transpose().map(Room)
+        Ok(Room(repeats.then(|| blanks(py, &leaves, streams)).transpose()?.map(|arrays| (leaves, arrays))))
     }
 
-    /// Nothing else may use the forecast between `make_room` and this.
     #[inline]
     pub fn arrays_for<'py>(
         &self,
@@ -43,8 +43,10 @@ impl Forecast {
             last.0 = if is_small { leaves.into() } else { Arc::default() };
         }
         last.1 = repeats;
+        // Another thread may have changed the forecast since the room was made.
+        let room = room.0.filter(|(expected, _)| repeats && Arc::ptr_eq(expected, &last.0));
         drop(last);
-        room.0.filter(|_| repeats).map_or_else(|| blanks(py, leaves, streams), Ok)
+        room.map_or_else(|| blanks(py, leaves, streams), |(_, arrays)| Ok(arrays))
     }
 }
 

@@ -14,7 +14,7 @@ mod unpack;
 pub use array::{Access, Array};
 pub use class::Class;
 pub use fill::{Leeway, Target, mark_overwritten};
-pub use forecast::Forecast;
+pub use forecast::{Forecast, Room};
 pub use pack::Packed;
 pub use read::is_plain_tensor;
 pub use streams::Streams;
