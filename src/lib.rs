@@ -103,5 +103,5 @@ pub const CUDA_HEADER: &str = concat!(
 );
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"), include_str!("../docs/queue.md"), include_str!("../docs/surviving.md"))]
 struct Manual;
