@@ -2,7 +2,7 @@
 //! cuda/kernels/collective/page.cuh asserts the same offsets. Each field says who writes it.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::MOST_RANKS;
 use crate::layout::HoldWords;
@@ -21,6 +21,8 @@ pub(super) struct ShrinkWords {
     /// What each rank writes before it arrives: the collectives that it has completed, and the number for its next mesh.
     pub completed: [AtomicU64; MOST_RANKS],
     pub next_numbers: [AtomicU32; MOST_RANKS],
+    /// A bit for each rank that has ever arrived.
+    pub callers: AtomicU8,
 }
 
 impl GroupPage {

@@ -80,6 +80,7 @@ impl Mesh {
         let (roster, rank, mut timeouts) = (self.roster(), self.member().rank, 0);
         let (words, first_number) = (roster.shrink_words(), self.next_number());
         words.completed[rank].store(completed, SeqCst);
+        words.callers.fetch_or(1 << rank, SeqCst);
         loop {
             words.next_numbers[rank].store(self.next_number(), SeqCst);
             let Ballot { members, round, .. } = self.gather(ranks_in(stalled.iter().copied()), timeout)?;
@@ -129,7 +130,10 @@ impl Mesh {
             let peer = format!("the other ranks, which have dropped {}", member.describe(member.rank));
             Err(Error::Closed { ring, peer, rank: None })
         } else {
-            let late = list_of(ballot.awaited(all, roster.gone()) & !own).into_iter().map(|rank| member.describe(rank));
+            // A caller may drop whom this names, so it spares a rank that has only timed out a moment earlier.
+            let awaited = ballot.awaited(all, roster.gone()) & !own;
+            let late = Some(awaited & !roster.shrink_words().callers.load(SeqCst)).filter(|&silent| silent != 0);
+            let late = list_of(late.unwrap_or(awaited)).into_iter().map(|rank| member.describe(rank));
             let detail = format!("waiting for {} to shrink the group", Vec::from_iter(late).join(" and "));
             Err(Error::TimedOut { ring, timeout, detail })
         }
