@@ -78,8 +78,8 @@ typedef struct warpring_survivors {
   // This rank, and the number of ranks.
   uint32_t rank;
   uint32_t size;
-  // The first `size` are each rank's number in the old group.
-  uint32_t old_ranks[8];
+  // Each rank's number in the old group. The `size` of them last until this group is freed.
+  const size_t *old_ranks;
   // The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
   uint64_t last_completed;
 } warpring_survivors;

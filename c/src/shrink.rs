@@ -34,8 +34,8 @@ pub struct warpring_survivors {
     /// This rank, and the number of ranks.
     pub rank: u32,
     pub size: u32,
-    /// The first `size` are each rank's number in the old group.
-    pub old_ranks: [u32; 8],
+    /// Each rank's number in the old group. The `size` of them last until this group is freed.
+    pub old_ranks: *const usize,
     /// The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
     pub last_completed: u64,
 }
@@ -55,7 +55,7 @@ pub extern "C" fn warpring_group_survivors(
         survivors.write(warpring_survivors {
             rank: group.rank() as u32,
             size: group.size() as u32,
-            old_ranks: std::array::from_fn(|rank| member.old_ranks.get(rank).map_or(0, |&old| old as u32)),
+            old_ranks: member.old_ranks.as_ptr(),
             last_completed: member.last_completed,
         });
         Ok(())
