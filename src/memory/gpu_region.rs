@@ -19,6 +19,15 @@ use crate::{Error, Gpu, Handles, Result};
 /// Takes the two-GPU path on one card.
 pub(crate) static FORCE_PEER_PATH: AtomicBool = AtomicBool::new(false);
 
+/// The driver allocates multiples of it.
+pub(crate) const GRANULE: usize = 2 << 20;
+
+/// The least size from `bytes` up with which a region fills whole `step`s. It keeps their last page for itself.
+pub(crate) fn size_filling(step: usize, bytes: usize) -> usize {
+    const LAST_PAGE: usize = 4096;
+    (bytes + LAST_PAGE).next_multiple_of(step) - LAST_PAGE
+}
+
 pub(crate) struct GpuRegion {
     /// The UUID of the GPU that holds it.
     pub owner: [u8; 16],

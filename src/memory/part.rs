@@ -25,6 +25,10 @@ impl Part {
         Self::Host { address: bytes.as_ptr() as usize, len: bytes.len() }
     }
 
+    pub(crate) fn of_mut(bytes: &mut [u8]) -> Self {
+        Self::Host { address: bytes.as_mut_ptr() as usize, len: bytes.len() }
+    }
+
     pub(crate) fn address(&self) -> Option<u64> {
         match *self {
             Self::Host { address, .. } => Some(address as u64),

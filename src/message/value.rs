@@ -92,7 +92,11 @@ impl Value {
         })
     }
 
-    pub(crate) fn pack<'a>(&self, arrays: impl Iterator<Item = (&'a Header, Part)>) -> Result<Outgoing> {
+    pub(crate) fn pack_bytes(&self, arrays: &[(Header, &[u8])]) -> Result<Outgoing> {
+        self.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))
+    }
+
+    fn pack<'a>(&self, arrays: impl Iterator<Item = (&'a Header, Part)>) -> Result<Outgoing> {
         let check = |(header, part): (&Header, Part)| {
             header.check_parts([part.len()].into_iter()).map(|()| (Leaf::of(header), part))
         };
@@ -114,7 +118,7 @@ fn beyond_rust(what: &str) -> Error {
 impl Producer {
     /// Sends `value` and its arrays as one message. All but the arrays must fit the ring.
     pub fn send_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<()> {
-        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))?;
+        let message = value.pack_bytes(arrays)?;
         message.check_fits(self.info())?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
         unsafe { self.send_parts(&message.header, &message.parts, timeout) }
@@ -122,7 +126,7 @@ impl Producer {
 
     /// As [`send_value`](Self::send_value), but it [shares](Self::share) the arrays.
     pub fn share_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<Loan> {
-        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))?;
+        let message = value.pack_bytes(arrays)?;
         message.check_fits(self.info())?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
         unsafe { self.share_parts(&message.header, &message.parts, Box::new(()), timeout) }
@@ -136,8 +140,7 @@ impl Consumer {
         let incoming = Incoming::read(header, ring.name(), ring.capacity_bytes(), |to| self.peek_payload(to, timeout))?;
         let (value, headers) = Value::unpack(&incoming)?;
         let mut arrays = headers.into_iter().map(Message::blank).collect::<Result<Vec<_>>>()?;
-        let parts =
-            arrays.iter_mut().map(|array| Part::Host { address: array.as_mut_ptr() as usize, len: array.len() });
+        let parts = arrays.iter_mut().map(|array| Part::of_mut(array));
         // SAFETY: the parts are the new arrays.
         unsafe { self.recv_parts(&header, &incoming.parts(parts), timeout) }.map(|()| (value, arrays))
     }

@@ -2,13 +2,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use crate::memory::{GpuRegion, Region, RegionOffer};
+use crate::memory::{GRANULE, GpuRegion, Region, RegionOffer, size_filling};
 use crate::os::lock;
 use crate::{Gpu, Result};
-
-/// The driver's granule. A GPU region keeps the last page of it for itself.
-const GRANULE: usize = 2 << 20;
-const LAST_PAGE: usize = 4096;
 
 /// One region of a pool. It lives as long as its pool keeps it, or any block in it does.
 pub(crate) struct Slab {
@@ -26,7 +22,7 @@ impl Slab {
     /// It has at least `bytes`.
     pub(super) fn new(gpu: Option<Gpu>, bytes: usize) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let bytes = (bytes + LAST_PAGE).next_multiple_of(GRANULE) - LAST_PAGE;
+        let bytes = size_filling(GRANULE, bytes);
         let (address, (region, offer)) = match gpu {
             Some(gpu) => {
                 let (region, offer) = GpuRegion::create(gpu, None, bytes)?;

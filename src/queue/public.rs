@@ -63,14 +63,15 @@ impl Queue {
 
     /// Adds a copy of `bytes`. It waits only while a bounded queue is full.
     ///
-    /// If every process that has called `get` has gone, that wait ends within 5 seconds with [`Error::PeerDied`].
+    /// If every process that has called `get` has gone, it waits 5 seconds for another, and then fails with
+    /// [`Error::PeerDied`].
     pub fn put(&self, bytes: &[u8], timeout: Duration) -> Result<()> {
         self.put_value(&Value::Array(0), &[(Header::bytes(bytes.len()), bytes)], timeout)
     }
 
     /// As [`put`](Self::put), for a value and its arrays.
     pub fn put_value(&self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<()> {
-        let message = value.pack(arrays.iter().map(|(header, bytes)| (header, Part::of(bytes))))?;
+        let message = value.pack_bytes(arrays)?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
         let is_put = unsafe { self.0.put(&message, &[], timeout) }?;
         is_put.then_some(()).ok_or_else(|| timed_out(timeout, "waiting for room"))
@@ -96,9 +97,9 @@ impl Queue {
             check(&item)?;
             let (value, headers) = Value::unpack(&item.message)?;
             let mut arrays = headers.into_iter().map(Message::blank).collect::<Result<Vec<_>>>()?;
-            let part = |array: &mut Message| Part::Host { address: array.as_mut_ptr() as usize, len: array.len() };
+            let parts = Vec::from_iter(arrays.iter_mut().map(|array| Part::of_mut(array)));
             // SAFETY: the parts are the new arrays.
-            if unsafe { self.0.copy(&item, &Vec::from_iter(arrays.iter_mut().map(part))) }? && self.0.take(&item) {
+            if unsafe { self.0.copy(&item, &parts) }? && self.0.take(&item) {
                 return Ok((value, arrays));
             }
         }

@@ -166,24 +166,24 @@ impl QueueEnd {
         fetch: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<()>,
     ) -> Outcome<Option<Bound<'py, PyAny>>> {
         let (streams, mut values, mut targets) = (Streams::new(None), Vec::new(), Vec::new());
-        let mut arrays = match item.is_lent {
-            true => Vec::new(),
-            false => self.forecast.arrays_for(py, &item.message.manifest.leaves, room, &streams)?,
-        };
-        values.extend(arrays.iter().map(|array| array.value.clone()));
-        targets.extend(arrays.iter().map(Array::part));
-        for (at, leaf) in item.message.places().filter(|_| item.is_lent) {
-            let can_view = leaf.kind == LeafKind::Torch && matches!(leaf.element, ElementType::Known(_));
-            if can_view && let Some(held) = self.queue.view(item, at, leaf.len)? {
-                let (part, guard) = pinning::pinned_if_wanted(py, &self.queue, item, held)?;
-                values.push(tensor_in(py, part, guard, leaf)?);
-                targets.push(Part::Gap(leaf.len));
-            } else {
-                let array = blank(py, leaf, &streams)?;
-                values.push(array.value.clone());
-                targets.push(array.part());
-                arrays.push(array);
+        let mut arrays = Vec::new();
+        if item.is_lent {
+            for (at, leaf) in item.message.places() {
+                let can_view = leaf.kind == LeafKind::Torch && matches!(leaf.element, ElementType::Known(_));
+                if can_view && let Some(held) = self.queue.view(item, at, leaf.len)? {
+                    let (part, guard) = pinning::pinned_if_wanted(py, &self.queue, item, held)?;
+                    values.push(tensor_in(py, part, guard, leaf)?);
+                    targets.push(Part::Gap(leaf.len));
+                } else {
+                    let array = blank(py, leaf, &streams)?;
+                    values.push(array.value.clone());
+                    targets.push(array.part());
+                    arrays.push(array);
+                }
             }
+        } else {
+            arrays = self.forecast.arrays_for(py, &item.message.manifest.leaves, room, &streams)?;
+            (values, targets) = arrays.iter().map(|array| (array.value.clone(), array.part())).unzip();
         }
         // SAFETY: the arrays live through the call.
         let copy = |queue: &Holder| unsafe { queue.copy(item, &targets) };

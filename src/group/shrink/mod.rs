@@ -16,6 +16,10 @@ use super::roster::Roster;
 use crate::{Error, Result, wait};
 
 impl Roster {
+    fn ballot(&self) -> Ballot {
+        cast(self.shrink_words().ballot.load(SeqCst))
+    }
+
     /// Gives the ballot after the change.
     fn vote(&self, change: impl Fn(Ballot) -> Ballot) -> Ballot {
         let changed = |word: u64| Some(cast(change(cast(word)))).filter(|&new| new != word);
@@ -57,7 +61,7 @@ impl Mesh {
         if let Some(bad) = stalled.iter().find(|&&named| named >= size || named == rank) {
             return Err(Error::invalid(format!("shrink: {bad} is not another rank of this group of {size}")));
         }
-        match roster.vote(|ballot| ballot) {
+        match roster.ballot() {
             ballot if ballot.is_final() && ballot.members >> rank & 1 != 0 => {
                 Err(Error::invalid("this group has been shrunk already; use the group that came of that"))
             }
@@ -87,7 +91,7 @@ impl Mesh {
             let old_ranks = list_of(members);
             let number = old_ranks.iter().map(|&old| words.next_numbers[old].load(SeqCst)).fold(0, u32::max);
             let completed = old_ranks.iter().map(|&old| words.completed[old].load(SeqCst)).fold(u64::MAX, u64::min);
-            let is_void = || roster.vote(|ballot| ballot).round != round;
+            let is_void = || roster.ballot().round != round;
             let made = self.of_survivors(self.member().among(old_ranks, completed), number, timeout, is_void);
             let built = made.and_then(|mesh| {
                 let finish = || {

@@ -11,7 +11,7 @@ use bytemuck::Zeroable;
 use super::Mailbox;
 use crate::cuda::reclaim::{self, Until};
 use crate::layout::{IN_VMM, Origin};
-use crate::memory::{GpuRegion, GpuView, RegionOffer};
+use crate::memory::{GRANULE, GpuRegion, GpuView, RegionOffer, size_filling};
 use crate::os::{Fd, lock};
 use crate::queue::list::Word;
 use crate::queue::segments::Segment;
@@ -20,9 +20,6 @@ use crate::{Error, Gpu, Handles, Result, wait};
 
 /// The kernel limits the descriptors that wait in a user's sockets.
 const MOST_SLABS: usize = 128;
-/// The driver's granule. A GPU region keeps the last page of it for itself.
-const GRANULE: usize = 2 << 20;
-const LAST_PAGE: usize = 4096;
 /// How long to wait for the mailbox, which a stopped process may have. A putter has another way.
 const PUTTERS_PATIENCE: Duration = Duration::from_millis(100);
 const GETTERS_PATIENCE: Duration = Duration::from_secs(5);
@@ -63,8 +60,7 @@ impl Drop for Slab {
 
 /// Few sizes, so that slabs are reused, and each at most a quarter or a granule too large.
 fn slab_bytes(len: usize) -> usize {
-    let step = GRANULE.max(1 << (len.max(4).ilog2() - 2));
-    (len + LAST_PAGE).next_multiple_of(step) - LAST_PAGE
+    size_filling(GRANULE.max(1 << (len.max(4).ilog2() - 2)), len)
 }
 
 impl Holder {
