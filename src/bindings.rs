@@ -12,3 +12,8 @@ pub use crate::rendezvous::Name;
 pub use crate::stream::{Hold, Holding, Progress, Release, Teller, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};
+
+/// Makes its descriptor readable until its owner is asked again.
+pub fn raise_readiness(readiness: &crate::Readiness) {
+    readiness.raise();
+}

@@ -58,6 +58,7 @@ mod os;
 mod pool;
 mod protocol;
 mod queue;
+mod readiness;
 mod rendezvous;
 mod spec;
 mod stream;
@@ -86,6 +87,7 @@ pub use layout::RingConfig;
 pub use message::Value;
 pub use pool::{MemoryPool, PoolBuffer};
 pub use queue::Queue;
+pub use readiness::Readiness;
 pub use spec::{Handles, RingInfo, RingSpec};
 #[cfg(feature = "cudarc-019")]
 pub use stream::Element;

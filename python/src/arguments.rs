@@ -14,38 +14,48 @@ const LONGEST_GPU_WAIT: Duration = Duration::from_secs(600);
 
 /// Seconds, or `None` for as long as the peer lives.
 #[derive(Clone, Copy)]
-pub struct Timeout(Option<Duration>);
+pub struct Timeout {
+    limit: Option<Duration>,
+    /// The CPU waits for nothing, and the limit is for work on a GPU.
+    pub is_attempt: bool,
+}
 
 impl<'py> FromPyObject<'_, 'py> for Timeout {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         match value.extract::<Option<f64>>()? {
-            None => Ok(Self(None)),
-            Some(seconds @ 0.0..) => Ok(Self(Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))),
+            None => Ok(Self::NONE),
+            Some(seconds @ 0.0..) => {
+                Ok(Self { limit: Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)), ..Self::NONE })
+            }
             Some(seconds) => Err(invalid(format!("a timeout must be None or at least 0 seconds, not {seconds}")).0),
         }
     }
 }
 
 impl Timeout {
-    pub const NONE: Self = Self(None);
+    pub const NONE: Self = Self { limit: None, is_attempt: false };
+
+    pub fn for_attempt(self) -> Self {
+        Self { is_attempt: true, ..self }
+    }
 
     pub fn at_least(self, least: Duration) -> Self {
-        Self(self.0.map(|timeout| timeout.max(least)))
+        Self { limit: self.limit.map(|limit| limit.max(least)), is_attempt: false }
     }
 
     pub fn on_cpu(self) -> Duration {
-        self.0.unwrap_or(Duration::MAX)
+        if self.is_attempt { Duration::ZERO } else { self.limit.unwrap_or(Duration::MAX) }
     }
 
     /// For a consumer that may never come.
     pub fn on_close(self) -> Duration {
-        self.0.unwrap_or(Duration::from_secs(60))
+        self.limit.unwrap_or(Duration::from_secs(60))
     }
 
     pub fn on_gpu(self) -> Duration {
-        self.0.unwrap_or(LONGEST_GPU_WAIT)
+        self.limit.unwrap_or(LONGEST_GPU_WAIT)
     }
 }
 

@@ -1,11 +1,15 @@
 //! Channels and listeners. Each gives Python a sender and a receiver on one device.
 
+use std::os::fd::RawFd;
+use std::time::Duration;
+
 use pyo3::prelude::*;
 use warpring::{Channel, Event};
 
 use crate::arguments::{Place, Spec, Timeout, spec_of};
 use crate::errors::{Error, Outcome};
 use crate::guarded::{Guarded, waiting};
+use crate::readiness::Watched;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 
@@ -28,6 +32,16 @@ pub fn open_channel(py: Python, name: &str, spec: Spec, timeout: Timeout) -> Out
     })
 }
 
+impl Watched for warpring::Listener {
+    fn readiness(&mut self) -> warpring::Result<warpring::Readiness> {
+        self.readiness()
+    }
+
+    fn refresh(&mut self) {
+        _ = self.is_ready();
+    }
+}
+
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Listener {
     listener: Guarded<warpring::Listener>,
@@ -46,6 +60,21 @@ impl Listener {
 
     fn accept(&self, py: Python, timeout: Timeout) -> Outcome<Ends> {
         self.listener.run(py, timeout.on_cpu(), |listener| ends_of(listener.accept(timeout.on_cpu())?, self.place))
+    }
+
+    fn try_accept(&self, py: Python) -> Outcome<Option<Ends>> {
+        self.listener.attempt(py, |listener| {
+            let accepted = listener.accept(Duration::ZERO);
+            listener.is_ready()?;
+            match accepted {
+                Err(warpring::Error::TimedOut { .. }) => Ok(None),
+                accepted => ends_of(accepted?, self.place).map(Some),
+            }
+        })
+    }
+
+    fn descriptor(&self, py: Python, is_public: bool) -> Outcome<RawFd> {
+        self.listener.descriptor(py, is_public)
     }
 
     /// A client's number, and its ends if it is new.

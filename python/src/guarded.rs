@@ -16,7 +16,7 @@ use warpring::bindings::{fork_generation, interrupt_after, interruptible, park_u
 use crate::errors::{Closed, Error, Failure, Outcome};
 use crate::holds;
 
-fn closed_here() -> PyErr {
+pub fn closed_here() -> PyErr {
     Closed::new_err("it was closed in this process")
 }
 
@@ -68,15 +68,15 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Threads take their turns in the order in which they came.
-#[derive(Default)]
-struct Turns {
+struct Turns<T> {
     holder: Option<ThreadId>,
     waiting: VecDeque<Thread>,
     /// A signal handler closed the value in the middle of its own thread's call.
     is_abandoned: bool,
+    after_each_call: Option<fn(&mut T)>,
 }
 
-impl Turns {
+impl<T> Turns<T> {
     fn wake_next(&self) {
         self.waiting.front().inspect(|next| next.unpark());
     }
@@ -85,7 +85,7 @@ impl Turns {
 pub struct Guarded<T> {
     /// Locked only by the thread whose turn it is.
     value: Mutex<Option<T>>,
-    turns: Mutex<Turns>,
+    turns: Mutex<Turns<T>>,
     closing: AtomicBool,
     generation: u64,
     abandon: fn(T),
@@ -96,9 +96,15 @@ pub struct Guarded<T> {
 pub struct Turn<'a, T: Send> {
     guarded: &'a Guarded<T>,
     py: Python<'a>,
+    after: Option<fn(&mut T)>,
 }
 
 impl<T: Send> Turn<'_, T> {
+    pub fn with_nothing_after(mut self) -> Self {
+        self.after = None;
+        self
+    }
+
     #[inline]
     pub fn run<R: Send>(&self, work: impl FnOnce(&mut T) -> Outcome<R> + Send) -> Outcome<R> {
         let guarded = self.guarded;
@@ -112,6 +118,9 @@ impl<T: Send> Drop for Turn<'_, T> {
     #[inline]
     fn drop(&mut self) {
         let guarded = self.guarded;
+        if let Some(after) = self.after {
+            self.py.detach(|| lock(&guarded.value).as_mut().map(after));
+        }
         let mut turns = lock(&guarded.turns);
         turns.holder = None;
         turns.wake_next();
@@ -130,11 +139,18 @@ impl<T: Send> Guarded<T> {
     /// `abandon` ends a value that a signal handler closes in the middle of a call.
     pub fn abandoned_by(value: T, abandon: fn(T)) -> Self {
         let (value, generation) = (Mutex::new(Some(value)), fork_generation());
-        Self { value, turns: Mutex::default(), closing: false.into(), generation, abandon, uses_gpu: false }
+        let turns = Turns { holder: None, waiting: VecDeque::new(), is_abandoned: false, after_each_call: None };
+        Self { value, turns: turns.into(), closing: false.into(), generation, abandon, uses_gpu: false }
     }
 
     pub fn on(self, gpu: Option<warpring::Gpu>) -> Self {
         Self { uses_gpu: gpu.is_some(), ..self }
+    }
+
+    /// `choose` is given the step so far, and gives the one that ends every call from now on.
+    pub fn after_each_call(&self, choose: impl FnOnce(Option<fn(&mut T)>) -> fn(&mut T)) {
+        let step = &mut lock(&self.turns).after_each_call;
+        *step = Some(choose(*step));
     }
 
     pub fn is_closed(&self) -> bool {
@@ -152,7 +168,7 @@ impl<T: Send> Guarded<T> {
         let (me, mut turns) = (thread::current(), lock(&self.turns));
         if turns.holder.is_none() && turns.waiting.is_empty() {
             turns.holder = Some(me.id());
-            return Ok(Turn { guarded: self, py });
+            return Ok(Turn { guarded: self, py, after: turns.after_each_call });
         }
         if turns.holder == Some(me.id()) || turns.waiting.iter().any(|thread| thread.id() == me.id()) {
             return Err(Error::new_err("a signal handler cannot use the end whose call it interrupted").into());
@@ -177,9 +193,10 @@ impl<T: Send> Guarded<T> {
             turns.waiting.remove(place);
         }
         turns.wake_next();
+        let after = turns.after_each_call;
         drop(turns);
         taken?.ok_or_else(|| PyTimeoutError::new_err("timed out waiting for another thread's call"))?;
-        Ok(Turn { guarded: self, py })
+        Ok(Turn { guarded: self, py, after })
     }
 
     /// A call of one step.

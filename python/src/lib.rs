@@ -11,6 +11,7 @@ mod in_place;
 mod logging;
 mod pool;
 mod queue;
+mod readiness;
 mod receiver;
 mod rms_norm;
 mod sender;

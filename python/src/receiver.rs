@@ -1,3 +1,4 @@
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -8,6 +9,7 @@ use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on
 use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::holds;
+use crate::readiness::{Watched, not_yet, unless_busy};
 use crate::slot::Slot;
 use crate::values::{Array, Forecast, Leeway, Streams, Target, build, finished, mark_overwritten};
 
@@ -66,6 +68,19 @@ impl State {
     }
 }
 
+impl Watched for State {
+    fn readiness(&mut self) -> warpring::Result<warpring::Readiness> {
+        self.end.readiness()
+    }
+
+    fn refresh(&mut self) {
+        // The cursor has not moved past a slot that a stream is reading.
+        if self.borrowed_on.is_none() {
+            _ = self.end.is_ready();
+        }
+    }
+}
+
 /// A timeout elsewhere means that the call may be made again.
 fn cut_short(error: warpring::Error) -> Failure {
     if !matches!(error, warpring::Error::TimedOut { .. }) {
@@ -102,6 +117,16 @@ impl Receiver {
         Ok((self.state.turn(py, timeout.on_cpu())?, stream_of(self.streams.current(py)?)))
     }
 
+    #[inline]
+    fn is_ready(&self, py: Python, newest: bool) -> Outcome<bool> {
+        let stream = newest.then(|| self.streams.current(py)).transpose()?;
+        self.state.attempt(py, |state| {
+            let end = state.unborrowed(Timeout::NONE)?;
+            stream.map(|stream| end.skip_to_newest(&stream_of(stream))).transpose()?;
+            Ok(end.is_ready()?)
+        })
+    }
+
     /// One array on the GPU is filled with no wait on the CPU.
     #[inline]
     fn fill_array(&self, array: &mut Array, tag: Option<u64>, timeout: Timeout) -> Outcome {
@@ -116,6 +141,10 @@ impl Receiver {
                     state.peek(stream, tag, timeout)?;
                     // SAFETY: the array lives through the call.
                     return unsafe { state.take(stream, &header, &parts, timeout) };
+                }
+                if timeout.is_attempt && self.facts.gpu >= 0 {
+                    // The CPU has seen the message, so a mismatch need not be final.
+                    state.unborrowed(timeout)?.expect(stream, &header, Duration::ZERO)?;
                 }
                 // SAFETY: as above, and `Streams::run` keeps one on a GPU in stream order.
                 Ok(unsafe { state.unborrowed(timeout)?.recv(stream, &header, &parts, timeout.on_cpu()) }?)
@@ -235,6 +264,32 @@ impl Receiver {
         })?;
         drop(turn);
         Ok(filling.finish()?)
+    }
+
+    fn try_recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
+        if !self.is_ready(py, newest)? {
+            return Ok(not_yet(py));
+        }
+        unless_busy(py, self.recv(py, tag, false, timeout.for_attempt()))
+    }
+
+    fn try_recv_into<'py>(
+        &self,
+        target: Bound<'py, PyAny>,
+        tag: Tag,
+        timeout: Timeout,
+        casts: bool,
+        is_partial: bool,
+    ) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let py = target.py();
+        if !self.is_ready(py, false)? {
+            return Ok(Some(not_yet(py)));
+        }
+        unless_busy(py, self.recv_into(target, tag, timeout.for_attempt(), casts, is_partial)).map(|()| None)
+    }
+
+    fn descriptor(&self, py: Python, is_public: bool) -> Outcome<RawFd> {
+        self.state.descriptor(py, is_public)
     }
 
     fn peek(&self, py: Python, timeout: Timeout) -> Outcome<Peeked> {

@@ -1,3 +1,4 @@
+use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on
 use crate::errors::{Error, Outcome};
 use crate::guarded::{Guarded, waiting, within};
 use crate::pool::{self, LentArrays, Loan};
+use crate::readiness::{Watched, unless_busy};
 use crate::slot::Slot;
 use crate::values::{Array, Packed, Streams};
 
@@ -27,6 +29,16 @@ impl State {
         }
         self.end.set_timeout(timeout.on_gpu());
         Ok(&mut self.end)
+    }
+}
+
+impl Watched for State {
+    fn readiness(&mut self) -> warpring::Result<warpring::Readiness> {
+        self.end.readiness()
+    }
+
+    fn refresh(&mut self) {
+        _ = self.end.has_room(0);
     }
 }
 
@@ -102,6 +114,27 @@ impl Sender {
         self.state.refuse_forked()?;
         let Packed { message, arrays } = Packed::new(value, tag.0, true, &self.streams)?;
         self.send_message(value.py(), &message, &arrays, timeout)
+    }
+
+    /// `None` once it is sent, or else the length for which there was no room.
+    fn try_send(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Option<usize>> {
+        self.state.refuse_forked()?;
+        let (py, Packed { message, arrays }) = (value.py(), Packed::new(value, tag.0, true, &self.streams)?);
+        let turn = unless_busy(py, self.state.turn(py, Duration::ZERO))?;
+        let is_sent = self.streams.run(py, &arrays, |stream| {
+            // SAFETY: as in `send_message`.
+            turn.run(|state| Ok(unsafe { state.unreserved(timeout)?.send_if_room(stream, &message) }?))
+        })?;
+        self.has_sent.fetch_or(is_sent, Relaxed);
+        Ok((!is_sent).then_some(message.header.len()))
+    }
+
+    fn has_room(&self, py: Python, len: usize) -> Outcome<bool> {
+        self.state.attempt(py, |state| Ok(state.end.has_room(len)?))
+    }
+
+    fn descriptor(&self, py: Python, is_public: bool) -> Outcome<RawFd> {
+        self.state.descriptor(py, is_public)
     }
 
     fn share(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Loan> {

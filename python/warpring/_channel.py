@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from . import _native
 from ._consumer import Consumer
 from ._end import Handles, Name, spec_of
 from ._producer import Producer
+from ._waiting import NOT_YET, Waiting
 
 
 class Channel:
@@ -24,6 +25,10 @@ class Channel:
         self.share = self.producer.share
         self.recv = self.consumer.recv
         self.recv_into = self.consumer.recv_into
+        self.send_async = self.producer.send_async
+        self.recv_async = self.consumer.recv_async
+        self.recv_into_async = self.consumer.recv_into_async
+        self.fileno = self.consumer.fileno
         self._listed_in: tuple[dict[int, Channel], int] = ({}, 0)
 
     @classmethod
@@ -79,6 +84,9 @@ class Channel:
     def __iter__(self) -> Iterator[Any]:
         return self.consumer
 
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self.consumer
+
     def __enter__(self) -> Self:
         return self
 
@@ -99,13 +107,14 @@ class Event:
 
 
 class Listener:
-    """A name that outlives its clients and gives each a fresh `Channel`."""
+    """A name that outlives its clients and gives each a fresh `Channel`. `async for` accepts until it is closed."""
 
     def __init__(self, native: _native.Listener) -> None:
         if not isinstance(native, _native.Listener):
             raise TypeError("use Listener.bind")
         self._native = native
         self._clients: dict[int, Channel] = {}
+        self._waiting = Waiting()
 
     @classmethod
     def bind(
@@ -126,6 +135,17 @@ class Listener:
         """Waits for the next client. `wait` does not watch it, so this suits a thread for each client."""
         return Channel(self._native.accept(timeout))
 
+    async def accept_async(self, timeout: float | None = None) -> Channel:
+        """As `accept`, under asyncio. If it is cancelled or times out, the next call gets the client."""
+        ends = await self._waiting.repeat(lambda: self._native.try_accept() or NOT_YET, self._native, timeout)
+        if ends is NOT_YET:
+            raise TimeoutError(f"timed out after {timeout} s waiting for a client")
+        return Channel(ends)
+
+    def fileno(self) -> int:
+        """For an event loop. It is readable when a client waits to be accepted. Each channel has its own."""
+        return self._native.descriptor(True)
+
     def wait(self, timeout: float | None = None) -> Event:
         """Waits for a new client, or for news from one. It watches each until its channel is closed."""
         while True:
@@ -142,6 +162,15 @@ class Listener:
         """Frees the name. Channels that the caller still holds go on."""
         self._native.close()
         self._clients.clear()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Channel:
+        try:
+            return await self.accept_async()
+        except _native.Closed:
+            raise StopAsyncIteration from None
 
     def __enter__(self) -> Self:
         return self

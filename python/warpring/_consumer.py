@@ -18,7 +18,7 @@ class Header:
 
 
 class Consumer(End[Receiver]):
-    """The receiving end of a ring. Iterating over it receives until the producer closes."""
+    """The receiving end of a ring. `for` or `async for` over it receives until the producer closes."""
 
     @classmethod
     def create(
@@ -61,6 +61,24 @@ class Consumer(End[Receiver]):
         may be left half new."""
         self._native.recv_into(target, tag, self.timeout if timeout is None else timeout, cast, partial)
 
+    async def recv_async(self, timeout: float | None = None, *, tag: int | None = None, newest: bool = False) -> Any:
+        """As `recv`, under asyncio. If it is cancelled or times out, the next receive gets the message."""
+        native = self._native
+        return await self._repeat(lambda: native.try_recv(tag, bool(newest), self.timeout), timeout, "a message")
+
+    async def recv_into_async(
+        self,
+        target: Any,
+        timeout: float | None = None,
+        *,
+        tag: int | None = None,
+        cast: bool = False,
+        partial: bool = False,
+    ) -> None:
+        """As `recv_into`, under asyncio. `target` is touched only once the whole message has come."""
+        native = self._native
+        await self._repeat(lambda: native.try_recv_into(target, tag, self.timeout, cast, partial), timeout, "a message")
+
     def borrow(self, timeout: float | None = None, *, tag: int | None = None) -> AbstractContextManager[Any]:
         """The next message in place, which must fit one slot or be shared. Read it only, and only inside the block."""
         return Borrowing(self._native, tag, self._limit(timeout))
@@ -86,6 +104,15 @@ class Consumer(End[Receiver]):
             return self.recv()
         except Closed:
             raise StopIteration from None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.recv_async()
+        except Closed:
+            raise StopAsyncIteration from None
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:

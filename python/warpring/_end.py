@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from ._native import Receiver, Sender, whole_number
+from ._waiting import NOT_YET, Waiting
 
 if TYPE_CHECKING:
     from ._native import _Spec
@@ -53,6 +54,7 @@ class End(Generic[Native]):
             raise TypeError(f"use {type(self).__name__}.create or {type(self).__name__}.open")
         self._native: Native = native
         self._facts = native.facts
+        self._waiting = Waiting()
         self.timeout = None
 
     @property
@@ -81,6 +83,17 @@ class End(Generic[Native]):
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for the calls that this end has queued on a GPU, and raises their first failure."""
         self._native.synchronize(self._limit(timeout))
+
+    def fileno(self) -> int:
+        """For an event loop. It is readable when a consumer has a message, a producer has a free slot, or the peer has
+        gone. It can be readable for no reason, until a call with `timeout=0` has timed out."""
+        return self._native.descriptor(True)
+
+    async def _repeat(self, attempt: Callable[[], Any], timeout: float | None, awaited: str) -> Any:
+        result = await self._waiting.repeat(attempt, self._native, timeout := self._limit(timeout))
+        if result is NOT_YET:
+            raise TimeoutError(f"ring `{self.name}`: timed out after {timeout} s waiting for {awaited}")
+        return result
 
     def _limit(self, timeout: float | None) -> float | None:
         return self.timeout if timeout is None else timeout

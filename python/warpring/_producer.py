@@ -9,9 +9,10 @@ from types import FrameType
 from typing import Any, Self
 
 from ._end import End, Handles, Name, dims_of, ordinal_of, spec_of
-from ._native import Error, Reservation, Sender, whole_number
+from ._native import Closed, Error, PeerDied, Reservation, Sender, whole_number
 from ._pool import Loan
 from ._values.frameworks import parse_dtype
+from ._waiting import NOT_YET
 
 # How long a program that ends without `close` waits for a consumer that has not come yet.
 _GRACE_AT_EXIT = 5.0
@@ -49,6 +50,21 @@ class Producer(End[Sender]):
         """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
         self._native.send(value, tag, self.timeout if timeout is None else timeout)
 
+    async def send_async(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
+        """As `send`, under asyncio. If it is cancelled or times out, nothing has been sent.
+
+        A value larger than the ring goes on its way after the call has returned, and the next call waits for that."""
+        native, wanted = self._native, None
+
+        def attempt() -> Any:
+            nonlocal wanted
+            while wanted is None or native.has_room(wanted):
+                if (wanted := native.try_send(value, tag, self.timeout)) is None:
+                    return None
+            return NOT_YET
+
+        await self._repeat(attempt, timeout, "room")
+
     def share(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> Loan:
         """As `send`, but arrays that lie in a `MemoryPool` stay there. Do not write them until the loan has ended."""
         return Loan(self._native.share(value, tag, self._limit(timeout)), self.timeout)
@@ -71,6 +87,18 @@ class Producer(End[Sender]):
     def flush(self, timeout: float | None = None) -> None:
         """Waits until everything sent so far has been received."""
         self._native.flush(self._limit(timeout))
+
+    async def flush_async(self, timeout: float | None = None) -> None:
+        """As `flush`, under asyncio."""
+
+        def attempt() -> Any:
+            try:
+                return self._native.has_room(self.slots * self.slot_bytes) or NOT_YET
+            except (Closed, PeerDied):
+                # The consumer may have received everything before it left.
+                return self._native.flush(self.timeout)
+
+        await self._repeat(attempt, timeout, "the ring to drain")
 
     def close(self, timeout: float | None = None) -> None:
         """Ends the ring after the last message. It waits, a minute by default, for a consumer yet to come."""

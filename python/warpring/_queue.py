@@ -16,6 +16,7 @@ from . import _queue_gpu
 from ._native import Closed, QueueEnd, QueueFiles, is_plain_tensor
 from ._values import pickling
 from ._values.common import optional
+from ._waiting import NOT_YET, Waiting
 
 Item = TypeVar("Item")
 
@@ -48,6 +49,7 @@ class Queue(Generic[Item]):
         self._maxsize = maxsize
         self._files: QueueFiles | None = files
         self._end: QueueEnd | None = None
+        self._waiting = Waiting()
         _queues.add(self)
 
     def __getstate__(self) -> tuple[int, list[Any]]:
@@ -98,6 +100,26 @@ class Queue(Generic[Item]):
         if packed is None:
             raise queue.Empty
         return unpack(packed)  # type: ignore[no-any-return]
+
+    async def get_async(self, timeout: float | None = None) -> Item:
+        """As `get`, under asyncio. If it is cancelled, it has taken nothing."""
+        end = self._end or self._connect()
+
+        def attempt() -> Any:
+            packed = end.get(0, _queue_gpu.fetch)
+            return NOT_YET if packed is None else packed
+
+        try:
+            packed = await self._waiting.repeat(attempt, end, _seconds(True, timeout))
+        except Closed:
+            raise self._closed() from None
+        if packed is NOT_YET:
+            raise queue.Empty
+        return unpack(packed)  # type: ignore[no-any-return]
+
+    def fileno(self) -> int:
+        """For an event loop of this process. It is readable when an item waits, which another getter may take first."""
+        return self._connect().descriptor(True)
 
     def put_nowait(self, obj: Item) -> None:
         self.put(obj, False)

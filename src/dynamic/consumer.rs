@@ -26,11 +26,24 @@ impl Consumer {
     }
 
     #[inline]
+    pub fn is_ready(&mut self) -> Result<bool> {
+        match self {
+            Self::Cpu(end) => end.is_ready(),
+            other => other.stream()?.is_ready(),
+        }
+    }
+
+    #[inline]
     pub fn peek(&mut self, stream: &RawStream, timeout: Duration) -> Result<Header> {
         match self {
             Self::Cpu(end) => end.peek(timeout),
             other => other.stream()?.peek(stream, timeout),
         }
+    }
+
+    /// As `peek`, and refuses a message that does not match.
+    pub fn expect(&mut self, stream: &RawStream, expected: &Header, timeout: Duration) -> Result<()> {
+        self.peek(stream, timeout)?.require(expected, self.info())
     }
 
     /// What the message that `peek` has found holds. It stays in the ring.

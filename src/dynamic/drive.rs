@@ -97,6 +97,10 @@ macro_rules! dynamic_end {
                 }
             }
 
+            pub fn readiness(&self) -> Result<crate::Readiness> {
+                self.core().readiness()
+            }
+
             pub fn wait_mode(&self) -> Option<(crate::Wait, &'static str)> {
                 if let Self::Stream(end) = self { Some(end.wait_mode()) } else { None }
             }

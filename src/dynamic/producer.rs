@@ -32,6 +32,34 @@ impl Producer {
         }
     }
 
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> Result<bool> {
+        match self {
+            Self::Cpu(end) => end.has_room(len),
+            other => other.stream()?.has_room(len),
+        }
+    }
+
+    /// Sends all of `message` without waiting for the consumer, or else nothing, and says which.
+    ///
+    /// # Safety
+    /// As for `send`.
+    #[inline]
+    pub unsafe fn send_if_room(&mut self, stream: &RawStream, message: &Outgoing) -> Result<bool> {
+        message.check_fits(self.info())?;
+        let (len, room) = (message.header.len(), self.info().capacity_bytes());
+        if !self.has_room(len)? {
+            return Ok(false);
+        }
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Cpu(end) if len > room => unsafe { end.send_in_background(&message.header, &message.parts) },
+            // SAFETY: the caller's promise.
+            other => unsafe { other.send(stream, message, Duration::ZERO) },
+        }?;
+        Ok(true)
+    }
+
     /// `owner` is kept until the loan ends.
     ///
     /// # Safety

@@ -212,6 +212,7 @@ impl Drop for DeviceEnd {
             )
         };
         self.holding = None;
+        core.readiness.get().inspect(|readiness| readiness.raise());
         core.attachment.free_name();
         if std::thread::panicking() {
             core.give_up();

@@ -1,5 +1,6 @@
 //! What every end has, whatever drives it: its place in the ring, and the duty to leave it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -9,16 +10,18 @@ use crate::memory::RingMemory;
 use crate::pool::loans;
 use crate::protocol::{Stop, Writer, force_wake, leave, notify, peer_status, peers, wait_until};
 use crate::rendezvous::Shared;
-use crate::{Error, Result, limits};
+use crate::{Error, Readiness, Result, limits};
 
 pub(crate) struct EndCore {
     pub attachment: Shared,
+    /// Made when an event loop first asks.
+    pub readiness: OnceLock<Readiness>,
 }
 
 impl EndCore {
     /// The end has its first position by now.
     pub fn new(attachment: Shared) -> Self {
-        let core = Self { attachment };
+        let core = Self { attachment, readiness: OnceLock::new() };
         core.page().joined.store(1, Release);
         notify(core.memory(), core.end());
         core
@@ -141,6 +144,7 @@ impl Drop for EndCore {
         }
         self.attachment.is_left.store(true, Relaxed);
         self.attachment.free_name();
+        self.readiness.get().inspect(|readiness| readiness.raise());
         leave(self.memory(), self.end(), if std::thread::panicking() { STATE_GAVE_UP } else { STATE_CLOSED });
         // A broadcast seat gates until its last lease goes, since the producer would overwrite the slot. A producer
         // that has shared stays until its last loan ends, to hear of its receivers' deaths.

@@ -7,14 +7,17 @@ mod device;
 mod end_core;
 mod explain;
 mod failure;
+mod gathering;
 mod kernel;
 mod lease;
 mod listener;
 mod message;
+mod obstacle;
 mod producer;
 mod reservation;
 mod share;
 mod stream;
+mod tail;
 mod wait_set;
 
 pub use channel::Channel;

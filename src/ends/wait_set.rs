@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::layout::{ASLEEP, Driver, End};
-use crate::memory::{Glimpse, RingMemory};
 use crate::os::Fd;
 use crate::os::fork::ParentOnly;
-use crate::protocol::{peer_status, poll_slot};
+use crate::protocol::peer_status;
 use crate::rendezvous::{Attachment, Shared};
-use crate::wait::{self, Sleeper, back_off};
+use crate::wait::{self, Sleeper, back_off, thrifty};
 
 struct Member {
     id: u64,
@@ -65,7 +64,8 @@ impl WaitSet {
         let memory = &*inbound.memory;
         // An error counts too: the receive that follows reports it.
         let has_news = peer_status(memory, End::CONSUMER).is_err()
-            || (has_begun(memory, inbound.cursor.load(Relaxed))
+            || inbound.is_gathering.load(Relaxed)
+            || (memory.has_begun(End::CONSUMER, inbound.cursor.load(Relaxed))
                 // Kernels keep their cursor to themselves.
                 && memory.page(End::CONSUMER).driver() != Some(Driver::Kernel));
         has_news.then(|| {
@@ -90,15 +90,6 @@ impl WaitSet {
     }
 }
 
-#[inline]
-fn has_begun(memory: &RingMemory, position: u64) -> bool {
-    match memory.glimpse(End::CONSUMER, position) {
-        Glimpse::Arrived(_) => true,
-        Glimpse::NotYet => false,
-        Glimpse::Unknown => !matches!(poll_slot(memory, position), Ok(None)),
-    }
-}
-
 struct SetSleeper<'a> {
     set: &'a mut WaitSet,
     wake_fd: &'a Fd,
@@ -110,8 +101,7 @@ struct SetSleeper<'a> {
 
 impl Sleeper for SetSleeper<'_> {
     fn pace(&mut self, waited: Duration) -> Option<Duration> {
-        // Many GPU rings take long to poll, and an idle wait must stay cheap all the same.
-        back_off(waited, self.will_wake).map(|nap| nap.max((self.poll_time * 200).min(waited / 8)))
+        back_off(waited, self.will_wake).map(|nap| thrifty(nap, self.poll_time, waited))
     }
 
     fn arm(&mut self) {

@@ -44,7 +44,7 @@ pub(crate) struct PageHead {
     pub seats: [[AtomicU64; 16]; 64],
 }
 
-/// The end waits on its futex, or a listener waits for it.
+/// The end waits on its futex, or a listener or an event loop waits for it.
 pub(crate) const ASLEEP: u64 = 1;
 pub(crate) const STATE_CLOSED: u64 = 1;
 pub(crate) const STATE_GAVE_UP: u64 = 2;
@@ -59,7 +59,10 @@ pub(crate) struct EndPage {
     spare0: AtomicU32,
     /// A hint with two writers: the end lowers it, and whoever has news rings it.
     pub doorbell: AtomicU64,
-    spare1: [AtomicU64; 14],
+    /// In a consumer's page: the producer holds this end's event, and this end the producer's. The holder's monitor's.
+    pub producer_has_event: AtomicU64,
+    pub consumer_has_event: AtomicU64,
+    spare1: [AtomicU64; 12],
 
     /// Zero while open. The end's.
     pub state: AtomicU64,
@@ -171,7 +174,8 @@ impl EndPage {
         let status = [&self.state, &self.peer_gone, &self.abort, &self.overdue, &self.quiet, &self.joined, &self.pid];
         let progress = [&self.doorbell, &self.driver, &self.parks, &self.waiting, &self.park, &self.held];
         let hold = [&self.hold.told, &self.hold.caught_up, &self.hold.held, &self.blind_until];
-        for word in status.into_iter().chain(progress).chain(hold).chain(&self.failure) {
+        let events = [&self.producer_has_event, &self.consumer_has_event];
+        for word in status.into_iter().chain(progress).chain(hold).chain(events).chain(&self.failure) {
             word.store(0, Relaxed);
         }
     }

@@ -187,9 +187,10 @@ impl Memory for RingMemory {
         futex::wait(&self.page(end).asleep, ASLEEP as u32, limit);
     }
 
-    /// Both kinds of waiter, since the one that set the word may have given way to the other by now.
+    /// Every kind of waiter, since the one that set the word may have given way to another by now.
     #[cold]
     fn wake(&self, end: End) {
+        self.raise_event(end);
         futex::wake(&self.page(end).asleep);
         if let Some(wake_fd) = self.wake_fd.get().filter(|_| !end.is_producer()) {
             wake_fd.raise_event();

@@ -5,6 +5,7 @@
 
 mod access;
 mod device_body;
+mod events;
 mod gpu_region;
 mod guest_row;
 #[allow(missing_docs, reason = "only the bindings export it")]
@@ -17,7 +18,7 @@ mod shelf;
 mod view;
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use device_body::DeviceBody;
 pub(crate) use gpu_region::*;
@@ -44,6 +45,8 @@ pub(crate) struct RingMemory {
     pub device: Option<DeviceBody>,
     /// Wakes the listener that waits on this ring's consumer.
     pub wake_fd: OnceLock<Fd>,
+    /// For each end that an event loop waits for, what wakes that.
+    events: Mutex<Vec<(End, Arc<Fd>)>>,
     /// A process of another user holds an end, or has held one.
     pub has_foreign_peer: AtomicBool,
     /// Rings on one connection have one between them.

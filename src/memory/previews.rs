@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::RingMemory;
 use crate::layout::{End, Geometry, MOST_PREVIEWS, Preview};
-use crate::protocol::peer_status;
+use crate::protocol::{peer_status, poll_slot};
 
 pub(super) fn preview_count(geometry: &Geometry) -> usize {
     if geometry.capacity <= MOST_PREVIEWS { geometry.capacity as usize } else { 0 }
@@ -24,6 +24,16 @@ impl RingMemory {
     #[inline]
     pub fn has_previews(&self) -> bool {
         self.device.is_some() && preview_count(&self.info.geometry) > 0
+    }
+
+    /// Whether the message at `position` has a slot to show, or an error.
+    #[inline]
+    pub fn has_begun(&self, end: End, position: u64) -> bool {
+        match self.glimpse(end, position) {
+            Glimpse::Arrived(_) => true,
+            Glimpse::NotYet => false,
+            Glimpse::Unknown => !matches!(poll_slot(self, position), Ok(None)),
+        }
     }
 
     /// Of the message that starts at `position`, which `end` has not released.

@@ -102,6 +102,7 @@ impl RingMemory {
             mapping,
             device,
             wake_fd: OnceLock::new(),
+            events: Default::default(),
             has_foreign_peer: false.into(),
             shelf: Default::default(),
         }

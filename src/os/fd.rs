@@ -51,8 +51,12 @@ impl Fd {
     /// Sleeps until the event is raised, and lowers it. It may return early.
     pub fn take_event(&self, limit: Duration) {
         if self.wait_readable(limit) {
-            _ = nix::unistd::read(self, &mut [0; 8]);
+            self.lower_event();
         }
+    }
+
+    pub fn lower_event(&self) {
+        _ = nix::unistd::read(self, &mut [0; 8]);
     }
 
     /// Whether there is something to read, or a hang-up. A signal ends the wait early.

@@ -160,13 +160,7 @@ impl Reader {
                         notify(memory, self.end);
                     }
                     (position, drained) = (position + 1, 0);
-                    // A close inside a message is no orderly end.
-                    let arrival = self
-                        .wait_for_slot(memory, position, timeout)
-                        .map_err(|stop| if stop == Stop::Closed { Stop::PeerDied } else { stop })?;
-                    if matches!(arrival, Arrival::Packet(_)) || memory.read_header(position).first != first {
-                        return Err(Stop::Corrupt("a message shorter than its header says"));
-                    }
+                    self.wait_for_slot_of(memory, first, position, timeout)?;
                 }
                 let now = (run.len() - done).min(geometry.slot_bytes - drained);
                 if let Run::Bytes(bytes) = &mut run {
@@ -184,6 +178,28 @@ impl Reader {
             release_slot(memory, self.end, self.cursor - 1)?;
         }
         if memory.is_faulty() { Err(Stop::Fault) } else { Ok(()) }
+    }
+
+    /// Copies and releases the slot at the cursor, which is part of the message that starts at `first`.
+    pub fn recv_slot_of(
+        &mut self,
+        memory: &impl Memory,
+        first: u64,
+        to: &mut [u8],
+        timeout: Duration,
+    ) -> Result<(), Stop> {
+        self.wait_for_slot_of(memory, first, self.cursor, timeout)?;
+        memory.read_payload(self.cursor, 0, to);
+        self.release_through(memory, self.cursor).inspect(|()| notify(memory, self.end))
+    }
+
+    #[inline]
+    fn wait_for_slot_of(&self, memory: &impl Memory, first: u64, position: u64, timeout: Duration) -> Result<(), Stop> {
+        let arrival = self.wait_for_slot(memory, position, timeout).map_err(Stop::inside_message)?;
+        if matches!(arrival, Arrival::Packet(_)) || memory.read_header(position).first != first {
+            return Err(Stop::Corrupt("a message shorter than its header says"));
+        }
+        Ok(())
     }
 
     /// Copies the start of the message at the cursor and leaves it there. `to` fits the message and the ring.

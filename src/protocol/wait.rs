@@ -19,6 +19,13 @@ pub(crate) enum Stop {
     Fault,
 }
 
+impl Stop {
+    /// A close inside a message is no orderly end.
+    pub fn inside_message(self) -> Self {
+        if self == Self::Closed { Self::PeerDied } else { self }
+    }
+}
+
 impl From<Interrupted> for Stop {
     fn from(_: Interrupted) -> Self {
         Self::Interrupted

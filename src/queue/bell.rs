@@ -24,6 +24,16 @@ impl Bell {
         }
     }
 
+    /// Asks to be woken, and gives the value at which to sleep.
+    fn arm(&self) -> u32 {
+        self.0.fetch_or(1, SeqCst) | 1
+    }
+
+    /// The same for a thread that waits on many.
+    pub fn arm_among_others(&self) -> futex::Awaited {
+        futex::Awaited::new(&self.0, self.arm())
+    }
+
     /// `None` once `timeout` has passed.
     pub fn wait<T>(&self, timeout: Duration, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
         wait::until(&mut Listener { bell: self, armed: 0 }, timeout, |_| poll())
@@ -41,7 +51,7 @@ impl Sleeper for Listener<'_> {
     }
 
     fn arm(&mut self) {
-        self.armed = self.bell.0.fetch_or(1, SeqCst) | 1;
+        self.armed = self.bell.arm();
     }
 
     fn sleep(&mut self, limit: Duration) {

@@ -56,13 +56,20 @@ impl Record {
 }
 
 impl Holder {
-    /// Waits for an item and describes it. `None` once `timeout` has passed.
-    pub fn look(&self, timeout: Duration) -> Result<Option<Item>> {
+    /// Putters go on waiting for room while some process has done this.
+    #[inline]
+    pub(super) fn enlist_as_getter(&self) -> Result<&QueueFile> {
         let file = self.file()?;
         if self.own.as_getter.get().is_none() {
             _ = self.own.as_getter.set(Presence::of_process(file.as_fd(), GETTERS)?);
             file.page().has_had_getter.set(1);
         }
+        Ok(file)
+    }
+
+    /// Waits for an item and describes it. `None` once `timeout` has passed.
+    pub fn look(&self, timeout: Duration) -> Result<Option<Item>> {
+        let file = self.enlist_as_getter()?;
         self.tidy_if_due()?;
         for _ in 0..if timeout.is_zero() { 0 } else { SPINS } {
             if let Some(item) = self.oldest()? {

@@ -13,7 +13,7 @@ use super::{QueueFile, put, view};
 use crate::memory::Part;
 use crate::os::fork::ParentOnly;
 use crate::os::{Presence, lock};
-use crate::{Error, Result};
+use crate::{Error, Readiness, Result};
 
 /// The threads of a process share it.
 pub struct Holder {
@@ -33,6 +33,7 @@ pub(super) struct Own {
     /// Each `Room` that no put has had yet, with its segment.
     pub rooms: Mutex<Vec<(Part, usize)>>,
     pub reader: Mutex<Weak<view::Reader>>,
+    pub readiness: OnceLock<Readiness>,
     pub slabs: Slabs,
     pub pins: Pins,
     pub lends: AtomicBool,
@@ -100,6 +101,7 @@ impl Holder {
     pub fn close(&self) {
         let Ok(file) = self.file() else { return };
         self.own.is_closed.store(true, Relaxed);
+        self.own.readiness.get().inspect(|readiness| readiness.raise());
         while self.own.has_viewed.load(Relaxed)
             && let Ok(Some(item)) = self.oldest()
             && item.is_lent

@@ -10,6 +10,7 @@ mod list;
 mod model;
 mod public;
 mod put;
+mod readiness;
 mod record;
 mod segments;
 mod view;

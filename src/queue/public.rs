@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Holder, Item, NAME, QueueFile};
 use crate::memory::Part;
-use crate::{Error, Header, Message, Result, Value};
+use crate::{Error, Header, Message, Readiness, Result, Value};
 
 /// A queue in host memory, for any number of putters and getters. Each item goes to one getter.
 ///
@@ -26,7 +27,7 @@ use crate::{Error, Header, Message, Result, Value};
 /// assert_eq!(&*theirs.get(timeout)?, b"resize");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub struct Queue(Holder);
+pub struct Queue(Arc<Holder>);
 
 impl Queue {
     /// An empty queue, whose puts never wait.
@@ -48,7 +49,7 @@ impl Queue {
     }
 
     fn of(file: QueueFile) -> Result<Self> {
-        Holder::new(file.into(), None).map(Self)
+        Holder::new(file.into(), None).map(|holder| Self(holder.into()))
     }
 
     /// How many items wait.
@@ -89,6 +90,16 @@ impl Queue {
     /// Takes the oldest item as a value and its arrays. An item of one array is `Value::Array(0)`.
     pub fn get_value(&self, timeout: Duration) -> Result<(Value, Vec<Message>)> {
         self.take(timeout, |_| Ok(()))
+    }
+
+    /// The descriptor that goes with [`is_ready`](Self::is_ready). It is not the one that opens the queue.
+    pub fn readiness(&self) -> Result<Readiness> {
+        self.0.readiness()
+    }
+
+    /// Whether an item waits. Another getter may still take it first, and then `get` times out.
+    pub fn is_ready(&self) -> Result<bool> {
+        self.0.is_ready()
     }
 
     fn take(&self, timeout: Duration, check: impl Fn(&Item) -> Result<()>) -> Result<(Value, Vec<Message>)> {

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::layout::End;
 use crate::memory::RingMemory;
 use crate::os::fork::ParentOnly;
-use crate::os::lock;
+use crate::os::{Fd, lock};
 
 /// Held by an end and by its guards, which so keep the mapping and the seat alive.
 pub(crate) type Shared = Arc<ParentOnly<Attachment>>;
@@ -28,6 +28,8 @@ pub(crate) struct Attachment {
     pub end: End,
     /// Where a consumer's next message starts, for a listener that waits on it.
     pub cursor: AtomicU64,
+    /// The consumer has taken its next message out of the ring, or begun to.
+    pub is_gathering: AtomicBool,
     /// The end has been dropped, and only its guards remain.
     pub is_left: AtomicBool,
     pub lender: Lender,
@@ -38,9 +40,18 @@ impl Attachment {
     pub(super) fn new(memory: Arc<RingMemory>, end: End, link: Link) -> Shared {
         memory.page(end).pid.store(std::process::id().into(), Relaxed);
         tracing::debug!(producer = end.is_producer(), "attached to {}", memory.info);
-        let (is_left, lender, has_warned_of_copies) = Default::default();
+        let (is_gathering, is_left, lender, has_warned_of_copies) = Default::default();
         let cursor = memory.start.into();
-        Arc::new(ParentOnly::new(Self { link, cursor, is_left, lender, has_warned_of_copies, memory, end }))
+        Arc::new(ParentOnly::new(Self {
+            link,
+            cursor,
+            is_gathering,
+            is_left,
+            lender,
+            has_warned_of_copies,
+            memory,
+            end,
+        }))
     }
 
     pub fn free_name(&self) {
@@ -79,6 +90,15 @@ impl Attachment {
             Link::Creator(watch) => _ = watch.with(|creator| creator.recall(id)),
             Link::Connector(watch) => _ = watch.with(|hang_up| hang_up.send(&message)),
             Link::Connection(subscription) => _ = lock(subscription).as_ref().map(|it| it.connection.send(message)),
+        }
+    }
+
+    /// A peer that does not get it is polled for instead.
+    pub fn send_event(&self, event: &Arc<Fd>) {
+        match &self.link {
+            Link::Creator(watch) => _ = watch.with(|creator| creator.send_event(event)),
+            Link::Connector(watch) => _ = watch.with(|hang_up| hang_up.send(&HandshakeMessage::Event(event))),
+            Link::Connection(_) => {}
         }
     }
 

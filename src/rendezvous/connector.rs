@@ -178,7 +178,8 @@ impl HangUp {
 
 impl Watcher for HangUp {
     fn on_event(&mut self, _: RawFd) {
-        if self.socket.take_if(|socket| lending::read_to_hang_up(socket, &self.memory)).is_some() {
+        let ends = [self.end, self.end.peer()];
+        if self.socket.take_if(|socket| lending::read_to_hang_up(socket, &self.memory, ends)).is_some() {
             report_hang_up(&*self.memory, self.end);
         }
     }

@@ -10,6 +10,7 @@ use super::monitor::Watched;
 use super::{Acceptor, Attachment, Claim, HandshakeMessage, Name, Refusal, Request, Role, Shared, Watch, Watcher};
 use crate::layout::End;
 use crate::memory::{Offer, RingMemory};
+use crate::os::Fd;
 use crate::protocol::{report_hang_up, set_seats};
 use crate::{Error, Result, RingSpec};
 
@@ -27,7 +28,8 @@ pub(crate) fn create(name: &str, spec: &RingSpec, end: End) -> Result<Shared> {
         if end.is_producer() { (0..geometry.seats()).map(End::in_seat).collect() } else { [End::PRODUCER].into() };
     let watch = Watch::start(|token| {
         let acceptor = Some(Acceptor::open(token, claim, spec.any_user)?);
-        Ok(Creator { acceptor, peers: Vec::new(), lent: Vec::new(), offer, memory: memory.clone(), end, vacant })
+        let (peers, lent, event) = Default::default();
+        Ok(Creator { acceptor, peers, lent, event, offer, memory: memory.clone(), end, vacant })
     })?;
     Ok(Attachment::new(memory, end, Link::Creator(watch)))
 }
@@ -36,8 +38,9 @@ pub(crate) struct Creator {
     /// `None` once the name is free again.
     pub(super) acceptor: Option<Acceptor>,
     peers: Vec<(End, Watched)>,
-    /// What a consumer that comes later gets too.
+    /// What a peer that comes later gets too.
     lent: Vec<Lent>,
+    event: Option<Arc<Fd>>,
     offer: Offer,
     memory: Arc<RingMemory>,
     end: End,
@@ -48,7 +51,8 @@ pub(crate) struct Creator {
 impl Watcher for Creator {
     fn on_event(&mut self, fd: RawFd) {
         if let Some(index) = self.peers.iter().position(|(_, socket)| socket.raw() == fd) {
-            if lending::read_to_hang_up(&self.peers[index].1, &self.memory) {
+            let (peer, socket) = &self.peers[index];
+            if lending::read_to_hang_up(socket, &self.memory, [self.end, *peer]) {
                 self.unseat(index);
             }
         } else if let Some(request) = self.acceptor.as_mut().and_then(|acceptor| acceptor.on_event(fd)) {
@@ -66,6 +70,11 @@ impl Creator {
     pub(super) fn recall(&mut self, id: u64) {
         self.lent.retain(|lent| lent.id != id);
         self.peers.iter().for_each(|(_, peer)| _ = HandshakeMessage::Recall(id).send(peer));
+    }
+
+    pub(super) fn send_event(&mut self, event: &Arc<Fd>) {
+        self.event = Some(event.clone());
+        self.peers.iter().for_each(|(_, peer)| _ = HandshakeMessage::Event(&**event).send(peer));
     }
 
     /// For a consumer, which has at most one peer.
@@ -121,13 +130,15 @@ impl Creator {
             self.publish_seats();
         }
         // If the caller is gone already, its hang-up comes next.
-        for message in self.lent.iter().map(Lent::message).chain([HandshakeMessage::Granted(end)]) {
+        let event = self.event.as_deref().map(HandshakeMessage::Event);
+        for message in self.lent.iter().map(Lent::message).chain([HandshakeMessage::Granted(end)]).chain(event) {
             _ = self.peers.last().map(|(_, caller)| message.send(caller));
         }
     }
 
     fn unseat(&mut self, index: usize) {
         let (end, _socket) = self.peers.swap_remove(index);
+        self.memory.set_event(end, None);
         if self.memory.info.is_broadcast() {
             self.vacant.push_back(end);
             self.publish_seats();

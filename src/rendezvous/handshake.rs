@@ -104,6 +104,8 @@ pub(crate) enum HandshakeMessage<O = Offer, F = Fd> {
         file: F,
     },
     Recall(u64),
+    /// What wakes the sender's event loop. Either end of a ring may send it once it is attached.
+    Event(F),
 }
 
 impl HandshakeMessage<&Offer, &Fd> {
@@ -121,6 +123,7 @@ impl HandshakeMessage<&Offer, &Fd> {
             Self::Ring { purpose, offer } => (11, purpose, Some(offer), vec![]),
             Self::Lend { id, file, .. } => (12, id, None, vec![file]),
             Self::Recall(id) => (13, id, None, vec![]),
+            Self::Event(event) => (14, 0, None, vec![event]),
         };
         files.extend(offer.into_iter().flat_map(|offer| [&offer.file].into_iter().chain(&offer.gpu_file)));
         let description = match *self {
@@ -199,6 +202,7 @@ impl HandshakeMessage {
             11 => offer(&mut files).map(|offer| Self::Ring { purpose: frame.value, offer }),
             12 => files.next().map(|file| Self::Lend { id: frame.value, origin, bytes, file }),
             13 => Some(Self::Recall(frame.value)),
+            14 => files.next().map(Self::Event),
             _ => None,
         };
         message.ok_or_else(garbled)

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use nix::errno::Errno;
 
 use super::{HandshakeMessage, Shared};
+use crate::layout::End;
 use crate::memory::{Offer, RegionOffer, RingMemory, Shelf};
 use crate::os::{Fd, lock, socket};
 use crate::pool::Slab;
@@ -88,7 +89,7 @@ pub(super) fn shelve(shelf: &Shelf, message: HandshakeMessage) -> Option<Handsha
 
 /// Takes what is waiting in a ring's socket, and says whether it has come to the hang-up. Only that counts: a peer that
 /// babbles may still be using the ring.
-pub(super) fn read_to_hang_up(socket: &Fd, memory: &RingMemory) -> bool {
+pub(super) fn read_to_hang_up(socket: &Fd, memory: &RingMemory, [own, peer]: [End; 2]) -> bool {
     /// More than a socket holds, and few enough that no peer can keep the monitor.
     const MOST_MESSAGES: usize = 4096;
     let (mut bytes, mut seems_over) = ([0; limits::HANDSHAKE_BYTES.most as usize], false);
@@ -96,7 +97,10 @@ pub(super) fn read_to_hang_up(socket: &Fd, memory: &RingMemory) -> bool {
         match socket::recv(socket, &mut bytes) {
             Ok((length @ 1.., files)) => {
                 let message = HandshakeMessage::decode(&bytes[..length.min(bytes.len())], files, &memory.info.name);
-                drop(message.map(|message| shelve(&memory.shelf, message)));
+                if let Ok(Some(HandshakeMessage::Event(event))) = message.map(|message| shelve(&memory.shelf, message))
+                {
+                    memory.adopt_event(own, peer, event);
+                }
             }
             Err(errno @ Errno::EMFILE) => memory.shelf.note_loss(Error::os("receive a region of a pool", errno)),
             Err(Errno::EAGAIN | Errno::EINTR) => return false,

@@ -65,12 +65,23 @@ impl Sleeper for Parked {
 
 /// The usual `Sleeper::pace`.
 pub(crate) fn back_off(waited: Duration, will_be_woken: bool) -> Option<Duration> {
-    if waited < if will_be_woken { POLL_IF_WOKEN } else { POLL_IF_NOT_WOKEN } {
+    let nap =
+        if will_be_woken { (waited >= POLL_IF_WOKEN).then_some(Duration::from_secs(3600)) } else { blind_nap(waited) };
+    if nap.is_none() {
         // Lets a peer on the same core run.
         std::thread::yield_now();
-        return None;
     }
-    Some(if will_be_woken { Duration::from_secs(3600) } else { (waited / 8).min(LONGEST_BLIND_NAP) })
+    nap
+}
+
+/// How long a wait that nobody will wake may sleep, or `None` to poll again.
+pub(crate) fn blind_nap(waited: Duration) -> Option<Duration> {
+    (waited >= POLL_IF_NOT_WOKEN).then(|| (waited / 8).min(LONGEST_BLIND_NAP))
+}
+
+/// Lengthens a nap, since many GPU rings take long to poll and an idle wait must stay cheap all the same.
+pub(crate) fn thrifty(nap: Duration, poll_time: Duration, waited: Duration) -> Duration {
+    nap.max((poll_time * 200).min(waited / 8))
 }
 
 /// Polls until `poll` gives a value, or `None` once `timeout` has passed. It polls at least once.

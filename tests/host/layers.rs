@@ -10,6 +10,7 @@ const LAYERS: &[&[&str]] = &[
     &["wait"],
     &["protocol"],
     &["os"],
+    &["readiness"],
     &["cuda"],
     &["memory"],
     &["pool"],

@@ -3,18 +3,18 @@
 mod pinning;
 
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pyo3::prelude::*;
 use warpring::bindings::{self, ElementType, Holder, Item, Leaf, LeafKind, Mailbox, MappingGuard, Part, QueueFile};
-use warpring::{Gpu, RawStream};
+use warpring::{Gpu, RawStream, Readiness};
 
 use crate::arguments::{Timeout, stream_of};
 use crate::errors::Outcome;
-use crate::guarded::{waiting, waiting_on};
+use crate::guarded::{closed_here, waiting, waiting_on};
 use crate::slot::Slot;
 use crate::values::{Access, Array, Class, Forecast, Packed, Room, Streams, blank, build, view};
 
@@ -48,6 +48,8 @@ pub struct QueueEnd {
     queue: Arc<Holder>,
     forecast: Forecast,
     closing: AtomicBool,
+    /// Made when a loop first asks.
+    readiness: OnceLock<Readiness>,
 }
 
 #[pymethods]
@@ -55,7 +57,7 @@ impl QueueEnd {
     #[new]
     fn new(files: &QueueFiles) -> Outcome<Self> {
         let queue = Holder::new(files.0.clone(), Some(files.1.clone()))?.into();
-        Ok(Self { queue, forecast: Forecast::default(), closing: false.into() })
+        Ok(Self { queue, forecast: Forecast::default(), closing: false.into(), readiness: OnceLock::new() })
     }
 
     fn size(&self) -> Outcome<u64> {
@@ -84,15 +86,25 @@ impl QueueEnd {
         let (py, end, mut left, started) = (this.py(), this.get(), timeout.on_cpu(), Instant::now());
         let mut room =
             if left.is_zero() { Room::default() } else { end.forecast.make_room(py, &Streams::new(None))? };
-        while let Some(item) = end.run(py, |queue| queue.look(left))? {
-            if let Some(value) =
-                end.take(py, &item, std::mem::take(&mut room), |value| fetch.call1((this, value)).map(drop))?
-            {
-                return Ok(Some(value));
-            }
+        let mut got = None;
+        while got.is_none()
+            && let Some(item) = end.run(py, |queue| queue.look(left))?
+        {
+            got = end.take(py, &item, std::mem::take(&mut room), |value| fetch.call1((this, value)).map(drop))?;
             left = timeout.on_cpu().saturating_sub(started.elapsed());
         }
-        Ok(None)
+        if end.readiness.get().is_some() {
+            // An error leaves the descriptor readable, and must not cost the item.
+            _ = py.detach(|| end.queue.is_ready());
+        }
+        if got.is_none() { end.refuse_closed().map(|()| None) } else { Ok(got) }
+    }
+
+    fn descriptor(&self, py: Python, _is_public: bool) -> Outcome<RawFd> {
+        let readiness = self.queue.readiness()?;
+        let number = self.readiness.get_or_init(|| readiness).as_raw_fd();
+        self.run(py, |queue| queue.is_ready())?;
+        self.refuse_closed().map(|()| number)
     }
 
     fn stow(&self, py: Python, gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome<Parcel> {
@@ -132,6 +144,7 @@ impl QueueEnd {
     /// Ends the calls that wait.
     fn close(&self) {
         self.closing.store(true, Relaxed);
+        self.readiness.get().inspect(|readiness| bindings::raise_readiness(readiness));
     }
 }
 
@@ -139,6 +152,15 @@ impl QueueEnd {
     #[inline]
     fn run<R: Send>(&self, py: Python, work: impl FnOnce(&Arc<Holder>) -> warpring::Result<R> + Send) -> Outcome<R> {
         waiting(py, &self.closing, || Ok(work(&self.queue)?))
+    }
+
+    /// After the descriptor was lowered, which may have undone the close's raising it.
+    fn refuse_closed(&self) -> Outcome {
+        if !self.closing.load(Relaxed) {
+            return Ok(());
+        }
+        self.close();
+        Err(closed_here().into())
     }
 
     fn on_gpu<R: Send>(

@@ -2,20 +2,35 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
-use crate::limits;
 use crate::memory::Offer;
 use crate::os::Fd;
+use crate::readiness::{Obstacle, Waking};
 use crate::rendezvous::{Acceptor, HandshakeMessage, Refusal, Request, Watched, Watcher};
+use crate::{Readiness, limits};
 
 /// How the monitor and the clients' producers reach a waiting listener.
 pub(super) struct WakeFd {
     pub event: Fd,
     /// A client is queued. A busy listener never sleeps, so it would not see the event.
     pub has_callers: AtomicBool,
+    pub readiness: OnceLock<Readiness>,
+}
+
+/// No client is queued.
+pub(super) struct NoCallers(pub Arc<WakeFd>);
+
+impl Obstacle for NoCallers {
+    fn arm(&self) -> Waking {
+        Waking::RaisesEvent
+    }
+
+    fn is_gone(&self) -> bool {
+        self.0.has_callers.load(SeqCst)
+    }
 }
 
 pub(super) struct AcceptQueue {
@@ -35,6 +50,7 @@ impl Watcher for AcceptQueue {
                 self.queue.push_back((caller, offer));
                 self.wake_fd.has_callers.store(true, SeqCst);
                 self.wake_fd.event.raise_event();
+                self.wake_fd.readiness.get().inspect(|readiness| readiness.raise());
                 return;
             }
             HandshakeMessage::Look(_) => Refusal::IsListener,

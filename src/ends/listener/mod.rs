@@ -3,18 +3,18 @@ mod accept_queue;
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use accept_queue::{AcceptQueue, WakeFd};
+use accept_queue::{AcceptQueue, NoCallers, WakeFd};
 
 use super::WaitSet;
 use super::channel::check_spec;
 use crate::os::Fd;
 use crate::os::fork::ParentOnly;
+use crate::readiness::Obstacle;
 use crate::rendezvous::{Acceptor, Claim, HandshakeMessage, Name, Refusal, Shared, Watch};
-use crate::{Channel, Error, Gpu, Result, RingSpec, limits};
+use crate::{Channel, Error, Gpu, Readiness, Result, RingSpec, limits};
 
 /// Polls of the last client served for each poll of another, while that client may still be busy.
 /// The `scaling` benchmark set it: idle clients then cost a busy one next to nothing.
@@ -77,7 +77,8 @@ impl Listener {
         check_spec(&spec)?;
         spec.gpu.map(Gpu::new).transpose()?;
         let claim = Claim::take(Name::resolve(name)?)?;
-        let wake_fd = Arc::new(WakeFd { event: Fd::new_event()?, has_callers: AtomicBool::new(false) });
+        let (has_callers, readiness) = Default::default();
+        let wake_fd = Arc::new(WakeFd { event: Fd::new_event()?, has_callers, readiness });
         let pending = Watch::start(|token| {
             Ok(AcceptQueue {
                 acceptor: Acceptor::open(token, claim, spec.any_user)?,
@@ -101,6 +102,20 @@ impl Listener {
         let (channel, inbound) = admitted.ok_or_else(|| admission.timed_out(timeout, "waiting for a client"))?;
         self.accepted.add(&inbound);
         Ok(channel)
+    }
+
+    /// The descriptor that goes with [`is_ready`](Self::is_ready). Each client's consumer has its own.
+    pub fn readiness(&mut self) -> Result<Readiness> {
+        self.admission.refuse_forked()?;
+        let made = &self.admission.wake_fd.readiness;
+        made.get().cloned().map_or_else(|| Readiness::new().map(|new| made.get_or_init(|| new).clone()), Ok)
+    }
+
+    /// Whether a client waits to be accepted. It may still leave first, and then `accept` times out.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        self.admission.refuse_forked()?;
+        let obstacle = NoCallers(self.admission.wake_fd.clone());
+        Readiness::show(self.admission.wake_fd.readiness.get(), Ok((!obstacle.is_gone()).then_some(obstacle)))
     }
 
     /// Waits for a new client, or for news from any that it has announced. Clients are served in
@@ -171,6 +186,12 @@ impl Admission {
 
     fn timed_out(&self, timeout: Duration, detail: &str) -> Error {
         Error::TimedOut { ring: self.name.clone(), timeout, detail: detail.into() }
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.wake_fd.readiness.get().filter(|_| !self.pending.is_inherited()).inspect(|readiness| readiness.raise());
     }
 }
 

@@ -3,21 +3,28 @@
 use std::sync::Arc;
 
 use super::{Extent, IN_CARRIER, NOWHERE, Preface};
+use crate::cuda::Scratch;
 use crate::ends::end_core::EndCore;
 use crate::ends::message::Buffer;
 use crate::memory::{Borrowed, Part, Region};
+use crate::os::fork::ParentOnly;
 use crate::{Error, Gpu, Header, Result};
 
-/// A share whose carrier is still in the ring. It keeps the payload mapped.
+/// A share whose carrier is still in the ring, or a message that has been gathered. It keeps the payload mapped.
 pub(crate) struct Share {
-    /// Where the carrier starts.
+    /// Where the carrier starts, or else the next message.
     pub position: u64,
-    pub carrier: Header,
+    pub carrier: Option<Header>,
     pub header: Header,
     /// In the message's order, with no holes.
     stretches: Vec<Stretch>,
-    /// It has the bytes that are in no pool.
-    _carrier_payload: Buffer,
+    own: Own,
+}
+
+/// The bytes that are in no pool.
+enum Own {
+    Host(#[expect(dead_code, reason = "it is only kept")] Buffer),
+    Gpu(ParentOnly<Scratch>),
 }
 
 struct Stretch {
@@ -82,7 +89,26 @@ impl Share {
         if start != header.len() {
             return Err(corrupt("extents that do not add up to its length"));
         }
-        Ok(Arc::new(Self { position, carrier, header, stretches, _carrier_payload: payload }))
+        Ok(Arc::new(Self { position, carrier: Some(carrier), header, stretches, own: Own::Host(payload) }))
+    }
+
+    pub(in crate::ends) fn gathered_on_host(position: u64, header: Header, payload: Buffer) -> Arc<Self> {
+        Self::gathered(position, header, Part::of(&payload), Own::Host(payload))
+    }
+
+    pub(in crate::ends) fn gathered_on_gpu(position: u64, header: Header, payload: Scratch) -> Arc<Self> {
+        let part = Part::Device { address: payload.address, len: header.len() };
+        Self::gathered(position, header, part, Own::Gpu(ParentOnly::new(payload)))
+    }
+
+    fn gathered(position: u64, header: Header, part: Part, own: Own) -> Arc<Self> {
+        Arc::new(Self {
+            position,
+            carrier: None,
+            header,
+            stretches: vec![Stretch { start: 0, part, lender: None }],
+            own,
+        })
     }
 
     /// The stretches that a range of the message covers, each with its offset in that range.
@@ -104,9 +130,10 @@ impl Share {
 
     /// Copies a range of the message now.
     pub(in crate::ends) fn read(&self, start: usize, to: &mut [u8]) -> Result<()> {
+        let own_gpu = if let Own::Gpu(own) = &self.own { Some(own.gpu) } else { None };
         for (at, part, lender) in self.cut(start, to.len()) {
             let to = &mut to[at..at + part.len()];
-            match (part, lender.and_then(|lender| lender.gpu)) {
+            match (part, lender.map_or(own_gpu, |lender| lender.gpu)) {
                 // SAFETY: `open` checked the stretch against its region, which that GPU has mapped.
                 (Part::Device { address, .. }, Some(gpu)) => unsafe { gpu.read(address, to) }?,
                 // SAFETY: as above, or it is in the carrier's payload. The sender leaves it alone during the loan.

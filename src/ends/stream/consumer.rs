@@ -1,22 +1,22 @@
 use std::time::Duration;
 
-use super::end::{IN_PLACE, StreamEnd};
+use super::end::{IN_PLACE, ON_CPU, StreamEnd};
+use super::readiness::Gathering;
 use super::sharing::release_carrier;
 use super::{StreamOptions, stream_end};
-use crate::cuda::argument;
+use crate::cuda::{OwnStream, argument};
 use crate::ends::device::Handover;
 use crate::ends::explain::Awaited;
 use crate::ends::share::{Share, is_carrier};
 use crate::layout::{Preview, UNKNOWN};
 use crate::memory::{Glimpse, Part};
+use crate::os::fork::ParentOnly;
 use crate::protocol::{Reader, Stop, poll_slot, wait_until};
 use crate::stream::Capture;
 use crate::stream::header_of;
 use crate::stream::sealed::{self, Phase};
 use crate::stream::{AsStream, Release, Target};
 use crate::{Error, Gpu, Header, Result};
-
-const ON_CPU: &str = "it reads the ring from the CPU";
 
 /// The receiving end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
 ///
@@ -30,13 +30,18 @@ pub struct StreamConsumer {
     pub(super) end: StreamEnd,
     /// The last message that `recv_parts` took was a share.
     pub(super) took_share: bool,
+    /// The slots below it have come.
+    pub(super) seen: u64,
+    pub(super) gathering: Option<Gathering>,
+    pub(super) own_stream: Option<ParentOnly<OwnStream>>,
 }
 
 stream_end!(StreamConsumer);
 
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
-        Ok(Self { end: StreamEnd::new(handover, gpu, options)?, took_share: false })
+        let end = StreamEnd::new(handover, gpu, options)?;
+        Ok(Self { end, took_share: false, seen: 0, gathering: None, own_stream: None })
     }
 
     /// From now on a receive that fails holds its stream, so that no later work can use the buffer.
@@ -101,6 +106,9 @@ impl StreamConsumer {
 
     /// As `peek`, with the message's preview if it has one.
     pub(super) fn look(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<(Header, Option<Preview>)> {
+        if let Some(header) = self.await_gathered(timeout)? {
+            return Ok((header, None));
+        }
         let reader = self.reader(stream)?;
         let (header, preview) = self.look_at(&reader, timeout)?;
         if !is_carrier(&header) {
@@ -118,7 +126,7 @@ impl StreamConsumer {
         Ok((self.end.share.insert(share).header, None))
     }
 
-    fn look_at(&mut self, reader: &Reader, timeout: Duration) -> Result<(Header, Option<Preview>)> {
+    pub(super) fn look_at(&mut self, reader: &Reader, timeout: Duration) -> Result<(Header, Option<Preview>)> {
         if let Some((_, header, preview)) = self.end.arrived.filter(|(position, ..)| *position == reader.cursor) {
             return Ok((header, preview));
         }
@@ -143,9 +151,13 @@ impl StreamConsumer {
 
     /// Drops every waiting message but the newest, and says how many. It does not wait for one.
     pub fn skip_to_newest(&mut self, stream: &impl AsStream) -> Result<u64> {
+        let had_gathered = self.gathering.is_some();
+        if !self.skip_gathered()? {
+            return Ok(0);
+        }
         let mut reader = self.reader(stream)?;
         // One lap at most, or a fast producer could keep us here for ever.
-        let (lap_end, mut skipped) = (reader.cursor + self.info().geometry.capacity, 0);
+        let (lap_end, mut skipped) = (reader.cursor + self.info().geometry.capacity, had_gathered.into());
         while reader.cursor < lap_end {
             let memory = self.end.device.core().memory();
             let stale = reader.superseded(memory).and_then(|slots| {

@@ -22,7 +22,7 @@ pub(super) struct StreamEnd {
     launcher: Launcher,
     choice: Choice,
     /// Where queued work will leave the cursor. Graph replays move the real one unseen.
-    cursor: u64,
+    pub cursor: u64,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
     pub arrived: Box<Option<(u64, Header, Option<Preview>)>>,
     /// What that message stands for, if it is a carrier.
@@ -37,6 +37,7 @@ pub(super) struct StreamEnd {
     pub guard: Option<MappingGuard>,
 }
 
+pub(super) const ON_CPU: &str = "it reads the ring from the CPU";
 pub(super) const IN_PLACE: &str = "a replay would reuse the same slot's address";
 
 impl StreamEnd {
@@ -174,6 +175,16 @@ impl StreamEnd {
             self.cursor = self.device.read_state()?.cursor;
         }
         Ok(self.cursor)
+    }
+
+    /// The same for a caller that must not wait.
+    #[inline]
+    pub fn known_position(&self) -> Result<u64> {
+        self.device.check()?;
+        match lock(self.device.activity()).untracked {
+            true => Err(Error::invalid("this end has been captured in a graph, so only the GPU knows where it stands")),
+            false => Ok(self.cursor),
+        }
     }
 
     /// Waits for the eager work. Every wait in it has a deadline.

@@ -9,6 +9,7 @@ mod options;
 mod parts;
 mod plan;
 mod producer;
+mod readiness;
 mod sharing;
 mod spans;
 mod staging;

@@ -177,7 +177,7 @@ impl StreamConsumer {
     #[inline]
     pub(crate) fn await_whole(&mut self, header: &Header) -> Result<()> {
         // The producer can die only between slots.
-        if self.info().geometry.slots_for(header.len()) == 1 || self.took_share {
+        if self.info().geometry.slots_for(header.len()) == 1 || self.took_share || self.seen >= self.end.cursor {
             return Ok(());
         }
         self.end.synchronize().inspect_err(|error| self.end.device.break_with(error))

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
-use super::end::{IN_PLACE, StreamEnd};
+use super::end::{IN_PLACE, ON_CPU, StreamEnd};
 use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
+use crate::protocol::Writer;
 use crate::stream::Capture;
 use crate::stream::header_of;
 use crate::stream::sealed::{self, Phase};
@@ -18,13 +19,15 @@ use crate::{Gpu, Header, Result};
 /// rest; [`close`](Self::close) waits for all of them.
 pub struct StreamProducer {
     pub(super) end: StreamEnd,
+    /// The credit that the CPU has seen.
+    pub(super) scout: Writer,
 }
 
 stream_end!(StreamProducer);
 
 impl StreamProducer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
-        Ok(Self { end: StreamEnd::new(handover, gpu, options)? })
+        Ok(Self { scout: Writer::new(handover.cursor), end: StreamEnd::new(handover, gpu, options)? })
     }
 
     /// Sends `buffer` as one message, with its element type if it has one.
@@ -83,7 +86,7 @@ impl StreamProducer {
     /// Waits on the CPU until a send of `len` bytes would not hold its stream up, which matters on a stream
     /// that others share. A timeout here is not final. It waits for `stream` only once this end has been captured.
     pub fn wait_for_room(&mut self, stream: &impl AsStream, len: usize, timeout: Duration) -> Result<()> {
-        let cursor = self.end.position(stream, "it reads the ring from the CPU")?;
+        let cursor = self.end.position(stream, ON_CPU)?;
         let waited = self.end.device.core().wait_for_room(cursor, len, timeout);
         // The cursor means nothing after a failure of queued work.
         self.check().and(waited)

@@ -73,7 +73,7 @@ impl StreamConsumer {
         expected: &Header,
         timeout: Duration,
     ) -> Result<Option<Arc<Share>>> {
-        if self.end.device.core().refuse_forked().is_ok() && self.end.may_be_blind() {
+        if self.gathering.is_none() && self.end.device.core().refuse_forked().is_ok() && self.end.may_be_blind() {
             return Ok(None);
         }
         self.look(stream, timeout)?.0.require(expected, self.info())?;
@@ -120,6 +120,7 @@ impl StreamConsumer {
             // SAFETY: the caller vouches for the targets, and a lent region is unmapped only behind queued work.
             unsafe { copy_stretches(gpu, context.stream, &copies) }
         })?;
+        self.set_gathering(None);
         release_carrier(&mut self.end, stream, share)
     }
 
@@ -136,13 +137,15 @@ impl StreamConsumer {
     /// Borrows the share that `peek` has found. Nothing but `release_open` may follow.
     pub(crate) fn hold_share(&mut self) {
         self.end.borrowed_share = self.end.seen_share();
+        self.set_gathering(None);
     }
 }
 
 /// Ends the loan, behind the work on `stream` so far.
 pub(super) fn release_carrier(end: &mut StreamEnd, stream: &dyn sealed::Stream, share: &Share) -> Result<()> {
-    let (carrier, slots) = (&share.carrier, end.device.core().memory().info.geometry.slots_for(share.carrier.len()));
     end.share = None;
+    let Some(carrier) = &share.carrier else { return end.enqueue(stream, Capture::Refused(SHARED), 0, |_| Ok(())) };
+    let slots = end.device.core().memory().info.geometry.slots_for(carrier.len());
     // SAFETY: address 0 drops the message.
     end.enqueue(stream, Capture::Refused(SHARED), slots, |context| unsafe {
         context.transfer(carrier, [(0, carrier.len())].into_iter(), &[])

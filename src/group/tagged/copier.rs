@@ -1,8 +1,6 @@
 //! Copies between host and GPU memory. They use no kernel of ours, since loading one can stall.
 
-use cudarc::driver::sys;
-
-use crate::cuda::{StreamHandle, call};
+use crate::cuda::{OwnStream, StreamHandle, call};
 use crate::memory::GpuView;
 use crate::{Gpu, Result, wait};
 
@@ -34,7 +32,7 @@ impl Location {
 /// It has a stream of its own on each GPU that it has used, so its copies queue behind nothing.
 #[derive(Default)]
 pub(super) struct Copier {
-    streams: Vec<(Gpu, StreamHandle)>,
+    streams: Vec<OwnStream>,
 }
 
 impl Copier {
@@ -64,25 +62,13 @@ impl Copier {
         wait::interrupt::uninterrupted(|| wait::for_gpu(|| stream.is_done()))
     }
 
-    /// The GPU's context must be current.
     fn stream_on(&mut self, gpu: Gpu) -> Result<StreamHandle> {
-        if let Some(&(_, stream)) = self.streams.iter().find(|(used, _)| *used == gpu) {
-            return Ok(stream);
+        if let Some(stream) = self.streams.iter().find(|stream| stream.gpu == gpu) {
+            return Ok(stream.handle);
         }
-        let mut stream = std::ptr::null_mut();
-        // SAFETY: `stream` outlives the call.
-        unsafe { call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        self.streams.push((gpu, StreamHandle(stream)));
-        Ok(StreamHandle(stream))
-    }
-}
-
-impl Drop for Copier {
-    fn drop(&mut self) {
-        for (gpu, stream) in self.streams.drain(..) {
-            let _entered = gpu.enter_aside();
-            // SAFETY: this value made it, and it is idle.
-            _ = unsafe { call!(cuStreamDestroy_v2(stream.0)) };
-        }
+        let stream = OwnStream::new(gpu)?;
+        let handle = stream.handle;
+        self.streams.push(stream);
+        Ok(handle)
     }
 }

@@ -1,3 +1,5 @@
+mod readiness;
+
 use std::time::Duration;
 use std::{fmt, slice};
 
@@ -5,6 +7,7 @@ use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::Awaited;
 use super::share::{Carrier, Loan};
+use super::tail::Tail;
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
 use crate::protocol::{Memory, Run, Stop, Writer, notify, peer_status};
@@ -21,6 +24,8 @@ use crate::{
 /// Dropping it closes the ring without waiting. Use [`close`](Self::close) if the consumer may not
 /// have come yet.
 pub struct Producer {
+    // Dropped first, so that no stamp follows the close.
+    tail: Option<Tail>,
     cpu: CpuEnd,
     writer: Writer,
 }
@@ -37,7 +42,7 @@ impl Producer {
     }
 
     pub(crate) fn new(attachment: Shared) -> Self {
-        Self { writer: Writer::new(attachment.memory.start), cpu: CpuEnd::new(attachment) }
+        Self { tail: None, writer: Writer::new(attachment.memory.start), cpu: CpuEnd::new(attachment) }
     }
 
     /// The ring's name, geometry and memory.
@@ -169,7 +174,7 @@ impl Producer {
 
     /// Waits until everything sent so far has been received and released.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
-        self.cpu.enter()?;
+        self.cpu.enter().and_then(|()| self.await_tail(timeout))?;
         self.cpu.core.flush(self.writer.cursor, timeout)
     }
 
@@ -186,8 +191,8 @@ impl Producer {
     /// Closes the ring, so that the consumer gets [`Error::Closed`] after the last message. It waits
     /// for a consumer that has not come yet, and fails if one has left with messages unread.
     /// The creator of a legacy IPC ring also waits for it to drain.
-    pub fn close(self, timeout: Duration) -> Result<()> {
-        self.cpu.check()?;
+    pub fn close(mut self, timeout: Duration) -> Result<()> {
+        self.cpu.check().and_then(|()| self.await_tail(timeout))?;
         self.cpu.core.close(self.writer.cursor, timeout)
     }
 
@@ -217,8 +222,8 @@ impl Producer {
         &self.cpu.core
     }
 
-    pub(crate) fn hand_over(self) -> Result<Handover> {
-        self.cpu.check()?;
+    pub(crate) fn hand_over(mut self) -> Result<Handover> {
+        self.cpu.check().and_then(|()| self.await_tail(Duration::ZERO))?;
         Ok(Handover { cursor: self.writer.cursor, messages: self.cpu.messages, core: self.cpu.core })
     }
 
@@ -245,7 +250,7 @@ impl Producer {
         timeout: Duration,
         step: impl FnOnce(&mut Writer, &RingMemory) -> Result<(), Stop>,
     ) -> Result<()> {
-        self.cpu.enter()?;
+        self.cpu.enter().and_then(|()| self.await_tail(timeout))?;
         self.cpu.core.check_peer()?;
         let (memory, first) = (self.cpu.core.memory(), self.writer.cursor);
         let stop = match step(&mut self.writer, memory) {

@@ -1,3 +1,5 @@
+mod readiness;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -6,6 +8,7 @@ use std::{fmt, slice};
 use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::{Awaited, explain};
+use super::gathering::Gathering;
 use super::lease::Place;
 use super::message::Buffer;
 use super::share::{Share, is_carrier};
@@ -27,6 +30,10 @@ pub struct Consumer {
     reader: Reader,
     /// What the message at the cursor stands for, once it is known to be a carrier.
     share: Option<Arc<Share>>,
+    /// It stays until `share` has been taken.
+    gathering: Option<Box<Gathering>>,
+    /// The slots below it have come.
+    seen: u64,
 }
 
 impl Consumer {
@@ -50,7 +57,7 @@ impl Consumer {
 
     pub(crate) fn new(attachment: Shared) -> Self {
         let reader = Reader { end: attachment.end, cursor: attachment.cursor.load(Relaxed) };
-        Self { cpu: CpuEnd::new(attachment), reader, share: None }
+        Self { cpu: CpuEnd::new(attachment), reader, share: None, gathering: None, seen: 0 }
     }
 
     /// The ring's name, geometry and memory.
@@ -73,7 +80,11 @@ impl Consumer {
         self.cpu.enter()?;
         let memory = self.cpu.core.memory();
         // On a GPU ring an access can fail, which only the longer way checks.
-        if timeout.is_zero() || memory.device.is_some() || !self.reader.recv_packet(memory, buffer) {
+        if timeout.is_zero()
+            || memory.device.is_some()
+            || self.gathering.is_some()
+            || !self.reader.recv_packet(memory, buffer)
+        {
             return self.recv_with(&Header::bytes(buffer.len()), &mut [buffer], timeout);
         }
         self.cpu.messages += 1;
@@ -171,6 +182,13 @@ impl Consumer {
     pub fn skip_to_newest(&mut self) -> Result<u64> {
         self.cpu.enter()?;
         let mut skipped = 0;
+        if self.gathering.is_some() {
+            if self.share.is_none() || !self.memory().has_begun(self.reader.end, self.reader.cursor) {
+                return Ok(0);
+            }
+            drop(self.hold_seen_share());
+            skipped += 1;
+        }
         // One lap at most, or a fast producer could keep us here for ever.
         let lap_end = self.reader.cursor + self.memory().geometry().capacity;
         while self.reader.cursor < lap_end {
@@ -250,7 +268,8 @@ impl Consumer {
 
     fn hold_share(&mut self, place: Place) -> Lease {
         let share = self.share.take().expect("the caller has seen it");
-        let slots = self.memory().geometry().slots_for(share.carrier.len());
+        let slots = share.carrier.map_or(0, |carrier| self.memory().geometry().slots_for(carrier.len()));
+        self.set_gathering(None);
         let lease = Lease::of(&self.cpu.core.attachment, share.position..share.position + slots, share.header, place);
         self.reader.cursor += slots;
         self.cpu.messages += 1;
@@ -265,6 +284,7 @@ impl Consumer {
 
     pub(crate) fn hand_over(self) -> Result<Handover> {
         self.cpu.check()?;
+        self.core().refuse_gathering().inspect_err(|_| self.core().give_up())?;
         Ok(Handover { cursor: self.reader.cursor, messages: self.cpu.messages, core: self.cpu.core })
     }
 
@@ -286,6 +306,9 @@ impl Consumer {
     #[inline]
     fn arrive(&mut self, timeout: Duration) -> Result<(Arrival, Header)> {
         self.cpu.enter()?;
+        if self.gathering.is_some() {
+            return self.await_gathered(timeout).map(|header| (Arrival::Slot { continues: false }, header));
+        }
         let arrival = self.reader.wait_for_slot(self.memory(), self.reader.cursor, timeout);
         let arrival = arrival.map_err(|stop| self.fail(stop, false, timeout))?;
         let header = self.header(&arrival)?;
@@ -346,6 +369,9 @@ impl Consumer {
 
     pub(crate) fn require_message(&mut self) -> Result<()> {
         self.cpu.enter()?;
+        if self.gathering.is_some() {
+            return self.lack()?.map_or(Ok(()), |_| Err(Error::Empty));
+        }
         let status = peer_status(self.memory(), self.reader.end);
         match self
             .reader

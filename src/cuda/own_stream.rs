@@ -1,0 +1,27 @@
+use cudarc::driver::sys;
+
+use super::{Gpu, StreamHandle, call};
+use crate::Result;
+
+/// A stream of the library's, whose work queues behind nobody else's.
+pub(crate) struct OwnStream {
+    pub gpu: Gpu,
+    pub handle: StreamHandle,
+}
+
+impl OwnStream {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let (_entered, mut stream) = (gpu.enter_aside()?, std::ptr::null_mut());
+        // SAFETY: `stream` outlives the call.
+        unsafe { call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self { gpu, handle: StreamHandle(stream) })
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        let _entered = self.gpu.enter_aside();
+        // SAFETY: this value made it. The driver keeps it until its work is done.
+        _ = unsafe { call!(cuStreamDestroy_v2(self.handle.0)) };
+    }
+}

@@ -1,0 +1,53 @@
+//! A message larger than the ring cannot wait in it. For a consumer that must not wait, it is *gathered* into a buffer
+//! of the end's own, and is then received from there as a share would be.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::end_core::EndCore;
+use super::message::Buffer;
+use super::share::Share;
+use crate::protocol::{Reader, Stop};
+use crate::{Error, Header, Result};
+
+impl EndCore {
+    /// Another driver would not find the message.
+    pub fn refuse_gathering(&self) -> Result<()> {
+        match self.attachment.is_gathering.load(Relaxed) {
+            true => Err(Error::invalid(
+                "this end has begun to take a message that is larger than the ring; receive it first",
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+/// On the CPU.
+pub(super) struct Gathering {
+    header: Header,
+    first: u64,
+    payload: Buffer,
+}
+
+impl Gathering {
+    pub fn new(header: Header, first: u64) -> Result<Self> {
+        Ok(Self { header, first, payload: Buffer::try_zeroed(header.len())? })
+    }
+
+    /// Takes up to `most` slots, and gives the message if that was its last. It can go on after a timeout.
+    pub fn advance(
+        &mut self,
+        (core, reader): (&EndCore, &mut Reader),
+        most: usize,
+        timeout: Duration,
+    ) -> Result<Option<Arc<Share>>, Stop> {
+        let (memory, geometry) = (core.memory(), &core.memory().info.geometry);
+        for to in self.payload.chunks_mut(geometry.slot_bytes).skip((reader.cursor - self.first) as usize).take(most) {
+            reader.recv_slot_of(memory, self.first, to, timeout)?;
+        }
+        let is_whole = reader.cursor - self.first == geometry.slots_for(self.header.len());
+        let take = || std::mem::replace(&mut self.payload, Buffer::zeroed(0));
+        Ok(is_whole.then(take).map(|payload| Share::gathered_on_host(reader.cursor, self.header, payload)))
+    }
+}
