@@ -9,7 +9,7 @@ pub use crate::os::fork::generation as fork_generation;
 pub use crate::pool::loans::settle as settle_loans;
 pub use crate::queue::{Holder, Item, Mailbox, Parcel, PinnedView, QueueFile, Room, View, fence_dropped_views};
 pub use crate::rendezvous::Name;
-pub use crate::stream::{Hold, Holding, Progress, Release, Teller, chain_streams, copy_part};
+pub use crate::stream::{Hold, Holding, Progress, Release, Teller, await_all_work, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};
 

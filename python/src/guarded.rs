@@ -112,6 +112,18 @@ impl<T: Send> Turn<'_, T> {
             work(lock(&guarded.value).as_mut().filter(|_| !guarded.is_closed()).ok_or_else(closed_here)?)
         })
     }
+
+    /// Gives the value to `work`. From then on it counts as closed.
+    pub fn finish<R: Send>(self, work: impl FnOnce(T) -> Outcome<R> + Send) -> Outcome<R> {
+        let guarded = self.guarded;
+        if guarded.closing.swap(true, Relaxed) {
+            return Err(closed_here().into());
+        }
+        waiting_on(self.py, guarded.uses_gpu, &false.into(), || {
+            let value = lock(&guarded.value).take();
+            work(value.ok_or_else(closed_here)?)
+        })
+    }
 }
 
 impl<T: Send> Drop for Turn<'_, T> {

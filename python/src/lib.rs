@@ -8,6 +8,7 @@ mod group;
 mod guarded;
 mod holds;
 mod in_place;
+mod kernel_end;
 mod logging;
 mod pool;
 mod queue;
@@ -58,6 +59,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<arguments::Facts>()?;
     module.add_class::<in_place::Borrowing>()?;
     module.add_class::<in_place::Reservation>()?;
+    module.add_class::<kernel_end::KernelEnd>()?;
     module.add_class::<pool::Loan>()?;
     module.add_class::<pool::Pool>()?;
     module.add_class::<queue::QueueFiles>()?;

@@ -9,6 +9,7 @@ use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on
 use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::holds;
+use crate::kernel_end::{End, KernelEnd};
 use crate::readiness::{Watched, not_yet, unless_busy};
 use crate::slot::Slot;
 use crate::values::{Array, Forecast, Leeway, Streams, Target, build, finished, mark_overwritten};
@@ -314,6 +315,11 @@ impl Receiver {
 
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
         self.state.run(py, Duration::MAX, |state| Ok(state.end.wait_mode().map(describe_wait)))
+    }
+
+    fn for_kernels(&self, py: Python, gpu: usize) -> Outcome<KernelEnd> {
+        let prepare = |state: &mut State, gpu| Ok(state.unborrowed(Timeout::NONE)?.prepare_for_kernels(gpu)?);
+        KernelEnd::take(py, (&self.state, gpu), prepare, |state, gpu| state.end.for_kernels(gpu).map(End::Consumer))
     }
 
     fn is_closed(&self) -> bool {

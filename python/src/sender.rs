@@ -10,6 +10,7 @@ use warpring::bindings::{Outgoing, Producer};
 use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Outcome};
 use crate::guarded::{Guarded, waiting, within};
+use crate::kernel_end::{End, KernelEnd};
 use crate::pool::{self, LentArrays, Loan};
 use crate::readiness::{Watched, unless_busy};
 use crate::slot::Slot;
@@ -151,6 +152,11 @@ impl Sender {
                 Ok(Loan { loan, uses_gpu: self.facts.gpu >= 0 })
             })
         })
+    }
+
+    fn for_kernels(&self, py: Python, gpu: usize) -> Outcome<KernelEnd> {
+        let prepare = |state: &mut State, gpu| Ok(state.unreserved(Timeout::NONE)?.prepare_for_kernels(gpu)?);
+        KernelEnd::take(py, (&self.state, gpu), prepare, |state, gpu| state.end.for_kernels(gpu).map(End::Producer))
     }
 
     #[getter]

@@ -25,6 +25,17 @@ def test_training_goes_on_without_a_killed_rank_and_then_with_its_replacement():
     assert "rank 0 died in step 1; (1, 2, 3) go on" in output and "every rank has the same weights" in output
 
 
+@pytest.mark.kills
+def test_the_asyncio_server_goes_on_without_a_killed_client():
+    output = example("async_server.py", "--clients", "4", "--requests", "50")
+    assert output.count("dropped a client") == 1 and "got every answer right" in output
+
+
+@pytest.mark.gpu
+def test_the_tile_example():
+    assert "every result was exact" in example("tiles.py", "-m", "1024", "-n", "1024", "--slots", "64")
+
+
 def test_the_dataloader_example():
     assert "same losses" in example("dataloader.py", "--batches", "10")
 

@@ -4,6 +4,7 @@ from ._channel import Channel, Event, Listener
 from ._consumer import Consumer, Header
 from ._context import get_context
 from ._group import Group
+from ._kernel_ends import KernelConsumer, KernelProducer, get_include
 from ._native import Closed, Error, Mismatch, PeerDied, __version__
 from ._pool import Loan, MemoryPool
 from ._producer import Producer
@@ -17,6 +18,8 @@ __all__ = [
     "Event",
     "Group",
     "Header",
+    "KernelConsumer",
+    "KernelProducer",
     "Listener",
     "Loan",
     "MemoryPool",
@@ -26,4 +29,5 @@ __all__ = [
     "Queue",
     "__version__",
     "get_context",
+    "get_include",
 ]

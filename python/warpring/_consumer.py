@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ._end import End, Handles, Name, ordinal_of, spec_of
+from ._kernel_ends import KernelConsumer
 from ._native import Borrowing, Closed, Receiver
 
 
@@ -91,6 +92,12 @@ class Consumer(End[Receiver]):
     def skip_to_newest(self) -> int:
         """Drops every waiting message but the newest, and says how many."""
         return self._native.skip_to_newest(self.timeout)
+
+    def for_kernels(self, device: Any = None) -> KernelConsumer:
+        """Hands this end to your own kernels, after what it has queued. This object is closed then.
+
+        An end on the CPU goes to `device`, or else to the current GPU."""
+        return KernelConsumer(self._native, device, self.timeout)
 
     def close(self) -> None:
         """Leaves the ring. A receive that waits on another thread ends with `Closed`."""

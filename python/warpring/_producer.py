@@ -8,14 +8,12 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Self
 
-from ._end import End, Handles, Name, dims_of, ordinal_of, spec_of
+from ._end import GRACE_AT_EXIT, End, Handles, Name, dims_of, ordinal_of, program_has_failed, spec_of
+from ._kernel_ends import KernelProducer
 from ._native import Closed, Error, PeerDied, Reservation, Sender, whole_number
 from ._pool import Loan
 from ._values.frameworks import parse_dtype
 from ._waiting import NOT_YET
-
-# How long a program that ends without `close` waits for a consumer that has not come yet.
-_GRACE_AT_EXIT = 5.0
 
 
 class Producer(End[Sender]):
@@ -76,6 +74,12 @@ class Producer(End[Sender]):
         kind, name = ("plain", None) if dtype is None else parse_dtype(dtype, self._facts.gpu)
         return Reservation(self._native, kind, name, dims_of(shape), tag, self._limit(timeout))
 
+    def for_kernels(self, device: Any = None) -> KernelProducer:
+        """Hands this end to your own kernels, after what it has queued. This object is closed then.
+
+        An end on the CPU goes to `device`, or else to the current GPU."""
+        return KernelProducer(self._native, device, self.timeout)
+
     @property
     def consumers(self) -> int:
         """How many consumers will see the next message."""
@@ -122,7 +126,7 @@ class Producer(End[Sender]):
 
     def _end_unasked(self, has_failed: bool) -> None:
         try:
-            self.abort() if has_failed else self.close(_GRACE_AT_EXIT if self._native.has_sent else 0)
+            self.abort() if has_failed else self.close(GRACE_AT_EXIT if self._native.has_sent else 0)
         except (Error, TimeoutError) as error:
             if self._native.has_sent:
                 warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
@@ -140,7 +144,5 @@ _open: weakref.WeakSet[Producer] = weakref.WeakSet()
 
 @atexit.register
 def _end_open_producers() -> None:
-    """A program that ends in an exception has not finished its messages, and its consumers must know."""
-    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for producer in list(_open):
-        producer._end_unasked(has_failed)
+        producer._end_unasked(program_has_failed())

@@ -1,5 +1,5 @@
-"""Calls under asyncio. Each repeats an attempt that does all of its work or none, and is suspended only between attempts.
-So a call that is cancelled has done nothing."""
+"""Calls under asyncio. Each repeats an attempt that does all of its work or none, and is suspended only between
+attempts. So a call that is cancelled has done nothing."""
 
 import asyncio
 import os

@@ -7,7 +7,7 @@ use crate::ends::Share;
 use crate::memory::Part;
 use crate::message::{Incoming, Leaf};
 use crate::stream::Release;
-use crate::{Header, KernelConsumer, Lease, RawStream, Result, StreamConsumer};
+use crate::{Gpu, Header, KernelConsumer, Lease, RawStream, Result, StreamConsumer};
 
 /// An end on the CPU ignores every `stream`.
 pub type Consumer = Driven<crate::Consumer, StreamConsumer, KernelConsumer>;
@@ -18,6 +18,15 @@ impl Consumer {
     /// For an end on streams.
     pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
         self.stream()?.hold(release)
+    }
+
+    /// Waits for what the end has queued, and refuses if kernels on `gpu` could not go on from there.
+    pub fn prepare_for_kernels(&mut self, gpu: Gpu) -> Result<()> {
+        self.core().refuse_gathering()?;
+        if let Self::Stream(end) = self {
+            end.prepare_for_kernels(gpu)?;
+        }
+        self.core().go_blind()
     }
 
     /// Whether a process of another user may have sent the next message.

@@ -97,6 +97,15 @@ macro_rules! dynamic_end {
                 }
             }
 
+            /// Call `prepare_for_kernels` first, since a failure here ends the ring.
+            pub fn for_kernels(self, gpu: crate::Gpu) -> Result<Self> {
+                match self {
+                    Self::Cpu(end) => Self::new(end, Drive::Kernel(gpu)),
+                    Self::Stream(end) => Ok(Self::Kernel(end.into_kernel_end().into())),
+                    Self::Kernel(_) => Ok(self),
+                }
+            }
+
             pub fn readiness(&self) -> Result<crate::Readiness> {
                 self.core().readiness()
             }

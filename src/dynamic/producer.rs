@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::drive::{Drive, Driven, Slot, dynamic_end};
 use crate::memory::Part;
 use crate::message::Outgoing;
-use crate::{Header, KernelProducer, Loan, RawStream, Result, StreamProducer};
+use crate::{Gpu, Header, KernelProducer, Loan, RawStream, Result, StreamProducer};
 
 /// An end on the CPU ignores every `stream`.
 pub type Producer = Driven<crate::Producer, StreamProducer, KernelProducer>;
@@ -11,6 +11,14 @@ pub type Producer = Driven<crate::Producer, StreamProducer, KernelProducer>;
 dynamic_end!(Producer);
 
 impl Producer {
+    /// Waits for what the end has queued, and refuses if kernels on `gpu` could not go on from there.
+    pub fn prepare_for_kernels(&mut self, gpu: Gpu) -> Result<()> {
+        match self {
+            Self::Cpu(end) => end.await_tail(Duration::MAX),
+            other => other.stream()?.prepare_for_kernels(gpu),
+        }
+    }
+
     pub fn consumers(&self) -> usize {
         self.core().consumers()
     }

@@ -3,17 +3,19 @@
 
 use std::mem::{ManuallyDrop, offset_of};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 
+use super::MappingGuard;
 use super::end_core::EndCore;
 use super::failure::failure_of;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
 use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOUT_VERSION};
 use crate::memory::{GpuView, RingMemory};
+use crate::os::fork::ParentOnly;
 use crate::os::lock;
 use crate::protocol::force_wake;
 use crate::stream::{Holding, Release};
@@ -31,16 +33,26 @@ pub(crate) struct Handover {
 /// Everything that queued work may still touch.
 struct Resources {
     _companion: Option<Box<dyn Send + Sync>>,
-    _state: Scratch,
     mapped: Arc<Mapped>,
 }
 
-/// What keeps the GPU's addresses of the slots valid.
+/// What keeps the GPU's addresses in a config valid.
 pub(crate) struct Mapped {
+    _state: Scratch,
     _body: Option<GpuView>,
     _guest_row: Option<GpuView>,
     _memory: Arc<RingMemory>,
     _page: GpuView,
+}
+
+/// The same for kernels that may be launched at any time. The memory goes only behind those that have been.
+struct Kept(Gpu, Option<Arc<Mapped>>);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let mapped = self.1.take();
+        reclaim::retire(self.0, Until::GpuIdle, move || drop(mapped));
+    }
 }
 
 pub(crate) struct DeviceEnd {
@@ -49,6 +61,7 @@ pub(crate) struct DeviceEnd {
     /// A failure on the host that cut a message short.
     broken: Option<Error>,
     pub holding: Option<Holding>,
+    kept: OnceLock<MappingGuard>,
     core: ManuallyDrop<EndCore>,
     activity: ManuallyDrop<Arc<Mutex<Activity>>>,
     resources: ManuallyDrop<Resources>,
@@ -78,13 +91,21 @@ impl DeviceEnd {
         let (config, resources) = Self::map(&core, gpu, &EndState { cursor, messages, ..EndState::zeroed() })
             // The end is lost, and its peer must not take that for an orderly close.
             .inspect_err(|_| core.give_up())?;
-        let activity = reclaim::track(Activity { gpu, stream: None, untracked: driver == Driver::Kernel });
-        core.declare(driver, &gpu.identity());
+        let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
+        let (core, activity, resources) =
+            (ManuallyDrop::new(core), ManuallyDrop::new(activity), ManuallyDrop::new(resources));
+        let end = Self { gpu, config, broken: None, holding: None, kept: OnceLock::new(), core, activity, resources };
+        end.declare(driver);
+        Ok(end)
+    }
+
+    /// It has no work queued.
+    pub fn declare(&self, driver: Driver) {
+        *lock(&self.activity) = Activity { gpu: self.gpu, stream: None, untracked: driver == Driver::Kernel };
+        self.core.declare(driver, &self.gpu.identity());
         if driver == Driver::Kernel {
-            core.page().quiet.store(1, Relaxed);
+            self.core.page().quiet.store(1, Relaxed);
         }
-        let (core, activity) = (ManuallyDrop::new(core), ManuallyDrop::new(activity));
-        Ok(Self { gpu, config, broken: None, holding: None, core, activity, resources: ManuallyDrop::new(resources) })
     }
 
     fn map(core: &EndCore, gpu: Gpu, start: &EndState) -> Result<(RingConfig, Resources)> {
@@ -105,8 +126,8 @@ impl DeviceEnd {
                  creates, or a channel, is faster"
             );
         }
-        let mapped = Arc::new(Mapped { _body: body, _guest_row, _memory: memory, _page: page });
-        Ok((config, Resources { _companion: None, _state: state, mapped }))
+        let mapped = Arc::new(Mapped { _state: state, _body: body, _guest_row, _memory: memory, _page: page });
+        Ok((config, Resources { _companion: None, mapped }))
     }
 
     #[inline]
@@ -121,6 +142,11 @@ impl DeviceEnd {
 
     pub fn mapped(&self) -> Arc<Mapped> {
         self.resources.mapped.clone()
+    }
+
+    /// Keeps the addresses in its configs valid, even after the end has gone.
+    pub fn kept(&self) -> MappingGuard {
+        self.kept.get_or_init(|| Arc::new(ParentOnly::new(Kept(self.gpu, Some(self.mapped()))))).clone()
     }
 
     /// Keeps `companion` until the end's queued work is done.

@@ -21,7 +21,7 @@ pub struct KernelConsumer(DeviceEnd);
 macro_rules! kernel_end {
     ($name:ident) => {
         impl $name {
-            pub(super) fn new(end: DeviceEnd) -> Self {
+            pub(crate) fn new(end: DeviceEnd) -> Self {
                 Self(end)
             }
 
@@ -32,6 +32,13 @@ macro_rules! kernel_end {
             /// The argument for a kernel.
             pub fn config(&self) -> RingConfig {
                 self.0.current_config()
+            }
+
+            /// The config, and what keeps its addresses valid.
+            #[cfg(feature = "bindings")]
+            #[doc(hidden)]
+            pub fn kept_config(&self) -> Result<(RingConfig, super::MappingGuard)> {
+                self.check().map(|()| (self.config(), self.0.kept()))
             }
 
             /// The device address of a position's slot, for kernels that take a plain pointer. Touch it only

@@ -19,4 +19,4 @@ pub(crate) use hold::{HoldSite, spoils};
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};
-pub use progress::{Progress, chain_streams, copy_part};
+pub use progress::{Progress, await_all_work, chain_streams, copy_part};

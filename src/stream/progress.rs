@@ -1,9 +1,13 @@
 //! For a caller with no CUDA of its own, whose arrays belong to several frameworks and their streams.
 
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
 use super::RawStream;
 use super::sealed::Stream;
 use crate::cuda::{Event, StreamHandle, call};
 use crate::memory::Part;
+use crate::os::spawn;
 use crate::{Gpu, Result, wait};
 
 fn handle_of(stream: &RawStream) -> StreamHandle {
@@ -51,6 +55,17 @@ impl Progress {
 pub fn chain_streams(gpu: Gpu, earlier: &RawStream, later: &RawStream) -> Result<()> {
     let (_entered, earlier, later) = (gpu.enter()?, handle_of(earlier), handle_of(later));
     if earlier.is_capturing()? || later.is_capturing()? { Ok(()) } else { Event::new(gpu)?.chain(earlier, later) }
+}
+
+/// Waits for all of this process's work on `gpu`. Nothing can interrupt the driver's own wait, so a thread makes that.
+pub fn await_all_work(gpu: Gpu) -> Result<()> {
+    let outcome = Arc::new(OnceLock::new());
+    let (shared, waiter) = (outcome.clone(), std::thread::current());
+    spawn("warpring sync", move || {
+        _ = shared.set(gpu.synchronize());
+        waiter.unpark();
+    })?;
+    wait::park_until(Duration::MAX, || outcome.get().cloned())?.unwrap_or(Ok(()))
 }
 
 /// Copies a part to another of its length, in `stream`'s order. It waits for the stream unless both are on the GPU.

@@ -15,6 +15,7 @@ mod pools;
 mod ptx;
 mod queue_model;
 mod queues;
+mod readiness;
 mod rms_norm;
 mod shrinking;
 mod tagged;

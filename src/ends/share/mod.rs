@@ -72,7 +72,7 @@ impl EndCore {
     }
 
     /// For a graph or a user's kernel, which may receive at any time.
-    pub(super) fn go_blind(&self) -> Result<()> {
+    pub(crate) fn go_blind(&self) -> Result<()> {
         let why = "its producer shares values, which a graph or a kernel cannot receive";
         if self.may_be_blind_until(u64::MAX) {
             Ok(())

@@ -36,7 +36,7 @@ pub struct StreamConsumer {
     pub(super) own_stream: Option<ParentOnly<OwnStream>>,
 }
 
-stream_end!(StreamConsumer);
+stream_end!(StreamConsumer, KernelConsumer);
 
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {

@@ -187,6 +187,25 @@ impl StreamEnd {
         }
     }
 
+    pub fn prepare_for_kernels(&mut self, gpu: Gpu) -> Result<()> {
+        if gpu != self.device.gpu {
+            return Err(Error::invalid(format!("this end runs on {:?}, so its kernels must too", self.device.gpu)));
+        }
+        self.known_position().and_then(|_| self.synchronize())
+    }
+
+    /// For the user's kernels, which write no previews, never park and hold no stream. Its work has run.
+    pub fn into_device(self) -> DeviceEnd {
+        let mut device = self.device;
+        device.config.flags &= !PREVIEWS;
+        device.holding = None;
+        device.keep(());
+        device.core().page().previews_from.store(0, Relaxed);
+        device.core().page().parks.store(0, Relaxed);
+        device.declare(Driver::Kernel);
+        device
+    }
+
     /// Waits for the eager work. Every wait in it has a deadline.
     pub fn synchronize(&self) -> Result<()> {
         self.device.core().refuse_forked()?;

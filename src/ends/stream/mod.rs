@@ -20,7 +20,7 @@ pub use producer::{StreamProducer, StreamReservation};
 
 /// The methods that both stream ends have.
 macro_rules! stream_end {
-    ($name:ident) => {
+    ($name:ident, $kernel:ident) => {
         impl $name {
             /// The ring's name, geometry and memory.
             pub fn info(&self) -> &$crate::RingInfo {
@@ -45,6 +45,15 @@ macro_rules! stream_end {
 
             pub(crate) fn device(&self) -> &$crate::ends::device::DeviceEnd {
                 &self.end.device
+            }
+
+            pub(crate) fn prepare_for_kernels(&mut self, gpu: $crate::Gpu) -> $crate::Result<()> {
+                self.end.prepare_for_kernels(gpu)
+            }
+
+            /// After `prepare_for_kernels`.
+            pub(crate) fn into_kernel_end(self) -> $crate::$kernel {
+                $crate::$kernel::new(self.end.into_device())
             }
 
             /// Refuses buffers that this end could not keep alive or reach.

@@ -23,7 +23,7 @@ pub struct StreamProducer {
     pub(super) scout: Writer,
 }
 
-stream_end!(StreamProducer);
+stream_end!(StreamProducer, KernelProducer);
 
 impl StreamProducer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
