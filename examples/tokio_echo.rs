@@ -16,7 +16,9 @@ struct Watched<T>(T, AsyncFd<Readiness>);
 
 impl<T> Watched<T> {
     fn new(mut owner: T, readiness: fn(&mut T) -> warpring::Result<Readiness>) -> Outcome<Self> {
-        let descriptor = AsyncFd::with_interest(readiness(&mut owner)?, Interest::READABLE)?;
+        let descriptor = readiness(&mut owner)?;
+        // SAFETY: a `Readiness` keeps its one descriptor open.
+        let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
         Ok(Self(owner, descriptor))
     }
 

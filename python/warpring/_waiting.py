@@ -6,12 +6,15 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Protocol
 
 NOT_YET = ...
 
 # A peer that always keeps up must not starve the loop's other tasks.
 _CALLS_BETWEEN_YIELDS = 16
+# Sleeping and waking take about this long. So after a short wait, the next tries again at each turn of the loop.
+_POLLING = 100e-6
 _PAUSE_FOR_A_THREAD = 0.005
 
 
@@ -33,6 +36,7 @@ class _Line:
     def __init__(self) -> None:
         self.calls: deque[_Call] = deque()
         self.since_yield = 0
+        self.was_quick = False
         # A copy, so that neither the object's close nor a user of its `fileno` disturbs the loop.
         self._descriptor = -1
 
@@ -67,9 +71,8 @@ class Waiting:
         """The first result that is not `NOT_YET`, or `NOT_YET` once the timeout has passed."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"a timeout must be None or at least 0 seconds, not {timeout}")
-        loop, call = asyncio.get_running_loop(), _Call()
+        loop, call, started = asyncio.get_running_loop(), _Call(), monotonic()
         line = self._lines.get(loop) or self._lines.setdefault(loop, _Line())
-        deadline = None if timeout is None else loop.time() + timeout
         line.calls.append(call)
         try:
             line.since_yield += 1
@@ -77,27 +80,32 @@ class Waiting:
                 line.since_yield = 0
                 await asyncio.sleep(0)
             while True:
-                is_busy = False
+                is_first, waited, pause = line.calls[0] is call, monotonic() - started, None
                 try:
-                    if line.calls[0] is call:
-                        if (result := attempt()) is not NOT_YET:
-                            return result
+                    if is_first and (result := attempt()) is not NOT_YET:
+                        line.was_quick = waited < 2 * _POLLING
+                        return result
+                    if is_first and line.was_quick and waited < _POLLING:
+                        # The peer may be waiting for this core.
+                        os.sched_yield()
+                        pause = 0.0
+                    elif is_first:
                         line.listen(loop, native)
                 except BlockingIOError:
-                    is_busy = True
-                if deadline is not None and loop.time() >= deadline:
+                    pause = _PAUSE_FOR_A_THREAD
+                if timeout is not None and waited >= timeout:
                     return NOT_YET
                 line.since_yield = 0
-                await (asyncio.sleep(_PAUSE_FOR_A_THREAD) if is_busy else _sleep(loop, call, deadline))
+                await (_sleep(loop, call, timeout and timeout - waited) if pause is None else asyncio.sleep(pause))
         finally:
             line.calls.remove(call)
             if line.calls and not loop.is_closed():
                 line.calls[0].wake()
 
 
-async def _sleep(loop: asyncio.AbstractEventLoop, call: _Call, deadline: float | None) -> None:
+async def _sleep(loop: asyncio.AbstractEventLoop, call: _Call, limit: float | None) -> None:
     call.woken = loop.create_future()
-    timer = None if deadline is None else loop.call_at(deadline, call.wake)
+    timer = None if limit is None else loop.call_later(limit, call.wake)
     try:
         await call.woken
     finally:

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Event, Gpu, StreamHandle, call};
+use super::{Event, Gpu, StreamHandle};
 use crate::Error;
 use crate::os::fork::PerProcess;
 use crate::os::{Fd, lock};
@@ -46,8 +46,7 @@ impl Retired {
             Until::Now => Ok(()),
             Until::HangUp(socket) => return socket.wait_readable(Default::default()),
             Until::Passed(event) => event.synchronize(),
-            // SAFETY: it takes no arguments.
-            Until::GpuIdle => unsafe { call!(cuCtxSynchronize()) },
+            Until::GpuIdle => self.gpu.synchronize(),
         };
         // The driver refuses to wait during a capture. After any other error nothing runs any more.
         !matches!(waited, Err(Error::Cuda { code: 900..=908, .. }))

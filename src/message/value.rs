@@ -112,7 +112,7 @@ impl Value {
 }
 
 fn beyond_rust(what: &str) -> Error {
-    Error::invalid(format!("the message holds {what}, which a `Value` cannot; it is still in the ring"))
+    Error::invalid(format!("the message holds {what}, which a `Value` cannot; it has not been taken"))
 }
 
 impl Producer {

@@ -58,9 +58,12 @@ WARPRING_FN void reduce_own_part(const Exchange& exchange, const Direct& direct,
   const u64 end = direct.part_end, stride = u64(gridDim.x) * blockDim.x * UNIT;
   WARPRING_NO_UNROLL
   for (u64 at = direct.part_begin + (blockIdx.x * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
-    uint4 units[N] = {};
-    each_of<N>(ranks, [&](u32 rank) { units[rank] = __ldcg((const uint4*)(buffers[rank] + at)); });
-    const uint4 total = Reduction::reduce(exchange, units);
+    // The compiler would merge a bare array with that of the staged call, which lives in memory.
+    struct {
+      uint4 of[N];
+    } units = {};
+    each_of<N>(ranks, [&](u32 rank) { units.of[rank] = __ldcg((const uint4*)(buffers[rank] + at)); });
+    const uint4 total = Reduction::reduce(exchange, units.of);
     if (WARPRING_LIKELY(at + UNIT <= end)) {
       each_of<N>(ranks, [&](u32 rank) { __stcg((uint4*)(buffers[rank] + at), total); });
       continue;
