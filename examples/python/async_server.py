@@ -13,6 +13,8 @@ import torch
 import warpring
 
 WIDTH, LARGEST_BATCH = 1024, 64
+# Seconds for which a request waits for others to share its batch.
+LINGER = 0.001
 Request = tuple[torch.Tensor, asyncio.Future[torch.Tensor]]
 
 
@@ -31,6 +33,7 @@ class Server:
     async def run_batches(self) -> None:
         while True:
             batch = [await self.requests.get()]
+            await asyncio.sleep(LINGER)
             while len(batch) < LARGEST_BATCH and not self.requests.empty():
                 batch.append(self.requests.get_nowait())
             outputs = self.model(torch.stack([features for features, _ in batch]))

@@ -36,28 +36,33 @@ def in_slot() -> Any:
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, ring: tl.tuple, n: tl.constexpr, k: tl.constexpr) -> None:
-    """One program for each tile. It writes to `ring` if there is one, and else to `c`."""
-    tile, inner = tl.program_id(0), tl.arange(0, DEPTH)
-    rows, columns = place_of(tile, n)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, k, DEPTH):
-        left = tl.load(a + rows * k + start + inner[None, :])
-        total = tl.dot(left, tl.load(b + (start + inner[:, None]) * n + columns), total)
-    if ring is None:
-        tl.store(c + rows * n + columns, total.to(tl.float16))
-    else:
-        position = wt.load_cursor(ring) + tile
-        ok, slot = wt.wait_for_credit(ring, position, tl.float16)
-        if ok:
-            tl.store(slot + in_slot(), total.to(tl.float16))
-            wt.publish_slot(ring, position, TILE_BYTES)
-        wt.advance_cursor(ring, tl.num_programs(0))
+def matmul(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, ring: tl.tuple, tiles: tl.tensor, n: tl.constexpr, k: tl.constexpr
+) -> None:
+    """The programs share the tiles. They write to `ring` if there is one, and else to `c`."""
+    inner = tl.arange(0, DEPTH)
+    if ring is not None:
+        first = wt.load_cursor(ring)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        rows, columns = place_of(tile, n)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, k, DEPTH):
+            left = tl.load(a + rows * k + start + inner[None, :])
+            total = tl.dot(left, tl.load(b + (start + inner[:, None]) * n + columns), total)
+        if ring is None:
+            tl.store(c + rows * n + columns, total.to(tl.float16))
+        else:
+            ok, slot = wt.wait_for_credit(ring, first + tile, tl.float16)
+            if ok:
+                tl.store(slot + in_slot(), total.to(tl.float16))
+                wt.publish_slot(ring, first + tile, TILE_BYTES)
+    if ring is not None:
+        wt.advance_cursor(ring, tiles)
 
 
 @triton.jit
 def collect(ring: tl.tuple, c: tl.tensor, tiles: tl.tensor, n: tl.constexpr) -> None:
-    """A few programs share the tiles. They wait on their SMs, so most of the GPU must be left to the matmul."""
+    """Each program takes its share of the tiles out of the ring."""
     first = wt.load_cursor(ring)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         ok, slot, _, _ = wt.wait_for_slot(ring, first + tile, tl.float16)
@@ -78,6 +83,10 @@ def operands(seed: int, size: argparse.Namespace) -> tuple[torch.Tensor, torch.T
 
 def count_tiles(size: argparse.Namespace) -> int:
     return int(size.m // ROWS.value * (size.n // COLUMNS.value))
+
+
+def count_processors() -> int:
+    return torch.cuda.get_device_properties().multi_processor_count
 
 
 def consume(size: argparse.Namespace) -> None:
@@ -106,15 +115,18 @@ def produce(size: argparse.Namespace) -> dict[str, list[float]]:
     c, done = torch.empty(size.m, size.n, dtype=torch.float16, device="cuda"), torch.zeros(1, device="cuda")
     whole, ring = warpring.Channel.create("whole", 60, device="cuda"), warpring.Producer.open("tiles", 60)
     ring.timeout = 60
+    # A program keeps its SM while it waits. If either kernel could fill the GPU, the other might never start.
+    left_over, count = count_processors() - size.programs, count_tiles(size)
     times: dict[str, list[float]] = {way: [] for way in WAYS}
     with ring.for_kernels() as tiles, whole:
         for seed, way in enumerate(WAYS * PASSES):
             (a, b), config = operands(seed, size), wt.config_of(tiles) if way == "tiles" else None
+            grid = (min(left_over, count) if way == "tiles" else count,)
             whole.recv(60)
             torch.cuda.synchronize()
             started = time.perf_counter()
             for _ in range(ROUNDS):
-                matmul[(count_tiles(size),)](a, b, c, config, size.n, size.k, num_warps=8, num_stages=3)
+                matmul[grid](a, b, c, config, count, size.n, size.k, num_warps=8, num_stages=3)
                 if way != "tiles":
                     whole.send(c)
                 whole.recv_into(done)
@@ -128,14 +140,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name, default, unit in ("m", 4096, ROWS), ("n", 8192, COLUMNS), ("k", 512, DEPTH):
         parser.add_argument(f"-{name}", type=int, default=default, help=f"a multiple of {unit.value}")
-    parser.add_argument("--programs", type=int, default=32, help="of the consumer; at most half of the GPU's SMs")
+    parser.add_argument("--programs", type=int, help="of the consumer [default: a third of the GPU's SMs]")
     parser.add_argument("--slots", type=int, default=256)
     size = parser.parse_args()
     if min(size.m, size.n, size.k) <= 0 or size.m % ROWS.value or size.n % COLUMNS.value or size.k % DEPTH.value:
         parser.error("the sizes must be multiples of a tile's; see --help")
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
-    consumer = multiprocessing.get_context("spawn").Process(target=consume, args=(size,))
+    size.programs = count_processors() // 3 if size.programs is None else size.programs
+    if not 0 < size.programs < count_processors():
+        parser.error(f"--programs must be from 1 to {count_processors() - 1}")
+    consumer = multiprocessing.get_context("spawn").Process(target=consume, args=(size,), daemon=True)
     consumer.start()
     times = produce(size)
     consumer.join()

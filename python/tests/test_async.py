@@ -249,6 +249,25 @@ async def test_many_receivers_share_the_threads(ring, device):
 
 
 @in_a_loop
+async def test_a_peer_that_is_out_of_descriptors_is_polled_for(peer):
+    child = peer("""
+        import resource
+        with warpring.Producer.open("short", 60) as tx:
+            tx.send(0)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            print("short")
+            for number in range(1, 4):
+                time.sleep(0.1)
+                tx.send(number)
+                tx.flush(60)
+    """)
+    with warpring.Consumer.create("short") as rx:
+        child.hear()
+        assert [await asyncio.wait_for(rx.recv_async(), 20) for _ in range(4)] == [0, 1, 2, 3]
+    child.finish()
+
+
+@in_a_loop
 async def test_a_broadcast_wakes_each_consumer_and_waits_for_the_slowest(ring, device):
     tx, first = ring(device, broadcast=True, slots=1)
     await tx.send_async(0)
