@@ -54,6 +54,7 @@ impl Sender {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "a program has one")]
 pub enum Receiver {
     Kernels(KernelConsumer, Errands),
     Streams(StreamConsumer, Arc<CudaStream>),
