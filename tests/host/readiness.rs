@@ -82,7 +82,7 @@ fn a_gathered_message_keeps_its_place_ahead_of_a_packet() {
 #[test]
 fn a_listener_wakes_for_a_client_and_for_a_message_that_was_gathered() {
     let (scene, spec) = (Scene::new(), RingSpec::new().slots(2).slot_bytes(64));
-    let (name, mut listener) = (scene.name("l"), Listener::bind(&scene.name("l"), spec.clone()).unwrap());
+    let (name, mut listener) = (scene.name("l"), Listener::bind(&scene.name("l"), spec).unwrap());
     let readiness = listener.readiness().unwrap();
     assert!(!listener.is_ready().unwrap() && !is_readable(&readiness, 20));
     let client = std::thread::spawn(move || {
