@@ -184,6 +184,14 @@ def test_queues_stand_beside_the_stock_ones_and_the_floor(machine: Machine) -> N
     ]
 
 
+def test_python_s_kernels_stand_beside_rust_s(machine: Machine) -> None:
+    machine.bench("warpring", ("kernel", 8, 0.5), ("kernel", 4096, 7))
+    machine.python("python_kernels.py", """print('{"case": "triton", "who": "warpring", "value": 1.5}')""")
+    assert machine.compare("--case python-kernels")[0][-1:] == [
+        "| 8 B there and back between Triton kernels, µs; beside Rust | 1.50 | 0.50 | 3.00 |"
+    ]
+
+
 def test_a_regression_is_measured_against_the_baseline(machine: Machine) -> None:
     machine.bench("warpring", ("all-reduce", 4096, 110))
     machine.bench("before", ("all-reduce", 4096, 100))
