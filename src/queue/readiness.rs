@@ -25,8 +25,7 @@ impl Holder {
     /// As `Queue::readiness`.
     pub fn readiness(&self) -> Result<Readiness> {
         self.file()?;
-        let made = &self.own.readiness;
-        made.get().cloned().map_or_else(|| Readiness::new().map(|new| made.get_or_init(|| new).clone()), Ok)
+        Readiness::get_or_new(&self.own.readiness)
     }
 
     /// As `Queue::is_ready`.

@@ -8,7 +8,7 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::Result;
 use crate::os::{Fd, futex, lock};
@@ -67,6 +67,14 @@ impl Readiness {
         let signal = Signal { event: Fd::new_event()?.into(), is_lowered: false.into(), polled: Mutex::default() };
         signal.event.raise_event();
         Ok(Self(signal.into()))
+    }
+
+    /// The one in `made`, which the first call puts there.
+    pub(crate) fn get_or_new(made: &OnceLock<Self>) -> Result<Self> {
+        match made.get() {
+            Some(readiness) => Ok(readiness.clone()),
+            None => Self::new().map(|new| made.get_or_init(|| new).clone()),
+        }
     }
 
     pub(crate) fn event(&self) -> &Arc<Fd> {

@@ -107,8 +107,7 @@ impl Listener {
     /// The descriptor that goes with [`is_ready`](Self::is_ready). Each client's consumer has its own.
     pub fn readiness(&mut self) -> Result<Readiness> {
         self.admission.refuse_forked()?;
-        let made = &self.admission.wake_fd.readiness;
-        made.get().cloned().map_or_else(|| Readiness::new().map(|new| made.get_or_init(|| new).clone()), Ok)
+        Readiness::get_or_new(&self.admission.wake_fd.readiness)
     }
 
     /// Whether a client waits to be accepted. It may still leave first, and then `accept` times out.
