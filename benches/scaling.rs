@@ -112,6 +112,7 @@ fn report_idle(tools: Option<&Toolbox>) {
     drop((tx, rx));
     let (_tx, rx) = ends(RingSpec::new().gpu(0));
     let mut rx = rx.for_streams(&tools.gpu).unwrap();
+    rx.set_post_ahead(true);
     let synchronize = |time| {
         rx.set_timeout(time);
         rx.borrow(&tools.stream, 8).unwrap();

@@ -1,17 +1,23 @@
 //! Hooks for this repository's Python package and C library. They may change in any release.
 
+pub use crate::cuda::reclaim::{note_capture, watch_captures};
 pub use crate::dynamic::{Consumer, Drive, Driven, Group as DynamicGroup, Producer, Slot};
-pub use crate::ends::MappingGuard;
 pub use crate::group::{Collective, Kind, Member, Mesh, RmsNorm, Span, tagged};
-pub use crate::memory::{Part, gpu_of};
+pub use crate::memory::{MappingGuard, Part, gpu_of};
 pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
-pub use crate::os::fork::generation as fork_generation;
+pub use crate::os::chores::Chore;
+pub use crate::os::fork::{PerProcess, generation as fork_generation};
 pub use crate::pool::loans::settle as settle_loans;
-pub use crate::queue::{Holder, Item, Mailbox, Parcel, PinnedView, QueueFile, Room, View, fence_dropped_views};
+pub use crate::queue::{Holder, Item, Mailbox, Parcel, PinnedView, QueueFile, Room, View};
 pub use crate::rendezvous::Name;
 pub use crate::stream::{Hold, Holding, Progress, Release, Teller, await_all_work, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};
+
+/// Whether the pool has room for that many bytes as it is.
+pub fn has_room(pool: &crate::MemoryPool, bytes: usize) -> bool {
+    pool.has_room(bytes)
+}
 
 /// Makes its descriptor readable until its owner is asked again.
 pub fn raise_readiness(readiness: &crate::Readiness) {

@@ -1,4 +1,6 @@
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::Header;
@@ -20,6 +22,8 @@ pub enum Error {
         /// The peer's rank, in a group.
         #[doc(hidden)]
         rank: Option<usize>,
+        #[doc(hidden)]
+        id: Id,
     },
 
     /// The peer exited without closing, or gave up. What it had published in full arrived first.
@@ -31,12 +35,20 @@ pub enum Error {
         how: &'static str,
         /// The peer's rank, in a group.
         rank: Option<usize>,
+        #[doc(hidden)]
+        id: Id,
     },
 
     /// A wait outlasted its timeout. The peer, if there is one, is alive.
     #[error("ring `{ring}`: timed out after {timeout:?} {detail}")]
     #[non_exhaustive]
-    TimedOut { ring: String, timeout: Duration, detail: String },
+    TimedOut {
+        ring: String,
+        timeout: Duration,
+        detail: String,
+        #[doc(hidden)]
+        id: Id,
+    },
 
     /// Python ended a wait, for a signal or a close. Calls from Rust and C never give it.
     #[doc(hidden)]
@@ -54,12 +66,23 @@ pub enum Error {
     /// The next message is not the one the receiver asked for.
     #[error("ring `{ring}`: expected {expected}, but the message is {found}")]
     #[non_exhaustive]
-    Mismatch { ring: String, expected: Box<Header>, found: Box<Header> },
+    Mismatch {
+        ring: String,
+        expected: Box<Header>,
+        found: Box<Header>,
+        #[doc(hidden)]
+        id: Id,
+    },
 
     /// The ranks of a group called different collectives.
     #[error("group `{group}`: {detail}")]
     #[non_exhaustive]
-    Disagreement { group: String, detail: String },
+    Disagreement {
+        group: String,
+        detail: String,
+        #[doc(hidden)]
+        id: Id,
+    },
 
     /// A live process holds this name.
     #[error("the name `{name}` is in use by a live process")]
@@ -79,7 +102,12 @@ pub enum Error {
     /// The peer sent or stored something that the protocol never does.
     #[error("ring `{ring}`: the peer broke the protocol: {what}")]
     #[non_exhaustive]
-    Corrupt { ring: String, what: String },
+    Corrupt {
+        ring: String,
+        what: String,
+        #[doc(hidden)]
+        id: Id,
+    },
 
     /// An argument that cannot work.
     #[error("{reason}")]
@@ -116,16 +144,31 @@ pub enum Error {
     Os { action: String, cause: Arc<std::io::Error> },
 }
 
+/// Which end or group of this process an error is about. Names cannot say: a listener's rings all have one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Id(u64);
+
+impl Id {
+    /// For an error that no failure on a GPU can be behind.
+    pub(crate) const NONE: Self = Self(0);
+
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
 impl Error {
-    /// The ring or the group whose wait has failed.
-    pub(crate) fn subject(&self) -> Option<&str> {
-        match self {
-            Self::Closed { ring, .. } | Self::PeerDied { ring, .. } | Self::TimedOut { ring, .. } => Some(ring),
-            Self::Mismatch { ring, .. } | Self::Corrupt { ring, .. } | Self::Disagreement { group: ring, .. } => {
-                Some(ring)
-            }
-            _ => None,
+    pub(crate) fn id(&self) -> Id {
+        match *self {
+            Self::Closed { id, .. } | Self::PeerDied { id, .. } | Self::TimedOut { id, .. } => id,
+            Self::Mismatch { id, .. } | Self::Corrupt { id, .. } | Self::Disagreement { id, .. } => id,
+            _ => Id::NONE,
         }
+    }
+
+    pub(crate) fn timed_out(ring: &str, timeout: Duration, detail: impl Into<String>) -> Self {
+        Self::TimedOut { ring: ring.into(), timeout, detail: detail.into(), id: Id::NONE }
     }
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
@@ -133,7 +176,7 @@ impl Error {
     }
 
     pub(crate) fn corrupt(ring: &str, what: impl ToString) -> Self {
-        Self::Corrupt { ring: ring.into(), what: what.to_string() }
+        Self::Corrupt { ring: ring.into(), what: what.to_string(), id: Id::NONE }
     }
 
     pub(crate) fn no_gpu(reason: impl Into<String>) -> Self {

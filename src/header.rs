@@ -2,6 +2,7 @@ use std::fmt;
 
 use bytemuck::Zeroable;
 
+use crate::error::Id;
 use crate::layout::Label;
 use crate::{DType, Error, Result, RingInfo, limits};
 
@@ -145,7 +146,12 @@ impl Header {
         if self.satisfies(expected) {
             return Ok(());
         }
-        Err(Error::Mismatch { ring: ring.name.clone(), expected: Box::new(*expected), found: Box::new(*self) })
+        Err(Error::Mismatch {
+            ring: ring.name.clone(),
+            expected: Box::new(*expected),
+            found: Box::new(*self),
+            id: Id::NONE,
+        })
     }
 
     /// Refuses buffers that do not add up to this header's length.

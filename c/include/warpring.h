@@ -431,6 +431,8 @@ warpring_status warpring_stream_send(struct warpring_producer *producer,
 
 // Enqueues a receive into device memory, on the terms of warpring_stream_send. A message that is not
 // `length` bytes long or does not match `expected` ends the ring. `expected` may be NULL.
+//
+// Unless it is captured, it returns once the producer has queued the message, or with the reason why none will come.
 warpring_status warpring_stream_recv_into(struct warpring_consumer *consumer,
                                           void *buffer,
                                           size_t length,
@@ -449,7 +451,11 @@ warpring_status warpring_producer_synchronize(struct warpring_producer *producer
 // As warpring_group_hold_on_failure, for the receives of a consumer on streams.
 warpring_status warpring_consumer_hold_on_failure(struct warpring_consumer *consumer);
 
-// As warpring_producer_synchronize. Trust what was received only once this has succeeded.
+// If `posts_ahead` is not zero, a receive returns at once, even if its message has not been sent. The work behind it
+// then runs on a stale buffer if the ring ends first.
+warpring_status warpring_consumer_post_ahead(struct warpring_consumer *consumer, uint32_t posts_ahead);
+
+// As warpring_group_synchronize, for a consumer on streams.
 warpring_status warpring_consumer_synchronize(struct warpring_consumer *consumer);
 
 // Makes an empty pool in host memory.
@@ -676,11 +682,14 @@ warpring_status warpring_all_to_all(struct warpring_group *group,
                                     void *stream);
 
 // Waits for everything that a group on a GPU has enqueued, and reports its first failure.
+//
+// A collective or a receive that fails holds its stream, so that no later work can use its output. The stream goes on
+// once a call on the group has returned the error, or the group is freed. If neither happens within the call's
+// timeout, or 10 s if that is longer, the process ends and prints the cause. So wait here, and not in
+// cudaStreamSynchronize.
 warpring_status warpring_group_synchronize(struct warpring_group *group);
 
-// From now on a collective or a receive of a group on a GPU that fails holds its stream, so that no later work can
-// use its output. The stream goes on once a call on the group has returned the error, or the group is freed. If
-// neither happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+// Makes a collective or a receive that fails hold its stream, even under WARPRING_ON_FAILURE=fill.
 warpring_status warpring_group_hold_on_failure(struct warpring_group *group);
 
 // Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools

@@ -379,17 +379,20 @@ pub unsafe extern "C" fn warpring_all_to_all(
 }
 
 /// Waits for everything that a group on a GPU has enqueued, and reports its first failure.
+///
+/// A collective or a receive that fails holds its stream, so that no later work can use its output. The stream goes on
+/// once a call on the group has returned the error, or the group is freed. If neither happens within the call's
+/// timeout, or 10 s if that is longer, the process ends and prints the cause. So wait here, and not in
+/// cudaStreamSynchronize.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_group_synchronize(group: Option<&mut warpring_group>) -> warpring_status {
     guard(|| Ok(required(group, "group")?.group.synchronize()?))
 }
 
-/// From now on a collective or a receive of a group on a GPU that fails holds its stream, so that no later work can
-/// use its output. The stream goes on once a call on the group has returned the error, or the group is freed. If
-/// neither happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+/// Makes a collective or a receive that fails hold its stream, even under WARPRING_ON_FAILURE=fill.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_group_hold_on_failure(group: Option<&mut warpring_group>) -> warpring_status {
-    guard(|| Ok(required(group, "group")?.group.hold_on_failure(warpring::bindings::Release::ByError)?))
+    guard(|| Ok(required(group, "group")?.group.hold_on_failure()?))
 }
 
 /// Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools

@@ -112,6 +112,8 @@ pub unsafe extern "C" fn warpring_stream_send(
 
 /// Enqueues a receive into device memory, on the terms of warpring_stream_send. A message that is not
 /// `length` bytes long or does not match `expected` ends the ring. `expected` may be NULL.
+///
+/// Unless it is captured, it returns once the producer has queued the message, or with the reason why none will come.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warpring_stream_recv_into(
     consumer: Option<&mut warpring_consumer>,
@@ -157,7 +159,17 @@ pub extern "C" fn warpring_consumer_hold_on_failure(consumer: Option<&mut warpri
     guard(|| Ok(receiving(consumer)?.stream()?.hold_on_failure()?))
 }
 
-/// As warpring_producer_synchronize. Trust what was received only once this has succeeded.
+/// If `posts_ahead` is not zero, a receive returns at once, even if its message has not been sent. The work behind it
+/// then runs on a stale buffer if the ring ends first.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_consumer_post_ahead(
+    consumer: Option<&mut warpring_consumer>,
+    posts_ahead: u32,
+) -> warpring_status {
+    guard(|| receiving(consumer)?.stream().map(|end| end.set_post_ahead(posts_ahead != 0)))
+}
+
+/// As warpring_group_synchronize, for a consumer on streams.
 #[unsafe(no_mangle)]
 pub extern "C" fn warpring_consumer_synchronize(consumer: Option<&mut warpring_consumer>) -> warpring_status {
     guard(|| Ok(receiving(consumer)?.stream()?.synchronize()?))

@@ -31,4 +31,5 @@ KERNEL(group_direct_packets, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_p
 KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }
 KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<FloatSum>(exchange, direct); }
 KERNEL(group_direct_general, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<AnyReduction>(exchange, direct); }
+KERNEL(group_verdict, 1, 1)(EXCHANGE, const u64* verdict) { accept_verdict(exchange, verdict); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }

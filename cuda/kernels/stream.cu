@@ -37,8 +37,10 @@ THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length
     using Producer::Producer, Producer::send_small;
   };
   // Read before the state, so that the two loads overlap.
+  const Inputs inputs(ring);
   const Packet packet = pack(from, length);
   if (parked) pass_park(ring);
+  if (inputs.are_spoiled(ring)) return;
   const Status status = SmallProducer(ring).send_small(packet, Header::bytes(length));
   if (status != Status::Ok) return;
   if (ring.flags & PREVIEWS) {
@@ -69,8 +71,9 @@ THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
 
 THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
   follow_last_kernel();
+  const Inputs inputs(ring);
   const EndState state = load_state(ring);
-  if (state.failed) return;
+  if (state.failed || inputs.are_spoiled(ring)) return;
   copy_label(cell_of(ring, state.cursor)->label, label.header, label.shape);
   stamp_slot(ring, state.cursor, state.cursor, label.header);
   if (ring.flags & PREVIEWS) preview_slot<Thread>(ring, state.cursor, label);
@@ -98,7 +101,8 @@ THREAD_KERNEL warpring_borrow(IN RingConfig ring, IN Label expected, u32 parked)
 THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {
   follow_last_kernel();
   const EndState state = load_state(ring);
-  if (state.failed || fail(ring, drain_slot(ring, state.cursor), state.cursor, state.messages) != Status::Ok) return;
+  if (state.failed || fail(ring, drain_slot(ring, state.cursor), state.cursor, state.messages) != Status::Ok)
+    return hold_unless(false, ring);
   ring.state->cursor = state.cursor + 1;
   ring.state->messages = state.messages + 1;
   notify(ring);

@@ -104,7 +104,7 @@ struct EndPage {
   u64 state, peer_gone, abort, overdue, quiet, joined, identity[10];
   u64 waiting, park, held;
   HoldWords hold;
-  u64 spare1[10];
+  u64 blind_until, fails_harmlessly, spare1[8];
   Failure failure;
   u64 spare2[6];
 };
@@ -128,7 +128,8 @@ struct alignas(16) EndState {
   u64 passes;
   u64 checked;  // when the host page was last read
   u64 holder;
-  u64 spare[7];
+  u64 failures_seen;
+  u64 spare[6];
 };
 
 constexpr u32 BROADCAST = 1, PEER_QUIET = 2;
@@ -197,6 +198,7 @@ WARPRING_AT(detail::EndPage, state, 128);
 WARPRING_AT(detail::EndPage, quiet, 160);
 WARPRING_AT(detail::EndPage, waiting, 256);
 WARPRING_AT(detail::EndPage, hold, 280);
+WARPRING_AT(detail::EndPage, fails_harmlessly, 312);
 WARPRING_AT(detail::EndPage, failure, 384);
 WARPRING_AT(detail::Page, seats, 128);
 WARPRING_AT(detail::Page, ends, 8320);

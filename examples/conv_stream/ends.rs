@@ -13,6 +13,7 @@ use crate::common::{Device, Outcome};
 use crate::errand::{Errand, Errands};
 use crate::shape::Batch;
 
+#[expect(clippy::large_enum_variant, reason = "there is one")]
 pub enum Sender {
     Kernels(KernelProducer, Errands),
     Streams(StreamProducer, Arc<CudaStream>),

@@ -93,7 +93,7 @@ def consume(size: argparse.Namespace) -> None:
     c, done = torch.empty(size.m, size.n, dtype=torch.float16, device="cuda"), torch.zeros(1, device="cuda")
     ring = warpring.Consumer.create("tiles", slots=size.slots, slot_bytes=TILE_BYTES.value, device="cuda")
     whole = warpring.Channel.open("whole", 60, device="cuda")
-    ring.timeout = 60
+    ring.timeout, whole.consumer.post_ahead = 60, True
     with ring.for_kernels() as tiles, whole:
         for seed, way in enumerate(WAYS * PASSES):
             expected, config = torch.matmul(*operands(seed, size)), wt.config_of(tiles)
@@ -114,7 +114,7 @@ def produce(size: argparse.Namespace) -> dict[str, list[float]]:
     """Microseconds from a matmul's start until its sender hears that the result is in place."""
     c, done = torch.empty(size.m, size.n, dtype=torch.float16, device="cuda"), torch.zeros(1, device="cuda")
     whole, ring = warpring.Channel.create("whole", 60, device="cuda"), warpring.Producer.open("tiles", 60)
-    ring.timeout = 60
+    ring.timeout, whole.consumer.post_ahead = 60, True
     # A program keeps its SM while it waits. If either kernel could fill the GPU, the other might never start.
     left_over, count = count_processors() - size.programs, count_tiles(size)
     times: dict[str, list[float]] = {way: [] for way in WAYS}

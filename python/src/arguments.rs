@@ -102,7 +102,7 @@ pub struct Place(Option<Option<Gpu>>);
 impl Place {
     /// Before the ring is touched, since an end that cannot reach its GPU, or has a bad setting, would end the ring.
     pub fn new(device: Option<i32>) -> Outcome<Self> {
-        crate::holds::release()?;
+        warpring::bindings::Release::by_default()?;
         let gpu = |ordinal: i32| usize::try_from(ordinal).ok().map(Gpu::new).transpose();
         Ok(Self(device.map(gpu).transpose()?))
     }

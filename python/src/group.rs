@@ -9,11 +9,11 @@ use warpring::{Channel, Gpu};
 
 use crate::arguments::{Place, Timeout, describe_wait};
 use crate::channel::{Ends, ends_of};
-use crate::collective::{Call, Operands, Side};
+use crate::collective::{Call, Operands, Side, operand, span_of};
 use crate::errors::Outcome;
 use crate::guarded::{Guarded, waiting, within};
 use crate::tagged::Roster;
-use crate::values::Streams;
+use crate::values::{Access, Streams};
 use crate::{holds, rms_norm};
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
@@ -23,8 +23,8 @@ const ABORTS_WITHIN: Duration = Duration::from_millis(100);
 pub struct Links(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<Hold>>);
 
 impl Links {
-    fn new(mut group: DynamicGroup, gpu: Option<Gpu>, release: Option<Release>) -> Outcome<Self> {
-        release.map(|release| group.hold_on_failure(release)).transpose()?;
+    fn new(mut group: DynamicGroup, gpu: Option<Gpu>, holds: bool) -> Outcome<Self> {
+        holds.then(|| group.hold_on_failure()).transpose()?;
         let hold = group.hold();
         Ok(Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold))
     }
@@ -35,9 +35,9 @@ impl Links {
         make: impl FnOnce(Option<Gpu>) -> warpring::Result<(DynamicGroup, Vec<Option<Channel>>)>,
     ) -> Outcome<(Self, Vec<Option<Ends>>)> {
         let (place, gpu) = (Place::new(Some(gpu))?, usize::try_from(gpu).ok().map(Gpu::new).transpose()?);
-        let release = gpu.map(|_| holds::release()).transpose()?.flatten();
+        let holds = gpu.is_some() && Release::by_default()?.is_some();
         let (group, channels) = make(gpu)?;
-        let links = Self::new(group, gpu, release)?;
+        let links = Self::new(group, gpu, holds)?;
         let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
         Ok((links, ends.collect::<Outcome<_>>()?))
     }
@@ -97,7 +97,7 @@ impl Links {
     #[staticmethod]
     fn of_survivors(py: Python, roster: &Roster, stalled: Vec<usize>, timeout: Timeout) -> Outcome<Self> {
         waiting(py, &false.into(), || {
-            Self::new(DynamicGroup::of_survivors(&roster.0, &stalled, timeout.on_gpu())?, None, None)
+            Self::new(DynamicGroup::of_survivors(&roster.0, &stalled, timeout.on_gpu())?, None, false)
         })
     }
 
@@ -113,8 +113,8 @@ impl Links {
     #[staticmethod]
     fn join_beside(py: Python, roster: &Roster, gpu: usize, may_hold: bool, timeout: Timeout) -> Outcome<Self> {
         waiting(py, &false.into(), || {
-            let (gpu, release) = (Gpu::new(gpu)?, holds::release()?.filter(|_| may_hold));
-            Self::new(DynamicGroup::join_beside(&roster.0, gpu, timeout.on_gpu())?, Some(gpu), release)
+            let (gpu, holds) = (Gpu::new(gpu)?, Release::by_default()?.is_some() && may_hold);
+            Self::new(DynamicGroup::join_beside(&roster.0, gpu, timeout.on_gpu())?, Some(gpu), holds)
         })
     }
 
@@ -143,6 +143,16 @@ impl Links {
 
     fn register(&self, py: Python, pool: &crate::pool::Pool, timeout: Timeout) -> Outcome {
         self.0.run(py, timeout.on_cpu(), |group| Ok(group.register(&pool.pool, timeout.on_gpu())?))
+    }
+
+    /// `verdict` is two 64-bit words, which the current stream has written.
+    fn accept_verdict(&self, verdict: &Bound<PyAny>) -> Outcome {
+        let (py, arrays) = (verdict.py(), [operand(verdict, Access::Read, &self.1)?]);
+        let span = span_of(&arrays[0]);
+        self.1.run(py, &arrays, |stream| {
+            // SAFETY: `Streams::run` keeps the array in stream order.
+            self.0.run(py, Duration::MAX, |group| Ok(unsafe { group.accept_verdict(span, stream) }?))
+        })
     }
 
     fn keep_step(&self, py: Python, is_before: bool) -> Outcome {
@@ -187,7 +197,7 @@ impl Links {
     /// For tests with no GPU. Gives the address of the words on which they play the kernel's part.
     #[cfg(debug_assertions)]
     fn rehearse_holding(&self, py: Python) -> Outcome<Option<usize>> {
-        let Some(release) = holds::release()? else { return Ok(None) };
+        let Some(release) = Release::by_default()? else { return Ok(None) };
         let (holding, words) = self.0.run(py, Duration::MAX, |group| Ok(group.mesh().rehearse_holding(release)?))?;
         std::mem::forget(holding);
         Ok(Some(words))

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use warpring::bindings::{ElementType, Leaf, LeafKind, Manifest, Node, Outgoing};
+use warpring::bindings::{ElementType, Leaf, LeafKind, Manifest, Outgoing};
 use warpring::{Header, Lease};
 
 use crate::arguments::{Tag, Timeout};
@@ -14,6 +14,7 @@ use crate::guarded::lock;
 use crate::receiver::{Borrowed, Memory, Receiver};
 use crate::sender::Sender;
 use crate::slot::Slot;
+use crate::taken::persist;
 use crate::values::{Access, Array, Class, blank, build, view};
 
 enum Reserved {
@@ -89,7 +90,7 @@ impl Reservation {
             Some(Reserved::Staged(staged)) if publishes => {
                 let staged = staged.bind(py);
                 let array = Array::prepared(staged, Class::of(staged)?, Access::Read, &sender.streams)?;
-                let manifest = Manifest { root: Node::Leaf(0), leaves: vec![self.leaf.clone()] };
+                let manifest = Manifest::of_leaf(self.leaf.clone());
                 let message = Outgoing::new(&manifest, vec![array.part()], self.header.tag())?;
                 sender.send_message(py, &message, &[array], self.timeout)
             }
@@ -128,19 +129,20 @@ impl Borrowing {
             return receiver.recv(py, Tag(self.tag), false, self.timeout);
         };
         let _earlier = lock(&self.held).replace(lease);
-        let views: PyResult<Vec<_>> = match memory {
-            Memory::Message(slot) => Bound::new(py, slot).and_then(|slot| {
-                incoming.places().map(|(offset, leaf)| view(&slot, offset, leaf, receiver.facts.gpu)).collect()
-            }),
-            Memory::Leaves(slots) => {
-                let view_of = |(slot, leaf): (Slot, &Leaf)| {
-                    let gpu = if slot.is_on_gpu { receiver.facts.gpu } else { -1 };
-                    view(&Bound::new(py, slot)?, 0, leaf, gpu)
-                };
-                slots.into_iter().zip(&incoming.manifest.leaves).map(view_of).collect()
-            }
+        let (slots, is_whole) = match memory {
+            Memory::Message(slot) => (vec![slot], true),
+            Memory::Leaves(slots) => (slots, false),
         };
-        let value = views.and_then(|views| build(py, &incoming.manifest.root, &views, is_trusted));
+        let value =
+            slots.into_iter().map(|slot| Bound::new(py, slot)).collect::<PyResult<Vec<_>>>().and_then(|slots| {
+                let view_of = |(index, (offset, leaf))| {
+                    let (slot, offset): (&Bound<Slot>, _) =
+                        if is_whole { (&slots[0], offset) } else { (&slots[index], 0) };
+                    view(slot, offset, leaf, if slot.get().is_on_gpu { receiver.facts.gpu } else { -1 })
+                };
+                let views = || incoming.places().enumerate().map(view_of).collect::<PyResult<Vec<_>>>();
+                persist(py, || build(py, &incoming.manifest, &views()?, is_trusted))
+            });
         Ok(value.inspect_err(|_| _ = self.leave(py))?)
     }
 

@@ -50,6 +50,22 @@ impl KernelEnd {
         Ok(Self { end: Guarded::abandoned_by(end, abort).on(Some(gpu)), gpu })
     }
 
+    /// A producer goes to `close` once its kernels are done.
+    fn finish(
+        &self,
+        py: Python,
+        timeout: Timeout,
+        close: impl FnOnce(bindings::Producer) -> Outcome + Send,
+    ) -> Outcome {
+        self.end.close(py, |end| match end {
+            End::Consumer(_) => Ok(()),
+            End::Producer(end) => match self.await_gpu(timeout.on_cpu()) {
+                Ok(()) => close(end),
+                failed => failed.inspect_err(|_| end.abort()),
+            },
+        })
+    }
+
     fn await_gpu(&self, timeout: Duration) -> Outcome {
         within(timeout, "the kernels on its GPU", || bindings::await_all_work(self.gpu))
     }
@@ -98,13 +114,12 @@ impl KernelEnd {
     }
 
     fn close(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.end.close(py, |end| match end {
-            End::Consumer(_) => Ok(()),
-            End::Producer(end) => match self.await_gpu(timeout.on_cpu()) {
-                Ok(()) => Ok(end.close(timeout.on_close())?),
-                failed => failed.inspect_err(|_| end.abort()),
-            },
-        })
+        self.finish(py, timeout, |end| Ok(end.close(timeout.on_close())?))
+    }
+
+    /// As `Sender::close_at_exit`.
+    fn close_at_exit(&self, py: Python, timeout: Timeout) -> Outcome {
+        self.finish(py, timeout, |end| crate::exit::end_with_process(end, timeout.on_close(), true, ()))
     }
 
     fn abort(&self, py: Python) -> Outcome {

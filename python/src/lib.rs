@@ -4,6 +4,7 @@ mod arguments;
 mod channel;
 mod collective;
 mod errors;
+mod exit;
 mod group;
 mod guarded;
 mod holds;
@@ -19,6 +20,8 @@ mod sender;
 mod side_stream;
 mod slot;
 mod tagged;
+mod taken;
+mod tidying;
 mod values;
 mod watch;
 
@@ -39,6 +42,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     errors::register(module)?;
     logging::start(module)?;
+    holds::install();
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     let dtypes = ElementType::all_known().map(|dtype| ElementType::Known(dtype).name().map(String::from));
     module.add("DTYPES", dtypes.collect::<Vec<_>>())?;
@@ -48,6 +52,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tagged::folder_of_names, module)?)?;
     let free_held_streams = wrap_pyfunction!(holds::free_held_streams, module)?;
     module.py().import("atexit")?.call_method1("register", (free_held_streams,))?;
+    module.add_function(wrap_pyfunction!(exit::note_loss, module)?)?;
+    module.add_function(wrap_pyfunction!(pool::note_capture, module)?)?;
     module.add_function(wrap_pyfunction!(watch::watching, module)?)?;
     module.add_class::<group::Links>()?;
     module.add_class::<side_stream::SideStream>()?;

@@ -14,7 +14,8 @@ use crate::arguments::{Timeout, ordinal_of};
 use crate::errors::{Outcome, invalid};
 use crate::guarded::{lock, waiting, waiting_on};
 use crate::slot::Slot;
-use crate::values::{Streams, view};
+use crate::tidying;
+use crate::values::view;
 
 thread_local! {
     /// The pools whose `with` blocks this thread is in, outermost first.
@@ -33,7 +34,12 @@ pub struct LentArrays(pub Vec<Py<PyAny>>);
 impl Drop for LentArrays {
     fn drop(&mut self) {
         RETURNED.push(std::mem::take(&mut self.0));
+        tidying::request();
     }
+}
+
+pub fn has_returned() -> bool {
+    !RETURNED.is_empty()
 }
 
 pub fn let_go(_: Python) {
@@ -42,8 +48,7 @@ pub fn let_go(_: Python) {
 
 fn settle_loans(py: Python) {
     py.detach(|| bindings::settle_loans(usize::MAX));
-    let_go(py);
-    Streams::let_go_everywhere();
+    tidying::let_go(py);
 }
 
 #[pyclass(frozen, module = "warpring._native")]
@@ -65,7 +70,9 @@ impl Pool {
             return Err(invalid(format!("a pool has no arrays of {dtype}; take `uint8`, and view that")));
         };
         let leaf = Leaf::array(LeafKind::named(kind).unwrap_or(LeafKind::Plain), known, shape);
-        settle_loans(py);
+        if !bindings::has_room(&self.pool, leaf.len) {
+            settle_loans(py);
+        }
         let buffer = waiting(py, &false.into(), || Ok(self.pool.alloc(leaf.len)?))?;
         let (address, len) = (buffer.address(), buffer.len());
         let part = if self.gpu.is_some() {
@@ -97,6 +104,13 @@ impl Pool {
     fn exit(&self) {
         ENTERED.with_borrow_mut(Vec::pop);
     }
+}
+
+/// Without an argument, it only says that the package will report PyTorch's captures.
+#[pyfunction]
+#[pyo3(signature = (begins = None, /))]
+pub fn note_capture(py: Python, begins: Option<bool>) {
+    py.detach(|| begins.map_or_else(bindings::watch_captures, bindings::note_capture));
 }
 
 /// For `torch.cuda.memory.CUDAPluggableAllocator`. Null makes PyTorch raise its own error for a lack of memory.

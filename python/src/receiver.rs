@@ -12,7 +12,10 @@ use crate::holds;
 use crate::kernel_end::{End, KernelEnd};
 use crate::readiness::{Watched, not_yet, unless_busy};
 use crate::slot::Slot;
-use crate::values::{Array, Forecast, Leeway, Streams, Target, build, finished, mark_overwritten};
+use crate::taken::persist;
+use crate::values::{
+    Access, Array, Forecast, Leeway, Streams, Target, build, check_classes, finished, mark_overwritten,
+};
 
 /// What a message that cannot be put back gets for its rest, however short the caller's timeout.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -105,9 +108,7 @@ impl Receiver {
     pub fn new(end: warpring::Consumer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
         let facts = Facts::new(end.info(), gpu);
-        let release = gpu.map(|_| holds::release()).transpose()?.flatten();
-        let mut end = Consumer::new(end, drive_on(gpu))?;
-        release.map(|release| end.hold_on_failure(release)).transpose()?;
+        let end = Consumer::new(end, drive_on(gpu))?;
         let state = Guarded::new(State { end, borrowed_on: None }).on(gpu);
         Ok(Self { facts, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
     }
@@ -131,6 +132,10 @@ impl Receiver {
     /// One array on the GPU is filled with no wait on the CPU.
     #[inline]
     fn fill_array(&self, array: &mut Array, tag: Option<u64>, timeout: Timeout) -> Outcome {
+        if self.facts.gpu >= 0 && array.is_on_gpu() {
+            // If the receive fails there, a stand-in is written back all the same.
+            array.access = Access::Update;
+        }
         array.prepare(&self.streams)?;
         let (py, arrays, parts) = (array.value.py(), std::slice::from_ref(&*array), [array.part()]);
         let header = array.leaf().header(tag).expect("a lone array has a header");
@@ -153,17 +158,70 @@ impl Receiver {
         })
     }
 
+    pub fn recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
+        let (turn, stream) = self.turn(py, timeout)?;
+        let room = self.forecast.make_room(py, &self.streams)?;
+        let (incoming, is_trusted) = turn.run(|state| {
+            if newest {
+                state.unborrowed(timeout)?.skip_to_newest(&stream)?;
+            }
+            state.look(&stream, tag.0, timeout)
+        })?;
+        check_classes(py, &incoming.manifest, is_trusted)?;
+        let (header, leaves) = (&incoming.header, &incoming.manifest.leaves);
+        let arrays = self.forecast.arrays_for(py, leaves, room, &self.streams)?;
+        let parts = incoming.parts(arrays.iter().map(Array::part));
+        self.streams.run(py, &arrays, |stream| {
+            turn.run(|state| {
+                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
+                unsafe { state.take(stream, header, &parts, timeout) }.and_then(|()| state.await_whole(header))
+            })
+        })?;
+        drop(turn);
+        Ok(persist(py, || {
+            let values = leaves.iter().zip(&arrays).map(|(leaf, array)| finished(leaf, &array.value));
+            build(py, &incoming.manifest, &values.collect::<PyResult<Vec<_>>>()?, is_trusted)
+        })?)
+    }
+
+    fn recv_into(&self, target: Bound<PyAny>, tag: Tag, timeout: Timeout, casts: bool, is_partial: bool) -> Outcome {
+        self.state.refuse_forked()?;
+        let (py, streams) = (target.py(), &self.streams);
+        let mut target = Target::read(target, streams)?;
+        if let Some(array) = target.lone_array().filter(|_| !casts) {
+            return self.fill_array(array, tag.0, timeout);
+        }
+        let (turn, stream) = self.turn(py, timeout)?;
+        let (incoming, _) = turn.run(|state| state.look(&stream, tag.0, timeout))?;
+        let filling = target.plan(&incoming, Leeway { casts, is_partial }, streams)?;
+        let (targets, repeats) = filling.routes();
+        let parts = incoming.parts(targets);
+        streams.run(py, &filling.arrays, |stream| {
+            let taken = turn.run(|state| {
+                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
+                unsafe { state.take(stream, &incoming.header, &parts, timeout) }?;
+                // SAFETY: as above.
+                repeats.iter().try_for_each(|repeat| unsafe { repeat.run(streams, stream) })
+            });
+            // While the GPU copies. A receive that fails may have changed them too.
+            let marked = mark_overwritten(py, &filling.arrays);
+            taken.and_then(|()| turn.run(|state| state.await_whole(&incoming.header))).and(marked.map_err(Failure))
+        })?;
+        drop(turn);
+        Ok(persist(py, || filling.finish())?)
+    }
+
     /// `None` if the message can only be copied, and then it is still in the ring.
     pub fn borrow(&self, py: Python, tag: Option<u64>, timeout: Timeout) -> Outcome<Option<Borrowed>> {
-        let stream = self.streams.current(py)?;
-        self.state.run(py, timeout.on_cpu(), |state| {
-            let (incoming, is_trusted) = state.look(&stream_of(stream), tag, timeout)?;
+        let (turn, stream) = (self.state.turn(py, timeout.on_cpu())?, self.streams.current(py)?);
+        let (incoming, is_trusted) = turn.run(|state| state.look(&stream_of(stream), tag, timeout))?;
+        check_classes(py, &incoming.manifest, is_trusted)?;
+        turn.run(|state| {
             let end = state.unborrowed(Timeout::NONE)?;
             let (memory, lease) = if end.sees_a_share() {
                 let Some((slots, lease)) = end.borrow_share(&incoming)? else { return Ok(None) };
                 (Memory::Leaves(slots.into_iter().map(Slot::from).collect()), lease)
-            } else if self.facts.sees_slots {
-                let mut slot = end.borrow(&stream_of(stream), incoming.header.len())?;
+            } else if let Some(mut slot) = end.borrow(&stream_of(stream), incoming.header.len())? {
                 let lease = slot.lease.take();
                 (Memory::Message(slot.into()), lease)
             } else {
@@ -217,54 +275,16 @@ impl Receiver {
         })
     }
 
-    pub fn recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
-        let (turn, stream) = self.turn(py, timeout)?;
-        let room = self.forecast.make_room(py, &self.streams)?;
-        let (incoming, is_trusted) = turn.run(|state| {
-            if newest {
-                state.unborrowed(timeout)?.skip_to_newest(&stream)?;
-            }
-            state.look(&stream, tag.0, timeout)
-        })?;
-        let (header, leaves) = (&incoming.header, &incoming.manifest.leaves);
-        let arrays = self.forecast.arrays_for(py, leaves, room, &self.streams)?;
-        let parts = incoming.parts(arrays.iter().map(Array::part));
-        self.streams.run(py, &arrays, |stream| {
-            turn.run(|state| {
-                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
-                unsafe { state.take(stream, header, &parts, timeout) }.and_then(|()| state.await_whole(header))
-            })
-        })?;
-        drop(turn);
-        let values = leaves.iter().zip(&arrays).map(|(leaf, array)| finished(leaf, &array.value));
-        Ok(build(py, &incoming.manifest.root, &values.collect::<PyResult<Vec<_>>>()?, is_trusted)?)
+    /// The receive. Python runs signal handlers right after a call, where one that raised would lose the message. It
+    /// runs none after a subscript.
+    fn __getitem__<'py>(&self, py: Python<'py>, options: (Tag, bool, Timeout)) -> Outcome<Bound<'py, PyAny>> {
+        self.recv(py, options.0, options.1, options.2)
     }
 
-    fn recv_into(&self, target: Bound<PyAny>, tag: Tag, timeout: Timeout, casts: bool, is_partial: bool) -> Outcome {
-        self.state.refuse_forked()?;
-        let (py, streams) = (target.py(), &self.streams);
-        let mut target = Target::read(target, streams)?;
-        if let Some(array) = target.lone_array().filter(|_| !casts) {
-            return self.fill_array(array, tag.0, timeout);
-        }
-        let (turn, stream) = self.turn(py, timeout)?;
-        let (incoming, _) = turn.run(|state| state.look(&stream, tag.0, timeout))?;
-        let filling = target.plan(&incoming, Leeway { casts, is_partial }, streams)?;
-        let (targets, repeats) = filling.routes();
-        let parts = incoming.parts(targets);
-        streams.run(py, &filling.arrays, |stream| {
-            let taken = turn.run(|state| {
-                // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
-                unsafe { state.take(stream, &incoming.header, &parts, timeout) }?;
-                // SAFETY: as above.
-                repeats.iter().try_for_each(|repeat| unsafe { repeat.run(streams, stream) })
-            });
-            // While the GPU copies. A receive that fails may have changed them too.
-            let marked = mark_overwritten(py, &filling.arrays);
-            taken.and_then(|()| turn.run(|state| state.await_whole(&incoming.header))).and(marked.map_err(Failure))
-        })?;
-        drop(turn);
-        Ok(filling.finish()?)
+    /// The same into a target.
+    fn __setitem__(&self, target: Bound<PyAny>, options: (Tag, Timeout, bool, bool)) -> Outcome {
+        let (tag, timeout, casts, is_partial) = options;
+        self.recv_into(target, tag, timeout, casts, is_partial)
     }
 
     fn try_recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
@@ -287,6 +307,13 @@ impl Receiver {
             return Ok(Some(not_yet(py)));
         }
         unless_busy(py, self.recv_into(target, tag, timeout.for_attempt(), casts, is_partial)).map(|()| None)
+    }
+
+    fn set_post_ahead(&self, py: Python, posts_ahead: bool) -> Outcome {
+        self.state.run(py, Duration::MAX, |state| {
+            state.end.set_post_ahead(posts_ahead);
+            Ok(())
+        })
     }
 
     fn descriptor(&self, py: Python, is_public: bool) -> Outcome<RawFd> {

@@ -9,6 +9,7 @@ use warpring::bindings::{Outgoing, Producer};
 
 use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Outcome};
+use crate::exit;
 use crate::guarded::{Guarded, waiting, within};
 use crate::kernel_end::{End, KernelEnd};
 use crate::pool::{self, LentArrays, Loan};
@@ -51,6 +52,8 @@ pub struct Sender {
     /// Dropped after the end, which may still use one of its streams.
     pub streams: Streams,
     has_sent: AtomicBool,
+    /// Its last send raised.
+    has_failed: AtomicBool,
 }
 
 impl Sender {
@@ -59,7 +62,13 @@ impl Sender {
         let facts = Facts::new(end.info(), gpu);
         let state = State { end: Producer::new(end, drive_on(gpu))?, reserved: None };
         let state = Guarded::abandoned_by(state, |state| state.end.abort()).on(gpu);
-        Ok(Self { facts, state, streams: Streams::new(gpu), has_sent: false.into() })
+        Ok(Self { facts, state, streams: Streams::new(gpu), has_sent: false.into(), has_failed: false.into() })
+    }
+
+    #[inline]
+    fn note_sent(&self) {
+        self.has_sent.store(true, Relaxed);
+        self.has_failed.store(false, Relaxed);
     }
 
     /// `arrays` own the memory of the message's parts.
@@ -69,7 +78,7 @@ impl Sender {
             self.state.run(py, timeout.on_cpu(), |state| {
                 // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
                 unsafe { state.unreserved(timeout)?.send(stream, message, timeout.on_cpu()) }?;
-                self.has_sent.store(true, Relaxed);
+                self.note_sent();
                 Ok(())
             })
         })
@@ -91,7 +100,7 @@ impl Sender {
         self.state.run(py, Duration::MAX, |state| {
             let Some((header, stream)) = state.reserved.take().filter(|_| publishes) else { return Ok(()) };
             state.end.publish(&stream_of(stream), &header)?;
-            self.has_sent.store(true, Relaxed);
+            self.note_sent();
             Ok(())
         })
     }
@@ -111,8 +120,11 @@ impl Sender {
         })
     }
 
-    fn send(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome {
+    /// The send. See `Receiver::__getitem__` for why it is a subscript.
+    fn __setitem__(&self, options: (Tag, Timeout), value: &Bound<PyAny>) -> Outcome {
+        let (tag, timeout) = options;
         self.state.refuse_forked()?;
+        self.has_failed.store(true, Relaxed);
         let Packed { message, arrays } = Packed::new(value, tag.0, true, &self.streams)?;
         self.send_message(value.py(), &message, &arrays, timeout)
     }
@@ -126,12 +138,16 @@ impl Sender {
             // SAFETY: as in `send_message`.
             turn.run(|state| Ok(unsafe { state.unreserved(timeout)?.send_if_room(stream, &message) }?))
         })?;
-        self.has_sent.fetch_or(is_sent, Relaxed);
+        is_sent.then(|| self.note_sent());
         Ok((!is_sent).then_some(message.header.len()))
     }
 
     fn has_room(&self, py: Python, len: usize) -> Outcome<bool> {
         self.state.attempt(py, |state| Ok(state.end.has_room(len)?))
+    }
+
+    fn is_drained(&self, py: Python) -> Outcome<bool> {
+        self.state.attempt(py, |state| Ok(state.end.is_drained()?))
     }
 
     fn descriptor(&self, py: Python, is_public: bool) -> Outcome<RawFd> {
@@ -140,15 +156,16 @@ impl Sender {
 
     fn share(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Loan> {
         self.state.refuse_forked()?;
+        self.has_failed.store(true, Relaxed);
         let (py, Packed { message, arrays }) = (value.py(), Packed::new(value, tag.0, true, &self.streams)?);
         // PyTorch reuses a tensor's memory without telling the pool.
-        let owner = Box::new(LentArrays(arrays.iter().map(Array::owner).collect()));
+        let owner = Box::new(LentArrays(arrays.iter().map(Array::owner).collect::<PyResult<_>>()?));
         pool::let_go(py);
         self.streams.run(py, &arrays, |stream| {
             self.state.run(py, timeout.on_cpu(), |state| {
                 // SAFETY: as in `send_message`.
                 let loan = unsafe { state.unreserved(timeout)?.share(stream, &message, owner, timeout.on_cpu()) }?;
-                self.has_sent.store(true, Relaxed);
+                self.note_sent();
                 Ok(Loan { loan, uses_gpu: self.facts.gpu >= 0 })
             })
         })
@@ -162,6 +179,11 @@ impl Sender {
     #[getter]
     fn has_sent(&self) -> bool {
         self.has_sent.load(Relaxed)
+    }
+
+    #[getter]
+    fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     fn consumers(&self, py: Python) -> Outcome<usize> {
@@ -196,6 +218,17 @@ impl Sender {
         self.streams.let_go();
         pool::let_go(py);
         closed
+    }
+
+    /// As `close`, but the ring ends only with the process, and as a failure unless its status is zero.
+    fn close_at_exit(this: Bound<Self>, timeout: Timeout) -> Outcome {
+        let (py, sender, kept) = (this.py(), this.get(), this.clone().unbind());
+        let has_sent = sender.has_sent();
+        sender.state.close(py, |State { mut end, .. }| match synchronize(&mut end, timeout) {
+            // The end may still use one of its streams.
+            Ok(()) => exit::end_with_process(end, timeout.on_close(), has_sent, kept),
+            failed => failed.inspect_err(|_| end.abort()),
+        })
     }
 
     fn abort(&self, py: Python) -> Outcome {

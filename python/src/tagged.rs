@@ -13,6 +13,7 @@ use crate::arguments::{Timeout, stream_of};
 use crate::errors::{Failure, Outcome};
 use crate::group::Links;
 use crate::guarded::{waiting, waiting_on};
+use crate::pool::{self, LentArrays};
 
 /// Where names without a `/` live. It is made if it is missing.
 #[pyfunction]
@@ -20,18 +21,18 @@ pub fn folder_of_names() -> Outcome<PathBuf> {
     Ok(Name::directory()?)
 }
 
-/// A dense tensor, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
+/// A dense tensor's storage, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
 type Tensor = (Py<PyAny>, u64, usize, PyBackedStr, Option<(usize, usize)>);
 
-/// Without the interpreter's lock, so that dropping a tensor under one of the postbox's locks runs no Python.
 fn post(
     py: Python,
     postbox: &Arc<tagged::Postbox>,
-    (tensor, address, len, dtype, gpu): Tensor,
+    (storage, address, len, dtype, gpu): Tensor,
     call: impl FnOnce(tagged::Buffer) -> warpring::Result<Arc<tagged::Transfer>> + Send,
 ) -> Outcome<Transfer> {
-    // SAFETY: the buffer keeps the tensor, which PyTorch's users leave alone until its transfer has finished.
-    let buffer = unsafe { tagged::Buffer::new(address, len, tagged::Element::named(&dtype)?, Box::new(tensor)) }?;
+    let owner = Box::new(LentArrays(vec![storage]));
+    // SAFETY: the buffer keeps the storage, which PyTorch's users leave alone until its transfer has finished.
+    let buffer = unsafe { tagged::Buffer::new(address, len, tagged::Element::named(&dtype)?, owner) }?;
     waiting(py, &false.into(), || {
         let buffer = match gpu {
             Some((ordinal, stream)) => buffer.on_gpu(Gpu::new(ordinal)?, &stream_of(stream))?,
@@ -107,11 +108,8 @@ impl Postbox {
         self.0.check().is_err()
     }
 
-    fn close(&self, py: Python, timeout: Timeout) -> Outcome {
-        waiting(py, &false.into(), || {
-            self.0.close(timeout.on_cpu());
-            Ok(())
-        })
+    fn close(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
+        waiting(py, &false.into(), || Ok(self.0.close(timeout.on_cpu())))
     }
 
     fn abort(&self, py: Python) {
@@ -133,7 +131,9 @@ impl Transfer {
     }
 
     /// The rank at its other end, or `None` if it has not finished. It raises the failure.
-    fn outcome(&self) -> Outcome<Option<usize>> {
+    fn outcome(&self, py: Python) -> Outcome<Option<usize>> {
+        self.transfer.let_go();
+        pool::let_go(py);
         Ok(self.transfer.outcome().cloned().transpose()?)
     }
 

@@ -21,6 +21,8 @@ class Header:
 class Consumer(End[Receiver]):
     """The receiving end of a ring. `for` or `async for` over it receives until the producer closes."""
 
+    _posts_ahead = False
+
     @classmethod
     def create(
         cls,
@@ -41,9 +43,20 @@ class Consumer(End[Receiver]):
         """Waits for a producer to create `name`. The end runs where the ring is, unless `device` is given."""
         return cls(Receiver.open(os.fspath(name), None if device is None else ordinal_of(device), timeout))
 
+    @property
+    def post_ahead(self) -> bool:
+        """If true, `recv_into` on a GPU returns before its message has been sent. If the ring ends first, the work
+        behind the call runs on a stale buffer."""
+        return self._posts_ahead
+
+    @post_ahead.setter
+    def post_ahead(self, posts_ahead: bool) -> None:
+        self._native.set_post_ahead(bool(posts_ahead))
+        self._posts_ahead = bool(posts_ahead)
+
     def recv(self, timeout: float | None = None, *, tag: int | None = None, newest: bool = False) -> Any:
         """The next message as a new value. It must have `tag`, if one is given. `newest` drops older ones."""
-        return self._native.recv(tag, bool(newest), self.timeout if timeout is None else timeout)
+        return self._native[tag, bool(newest), self.timeout if timeout is None else timeout]
 
     def recv_into(
         self,
@@ -57,10 +70,10 @@ class Consumer(End[Receiver]):
         """Overwrites `target`, which must match the message. With `cast`, floats may be of another type. With
         `partial`, a mapping may lack some of the target's keys.
 
-        One GPU array is filled on the current stream, with no wait on the CPU; a failure then comes from a later call,
-        or from a wait for that stream. If the producer dies inside a message that it has sent and not shared, `target`
-        may be left half new."""
-        self._native.recv_into(target, tag, self.timeout if timeout is None else timeout, cast, partial)
+        One GPU array is filled on the current stream, and the call returns once the producer has queued it. A failure
+        after that comes from a later call, or from a wait for that stream. If the producer dies inside a message that
+        it has sent and not shared, the call fails and `target` may be left half new."""
+        self._native[target] = tag, self.timeout if timeout is None else timeout, cast, partial
 
     async def recv_async(self, timeout: float | None = None, *, tag: int | None = None, newest: bool = False) -> Any:
         """As `recv`, under asyncio. If it is cancelled or times out, the next receive gets the message."""

@@ -18,14 +18,6 @@ Name = str | os.PathLike[str]
 Handles = Literal["vmm", "ipc"]
 Native = TypeVar("Native", Sender, Receiver)
 
-# How long a program that ends without `close` waits for a consumer that has not come yet.
-GRACE_AT_EXIT = 5.0
-
-
-def program_has_failed() -> bool:
-    """A program that ends in an exception has not finished its messages, and its consumers must know."""
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-
 
 def ordinal_of(device: Any) -> int:
     """From "cpu", "cuda", "cuda:N", a number or a `torch.device`. The CPU is -1."""

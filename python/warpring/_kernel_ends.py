@@ -1,12 +1,11 @@
 """Ends that the user's own kernels drive. docs/python-kernels.md is the manual."""
 
-import atexit
 import pathlib
-import warnings
 from typing import Any, NoReturn, Self
 
-from ._end import GRACE_AT_EXIT, ordinal_of, program_has_failed
-from ._native import Error, KernelEnd, Receiver, Sender, Slot, whole_number
+from ._end import ordinal_of
+from ._exit import end_at_exit, end_unasked
+from ._native import KernelEnd, Receiver, Sender, Slot, whole_number
 
 
 def get_include() -> str:
@@ -32,6 +31,7 @@ class _KernelEnd:
         self._native: KernelEnd = end.for_kernels(self._gpu)
         self.timeout = timeout
         _open.add(self)
+        end_at_exit(_KernelEnd, _end_open_ends)
 
     @property
     def name(self) -> str:
@@ -122,13 +122,9 @@ class KernelConsumer(_KernelEnd):
 _open: set[_KernelEnd] = set()
 
 
-@atexit.register
-def _end_open_ends() -> None:
+def _end_open_ends(has_failed: bool | None) -> None:
     # Producers first: a kernel that passes messages on must not be cut short, and its ring then closed in good order.
     for end in [end for end in _open if isinstance(end, KernelProducer)]:
-        try:
-            end.abort() if program_has_failed() else end.close(GRACE_AT_EXIT)
-        except (Error, TimeoutError) as error:
-            warnings.warn(f"messages may not have been delivered: {error}", RuntimeWarning, stacklevel=1)
+        end_unasked(end._native, True, has_failed)
     for consumer in [end for end in _open if isinstance(end, KernelConsumer)]:
         consumer.close()

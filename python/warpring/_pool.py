@@ -1,7 +1,9 @@
 """Memory that other processes can map, and the loans of what lies in it."""
 
 import contextlib
+import ctypes
 import functools
+import os
 import sys
 import threading
 from collections.abc import Iterable
@@ -15,12 +17,13 @@ from ._values.frameworks import parse_dtype
 class MemoryPool:
     """Memory from which a producer can `share` a value with no copy on its side.
 
-    A receiver maps whole regions of it, so it can read and write more than it was sent.
+    A receiver maps whole regions of it, so it must be trusted with more than it was sent.
     """
 
     def __init__(self, device: Any = "cpu") -> None:
         self._gpu = ordinal_of(device)
         self._native = _native.Pool(self._gpu)
+        self._pid = os.getpid()
         self._torch_pool: Any = None
         self._blocks: dict[int, list[contextlib.ExitStack]] = {}
 
@@ -42,16 +45,29 @@ class MemoryPool:
         """Gives back all the memory that holds no array."""
         self._native.settle_loans()
         if self._blocks:
-            # PyTorch keeps what it has freed for as long as its own pool lives, and after that until it is asked.
-            self._torch_pool = None
-            sys.modules["torch"].cuda.empty_cache()
+            self._release_torch_pool()
         self._native.trim()
+
+    def _release_torch_pool(self) -> None:
+        """PyTorch keeps what it has freed for as long as its own pool is in use, and after that until it is asked."""
+        torch, pool, self._torch_pool = sys.modules["torch"], self._torch_pool, None
+        if pool is not None:
+            # Its destructor would do this, but ends the process if any thread is allocating from another pool.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
+            torch._C._cuda_releasePool(self._gpu, pool.id)
+        torch.cuda.empty_cache()
+
+    def __del__(self) -> None:
+        if getattr(self, "_torch_pool", None) is not None and self._pid == os.getpid() and not sys.is_finalizing():
+            self._release_torch_pool()
 
     def __enter__(self) -> Self:
         """Until the block ends, this thread's new CUDA tensors on the pool's device come from the pool."""
         if self._gpu < 0:
             raise TypeError("only PyTorch's CUDA tensors can be redirected; on the CPU, use `empty`")
         import torch
+
+        from ._values import captures  # noqa: F401
 
         if self._torch_pool is None:
             with torch.cuda.device(self._gpu):

@@ -1,16 +1,16 @@
-import atexit
 import os
 import sys
-import warnings
+import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Self
 
-from ._end import GRACE_AT_EXIT, End, Handles, Name, dims_of, ordinal_of, program_has_failed, spec_of
+from ._end import End, Handles, Name, dims_of, ordinal_of, spec_of
+from ._exit import end_at_exit, end_unasked
 from ._kernel_ends import KernelProducer
-from ._native import Closed, Error, PeerDied, Reservation, Sender, whole_number
+from ._native import Closed, PeerDied, Reservation, Sender, whole_number
 from ._pool import Loan
 from ._values.frameworks import parse_dtype
 from ._waiting import NOT_YET
@@ -22,6 +22,7 @@ class Producer(End[Sender]):
     def __init__(self, native: Sender) -> None:
         super().__init__(native)
         _open.add(self)
+        end_at_exit(Producer, _end_open_producers)
 
     @classmethod
     def create(
@@ -46,7 +47,7 @@ class Producer(End[Sender]):
 
     def send(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
         """Sends a copy of `value` as one message. On a GPU it queues that on the current stream and returns."""
-        self._native.send(value, tag, self.timeout if timeout is None else timeout)
+        self._native[tag, self.timeout if timeout is None else timeout] = value
 
     async def send_async(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> None:
         """As `send`, under asyncio. If it is cancelled or times out, nothing has been sent.
@@ -97,7 +98,7 @@ class Producer(End[Sender]):
 
         def attempt() -> Any:
             try:
-                return self._native.has_room(self.slots * self.slot_bytes) or NOT_YET
+                return self._native.is_drained() or NOT_YET
             except (Closed, PeerDied):
                 # The consumer may have received everything before it left.
                 return self._native.flush(self.timeout)
@@ -121,15 +122,17 @@ class Producer(End[Sender]):
             self.abort()
 
     def __del__(self) -> None:
-        if hasattr(self, "timeout") and not sys.is_finalizing():
-            self._end_unasked(_is_cleaning_up_after_a_crash(sys._getframe().f_back))
+        if not hasattr(self, "timeout") or sys.is_finalizing():
+            return
+        frame = sys._getframe().f_back
+        if frame is None and threading.current_thread() is threading.main_thread() and not hasattr(sys, "ps1"):
+            # The program is over, and a `SystemExit` may have carried this here.
+            end_at_exit(self, self._end_unasked)
+        else:
+            self._end_unasked(_is_cleaning_up_after_a_crash(frame))
 
-    def _end_unasked(self, has_failed: bool) -> None:
-        try:
-            self.abort() if has_failed else self.close(GRACE_AT_EXIT if self._native.has_sent else 0)
-        except (Error, TimeoutError) as error:
-            if self._native.has_sent:
-                warnings.warn(f"messages were not delivered: {error}", RuntimeWarning, stacklevel=1)
+    def _end_unasked(self, has_failed: bool | None) -> None:
+        end_unasked(self._native, self._native.has_sent, self._native.has_failed or has_failed)
 
 
 def _is_cleaning_up_after_a_crash(frame: FrameType | None) -> bool:
@@ -142,7 +145,6 @@ def _is_cleaning_up_after_a_crash(frame: FrameType | None) -> bool:
 _open: weakref.WeakSet[Producer] = weakref.WeakSet()
 
 
-@atexit.register
-def _end_open_producers() -> None:
+def _end_open_producers(has_failed: bool | None) -> None:
     for producer in list(_open):
-        producer._end_unasked(program_has_failed())
+        producer._end_unasked(has_failed)

@@ -1,49 +1,33 @@
-"""A stand-in for `torch.multiprocessing.Queue`. docs/protocol.md says how items travel.
-
-An item is a CPU tensor, a pickle, or [pickle, pieces, layouts, buffers]; `_values/storages.py` explains pieces and
-layouts.
-"""
+"""A stand-in for `torch.multiprocessing.Queue`."""
 
 import os
-import pickle
 import queue
+import sys
 import threading
 import weakref
 from multiprocessing import context, reduction
 from typing import Any, Generic, TypeVar
 
-from . import _queue_gpu
-from ._native import Closed, QueueEnd, QueueFiles, is_plain_tensor
-from ._values import pickling
+from ._native import Closed, QueueEnd, QueueFiles
+from ._values import items
 from ._values.common import optional
+from ._values.pickling import Sharing
 from ._waiting import NOT_YET, Waiting
 
 Item = TypeVar("Item")
 
 
-def pack(item: Any, keeps_shared: bool) -> Any:
-    if is_plain_tensor(item) and not keeps_shared:
-        return item
-    text, found, buffers = pickling.dump(item, keeps_shared)
-    pieces, layouts = optional("warpring._values.storages").split(found) if found else ([], [])
-    return [text, pieces, layouts, buffers] if pieces or buffers else text
-
-
-def unpack(packed: Any) -> Any:
-    if type(packed) is not list:
-        return pickle.loads(packed) if type(packed) is bytes else packed
-    text, pieces, layouts, buffers = packed
-    return pickling.load(text, [optional("warpring._values.storages").join(pieces, each) for each in layouts], buffers)
-
-
 class Queue(Generic[Item]):
     """Any process may put, and any may get. Pass it to a process as an argument, or inherit it by a fork."""
 
-    _keeps_shared = False
+    _sharing = Sharing.HOST
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         maxsize = min(max(maxsize, 0), 2**31 - 1)
         self._adopt(maxsize, QueueFiles(maxsize))
+        if "torch" in sys.modules:
+            # Here, since a DataLoader's pinning thread could not see a capture that is under way already.
+            optional("warpring._values.captures")
 
     def _adopt(self, maxsize: int, files: QueueFiles) -> None:
         self._maxsize = maxsize
@@ -77,45 +61,42 @@ class Queue(Generic[Item]):
             return self._end
 
     def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
-        """Puts a copy of `obj` as it is now. It waits only at `maxsize`, and then raises `queue.Full`."""
+        """Puts a copy of `obj` as it is now, but for CPU tensors in shared memory, which stay shared.
+
+        It waits only at `maxsize`, and then raises `queue.Full`."""
         end = self._end or self._connect()
-        timeout, packed = _seconds(block, timeout), pack(obj, self._keeps_shared)
         try:
-            if type(packed) is list and any(piece.is_cuda for piece in packed[1]):
-                is_put = _queue_gpu.put(end, packed, timeout)
-            else:
-                is_put = end.put(packed, timeout)
+            is_put = items.put(end, obj, self._sharing, _seconds(block, timeout))
         except Closed:
             raise self._closed() from None
         if not is_put:
             raise queue.Full
 
     def get(self, block: bool = True, timeout: float | None = None) -> Item:
-        """The oldest item, or `queue.Empty`."""
+        """The oldest item, or `queue.Empty`. If it raises anything else, the item is still in the queue."""
         end = self._end or self._connect()
         try:
-            packed = end.get(_seconds(block, timeout), _queue_gpu.fetch)
+            item = end[_seconds(block, timeout)]
         except Closed:
             raise self._closed() from None
-        if packed is None:
+        if item is end:
             raise queue.Empty
-        return unpack(packed)  # type: ignore[no-any-return]
+        return item  # type: ignore[no-any-return]
 
     async def get_async(self, timeout: float | None = None) -> Item:
         """As `get`, under asyncio. If it is cancelled, it has taken nothing."""
         end = self._end or self._connect()
 
         def attempt() -> Any:
-            packed = end.get(0, _queue_gpu.fetch)
-            return NOT_YET if packed is None else packed
+            return NOT_YET if (item := end[0]) is end else [item]
 
         try:
-            packed = await self._waiting.repeat(attempt, end, _seconds(True, timeout))
+            got = await self._waiting.repeat(attempt, end, _seconds(True, timeout))
         except Closed:
             raise self._closed() from None
-        if packed is NOT_YET:
+        if got is NOT_YET:
             raise queue.Empty
-        return unpack(packed)  # type: ignore[no-any-return]
+        return got[0]  # type: ignore[no-any-return]
 
     def fileno(self) -> int:
         """For an event loop of this process. It is readable when an item waits, which another getter may take first."""
@@ -153,7 +134,7 @@ class Queue(Generic[Item]):
 class JoinableQueue(Queue[Item]):
     """As `multiprocessing.JoinableQueue`."""
 
-    _keeps_shared = True
+    _sharing = Sharing.ALL_BY_TORCH
 
     def task_done(self) -> None:
         if not self._connect().finish_task():

@@ -9,8 +9,9 @@ from multiprocessing import queues
 from multiprocessing.connection import Connection
 from typing import Any
 
-from . import _queue_gpu
-from ._queue import Queue, pack, unpack
+from ._queue import Queue
+from ._values import items
+from ._values.pickling import Sharing
 
 # No pickle starts so. With its padding, a ticket fills the pipe about as one of PyTorch's tensors does.
 _TICKET_START = bytes(256)
@@ -29,10 +30,13 @@ class _PipeEnd:
         return _PipeEnd, (self.pipe, self.beside)
 
     def send(self, item: Any) -> None:
-        self.send_packed(pack(item, keeps_shared=True))
+        self.send_packed(items.pack(item, Sharing.ALL_BY_TORCH)[0])
 
     def recv(self) -> Any:
-        return unpack(self.recv_packed())
+        return self.unpack(self.recv_packed())
+
+    def unpack(self, packed: Any) -> Any:
+        return items.load(items.prepare(self.beside._connect(), packed) if type(packed) is list else packed)
 
     def send_packed(self, packed: Any) -> None:
         if type(packed) is not bytes:
@@ -47,7 +51,7 @@ class _PipeEnd:
             return text
         while True:
             # An interrupted call may have left an earlier item behind.
-            ticket, packed = self.beside._connect().get(0, _queue_gpu.fetch)
+            ticket, packed = self.beside._connect().get_packed()
             if ticket == text:
                 return packed
 
@@ -64,14 +68,14 @@ class SimpleQueue(queues.SimpleQueue[Any]):
         self._reader, self._writer = _PipeEnd(self._reader, beside), _PipeEnd(self._writer, beside)
 
     def put(self, obj: Any) -> None:
-        packed = pack(obj, keeps_shared=True)
+        packed = items.pack(obj, Sharing.ALL_BY_TORCH)[0]
         with self._wlock:
             self._writer.send_packed(packed)
 
     def get(self) -> Any:
         with self._rlock:
             packed = self._reader.recv_packed()
-        return unpack(packed)
+        return self._reader.unpack(packed)
 
     def close(self) -> None:
         super().close()

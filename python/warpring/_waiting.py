@@ -2,6 +2,7 @@
 attempts. So a call that is cancelled has done nothing."""
 
 import asyncio
+import contextlib
 import os
 import weakref
 from collections import deque
@@ -66,13 +67,14 @@ class Waiting:
 
     def __init__(self) -> None:
         self._lines: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line] = weakref.WeakKeyDictionary()
+        self._has_several = False
 
     async def repeat(self, attempt: Callable[[], Any], native: Watched, timeout: float | None) -> Any:
         """The first result that is not `NOT_YET`, or `NOT_YET` once the timeout has passed."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"a timeout must be None or at least 0 seconds, not {timeout}")
         loop, call, started = asyncio.get_running_loop(), _Call(), monotonic()
-        line = self._lines.get(loop) or self._lines.setdefault(loop, _Line())
+        line = self._lines.get(loop) or self._add_line(loop)
         line.calls.append(call)
         try:
             line.since_yield += 1
@@ -89,6 +91,8 @@ class Waiting:
                         # The peer may be waiting for this core.
                         os.sched_yield()
                         pause = 0.0
+                    elif is_first and self._has_several and self._wake_other_loops(loop):
+                        pause = _PAUSE_FOR_A_THREAD
                     elif is_first:
                         line.listen(loop, native)
                 except BlockingIOError:
@@ -101,6 +105,22 @@ class Waiting:
             line.calls.remove(call)
             if line.calls and not loop.is_closed():
                 line.calls[0].wake()
+            if self._has_several:
+                self._wake_other_loops(loop)
+
+    def _add_line(self, loop: asyncio.AbstractEventLoop) -> _Line:
+        line = self._lines[loop] = _Line()
+        self._has_several = len(self._lines) > 1
+        return line
+
+    def _wake_other_loops(self, own: asyncio.AbstractEventLoop) -> bool:
+        """Says whether any has calls. The one descriptor waits for what the last attempt lacked, so then all poll."""
+        loops = [loop for loop in (key() for key in self._lines.keyrefs()) if loop and loop is not own]
+        calls = [(loop, call) for loop in loops for call in list(self._lines[loop].calls)[:1] if not loop.is_closed()]
+        for loop, call in calls:
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(call.wake)
+        return bool(calls)
 
 
 async def _sleep(loop: asyncio.AbstractEventLoop, call: _Call, limit: float | None) -> None:

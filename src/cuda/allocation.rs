@@ -3,10 +3,9 @@
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUmemAccess_flags as Access};
 
-use super::reclaim::{self, Until};
-use super::{Gpu, call};
+use super::{Gpu, call, reclaim};
 use crate::error::During;
 use crate::os::fork::PerProcess;
 use crate::os::{Fd, lock, socket};
@@ -15,6 +14,7 @@ use crate::{Error, Result};
 pub(crate) type IpcHandle = [u8; 64];
 type Export = (IpcHandle, Weak<Allocation>);
 
+const READ_WRITE: Access = Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 const POSIX_FD: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
@@ -25,12 +25,14 @@ static EXPORTED: PerProcess<Mutex<Vec<Export>>> = PerProcess::new();
 pub(crate) struct Allocation {
     pub gpu: Gpu,
     pub address: u64,
+    bytes: usize,
     kind: Kind,
 }
 
 enum Kind {
     Vmm {
-        bytes: usize,
+        /// The same memory at another address, for each GPU that has asked to see it read-only.
+        aliases: Mutex<Vec<Arc<Allocation>>>,
     },
     /// Hangs up once every importer has closed its handle.
     IpcExport {
@@ -64,14 +66,25 @@ fn explain_shortage(gpu: Gpu, bytes: usize) -> impl Fn(Error) -> Error {
 }
 
 impl Allocation {
-    /// Returns the shareable handle too.
-    pub fn create_vmm(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, Fd)> {
-        reclaim::collect();
-        let _entered = gpu.enter_aside()?;
-        let (properties, bytes) = vmm_properties(gpu, bytes)?;
-        let mut handle = 0;
+    /// The GPU's context must be current. It gives the rounded length too.
+    fn create_handle(gpu: Gpu, bytes: usize) -> Result<(sys::CUmemGenericAllocationHandle, usize)> {
+        reclaim::before_allocating();
+        let ((properties, bytes), mut handle) = (vmm_properties(gpu, bytes)?, 0);
         // SAFETY: both pointers outlive the call.
         unsafe { call!(cuMemCreate(&mut handle, bytes, &properties, 0)) }.map_err(explain_shortage(gpu, bytes))?;
+        Ok((handle, bytes))
+    }
+
+    /// Unlike the driver's usual memory, it can be freed while the GPU is busy.
+    pub(super) fn create_private(gpu: Gpu, bytes: usize) -> Result<Arc<Self>> {
+        let _entered = gpu.enter_aside()?;
+        Self::create_handle(gpu, bytes).and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE))
+    }
+
+    /// Returns the shareable handle too.
+    pub fn create_vmm(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, Fd)> {
+        let _entered = gpu.enter_aside()?;
+        let (handle, bytes) = Self::create_handle(gpu, bytes)?;
         let shareable = Fd::open(|| {
             let mut raw: i32 = -1;
             // SAFETY: for this handle type the driver stores one new descriptor.
@@ -81,7 +94,7 @@ impl Allocation {
             nix::fcntl::fcntl(&fd, nix::fcntl::F_SETFD(nix::fcntl::FdFlag::FD_CLOEXEC)).during("set close-on-exec")?;
             Ok::<_, Error>(fd)
         });
-        Ok((Self::map(gpu, handle, bytes)?, shareable?))
+        Ok((Self::map(gpu, handle, bytes, READ_WRITE)?, shareable?))
     }
 
     pub fn import_vmm(gpu: Gpu, shareable: &Fd, bytes: usize) -> Result<Arc<Self>> {
@@ -90,18 +103,32 @@ impl Allocation {
         let mut handle = 0;
         // SAFETY: for this handle type the pointer argument is the descriptor's number.
         unsafe { call!(cuMemImportFromShareableHandle(&mut handle, shareable.raw() as usize as *mut _, POSIX_FD)) }?;
-        Self::map(gpu, handle, bytes)
+        Self::map(gpu, handle, bytes, READ_WRITE)
+    }
+
+    /// Where `gpu` sees the same memory, and faults if it writes. Legacy IPC has no such place.
+    pub fn read_only_address(&self, gpu: Gpu) -> Result<Option<u64>> {
+        let Kind::Vmm { aliases } = &self.kind else { return Ok(None) };
+        let mut aliases = lock(aliases);
+        if let Some(alias) = aliases.iter().find(|alias| alias.gpu == gpu) {
+            return Ok(Some(alias.address));
+        }
+        let (_entered, mut handle) = (gpu.enter_aside()?, 0);
+        // SAFETY: the address is mapped, and `handle` outlives the call.
+        unsafe { call!(cuMemRetainAllocationHandle(&mut handle, self.address as *mut _)) }?;
+        aliases.push(Self::map(gpu, handle, self.bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READ)?);
+        Ok(aliases.last().map(|alias| alias.address))
     }
 
     /// Takes over `handle`: the mapping alone then keeps the memory alive.
-    fn map(gpu: Gpu, handle: sys::CUmemGenericAllocationHandle, bytes: usize) -> Result<Arc<Self>> {
+    fn map(gpu: Gpu, handle: sys::CUmemGenericAllocationHandle, bytes: usize, access: Access) -> Result<Arc<Self>> {
         let mut address = 0;
         // SAFETY: `address` outlives the call.
         let mapped = unsafe { call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }.and_then(|()| {
-            let allocation = Self { gpu, address, kind: Kind::Vmm { bytes } };
+            let allocation = Self { gpu, address, bytes, kind: Kind::Vmm { aliases: Mutex::default() } };
             // SAFETY: the range was just reserved. The driver refuses a handle that is too small.
             unsafe { call!(cuMemMap(address, bytes, 0, handle, 0)) }?;
-            allocation.grant(gpu, bytes)?;
+            allocation.grant(gpu, access)?;
             Ok(Arc::new(allocation))
         });
         // SAFETY: nothing uses the handle after this.
@@ -109,16 +136,15 @@ impl Allocation {
         mapped
     }
 
-    fn grant(&self, to: Gpu, bytes: usize) -> Result<()> {
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    fn grant(&self, to: Gpu, flags: Access) -> Result<()> {
         let access = sys::CUmemAccessDesc { location: to.location(), flags };
         // SAFETY: the range is this allocation's.
-        unsafe { call!(cuMemSetAccess(self.address, bytes, &access, 1)) }
+        unsafe { call!(cuMemSetAccess(self.address, self.bytes, &access, 1)) }
     }
 
     /// Returns the handle, and a lease for importers to hold while they have it open.
     pub fn create_ipc(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, IpcHandle, Fd)> {
-        reclaim::collect();
+        reclaim::before_allocating();
         let _entered = gpu.enter_aside()?;
         // The driver shares whole 2 MiB blocks, and a smaller ring would export its neighbours.
         let bytes = bytes.next_multiple_of(2 << 20);
@@ -126,7 +152,7 @@ impl Allocation {
         let (mut address, mut handle) = (0, sys::CUipcMemHandle { reserved: [0; 64] });
         // SAFETY: `address` outlives the call.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(explain_shortage(gpu, bytes))?;
-        let allocation = Arc::new(Self { gpu, address, kind: Kind::IpcExport { importers: Some(importers) } });
+        let allocation = Arc::new(Self { gpu, address, bytes, kind: Kind::IpcExport { importers: Some(importers) } });
         // SAFETY: it is the start of an allocation of this context.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) }?;
         let handle = bytemuck::cast(handle.reserved);
@@ -148,7 +174,7 @@ impl Allocation {
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: `address` outlives the call, and the driver checks the handle.
         unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, raw, flags)) }?;
-        let allocation = Self { gpu, address, kind: Kind::IpcImport { handle, lease } };
+        let allocation = Self { gpu, address, bytes, kind: Kind::IpcImport { handle, lease } };
         // SAFETY: the base may be null, and `size` outlives the call.
         unsafe { call!(cuMemGetAddressRange_v2(std::ptr::null_mut(), &mut size, address)) }?;
         if size < bytes {
@@ -166,7 +192,7 @@ impl Allocation {
     pub fn reach_from(self: &Arc<Self>, other: Gpu) -> Result<Arc<Self>> {
         let _entered = other.enter_aside()?;
         match &self.kind {
-            Kind::Vmm { bytes } => self.grant(other, *bytes)?,
+            Kind::Vmm { .. } => self.grant(other, READ_WRITE)?,
             Kind::IpcImport { handle, lease: Some(lease) } => return Self::import_ipc(other, *handle, lease, 0),
             _ if other == self.gpu => {}
             // SAFETY: the context is retained for the life of the process.
@@ -182,25 +208,25 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let address = self.address;
+        let (address, bytes) = (self.address, self.bytes);
         match &mut self.kind {
             // Neither call waits for the GPU.
-            Kind::Vmm { bytes } => {
+            Kind::Vmm { .. } => {
                 let _entered = self.gpu.enter_aside();
                 // SAFETY: this value owns the range, and no queued work touches it.
-                _ = unsafe { call!(cuMemUnmap(address, *bytes)) };
+                _ = unsafe { call!(cuMemUnmap(address, bytes)) };
                 // SAFETY: as above.
-                _ = unsafe { call!(cuMemAddressFree(address, *bytes)) };
+                _ = unsafe { call!(cuMemAddressFree(address, bytes)) };
             }
             Kind::IpcExport { importers } => {
-                reclaim::retire(self.gpu, importers.take().map_or(Until::Now, Until::HangUp), move || {
+                reclaim::free_when_idle(self.gpu, bytes, importers.take(), move || {
                     // SAFETY: this value owned it, and every importer is gone by then.
                     _ = unsafe { call!(cuMemFree_v2(address)) }
                 });
             }
             Kind::IpcImport { lease, .. } => {
                 let lease = lease.take();
-                reclaim::retire(self.gpu, Until::Now, move || {
+                reclaim::free_when_idle(self.gpu, bytes, None, move || {
                     // SAFETY: this value opened it.
                     _ = unsafe { call!(cuIpcCloseMemHandle(address)) };
                     drop(lease);

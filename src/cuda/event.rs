@@ -27,9 +27,24 @@ impl Event {
 
     /// One that passes after all the work that this process has queued on `gpu`. It spoils any capture there.
     pub fn after_all_work(gpu: Gpu) -> Result<Self> {
-        let (record, event, _entered) = (context_recorder()?, Self::new(gpu)?, gpu.enter_aside()?);
+        Self::check_can_follow_all_work()?;
+        Self::new(gpu).and_then(|event| event.follow_all_work().map(|()| event))
+    }
+
+    /// Makes it such a one.
+    pub fn follow_all_work(&self) -> Result<()> {
+        let (record, _entered) = (context_recorder()?, self.gpu().enter_aside()?);
         // SAFETY: the context and the event are alive.
-        outcome("cuCtxRecordEvent", unsafe { record(gpu.context(), event.0.1) }).map(|()| event)
+        outcome("cuCtxRecordEvent", unsafe { record(self.gpu().context(), self.0.1) })
+    }
+
+    pub fn gpu(&self) -> Gpu {
+        self.0.0
+    }
+
+    /// As `has_passed`, in any context. A GPU that has failed runs nothing any more, so that counts too.
+    pub fn is_over(&self) -> bool {
+        self.gpu().enter_aside().and_then(|_entered| self.has_passed()).unwrap_or(true)
     }
 
     pub fn check_can_follow_all_work() -> Result<()> {

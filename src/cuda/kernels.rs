@@ -34,6 +34,8 @@ unsafe impl Sync for Kernel {}
 pub(crate) struct Kernels {
     /// Whether a launch may overlap the end of the kernel before it.
     pub can_overlap: bool,
+    /// The address of `warpring_failures`.
+    pub failures: u64,
     pub send_lean: Kernel,
     pub recv_lean: Kernel,
     pub send: Kernel,
@@ -65,35 +67,56 @@ pub(crate) struct GroupKernels {
     pub direct_vote: Kernel,
     pub direct_sum: Kernel,
     pub direct_general: Kernel,
+    pub verdict: Kernel,
     pub norm: Kernel,
 }
 
-/// Loads a module into the current context. Says whether its launches may overlap, and gives a way to load
-/// each kernel now: a lazy load would stall behind a pending wait.
-fn load_module(gpu: Gpu, ptx: &str) -> Result<(bool, impl Fn(&CStr) -> Result<Kernel>)> {
-    let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
-    // See `follow_last_kernel` in cuda/kernels/common/launch.cuh.
-    let ptx =
-        if can_overlap { ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "") } else { ptx.into() };
-    let mut module = null_mut();
-    // SAFETY: the text ends in a NUL.
-    unsafe { call!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
-    let get = move |name: &CStr| {
+/// It is never unloaded.
+struct Module {
+    handle: sys::CUmodule,
+    can_overlap: bool,
+}
+
+impl Module {
+    /// Into the current context.
+    fn load(gpu: Gpu, ptx: &str) -> Result<Self> {
+        let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
+        // See `follow_last_kernel` in cuda/kernels/common/launch.cuh.
+        let ptx = if can_overlap {
+            ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
+        } else {
+            ptx.into()
+        };
+        let mut handle = null_mut();
+        // SAFETY: the text ends in a NUL.
+        unsafe { call!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
+        Ok(Self { handle, can_overlap })
+    }
+
+    /// Loads it now, since a lazy load would stall behind a pending wait.
+    fn kernel(&self, name: &CStr) -> Result<Kernel> {
         let mut function = null_mut();
         // SAFETY: the module is never unloaded.
-        unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+        unsafe { call!(cuModuleGetFunction(&mut function, self.handle, name.as_ptr())) }?;
         // SAFETY: the function was just found.
         unsafe { call!(cuFuncLoad(function)) }?;
         Ok(Kernel(function))
-    };
-    Ok((can_overlap, get))
+    }
+
+    fn address_of(&self, name: &CStr) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the module is never unloaded, and the length may be null.
+        unsafe { call!(cuModuleGetGlobal_v2(&mut address, null_mut(), self.handle, name.as_ptr())) }?;
+        Ok(address)
+    }
 }
 
 impl GroupKernels {
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
-        let (can_overlap, get) = load_module(gpu, GROUP_PTX)?;
+        let module = Module::load(gpu, GROUP_PTX)?;
+        let get = |name| module.kernel(name);
         Ok(Self {
-            can_overlap,
+            can_overlap: module.can_overlap,
             packets: [
                 get(c"warpring_group_packets_2")?,
                 get(c"warpring_group_packets_4")?,
@@ -113,6 +136,7 @@ impl GroupKernels {
             direct_vote: get(c"warpring_group_direct_vote")?,
             direct_sum: get(c"warpring_group_direct_sum")?,
             direct_general: get(c"warpring_group_direct_general")?,
+            verdict: get(c"warpring_group_verdict")?,
             norm: get(c"warpring_norm")?,
         })
     }
@@ -120,9 +144,11 @@ impl GroupKernels {
 
 impl Kernels {
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
-        let (can_overlap, get) = load_module(gpu, STREAM_PTX)?;
+        let module = Module::load(gpu, STREAM_PTX)?;
+        let get = |name| module.kernel(name);
         Ok(Self {
-            can_overlap,
+            can_overlap: module.can_overlap,
+            failures: module.address_of(c"warpring_failures")?,
             send_lean: get(c"warpring_send_lean")?,
             recv_lean: get(c"warpring_recv_lean")?,
             send: get(c"warpring_send")?,

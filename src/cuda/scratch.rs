@@ -4,25 +4,33 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::reclaim::{self, Until};
-use super::{Gpu, call};
+use super::{Allocation, Gpu, call, reclaim};
 use crate::Result;
 use crate::os::Mapping;
+
+/// Less would waste most of a granule of VMM.
+const MAPPED_FROM: usize = 2 << 20;
 
 /// GPU memory that no other process sees.
 pub(crate) struct Scratch {
     pub gpu: Gpu,
     pub address: u64,
+    bytes: usize,
+    mapped: Option<Arc<Allocation>>,
 }
 
 impl Scratch {
     /// Its contents are unspecified. Unlike `new`, it waits for no stream.
     pub fn blank(gpu: Gpu, bytes: usize) -> Result<Self> {
+        if bytes >= MAPPED_FROM && gpu.has_vmm() {
+            let mapped = Allocation::create_private(gpu, bytes)?;
+            return Ok(Self { gpu, address: mapped.address, bytes, mapped: Some(mapped) });
+        }
         let _entered = gpu.enter_aside()?;
         let mut address = 0;
         // SAFETY: `address` outlives the call.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
-        Ok(Self { gpu, address })
+        Ok(Self { gpu, address, bytes, mapped: None })
     }
 
     /// `bytes` long: `start`, and then zeros.
@@ -42,8 +50,10 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         let address = self.address;
-        // SAFETY: this value owned it, and its end drops it only after its queued work.
-        reclaim::retire(self.gpu, Until::Now, move || _ = unsafe { call!(cuMemFree_v2(address)) });
+        if self.mapped.is_none() {
+            // SAFETY: this value owned it, and its end drops it only after its queued work.
+            reclaim::free_when_idle(self.gpu, self.bytes, None, move || _ = unsafe { call!(cuMemFree_v2(address)) });
+        }
     }
 }
 
@@ -65,6 +75,7 @@ impl Pinned {
 
     /// For every GPU's copies. It has no `address`.
     pub fn for_copies(gpu: Gpu, mapping: Arc<Mapping>) -> Result<Self> {
+        reclaim::before_allocating();
         gpu.enter_aside().and_then(|_entered| Self::register(gpu, mapping, sys::CU_MEMHOSTREGISTER_PORTABLE))
     }
 
@@ -78,7 +89,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         let mapping = self.mapping.clone();
-        reclaim::retire(self.gpu, Until::Now, move || {
+        reclaim::free_when_idle(self.gpu, mapping.len(), None, move || {
             // SAFETY: this value registered it, and its end drops it only after its queued work.
             _ = unsafe { call!(cuMemHostUnregister(mapping.start().cast())) }
         });

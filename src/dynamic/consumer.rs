@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use super::drive::{Drive, Driven, Slot, dynamic_end};
 use crate::ends::Share;
-use crate::memory::Part;
+use crate::memory::{Part, shield};
 use crate::message::{Incoming, Leaf};
-use crate::stream::Release;
 use crate::{Gpu, Header, KernelConsumer, Lease, RawStream, Result, StreamConsumer};
 
 /// An end on the CPU ignores every `stream`.
@@ -15,9 +14,11 @@ pub type Consumer = Driven<crate::Consumer, StreamConsumer, KernelConsumer>;
 dynamic_end!(Consumer);
 
 impl Consumer {
-    /// For an end on streams.
-    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
-        self.stream()?.hold(release)
+    /// It means nothing to an end on the CPU.
+    pub fn set_post_ahead(&mut self, posts_ahead: bool) {
+        if let Self::Stream(end) = self {
+            end.set_post_ahead(posts_ahead);
+        }
     }
 
     /// Waits for what the end has queued, and refuses if kernels on `gpu` could not go on from there.
@@ -91,32 +92,45 @@ impl Consumer {
         if let Self::Stream(end) = self { end.await_whole(header) } else { Ok(()) }
     }
 
-    /// The message that `peek` has found. On a stream nothing but `release` may follow. On the CPU, the ring must
-    /// be in host memory.
-    pub fn borrow(&mut self, stream: &RawStream, len: usize) -> Result<Slot> {
+    /// The message that `peek` has found, where a write harms no other consumer. It is `None`, and takes nothing, if
+    /// only a copy would do. On a stream nothing but `release` may follow.
+    pub fn borrow(&mut self, stream: &RawStream, len: usize) -> Result<Option<Slot>> {
+        let memory = self.core().attachment.memory.clone();
         if let Self::Cpu(end) = self {
+            if memory.device.is_some() {
+                return Ok(None);
+            }
             let lease = end.borrow(Duration::ZERO)?;
-            let part = Part::Host { address: lease.as_ptr() as usize, len: lease.len() };
-            return Ok(Slot { part, guard: end.core().memory().mapping.clone(), lease: Some(lease) });
+            let (part, guard) = match &memory.broadcast_file {
+                Some(file) => shield(&lease, file, lease.as_ptr().addr().wrapping_sub(memory.mapping.start().addr()))?,
+                None => (Part::of(&lease), memory.mapping.clone() as _),
+            };
+            return Ok(Some(Slot { part, guard, lease: Some(lease) }));
         }
-        let (address, guard) = self.stream()?.borrow_open(stream, len)?;
-        Ok(Slot { part: Part::Device { address, len }, guard, lease: None })
+        let end = self.stream()?;
+        let shift = if memory.info.is_broadcast() { end.read_only_shift()? } else { Some(0) };
+        let Some(shift) = shift else { return Ok(None) };
+        let (address, guard) = end.borrow_open(stream, len)?;
+        Ok(Some(Slot { part: Part::Device { address: address.wrapping_add(shift), len }, guard, lease: None }))
     }
 
     pub fn sees_a_share(&self) -> bool {
         self.seen_share().is_some()
     }
 
-    /// Borrows the share that `describe` has found, and gives where each leaf lies. On a stream nothing but `release` may
-    /// follow. It is `None`, and takes nothing, if the CPU would have to see GPU memory or a leaf is in several places.
+    /// As `borrow`, for the share that `describe` has found. It gives where each leaf lies.
     pub fn borrow_share(&mut self, incoming: &Incoming) -> Result<Option<(Vec<Slot>, Option<Lease>)>> {
         let (Some(share), is_on_cpu) = (self.seen_share(), matches!(self, Self::Cpu(_))) else { return Ok(None) };
         let nothing = if is_on_cpu { Part::of(&[]) } else { Part::Device { address: 0, len: 0 } };
         let slot = |(offset, leaf): (usize, &Leaf)| {
-            let part = if leaf.len == 0 { nothing } else { share.locate(offset, leaf.len)? };
-            (!is_on_cpu || matches!(part, Part::Host { .. })).then(|| Slot { part, guard: share.clone(), lease: None })
+            let found = match share.locate(offset, leaf.len) {
+                _ if leaf.len == 0 => Some((nothing, share.clone() as _)),
+                Some(Part::Device { .. }) if is_on_cpu => None,
+                _ => share.shield(offset, leaf.len)?,
+            };
+            Ok(found.map(|(part, guard)| Slot { part, guard, lease: None }))
         };
-        let Some(slots) = incoming.places().map(slot).collect() else { return Ok(None) };
+        let Some(slots) = incoming.places().map(slot).collect::<Result<_>>()? else { return Ok(None) };
         Ok(Some(match self {
             Self::Cpu(end) => (slots, Some(end.hold_seen_share())),
             other => (slots, other.stream().map(|end| end.hold_share()).map(|()| None)?),

@@ -1,5 +1,4 @@
-use crate::ends::MappingGuard;
-use crate::memory::Part;
+use crate::memory::{MappingGuard, Part};
 use crate::{Error, Gpu, Lease, Result, StreamOptions};
 
 /// What is to drive an end.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, RmsNorm, Span};
-use crate::stream::{Capture, Hold, Holding, Release};
+use crate::stream::{Capture, Hold};
 use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait};
 
 pub struct Group {
@@ -25,7 +25,7 @@ impl Group {
         Ok(Self { driver: Driver::Cpu(crate::Group::join(name, rank, size, timeout)?) })
     }
 
-    /// For a caller that must never block in the driver, and drives any channels itself. The
+    /// For a caller that drives any channels itself, and says whether the group holds its stream. The
     /// group has no `send` and `recv`. All ranks must agree on `with_channels`.
     pub fn join_paced(
         member: Member,
@@ -122,10 +122,10 @@ impl Group {
         }
     }
 
-    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+    pub fn hold_on_failure(&mut self) -> Result<()> {
         match &mut self.driver {
             Driver::Cpu(_) => Err(Error::invalid("only a group on a GPU has a stream to hold")),
-            Driver::Stream(group) => group.hold(release),
+            Driver::Stream(group) => group.hold_on_failure(),
         }
     }
 
@@ -148,7 +148,7 @@ impl Group {
     /// Of its collectives.
     pub fn hold(&self) -> Option<Arc<Hold>> {
         let Driver::Stream(group) = &self.driver else { return None };
-        group.collectives.holding.as_ref().map(Holding::shared)
+        group.collectives.holding.as_ref().map(|holding| Arc::clone(holding))
     }
 
     /// On a GPU, how collectives wait, and why.
@@ -186,6 +186,24 @@ impl Group {
                 // SAFETY: the caller's promise.
                 unsafe { group.collectives.enqueue_rms_norm(stream, Capture::Allowed, norm) }
             }
+        }
+    }
+
+    /// Ends a call that another library has carried between machines. It fails in `stream`'s order unless the two words
+    /// at `verdict` are zero by then. The first says that a rank had failed, and the second that the ranks' calls
+    /// differed.
+    ///
+    /// # Safety
+    /// As for `run`.
+    pub unsafe fn accept_verdict(&mut self, verdict: Span, stream: &RawStream) -> Result<()> {
+        match &mut self.driver {
+            _ if verdict.len != 16 || !verdict.address.is_multiple_of(8) => {
+                Err(Error::invalid("a verdict is two words"))
+            }
+            // SAFETY: the caller's promise.
+            Driver::Stream(group) => unsafe { group.collectives.enqueue_verdict(stream, verdict.address) },
+            // SAFETY: the caller's promise.
+            Driver::Cpu(_) => self.mesh().accept_verdict(unsafe { *(verdict.address as *const [u64; 2]) }),
         }
     }
 
@@ -247,10 +265,8 @@ fn paced_on_gpu(
     with_channels: bool,
     timeout: Duration,
 ) -> Result<(Driver, Option<ByPeer<Channel>>)> {
-    let mut collectives = DeviceCollectives::join(host, gpu, timeout)?;
-    let channels = collectives.mesh.clone().finish_set_up(timeout, || {
-        collectives.start_pacing()?;
-        with_channels.then(|| collectives.make_channels(timeout)).transpose()
-    })?;
+    let collectives = DeviceCollectives::join(host, gpu, timeout)?;
+    let make_channels = || with_channels.then(|| collectives.make_channels(timeout)).transpose();
+    let channels = collectives.mesh.finish_set_up(timeout, make_channels)?;
     Ok((Driver::Stream(StreamGroup::without_channels(collectives).into()), channels))
 }

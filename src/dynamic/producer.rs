@@ -48,6 +48,11 @@ impl Producer {
         }
     }
 
+    /// Whether a flush would not wait.
+    pub fn is_drained(&mut self) -> Result<bool> {
+        Ok(self.has_room(self.info().capacity_bytes())? && self.core().has_receipt()?)
+    }
+
     /// Sends all of `message` without waiting for the consumer, or else nothing, and says which.
     ///
     /// # Safety

@@ -8,17 +8,16 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::MappingGuard;
 use super::end_core::EndCore;
 use super::failure::failure_of;
+use super::lease::Reading;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
 use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOUT_VERSION};
-use crate::memory::{GpuView, RingMemory};
+use crate::memory::{GpuView, MappingGuard, RingMemory};
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::protocol::force_wake;
-use crate::stream::{Holding, Release};
+use crate::stream::{Holding, Owner, Release};
 use crate::{Error, Gpu, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -50,8 +49,7 @@ struct Kept(Gpu, Option<Arc<Mapped>>);
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        let mapped = self.1.take();
-        reclaim::retire(self.0, Until::GpuIdle, move || drop(mapped));
+        reclaim::retire(self.0, Until::AllWork, self.1.take());
     }
 }
 
@@ -95,6 +93,9 @@ impl DeviceEnd {
         let (core, activity, resources) =
             (ManuallyDrop::new(core), ManuallyDrop::new(activity), ManuallyDrop::new(resources));
         let end = Self { gpu, config, broken: None, holding: None, kept: OnceLock::new(), core, activity, resources };
+        if driver == Driver::Stream && end.core.end().is_producer() {
+            end.core.announce(cursor);
+        }
         end.declare(driver);
         Ok(end)
     }
@@ -102,6 +103,9 @@ impl DeviceEnd {
     /// It has no work queued.
     pub fn declare(&self, driver: Driver) {
         *lock(&self.activity) = Activity { gpu: self.gpu, stream: None, untracked: driver == Driver::Kernel };
+        if driver == Driver::Kernel {
+            self.core.stop_announcing();
+        }
         self.core.declare(driver, &self.gpu.identity());
         if driver == Driver::Kernel {
             self.core.page().quiet.store(1, Relaxed);
@@ -170,22 +174,23 @@ impl DeviceEnd {
 
     /// The same for a kernel of the library's.
     #[inline]
-    pub fn launch_config(&self, is_capturing: bool) -> RingConfig {
+    pub fn launch_config(&self, stream: StreamHandle, is_capturing: bool) -> RingConfig {
         let mut config = self.current_config();
         if let Some(holding) = &self.holding {
-            holding.mark(is_capturing);
-            config.flags |= layout::HOLDS | if is_capturing { layout::IN_GRAPH } else { 0 };
+            let mark = holding.mark(stream, is_capturing);
+            config.flags |= layout::HOLDS | if is_capturing { layout::IN_GRAPH } else { mark << layout::MARK_SHIFT };
         }
         config
     }
 
-    /// For a consumer on streams.
-    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+    /// For an end on streams.
+    pub fn hold_on_failure(&mut self) -> Result<()> {
         self.check()?;
         if self.holding.is_none() {
             let (memory, end) = (self.core.attachment.memory.clone(), self.core.end());
             let words = self.config.page + (RingMemory::page_offset(end) + offset_of!(EndPage, hold)) as u64;
-            self.holding = Some(Holding::start((memory, end), Some((self.gpu, words)), release, false)?);
+            let owner = if end.is_producer() { Owner::Producer } else { Owner::Consumer(memory.id) };
+            self.holding = Some(Holding::start((memory, end), Some((self.gpu, words)), Release::of_process(), owner)?);
         }
         Ok(())
     }
@@ -218,6 +223,12 @@ impl DeviceEnd {
         self.broken = Some(error.clone());
     }
 
+    /// Fails the waits of its kernels, which then hold no stream.
+    pub fn stop_waiting(&mut self) {
+        self.holding = None;
+        self.core.stop_kernels();
+    }
+
     pub fn first_failed_message(&self) -> Option<u64> {
         self.core.refuse_forked().ok()?;
         self.core.page().failure().map(|failure| failure.message).filter(|&message| message != layout::UNKNOWN)
@@ -237,14 +248,13 @@ impl Drop for DeviceEnd {
                 ManuallyDrop::take(&mut self.resources),
             )
         };
-        self.holding = None;
+        self.holding.take().inspect(|holding| holding.note_last_work(&activity));
         core.readiness.get().inspect(|readiness| readiness.raise());
         core.attachment.free_name();
         if std::thread::panicking() {
             core.give_up();
         }
-        core.page().abort.store(1, Relaxed);
-        force_wake(core.memory(), core.end());
+        core.stop_kernels();
         let (is_idle, last_stream) = {
             let mut activity = lock(&activity);
             // Taken, since another thread may still look at this record after the stream has gone.
@@ -259,7 +269,7 @@ impl Drop for DeviceEnd {
         let (producer, mut consumer) = if core.end().is_producer() { (Some(core), None) } else { (None, Some(core)) };
         // A kernel that receives in a loop stops only once its producer does.
         consumer.take_if(|_| passed.is_none());
-        reclaim::retire(self.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop((producer, resources)));
+        reclaim::retire(self.gpu, passed.map_or(Until::AllWork, Until::Passed), (producer, resources));
     }
 }
 
@@ -274,9 +284,9 @@ fn leave_in_order(gpu: Gpu, config: &RingConfig, core: &EndCore, stream: StreamH
         // SAFETY: those are its parameters, and the end's resources are kept until the event has passed.
         unsafe { gpu.kernels()?.leave.launch(stream, Grid::ONE_THREAD, &arguments) }?;
     } else {
-        // A broadcast seat must gate while queued receives read. The resources outlive this, so it
-        // frees no GPU memory.
-        stream.drop_in_order(core.attachment.clone())?;
+        // A broadcast seat must gate, and a loan must last, while queued receives read. The resources outlive this, so
+        // it frees no GPU memory.
+        stream.drop_in_order(Reading::begin(&core.attachment, 1))?;
     }
     let event = Event::new(gpu)?;
     event.record(stream).map(|()| event)

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::explain::{Awaited, explain};
+use super::gathering::is_any_gathering;
 use crate::layout::{Driver, End, EndPage, Identity, STATE_CLOSED, STATE_GAVE_UP};
 use crate::memory::RingMemory;
 use crate::pool::loans;
@@ -90,13 +91,15 @@ impl EndCore {
         wait_until(self.memory(), self.end(), crate::layout::UNKNOWN - 1, timeout, || Ok(is_done().then_some(())))
     }
 
-    /// Waits until everything below `cursor` has been released.
+    /// Waits until everything below `cursor` has been received and released.
     pub fn flush(&self, cursor: u64, timeout: Duration) -> Result<()> {
         let mut writer = Writer::new(cursor);
         let capacity = self.memory().info.geometry.capacity;
         writer
             .wait_for_credit(self.memory(), capacity, timeout)
-            .map_err(|stop| self.explain(stop, timeout, Awaited::Drain { blocked_at: writer.blocked_at() }))
+            .map_err(|stop| self.explain(stop, timeout, Awaited::Drain { blocked_at: writer.blocked_at() }))?;
+        let received = self.wait(timeout, || !is_any_gathering(self.memory()));
+        received.map_err(|stop| self.explain(stop, timeout, Awaited::Gathered))
     }
 
     /// Waits until a message of `len` bytes fits at `cursor`.
@@ -129,6 +132,11 @@ impl EndCore {
         if dies_with_us || peer_status(memory, self.end()).is_err() { self.flush(cursor, timeout) } else { Ok(()) }
     }
 
+    pub fn stop_kernels(&self) {
+        self.page().abort.store(1, Relaxed);
+        force_wake(self.memory(), self.end());
+    }
+
     /// The peer gets `PeerDied` after what is whole.
     pub fn give_up(&self) {
         if !self.attachment.is_inherited() {
@@ -146,13 +154,11 @@ impl Drop for EndCore {
         self.attachment.free_name();
         self.readiness.get().inspect(|readiness| readiness.raise());
         leave(self.memory(), self.end(), if std::thread::panicking() { STATE_GAVE_UP } else { STATE_CLOSED });
-        // A broadcast seat gates until its last lease goes, since the producer would overwrite the slot. A producer
-        // that has shared stays until its last loan ends, to hear of its receivers' deaths.
-        let has_shared = self.page().shares.load(Relaxed) != 0;
-        if has_shared {
+        // A consumer stays until its last lease goes: the producer would overwrite a broadcast's slot, or end a loan.
+        // A producer that has shared stays until its last loan ends, to hear of its receivers' deaths.
+        if self.page().shares.load(Relaxed) != 0 {
             loans::settle(usize::MAX);
-        }
-        if !has_shared && (self.end().is_producer() || !self.memory().info.is_broadcast()) {
+        } else if self.page().held.load(Relaxed) == 0 {
             self.attachment.hang_up();
         }
     }

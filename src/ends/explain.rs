@@ -29,27 +29,33 @@ pub(crate) enum Awaited {
     Loan {
         blocked_at: u64,
     },
+    Gathered,
     FirstConsumer,
     Boundary,
 }
 
 pub(super) fn explain(memory: &RingMemory, end: End, stop: Stop, timeout: Duration, awaited: Awaited) -> Error {
-    let ring = memory.info.name.clone();
-    let peer = name_of(memory, end.peer());
+    let (ring, id) = (memory.info.name.clone(), memory.id);
     match stop {
-        Stop::Closed => Error::Closed { ring, peer, rank: None },
-        Stop::PeerDied if memory.page(end.peer()).state.load(Relaxed) == STATE_GAVE_UP => {
-            Error::PeerDied { ring, peer, how: "failed or gave up", rank: None }
-        }
-        Stop::PeerDied => Error::PeerDied { ring, peer, how: "died", rank: None },
+        Stop::Closed => Error::Closed { ring, peer: name_of(memory, end.peer()), rank: None, id },
+        Stop::PeerDied => death_of(memory, end.peer()),
         Stop::Interrupted => Error::Interrupted,
-        Stop::Corrupt(what) => Error::corrupt(&ring, what),
+        Stop::Corrupt(what) => Error::Corrupt { ring, what: what.into(), id },
         Stop::Fault => {
             let fault = memory.device.as_ref().and_then(|body| body.fault.get().cloned());
             fault.unwrap_or_else(|| Error::corrupt(&ring, "an access failed"))
         }
-        Stop::TimedOut => Error::TimedOut { ring, timeout, detail: describe_wait(memory, end, awaited) },
+        Stop::TimedOut => Error::TimedOut { ring, timeout, detail: describe_wait(memory, end, awaited), id },
     }
+}
+
+pub(super) fn death_of(memory: &RingMemory, peer: End) -> Error {
+    let how = if memory.page(peer).state.load(Relaxed) == STATE_GAVE_UP { "failed or gave up" } else { "died" };
+    blame(memory, name_of(memory, peer), how)
+}
+
+pub(super) fn blame(memory: &RingMemory, peer: String, how: &'static str) -> Error {
+    Error::PeerDied { ring: memory.info.name.clone(), peer, how, rank: None, id: memory.id }
 }
 
 fn describe_wait(memory: &RingMemory, end: End, awaited: Awaited) -> String {
@@ -66,6 +72,7 @@ fn describe_wait(memory: &RingMemory, end: End, awaited: Awaited) -> String {
         Awaited::Drain { blocked_at } => format!("waiting for the ring to drain: {}", stalled(memory, blocked_at)),
         Awaited::Loan { blocked_at } => format!("waiting for a loan to end: {}", stalled(memory, blocked_at)),
         Awaited::Consumers { wanted, present } => format!("waiting for {wanted} consumers, with {present} attached"),
+        Awaited::Gathered => "waiting for a message that was gathered to be received".into(),
         Awaited::FirstConsumer => "waiting for a consumer to come; nothing that was sent has been received".into(),
         Awaited::Boundary => {
             format!("waiting for {} to finish the message it is sending", name_of(memory, End::PRODUCER))

@@ -1,9 +1,10 @@
 //! The failure that a kernel has recorded, as an error.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::explain::{Awaited, explain};
+use super::explain::{Awaited, blame, explain, name_of};
 use crate::layout::{End, Failure, HoldWords, Status};
 use crate::memory::RingMemory;
 use crate::protocol::Stop;
@@ -22,13 +23,20 @@ pub(super) fn failure_of(memory: &RingMemory, end: End) -> Option<Error> {
 fn describe(memory: &RingMemory, end: End, failure: &Failure) -> Error {
     let ring = memory.info.name.clone();
     let stop = match Status::from_code(failure.status) {
+        // The usual end of a loop would hide that the work behind the receive has run without its message.
+        Status::Closed if memory.page(end).is_replayed.load(Relaxed) != 0 => {
+            return blame(memory, name_of(memory, End::PRODUCER), "closed with a replayed receive still waiting");
+        }
+        Status::BehindFailure => {
+            return blame(memory, "this end".into(), "had queued a send behind a call that failed");
+        }
         Status::Closed | Status::Aborted => Stop::Closed,
         Status::PeerDied => Stop::PeerDied,
         Status::TimedOut => Stop::TimedOut,
         Status::Corrupt => Stop::Corrupt("a slot that does not belong to its message"),
         Status::Mismatch => match (Header::from_label(&failure.expected), Header::from_label(&failure.found)) {
             (Ok(expected), Ok(found)) => {
-                return Error::Mismatch { ring, expected: expected.into(), found: found.into() };
+                return Error::Mismatch { ring, expected: expected.into(), found: found.into(), id: memory.id };
             }
             (Err(what), _) | (_, Err(what)) => Stop::Corrupt(what),
         },
@@ -44,13 +52,18 @@ fn describe(memory: &RingMemory, end: End, failure: &Failure) -> Error {
     error
 }
 
-/// Only of a consumer, whose errors need nothing from the GPU.
 impl HoldSite for (Arc<RingMemory>, End) {
     fn words(&self) -> &HoldWords {
         &self.0.page(self.1).hold
     }
 
+    /// A producer holds nothing, and its errors may need the GPU.
     fn cause(&self) -> Option<Error> {
-        failure_of(&self.0, self.1)
+        (!self.1.is_producer()).then(|| failure_of(&self.0, self.1))?
+    }
+
+    fn has_spoiled(&self) -> bool {
+        let page = self.0.page(self.1);
+        !self.1.is_producer() && page.failure().is_some() && page.fails_harmlessly.load(Relaxed) == 0
     }
 }

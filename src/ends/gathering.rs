@@ -2,25 +2,40 @@
 //! of the end's own, and is then received from there as a share would be.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::end_core::EndCore;
 use super::message::Buffer;
 use super::share::Share;
-use crate::protocol::{Reader, Stop};
+use crate::layout::End;
+use crate::memory::RingMemory;
+use crate::protocol::{Reader, Stop, peers, wake_sleepers};
 use crate::{Error, Header, Result};
 
 impl EndCore {
+    /// It is set before the message's first slot is released, so a producer that sees the release sees this too.
+    pub fn set_gathering(&self, is_gathering: bool) {
+        if self.page().is_gathering.load(Relaxed) != u64::from(is_gathering) {
+            self.page().is_gathering.store(is_gathering.into(), SeqCst);
+            wake_sleepers(self.memory(), self.end());
+        }
+    }
+
     /// Another driver would not find the message.
     pub fn refuse_gathering(&self) -> Result<()> {
-        match self.attachment.is_gathering.load(Relaxed) {
+        match self.page().is_gathering.load(Relaxed) != 0 {
             true => Err(Error::invalid(
                 "this end has begun to take a message that is larger than the ring; receive it first",
             )),
             false => Ok(()),
         }
     }
+}
+
+/// For a producer whose slots have all been released: whether its last message is still short of being received.
+pub(super) fn is_any_gathering(memory: &RingMemory) -> bool {
+    peers(memory, End::PRODUCER).any(|peer| memory.page(peer).is_gathering.load(Relaxed) != 0)
 }
 
 /// On the CPU.

@@ -37,7 +37,7 @@ macro_rules! kernel_end {
             /// The config, and what keeps its addresses valid.
             #[cfg(feature = "bindings")]
             #[doc(hidden)]
-            pub fn kept_config(&self) -> Result<(RingConfig, super::MappingGuard)> {
+            pub fn kept_config(&self) -> Result<(RingConfig, crate::memory::MappingGuard)> {
                 self.check().map(|()| (self.config(), self.0.kept()))
             }
 

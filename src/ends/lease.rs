@@ -1,7 +1,7 @@
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use super::explain::{Awaited, explain};
@@ -19,10 +19,32 @@ use crate::{Error, Header, Result};
 /// holds a host copy. Reading one in a forked child panics.
 pub struct Lease {
     /// `None` once released.
-    attachment: Option<Shared>,
+    reading: Option<Reading>,
     slots: Range<u64>,
     header: Header,
     place: Place,
+}
+
+/// While it lives the producer knows that this end may be reading, even if the end has closed.
+pub(super) struct Reading {
+    attachment: Shared,
+    slots: u64,
+}
+
+impl Reading {
+    pub fn begin(attachment: &Shared, slots: u64) -> Self {
+        attachment.memory.page(attachment.end).held.fetch_add(slots, Relaxed);
+        Self { attachment: attachment.clone(), slots }
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        if !self.attachment.is_inherited() {
+            // DRAINED: the reads come before it.
+            self.attachment.memory.page(self.attachment.end).held.fetch_sub(self.slots, Release);
+        }
+    }
 }
 
 pub(super) enum Place {
@@ -60,8 +82,7 @@ impl Lease {
     }
 
     pub(super) fn of(attachment: &Shared, slots: Range<u64>, header: Header, place: Place) -> Self {
-        attachment.memory.page(attachment.end).held.fetch_add(slots.end - slots.start, Relaxed);
-        Self { attachment: Some(attachment.clone()), slots, header, place }
+        Self { reading: Some(Reading::begin(attachment, slots.end - slots.start)), slots, header, place }
     }
 
     /// Its length, tag, element type and shape.
@@ -69,19 +90,17 @@ impl Lease {
         &self.header
     }
 
-    /// Releases the slot, as dropping does, and reports the one way in which what was read can be
-    /// wrong: a stream producer whose `reserve` timed out on this slot has written to it all the same.
+    /// Releases the slot, as dropping does, and reports a failure to.
     pub fn release(mut self) -> Result<()> {
         self.finish()
     }
 
     fn finish(&mut self) -> Result<()> {
-        let Some(attachment) = self.attachment.take() else { return Ok(()) };
+        let Some(Reading { attachment, .. }) = &self.reading.take() else { return Ok(()) };
         if attachment.is_inherited() {
             return Err(Error::Forked);
         }
         let (memory, end) = (&*attachment.memory, attachment.end);
-        memory.page(end).held.fetch_sub(self.slots.end - self.slots.start, Relaxed);
         let released = self.slots.clone().map(|position| release_slot(memory, end, position)).fold(Ok(()), Result::and);
         notify(memory, end);
         released.map_err(|stop| explain(memory, end, stop, Duration::ZERO, Awaited::Nothing))
@@ -92,7 +111,7 @@ impl Deref for Lease {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let attachment = self.attachment.as_ref().filter(|attachment| !attachment.is_inherited());
+        let attachment = self.reading.as_ref().map(|it| &it.attachment).filter(|attachment| !attachment.is_inherited());
         let memory = &attachment.expect("a forked child has no mapping of the ring").memory;
         let start = match &self.place {
             Place::Slot => memory.host_slot(self.slots.start).expect("the ring is in host memory"),

@@ -35,6 +35,3 @@ pub use share::Loan;
 pub(crate) use share::Share;
 pub use stream::*;
 pub(crate) use wait_set::WaitSet;
-
-/// Keeps a ring's slots mapped, and nothing else.
-pub type MappingGuard = std::sync::Arc<dyn std::any::Any + Send + Sync>;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::end_core::EndCore;
+use super::gathering::is_any_gathering;
 use super::tail::TailProgress;
 use crate::layout::{ASLEEP, End};
 use crate::memory::RingMemory;
@@ -20,6 +21,8 @@ pub(super) enum Lack {
     Message(u64),
     Slot(u64),
     Credit(u64),
+    /// The receipt of a message that has been gathered.
+    Receipt,
     /// The end of its own last send.
     Tail(Arc<TailProgress>),
     /// The end of its own work on a GPU.
@@ -53,6 +56,7 @@ impl Obstacle for EndObstacle {
             &Lack::Message(position) => is_over() || memory.has_begun(self.end, position),
             &Lack::Slot(position) => is_over() || !matches!(poll_slot(memory, position), Ok(None)),
             &Lack::Credit(position) => is_over() || Writer::new(position).has_credit(memory, 1),
+            Lack::Receipt => is_over() || !is_any_gathering(memory),
             Lack::Tail(tail) => tail.is_done(),
             Lack::Work(work) => work.has_passed(),
         }
@@ -77,6 +81,11 @@ impl EndCore {
         self.refuse_forked()?;
         let obstacle = |lack| EndObstacle { memory: self.attachment.memory.clone(), end: self.end(), lack };
         Readiness::show(self.readiness.get(), found.map(|lack| lack.map(obstacle)))
+    }
+
+    /// The rest of a flush that must not wait, once the whole ring has room.
+    pub(crate) fn has_receipt(&self) -> Result<bool> {
+        self.show(self.check_peer().map(|()| is_any_gathering(self.memory()).then_some(Lack::Receipt)))
     }
 
     /// The credit that a send of `len` bytes needs before it starts.

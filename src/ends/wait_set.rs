@@ -64,7 +64,7 @@ impl WaitSet {
         let memory = &*inbound.memory;
         // An error counts too: the receive that follows reports it.
         let has_news = peer_status(memory, End::CONSUMER).is_err()
-            || inbound.is_gathering.load(Relaxed)
+            || memory.page(End::CONSUMER).is_gathering.load(Relaxed) != 0
             || (memory.has_begun(End::CONSUMER, inbound.cursor.load(Relaxed))
                 // Kernels keep their cursor to themselves.
                 && memory.page(End::CONSUMER).driver() != Some(Driver::Kernel));

@@ -11,6 +11,7 @@ use super::member::{ByPeer, Member};
 use super::mesh::{Purpose, join_timed_out, purpose_in};
 use super::page::GroupPage;
 use super::roster::Roster;
+use crate::error::Id;
 use crate::memory::{Region, RegionOffer};
 use crate::os::Mapping;
 use crate::rendezvous::{Connection, ConnectionEvent, ConnectionListener, Subscription};
@@ -138,7 +139,7 @@ impl Joiner<'_> {
         }
         let (peer, rank) = (self.member.describe(peer), self.member.describe(*rank));
         let detail = format!("{peer} counts {theirs} ranks, and {rank} counts {size}");
-        Err(Error::Disagreement { group: name.clone(), detail })
+        Err(Error::Disagreement { group: name.clone(), detail, id: Id::NONE })
     }
 
     fn name_of(&self, peer: usize) -> String {

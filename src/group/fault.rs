@@ -21,8 +21,12 @@ pub(super) enum FaultKind {
     Abandoned = Status::Aborted as u64,
     Mismatch = Status::Mismatch as u64,
     Corrupt = Status::Corrupt as u64,
+    BehindFailure = Status::BehindFailure as u64,
+    /// These two come from a verdict on a call that spans machines.
+    FailedElsewhere,
+    DiffersElsewhere,
     /// The witness gave up for a reason outside the collectives.
-    GaveUp = 16,
+    GaveUp = 32,
     JoinTimedOut,
 }
 
@@ -53,8 +57,9 @@ impl Fault {
         use FaultKind::*;
         let code = Some(record.kind.load(Acquire)).filter(|&code| code != 0)?;
         let kinds = [Left, Died, TimedOut, Abandoned, Mismatch, GaveUp, JoinTimedOut];
+        let kinds = kinds.into_iter().chain([BehindFailure, FailedElsewhere, DiffersElsewhere]);
         let (culprit, witness) = (record.culprit.load(Relaxed) as usize, record.witness.load(Relaxed) as usize);
-        Some(match kinds.into_iter().find(|&kind| kind as u64 == code) {
+        Some(match kinds.clone().find(|&kind| kind as u64 == code) {
             Some(kind) if culprit.max(witness) < size => Self {
                 expected: Call(record.expected.load(Relaxed)),
                 found: Call(record.found.load(Relaxed)),
@@ -77,26 +82,33 @@ impl Fault {
 
     #[cold]
     pub fn to_error(self, member: &Member) -> Error {
-        let Self { expected, found, timeout, .. } = self;
+        let (Self { expected, found, timeout, .. }, id) = (self, member.id);
         let (ring, culprit, witness) =
             (member.name.clone(), member.describe(self.culprit), member.describe(self.witness));
-        let by_witness = |ring, peer, how| Error::PeerDied { ring, peer, how, rank: Some(self.witness) };
+        let by_witness = |ring, peer, how| Error::PeerDied { ring, peer, how, rank: Some(self.witness), id };
+        let timed_out = |ring, detail| Error::TimedOut { ring, timeout, detail, id };
         match self.kind {
-            FaultKind::Left => Error::Closed { ring, peer: culprit, rank: Some(self.culprit) },
-            FaultKind::Died => Error::PeerDied { ring, peer: culprit, how: "died", rank: Some(self.culprit) },
+            FaultKind::Left => Error::Closed { ring, peer: culprit, rank: Some(self.culprit), id },
+            FaultKind::Died => Error::PeerDied { ring, peer: culprit, how: "died", rank: Some(self.culprit), id },
             FaultKind::GaveUp => by_witness(ring, witness, "failed or gave up"),
             FaultKind::Abandoned => by_witness(ring, witness, "left during a collective"),
-            FaultKind::TimedOut => {
-                Error::TimedOut { ring, timeout, detail: format!("in {witness}'s {expected}, waiting for {culprit}") }
-            }
-            FaultKind::JoinTimedOut => {
-                Error::TimedOut { ring, timeout, detail: format!("waiting for {culprit} of {} to join", member.size) }
-            }
+            FaultKind::BehindFailure => by_witness(ring, witness, "had queued this call behind one that failed"),
+            FaultKind::TimedOut => timed_out(ring, format!("in {witness}'s {expected}, waiting for {culprit}")),
+            FaultKind::JoinTimedOut => timed_out(ring, format!("waiting for {culprit} of {} to join", member.size)),
             FaultKind::Mismatch => {
                 let detail = format!("{culprit} called {found}, where {witness} called {expected}");
-                Error::Disagreement { group: ring, detail }
+                Error::Disagreement { group: ring, detail, id }
             }
-            FaultKind::Corrupt => Error::corrupt(&ring, format_args!("{culprit} recorded a failure that is unknown")),
+            FaultKind::FailedElsewhere => {
+                Error::PeerDied { ring, peer: "a rank on another machine".into(), how: "failed", rank: None, id }
+            }
+            FaultKind::DiffersElsewhere => {
+                let detail = "the ranks of its machines made different calls, or gave different lengths".into();
+                Error::Disagreement { group: ring, detail, id }
+            }
+            FaultKind::Corrupt => {
+                Error::Corrupt { ring, what: format!("{culprit} recorded a failure that is unknown"), id }
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::mesh::Mesh;
 use super::roster::Roster;
 use crate::layout::HoldWords;
-use crate::stream::{HoldSite, Holding, Release};
+use crate::stream::{HoldSite, Holding, Owner, Release};
 use crate::{Error, Gpu, Result};
 
 impl HoldSite for Arc<Roster> {
@@ -17,14 +17,14 @@ impl HoldSite for Arc<Roster> {
         self.check().err().or_else(|| Some(self.first_cause()?.to_error(&self.member)))
     }
 
-    fn has_failed(&self) -> bool {
+    fn has_spoiled(&self) -> bool {
         self.has_left(self.member.rank)
     }
 }
 
 impl Mesh {
     pub(super) fn start_holding(&self, gpu: Option<(Gpu, u64)>, release: Release) -> Result<Holding> {
-        Holding::start(self.roster().clone(), gpu, release, true)
+        Holding::start(self.roster().clone(), gpu, release, Owner::Group(self.member().id, self.member().first_id))
     }
 
     /// For tests with no GPU, which play the kernel's part on the words at the address that it gives.

@@ -2,12 +2,16 @@
 
 use std::ops::{Index, IndexMut};
 
+use crate::error::Id;
 use crate::rendezvous::Name;
 use crate::{Error, Result, limits};
 
 #[derive(Clone)]
 pub struct Member {
     pub(crate) name: String,
+    pub(super) id: Id,
+    /// That of the group which was joined. Groups that are made from it, as for a GPU, keep it.
+    pub(super) first_id: Id,
     pub(crate) rank: usize,
     pub(crate) size: usize,
     /// Each rank's number in a larger job, for errors. It may be empty.
@@ -25,7 +29,8 @@ impl Member {
         if rank >= size {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }
-        Ok(Self { name: name.into(), rank, size, global_ranks: Vec::new(), old_ranks: Vec::new(), last_completed: 0 })
+        let (id, (global_ranks, old_ranks, last_completed)) = (Id::new(), Default::default());
+        Ok(Self { name: name.into(), id, first_id: id, rank, size, global_ranks, old_ranks, last_completed })
     }
 
     /// This rank's place among those ranks, which include it.
@@ -34,8 +39,11 @@ impl Member {
         // A job whose every rank was in the group numbers its survivors anew.
         let is_whole_job = self.global_ranks.iter().copied().eq(0..self.size);
         let global_ranks = old_ranks.iter().filter_map(|&old| self.global_ranks.get(old).filter(|_| !is_whole_job));
+        let id = Id::new();
         Self {
             name: self.name.clone(),
+            id,
+            first_id: id,
             rank,
             size,
             global_ranks: global_ranks.copied().collect(),

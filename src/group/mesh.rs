@@ -11,6 +11,7 @@ use super::fault::{Fault, FaultKind};
 use super::member::{ByPeer, Member};
 use super::page::GroupPage;
 use super::roster::Roster;
+use crate::error::Id;
 use crate::layout::End;
 use crate::memory::{Region, RegionOffer, gain_by_swapping_rows, swap_rows};
 use crate::rendezvous::Connection;
@@ -63,6 +64,7 @@ impl Mesh {
     pub(crate) fn duplicate(&self, suffix: &str, timeout: Duration) -> Result<Self> {
         let (mut member, number) = (self.member().clone(), self.0.next_number.fetch_add(1, Relaxed));
         member.name += suffix;
+        member.id = Id::new();
         let await_page = |poll: &Poll| self.poll_peer(0, timeout, poll);
         self.beside(member, self.0.pairs.connections.clone(), number, timeout, await_page)
     }
@@ -173,6 +175,16 @@ impl Mesh {
     }
 
     /// Leaves in good order, unless this thread is panicking.
+    /// `accept_verdict` in cuda/kernels/collective/lane.cuh does the same on a GPU.
+    pub(crate) fn accept_verdict(&self, verdict: [u64; 2]) -> Result<()> {
+        let kind = match verdict {
+            [0, 0] => return Ok(()),
+            [0, _] => FaultKind::DiffersElsewhere,
+            _ => FaultKind::FailedElsewhere,
+        };
+        Err(self.roster().fail(Fault::new(kind, self.member().rank, self.member().rank)))
+    }
+
     pub(super) fn leave(&self) {
         if std::thread::panicking() {
             self.give_up();

@@ -11,6 +11,7 @@ mod cpu;
 mod device;
 mod exchange;
 mod fault;
+mod fp8;
 mod gate;
 mod hold;
 mod host;

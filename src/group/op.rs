@@ -57,6 +57,7 @@ impl Reduction {
         use {DType::*, Op::*};
         let (dtype, op) = match (dtype, op) {
             (F64 | F32 | F16 | BF16, Sum | PreMulSum(_) | Average | Product | Min | Max) => (dtype, op),
+            (F8E4M3 | F8E5M2, Sum | Average | Product | Min | Max) => (dtype, op),
             (C64, Sum | PreMulSum(_) | Average) => (F32, op),
             (C128, Sum | PreMulSum(_) | Average) => (F64, op),
             (Bool, Sum | Max | Or) => (U8, Or),

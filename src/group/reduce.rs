@@ -5,9 +5,9 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::Op;
 use super::exchange::Span;
 use super::op::Reduction;
+use super::{Op, fp8};
 use crate::DType;
 
 /// Elements at a time. So few keep every rank's loads in flight together; `benches/all_reduce.py` set it.
@@ -179,6 +179,8 @@ impl Reduction {
             DType::F32 => apply::<f32>,
             DType::F16 => apply::<f16>,
             DType::BF16 => apply::<bf16>,
+            DType::F8E4M3 => apply::<fp8::E4M3>,
+            DType::F8E5M2 => apply::<fp8::E5M2>,
             DType::I8 => apply::<i8>,
             DType::I16 => apply::<i16>,
             DType::I32 => apply::<i32>,

@@ -20,8 +20,12 @@ use crate::{
 ///
 /// Collectives run in the order they were made, also across streams. A failure is final, and surfaces at
 /// the next call or at [`synchronize`](Self::synchronize). The part of the output that a failed
-/// collective did not finish is filled with 0xFF bytes, which read as NaN. To keep later work from
-/// using it, see [`hold_on_failure`](Self::hold_on_failure).
+/// collective did not finish is filled with 0xFF bytes, which read as NaN.
+///
+/// So that no later work uses that, a call that fails holds its stream until a call on this group has returned the
+/// error, or the group is dropped. So wait by `synchronize`, or let another thread [`check`](Self::check). If neither
+/// happens within the call's timeout, or 10 s if that is longer, the process ends and prints the cause. A caller that
+/// gets 128 collectives ahead of the GPU waits for it.
 ///
 /// Dropping it fails the work that is still queued, so synchronise first.
 pub struct StreamGroup {
@@ -46,10 +50,11 @@ impl Job<'_> {
 
 impl StreamGroup {
     pub(super) fn new(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Self> {
-        let (collectives, options) =
-            (DeviceCollectives::join(host, gpu, timeout)?, StreamOptions::new().timeout(timeout));
+        let (holds, options) = (Release::by_default()?.is_some(), StreamOptions::new().timeout(timeout));
+        let mut collectives = DeviceCollectives::join(host, gpu, timeout)?;
         // Afterwards each end knows where its peer runs.
-        let channels = collectives.mesh.finish_set_up(timeout, || {
+        let channels = collectives.mesh.clone().finish_set_up(timeout, || {
+            holds.then(|| collectives.hold_on_failure()).transpose()?;
             collectives.make_channels(timeout)?.try_map(|_, channel| {
                 let (to, from) = channel.split();
                 Ok((to.for_streams_with(&gpu, options)?, from.for_streams_with(&gpu, options)?))
@@ -82,13 +87,13 @@ impl StreamGroup {
 
     /// As [`Group::shrink_without`](crate::Group::shrink_without).
     pub fn shrink_without(&mut self, stalled: &[usize], timeout: Duration) -> Result<Self> {
-        let (mesh, gpu, release) =
-            (self.collectives.mesh.clone(), self.collectives.order.gpu, self.collectives.release);
+        let (mesh, gpu, holds) =
+            (self.collectives.mesh.clone(), self.collectives.order.gpu, self.collectives.holding.is_some());
         mesh.end_for_shrink(stalled)?;
         self.channels.0.iter_mut().filter_map(Option::take).for_each(|(to, _from)| to.abort());
         mesh.shrink(stalled, self.collectives.count_completed()?, timeout, |mesh| {
             let mut group = Self::new(&mut HostCollectives::on(mesh, timeout)?, gpu, timeout)?;
-            release.map(|release| group.hold(release)).transpose().map(|_| group)
+            holds.then(|| group.hold_on_failure()).transpose().map(|_| group)
         })
     }
 
@@ -103,11 +108,11 @@ impl StreamGroup {
         self.collectives.mesh.member().last_completed
     }
 
-    /// Lets a large [`all_reduce`](Self::all_reduce) work in the ranks' own buffers, when all of them lie in the memory that
-    /// their pools have now. Other calls give the same results as before.
+    /// Lets a large [`all_reduce`](Self::all_reduce) work in the ranks' own buffers, when all of them lie in the memory
+    /// that their pools have now. Other calls give the same results as before.
     ///
-    /// Every rank calls it, with a pool on its own GPU, and it waits for them on the CPU. Call it again after a pool has
-    /// grown. The group keeps that memory, and every rank can read and write it, until the group is dropped.
+    /// Every rank calls it, with a pool on its own GPU, and it waits for them on the CPU. Call it again after a pool
+    /// has grown. The group keeps that memory, and every rank can read and write it, until the group is dropped.
     pub fn register(&mut self, pool: &MemoryPool, timeout: Duration) -> Result<()> {
         self.collectives.register(pool, timeout)
     }
@@ -126,18 +131,10 @@ impl StreamGroup {
         }
     }
 
-    /// From now on a collective or a `recv` that fails holds its stream, so that no later work can use its output.
-    ///
-    /// The stream goes on once a call on this group has returned the error, or the group is dropped. So wait by
-    /// [`synchronize`](Self::synchronize), or let another thread [`check`](Self::check). If neither happens
-    /// within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+    /// Makes a collective or a `recv` that fails hold its stream, even under `WARPRING_ON_FAILURE=fill`.
     pub fn hold_on_failure(&mut self) -> Result<()> {
-        self.hold(Release::ByError)
-    }
-
-    pub(crate) fn hold(&mut self, release: Release) -> Result<()> {
-        self.collectives.hold_on_failure(release)?;
-        self.channels.0.iter_mut().flatten().try_for_each(|(_, from)| from.hold(release))
+        self.collectives.hold_on_failure()?;
+        self.channels.0.iter_mut().flatten().try_for_each(|(_, from)| from.hold_on_failure())
     }
 
     /// The first failure so far. It does not wait for the GPU.
@@ -177,7 +174,8 @@ impl StreamGroup {
         self.channels.get_mut(to)?.0.send(stream, buffer).map_err(|error| self.collectives.mesh.explain(to, error))
     }
 
-    /// Receives that rank's next `send`, which must have this type and length.
+    /// Receives that rank's next `send`, which must have this type and length. It returns once that rank has made the
+    /// call.
     pub fn recv(&mut self, stream: &impl AsStream, from: usize, buffer: &mut impl Target) -> Result<()> {
         self.channels
             .get_mut(from)?

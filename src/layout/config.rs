@@ -29,9 +29,10 @@ pub(crate) const BROADCAST: u32 = 1;
 pub(crate) const PEER_QUIET: u32 = 2;
 /// The library's own send kernels write previews.
 pub(crate) const PREVIEWS: u32 = 4;
-/// Only stream consumers get these two.
+/// Only the library's kernels get these two, and the low bits of their `Hold::mark` above them.
 pub(crate) const HOLDS: u32 = 8;
 pub(crate) const IN_GRAPH: u32 = 16;
+pub(crate) const MARK_SHIFT: u32 = 8;
 
 /// Private to one device end. A counter for each slot follows it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,11 +54,13 @@ pub(crate) enum Status {
     Aborted,
     Mismatch,
     Corrupt,
+    /// Only the library's kernels give it: the call was queued behind one that failed.
+    BehindFailure = 16,
 }
 
 impl Status {
     pub fn from_code(code: u64) -> Self {
-        [Self::Closed, Self::PeerDied, Self::TimedOut, Self::Aborted, Self::Mismatch]
+        [Self::Closed, Self::PeerDied, Self::TimedOut, Self::Aborted, Self::Mismatch, Self::BehindFailure]
             .into_iter()
             .find(|status| *status as u64 == code)
             .unwrap_or(Self::Corrupt)

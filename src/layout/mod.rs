@@ -9,13 +9,13 @@ mod preview;
 
 pub(crate) use cell::*;
 pub use config::RingConfig;
-pub(crate) use config::{BROADCAST, EndState, HOLDS, IN_GRAPH, PEER_QUIET, PREVIEWS, Status};
+pub(crate) use config::{BROADCAST, EndState, HOLDS, IN_GRAPH, MARK_SHIFT, PEER_QUIET, PREVIEWS, Status};
 pub(crate) use geometry::Geometry;
 pub(crate) use page::*;
 pub(crate) use preview::*;
 
 /// Raise it with any change to this module, to the handshake, to a manifest or to a group's rounds.
-pub(crate) const LAYOUT_VERSION: u32 = 4;
+pub(crate) const LAYOUT_VERSION: u32 = 5;
 /// `warpring::LAYOUT_VERSION` in the CUDA header. Raise it too if a user's kernel could see the change.
 pub(crate) const KERNEL_LAYOUT_VERSION: u32 = 1;
 

@@ -62,7 +62,11 @@ pub(crate) struct EndPage {
     /// In a consumer's page: the producer holds this end's event, and this end the producer's. The holder's monitor's.
     pub producer_has_event: AtomicU64,
     pub consumer_has_event: AtomicU64,
-    spare1: [AtomicU64; 12],
+    spare1: [AtomicU64; 4],
+    /// In the producer's page: one more than the position up to which its CPU has queued sends on a stream. It is zero
+    /// where only the stamps can tell. No GPU reads its cache line.
+    pub announced: AtomicU64,
+    spare2: [AtomicU64; 7],
 
     /// Zero while open. The end's.
     pub state: AtomicU64,
@@ -98,7 +102,13 @@ pub(crate) struct EndPage {
     pub hold: HoldWords,
     /// In a consumer's page: it may take a message that starts before this without its CPU seeing it.
     pub blind_until: AtomicU64,
-    spare3: [AtomicU64; 9],
+    /// The call that failed says so itself, so no work lies behind its kernel.
+    pub fails_harmlessly: AtomicU64,
+    /// A graph receives, and its program has not chosen to post ahead.
+    pub is_replayed: AtomicU64,
+    /// The consumer has taken its next message out of the ring, or begun to, and has not handed it over.
+    pub is_gathering: AtomicU64,
+    spare3: [AtomicU64; 6],
 
     /// A `Failure`, whose first word is stored last.
     pub failure: [AtomicU64; size_of::<Failure>() / 8],
@@ -129,7 +139,7 @@ pub(crate) struct Failure {
     pub found: Label,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
 pub(crate) enum Driver {
     Cpu = 1,
     Stream,
@@ -175,7 +185,8 @@ impl EndPage {
         let progress = [&self.doorbell, &self.driver, &self.parks, &self.waiting, &self.park, &self.held];
         let hold = [&self.hold.told, &self.hold.caught_up, &self.hold.held, &self.blind_until];
         let events = [&self.producer_has_event, &self.consumer_has_event];
-        for word in status.into_iter().chain(progress).chain(hold).chain(events).chain(&self.failure) {
+        let ways = [&self.fails_harmlessly, &self.is_replayed, &self.is_gathering];
+        for word in status.into_iter().chain(progress).chain(hold).chain(events).chain(ways).chain(&self.failure) {
             word.store(0, Relaxed);
         }
     }
@@ -200,3 +211,4 @@ const _: () = assert!(size_of::<PageHead>() == 8320 && size_of::<EndPage>() == 7
 const _: () = assert!(offset_of!(EndPage, doorbell) == 8 && offset_of!(EndPage, state) == 128);
 const _: () = assert!(offset_of!(EndPage, quiet) == 160 && offset_of!(EndPage, waiting) == 256);
 const _: () = assert!(offset_of!(EndPage, hold) == 280 && offset_of!(EndPage, failure) == 384);
+const _: () = assert!(offset_of!(EndPage, announced) == 64 && offset_of!(EndPage, fails_harmlessly) == 312);

@@ -107,6 +107,12 @@ impl GpuRegion {
         Ok(self.cpu_view.get().expect("every view leaves one"))
     }
 
+    /// What to add to an address in `gpu`'s view, so that it faults if it writes there. Legacy IPC has no such place.
+    pub fn read_only_shift(&self, gpu: Gpu) -> Result<Option<u64>> {
+        let State::Mapped(allocation) = &*lock(&self.state) else { return Ok(None) };
+        Ok(allocation.read_only_address(gpu)?.map(|address| address.wrapping_sub(allocation.address)))
+    }
+
     /// The driver does not promise that legacy IPC memory outlives its exporter.
     pub fn dies_with_us(&self) -> bool {
         matches!(&*lock(&self.state), State::Mapped(allocation) if allocation.dies_with_us())

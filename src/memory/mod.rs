@@ -15,6 +15,7 @@ mod proof;
 mod region;
 mod setup;
 mod shelf;
+mod shield;
 mod view;
 
 use std::sync::atomic::AtomicBool;
@@ -29,20 +30,28 @@ pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
 pub(crate) use shelf::{Borrowed, Shelf};
+pub(crate) use shield::shield;
 pub(crate) use view::GpuView;
 
 use crate::RingInfo;
+use crate::error::Id;
 use crate::layout::{End, EndPage, PageHead};
 use crate::os::{Fd, Mapping};
 
+/// Keeps a ring's slots or a pool's buffer mapped, and nothing else.
+pub type MappingGuard = Arc<dyn std::any::Any + Send + Sync>;
+
 pub(crate) struct RingMemory {
     pub info: RingInfo,
+    pub id: Id,
     pub start: u64,
     /// The host page, and then a host ring's body or a GPU ring's previews.
     pub mapping: Arc<Mapping>,
     /// The start of `mapping`, one indirection closer.
     base: *mut u8,
     pub device: Option<DeviceBody>,
+    /// Of a peer's broadcast in host memory, whose slots a borrower must not write.
+    pub broadcast_file: Option<Fd>,
     /// Wakes the listener that waits on this ring's consumer.
     pub wake_fd: OnceLock<Fd>,
     /// For each end that an event loop waits for, what wakes that.

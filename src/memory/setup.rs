@@ -9,6 +9,7 @@ use super::guest_row::GUEST_ROW_BYTES;
 use super::previews::preview_count;
 use super::region::handles_of;
 use super::{DeviceBody, GpuRegion, Region, RegionOffer, RingMemory};
+use crate::error::{During, Id};
 use crate::layout::{Description, End, Geometry, LAYOUT_VERSION, Origin, Preview, STAMP_MASK, write_words};
 use crate::os::Fd;
 use crate::protocol::{Memory, Reader, Word};
@@ -90,17 +91,21 @@ impl RingMemory {
     fn import_host(info: RingInfo, offer: &Offer, device: Option<DeviceBody>) -> Result<Self> {
         let bytes = host_bytes(&info.geometry, device.is_some());
         let host = Region::import(&info.name, &Origin::zeroed(), &offer.file, bytes)?;
-        Ok(Self::assemble(info, offer.description.start, host, device))
+        let file = (info.is_broadcast() && device.is_none()).then(|| offer.file.duplicate());
+        let broadcast_file = file.transpose().during("duplicate a descriptor")?;
+        Ok(Self { broadcast_file, ..Self::assemble(info, offer.description.start, host, device) })
     }
 
     fn assemble(info: RingInfo, start: u64, host: Region, device: Option<DeviceBody>) -> Self {
         let mapping = host.mapping().expect("the page is made and imported as host memory").clone();
         Self {
             info,
+            id: Id::new(),
             start,
             base: mapping.start(),
             mapping,
             device,
+            broadcast_file: None,
             wake_fd: OnceLock::new(),
             events: Default::default(),
             has_foreign_peer: false.into(),

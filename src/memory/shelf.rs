@@ -2,12 +2,15 @@
 //! and stays until its pool gives it back.
 
 use std::collections::HashMap;
+use std::mem::replace;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use super::{GpuView, Region, RegionOffer};
-use crate::cuda::reclaim::{self, Until};
+use super::{GpuView, MappingGuard, Part, Region, RegionOffer, shield};
+use crate::cuda::reclaim;
 use crate::os::fork::ParentOnly;
-use crate::os::{lock, spawn};
+use crate::os::{Fd, lock, spawn};
 use crate::{Error, Gpu, Result};
 
 /// The monitor fills it, so nothing that it does to it makes a CUDA call.
@@ -20,7 +23,9 @@ pub(crate) struct Shelf {
 
 impl Shelf {
     pub fn put(&self, id: u64, offer: RegionOffer, bytes: usize) {
-        let mapped = || ParentOnly::new(Mapped(Mutex::new((State::Offered(offer), Vec::new()))));
+        let mapped = || {
+            ParentOnly::new(Mapped { state: Mutex::new((State::Offered(offer), Vec::new())), is_exposed: false.into() })
+        };
         lock(&self.regions).entry(id).or_insert_with(|| Arc::new(Borrowed { bytes, mapped: mapped() }));
     }
 
@@ -50,42 +55,68 @@ pub(crate) struct Borrowed {
     mapped: ParentOnly<Mapped>,
 }
 
-/// The region, and its view from each GPU that has needed one.
-struct Mapped(Mutex<(State, Vec<GpuView>)>);
+struct Mapped {
+    /// The region, and its view from each GPU that has needed one.
+    state: Mutex<(State, Vec<GpuView>)>,
+    /// The program has had arrays in it, which may have outlived their loan.
+    is_exposed: AtomicBool,
+}
 
 enum State {
     Offered(RegionOffer),
-    Taken(Region),
+    /// With the file of one on the host.
+    Taken(Region, Option<Fd>),
 }
 
 impl Borrowed {
     /// `name` is for errors.
     pub fn region(&self, name: &str) -> Result<Region> {
-        let state = &mut lock(&self.mapped.0).0;
+        let state = &mut lock(&self.mapped.state).0;
         let region = match state {
-            State::Taken(region) => return Ok(region.clone()),
+            State::Taken(region, _) => return Ok(region.clone()),
             State::Offered(offer) => Region::import(name, &offer.origin, &offer.file, self.bytes)?,
         };
-        *state = State::Taken(region.clone());
+        if let (State::Offered(offer), Region::Host(_)) = (replace(state, State::Taken(region.clone(), None)), &region)
+        {
+            *state = State::Taken(region.clone(), Some(offer.file));
+        }
         Ok(region)
     }
 
     pub fn address_on(&self, name: &str, gpu: Gpu) -> Result<u64> {
-        if let Some(view) = lock(&self.mapped.0).1.iter().find(|view| view.gpu == gpu) {
+        if let Some(view) = lock(&self.mapped.state).1.iter().find(|view| view.gpu == gpu) {
             return Ok(view.address);
         }
+        reclaim::before_allocating();
         let view = GpuView::new(name, &self.region(name)?, gpu)?;
         let address = view.address;
-        lock(&self.mapped.0).1.push(view);
+        lock(&self.mapped.state).1.push(view);
         Ok(address)
+    }
+
+    /// A part at `offset` in it, for a borrower that may write. A device part is `gpu`'s. `None` if only a copy is
+    /// safe.
+    pub fn shield(&self, part: Part, offset: usize, gpu: Option<Gpu>) -> Result<Option<(Part, Option<MappingGuard>)>> {
+        match (&lock(&self.mapped.state).0, part, gpu) {
+            (State::Taken(Region::Gpu(region), _), Part::Device { address, len }, Some(gpu)) => {
+                self.mapped.is_exposed.store(true, Relaxed);
+                Ok(region
+                    .read_only_shift(gpu)?
+                    .map(|shift| (Part::Device { address: address.wrapping_add(shift), len }, None)))
+            }
+            (State::Taken(_, Some(file)), Part::Host { address, len }, _) => {
+                // SAFETY: the part lies in the region, which the sender leaves alone during the loan.
+                let bytes = unsafe { std::slice::from_raw_parts(address as *const u8, len) };
+                shield(bytes, file, offset).map(|(part, guard)| Some((part, Some(guard))))
+            }
+            _ => Ok(None),
+        }
     }
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // Kernels that the library did not launch may still be reading.
-        for view in std::mem::take(&mut lock(&self.0).1) {
-            reclaim::retire(view.gpu, Until::GpuIdle, move || drop(view));
-        }
+        let views = std::mem::take(&mut lock(&self.state).1);
+        views.into_iter().filter(|_| self.is_exposed.load(Relaxed)).for_each(|view| reclaim::defer(view.gpu, view));
     }
 }

@@ -1,4 +1,4 @@
-//! A manifest in CBOR: the list of leaves, and then the root.
+//! A manifest in CBOR: the list of leaves, the list of shared containers, and then the root.
 
 use std::convert::Infallible;
 
@@ -16,6 +16,7 @@ const TUPLE: u64 = 7;
 const ORDERED: u64 = 8;
 const OBJECT: u64 = 9;
 const BIG_INT: u64 = 10;
+const SHARED: u64 = 11;
 
 type Written = Result<(), minicbor::encode::Error<Infallible>>;
 
@@ -36,7 +37,8 @@ fn write_manifest(to: &mut Encoder<Vec<u8>>, manifest: &Manifest) -> Written {
             ElementType::Named(name) => to.str(name)?.encode(&**shape)?.encode(len)?,
         };
     }
-    write_node(to, &manifest.root)
+    to.array(manifest.shared.len() as u64)?;
+    manifest.shared.iter().chain([&manifest.root]).try_for_each(|node| write_node(to, node))
 }
 
 fn write_node(to: &mut Encoder<Vec<u8>>, node: &Node) -> Written {
@@ -48,6 +50,7 @@ fn write_node(to: &mut Encoder<Vec<u8>>, node: &Node) -> Written {
         Node::Float(value) => to.f64(*value)?.ok(),
         Node::Text(bytes) => to.bytes(bytes)?.ok(),
         Node::Leaf(index) => to.tag(Tag::new(LEAF))?.encode(index)?.ok(),
+        Node::Shared(index) => to.tag(Tag::new(SHARED))?.encode(index)?.ok(),
         Node::List(items) | Node::Tuple(items) => {
             if matches!(node, Node::Tuple(_)) {
                 to.tag(Tag::new(TUPLE))?;
@@ -69,11 +72,13 @@ fn write_node(to: &mut Encoder<Vec<u8>>, node: &Node) -> Written {
     }
 }
 
-/// Every leaf index in the result is in range, and nothing nests deeper than `MOST_DEPTH`.
+/// Every index in the result is in range, and nothing nests deeper than `MOST_DEPTH`, shared or not.
 pub(super) fn decode(bytes: &[u8]) -> Result<Manifest, Error> {
     let mut from = Decoder::new(bytes);
     let leaves: Vec<_> = (0..counted(from.array())?).map(|_| read_leaf(&mut from)).collect::<Result<_, _>>()?;
-    Ok(Manifest { root: NodeReader { from, leaves: leaves.len() }.read(0)?, leaves })
+    let mut reader = NodeReader { from, leaves: leaves.len(), heights: Vec::new(), deepest: 0 };
+    let shared = (0..counted(reader.from.array())?).map(|_| reader.read_shared()).collect::<Result<_, _>>()?;
+    Ok(Manifest { root: reader.read(0)?, leaves, shared })
 }
 
 fn counted(count: Result<Option<u64>, Error>) -> Result<u64, Error> {
@@ -101,13 +106,27 @@ fn read_leaf(from: &mut Decoder) -> Result<Leaf, Error> {
 struct NodeReader<'a> {
     from: Decoder<'a>,
     leaves: usize,
+    /// How deeply each shared container nests.
+    heights: Vec<usize>,
+    deepest: usize,
 }
 
 impl NodeReader<'_> {
-    fn read(&mut self, depth: usize) -> Result<Node, Error> {
-        if depth > MOST_DEPTH {
-            return Err(Error::message("containers nested too deeply"));
+    fn read_shared(&mut self) -> Result<Node, Error> {
+        self.deepest = 0;
+        match self.read(0)? {
+            Node::Shared(_) => Err(Error::message("a shared container that only names another")),
+            node => Ok((self.heights.push(self.deepest), node).1),
         }
+    }
+
+    fn reach(&mut self, depth: usize) -> Result<(), Error> {
+        self.deepest = self.deepest.max(depth);
+        if depth > MOST_DEPTH { Err(Error::message("containers nested too deeply")) } else { Ok(()) }
+    }
+
+    fn read(&mut self, depth: usize) -> Result<Node, Error> {
+        self.reach(depth)?;
         Ok(match self.from.datatype()? {
             Type::Null => self.from.null().map(|()| Node::None)?,
             Type::Bool => Node::Bool(self.from.bool()?),
@@ -120,6 +139,12 @@ impl NodeReader<'_> {
                     index if index < self.leaves => Node::Leaf(index),
                     _ => return Err(Error::message("an array that the message does not have")),
                 },
+                SHARED => {
+                    let index: usize = self.from.decode()?;
+                    let height =
+                        self.heights.get(index).ok_or_else(|| Error::message("a container that comes later"))?;
+                    self.reach(depth + height).map(|()| Node::Shared(index))?
+                }
                 TUPLE => Node::Tuple(self.items(depth)?),
                 ORDERED => self.map(depth, true)?,
                 BIG_INT => Node::BigInt(self.from.bytes()?.into()),

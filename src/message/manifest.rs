@@ -30,9 +30,12 @@ pub enum Node {
         is_ordered: bool,
     },
     Object(Box<Object>),
+    /// An index into the manifest's shared containers.
+    Shared(usize),
 }
 
-/// A tuple or a map of a class of its own, or with attributes. A receiver that lacks the class takes the items.
+/// A tuple or a map of a class of its own, or with attributes. A receiver that lacks the class takes the items,
+/// if they are all that there is to it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Object {
     pub class: String,
@@ -40,10 +43,46 @@ pub struct Object {
     pub attributes: Node,
 }
 
+impl Object {
+    /// Each name and value, but for a mapping that only stores the items, as in a `UserDict`.
+    pub fn own_attributes<'a>(&'a self, manifest: &'a Manifest) -> impl Iterator<Item = (&'a [u8], &'a Node)> {
+        let is_storage = |value: &Node| {
+            let items = self.items.pairs();
+            matches!(manifest.resolve(value), Node::Map { pairs, .. } if pairs == items && !self.is_tuple())
+        };
+        let named =
+            |(name, value): &'a (Node, Node)| if let Node::Text(name) = name { Some((&**name, value)) } else { None };
+        self.attributes.pairs().iter().filter_map(named).filter(move |(_, value)| !is_storage(value))
+    }
+
+    /// Whether the items, with no class, say all that this attribute does.
+    pub fn implies(&self, name: &[u8], value: &Node) -> bool {
+        let is_item = |(key, item): &(Node, Node)| matches!(key, Node::Text(key) if key == name) && item == value;
+        // These two say only how to load a `state_dict`, and what a missing key gives.
+        *value == Node::None
+            || matches!(name, b"_metadata" | b"default_factory")
+            || self.items.pairs().iter().any(is_item)
+    }
+
+    /// An attribute that a receiver with no such class would lose.
+    pub fn state(&self, manifest: &Manifest) -> Option<String> {
+        let lost = self.own_attributes(manifest).find(|(name, value)| !self.implies(name, value));
+        lost.map(|(name, _)| String::from_utf8_lossy(name).into())
+    }
+
+    fn is_tuple(&self) -> bool {
+        matches!(self.items, Node::Tuple(_))
+    }
+}
+
 impl Node {
     /// Without its class, if it has one.
     pub fn bare(&self) -> &Self {
         if let Self::Object(object) = self { object.items.bare() } else { self }
+    }
+
+    fn pairs(&self) -> &[(Self, Self)] {
+        if let Self::Map { pairs, .. } = self { pairs } else { &[] }
     }
 }
 
@@ -51,6 +90,34 @@ impl Node {
 pub struct Manifest {
     pub root: Node,
     pub leaves: Vec<Leaf>,
+    /// The containers that may be in several places. Each names only earlier ones.
+    pub shared: Vec<Node>,
+}
+
+impl Manifest {
+    pub fn of_leaf(leaf: Leaf) -> Self {
+        Self { root: Node::Leaf(0), leaves: vec![leaf], shared: Vec::new() }
+    }
+
+    pub fn resolve<'a>(&'a self, node: &'a Node) -> &'a Node {
+        if let Node::Shared(index) = node { self.resolve(&self.shared[*index]) } else { node }
+    }
+
+    /// Tries `check` on each of its objects.
+    pub fn check_objects<E>(&self, check: &mut impl FnMut(&Object) -> Result<(), E>) -> Result<(), E> {
+        fn visit<E>(node: &Node, check: &mut impl FnMut(&Object) -> Result<(), E>) -> Result<(), E> {
+            match node {
+                Node::List(items) | Node::Tuple(items) => items.iter().try_for_each(|item| visit(item, check)),
+                Node::Map { pairs, .. } => pairs.iter().try_for_each(|(_, value)| visit(value, check)),
+                Node::Object(object) => {
+                    check(object)?;
+                    visit(&object.items, check).and_then(|()| visit(&object.attributes, check))
+                }
+                _ => Ok(()),
+            }
+        }
+        self.shared.iter().chain([&self.root]).try_for_each(|node| visit(node, check))
+    }
 }
 
 /// `parts` with the gaps that put each at a multiple of 16, after `start`. Gives the
@@ -125,8 +192,7 @@ impl Incoming {
         mut peek: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         if Kind::of(&header) != Kind::Container {
-            let manifest = Manifest { root: Node::Leaf(0), leaves: vec![Leaf::of(&header)] };
-            return Ok(Self { header, manifest, manifest_bytes: 0 });
+            return Ok(Self { header, manifest: Manifest::of_leaf(Leaf::of(&header)), manifest_bytes: 0 });
         }
         let unreadable = |why: &dyn std::fmt::Display| Error::corrupt(name, format_args!("a manifest that {why}"));
         let (most, mut length) = (header.len().min(room), [0; LENGTH_BYTES]);

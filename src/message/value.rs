@@ -1,5 +1,6 @@
 //! Values of many parts for Rust programs.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use super::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Outgoing};
@@ -70,8 +71,14 @@ impl Value {
         })
     }
 
-    fn from_node(node: &Node) -> Result<Self> {
-        let all = |items: &[Node]| items.iter().map(Self::from_node).collect::<Result<_>>();
+    /// `spare` is how many more values it may make of shared containers, which it has to copy.
+    fn from_node(node: &Node, manifest: &Manifest, spare: &Cell<usize>, is_shared: bool) -> Result<Self> {
+        let left = spare.get().checked_sub(is_shared.into());
+        spare.set(left.ok_or_else(|| beyond_rust("containers that are in very many places at once"))?);
+        let inner = |node| Self::from_node(node, manifest, spare, is_shared);
+        let all = |items: &'_ [Node]| {
+            items.iter().map(|item| Self::from_node(item, manifest, spare, is_shared)).collect::<Result<_>>()
+        };
         Ok(match node {
             Node::None => Self::None,
             Node::Bool(value) => Self::Bool(*value),
@@ -85,10 +92,14 @@ impl Value {
             Node::List(items) => Self::List(all(items)?),
             Node::Tuple(items) => Self::Tuple(all(items)?),
             Node::Map { pairs, .. } => {
-                let pairs = pairs.iter().map(|(key, value)| Ok((Self::from_node(key)?, Self::from_node(value)?)));
+                let pairs = pairs.iter().map(|(key, value)| Ok((inner(key)?, inner(value)?)));
                 Self::Map(pairs.collect::<Result<_>>()?)
             }
-            Node::Object(object) => Self::from_node(&object.items)?,
+            Node::Object(object) => match object.state(manifest) {
+                Some(name) => return Err(beyond_rust(&format!("a container with the attribute `{name}`"))),
+                None => inner(&object.items)?,
+            },
+            Node::Shared(index) => Self::from_node(&manifest.shared[*index], manifest, spare, true)?,
         })
     }
 
@@ -101,13 +112,14 @@ impl Value {
             header.check_parts([part.len()].into_iter()).map(|()| (Leaf::of(header), part))
         };
         let (leaves, parts): (Vec<_>, _) = arrays.map(check).collect::<Result<_>>()?;
-        Outgoing::new(&Manifest { root: self.to_node(leaves.len(), 0)?, leaves }, parts, None)
+        Outgoing::new(&Manifest { root: self.to_node(leaves.len(), 0)?, leaves, shared: Vec::new() }, parts, None)
     }
 
     pub(crate) fn unpack(incoming: &Incoming) -> Result<(Self, Vec<Header>)> {
         let header = |leaf: &Leaf| leaf.header(None).ok_or_else(|| beyond_rust(&format!("an array of {leaf}")));
         let headers = incoming.manifest.leaves.iter().map(header).collect::<Result<_>>()?;
-        Ok((Self::from_node(&incoming.manifest.root)?, headers))
+        let (manifest, spare) = (&incoming.manifest, Cell::new(incoming.header.len().max(1 << 20)));
+        Ok((Self::from_node(&manifest.root, manifest, &spare, false)?, headers))
     }
 }
 

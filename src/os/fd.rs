@@ -22,9 +22,9 @@ impl Fd {
     }
 
     pub fn open_many<T, E>(open: impl FnOnce() -> Result<(T, Vec<OwnedFd>), E>) -> Result<(T, Vec<Self>), E> {
-        let mut descriptors = fork::hold();
+        let mut owned = fork::hold();
         let (value, opened) = open()?;
-        descriptors.extend(opened.iter().map(AsRawFd::as_raw_fd));
+        owned.descriptors.extend(opened.iter().map(AsRawFd::as_raw_fd));
         Ok((
             value,
             opened.into_iter().map(|fd| Self { raw: fd.into_raw_fd(), generation: fork::generation() }).collect(),
@@ -76,8 +76,8 @@ impl AsFd for Fd {
 impl Drop for Fd {
     fn drop(&mut self) {
         if self.generation == fork::generation() {
-            let mut descriptors = fork::hold();
-            descriptors.remove(&self.raw);
+            let mut owned = fork::hold();
+            owned.descriptors.remove(&self.raw);
             // SAFETY: this value owns the descriptor.
             unsafe { nix::libc::close(self.raw) };
         }

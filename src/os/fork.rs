@@ -11,12 +11,20 @@ use std::sync::{Mutex, MutexGuard, Once};
 
 use nix::libc;
 
-type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+use super::heirs::Estate;
+
+/// What a child must deal with.
+pub(super) struct Owned {
+    pub descriptors: BTreeSet<RawFd>,
+    pub estate: Estate,
+}
+
+type Held = MutexGuard<'static, Owned>;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
-thread_local!(static HELD_ACROSS_FORK: Cell<Option<Descriptors>> = const { Cell::new(None) });
+static OWNED: Mutex<Owned> = Mutex::new(Owned { descriptors: BTreeSet::new(), estate: Estate::new() });
+thread_local!(static HELD_ACROSS_FORK: Cell<Option<Held>> = const { Cell::new(None) });
 
 /// Changes in the child at every fork.
 #[inline]
@@ -29,29 +37,31 @@ pub(crate) fn count() -> u64 {
     FORKS.load(Relaxed)
 }
 
-/// The descriptors to close in a child. No fork happens while the guard lives.
-pub(super) fn hold() -> Descriptors {
+/// No fork happens while the guard lives.
+pub(super) fn hold() -> Held {
     extern "C" fn before() {
-        HELD_ACROSS_FORK.set(Some(super::lock(&DESCRIPTORS)));
-        FORKS.fetch_add(1, Relaxed);
+        let mut owned = super::lock(&OWNED);
+        owned.estate.before_fork(FORKS.fetch_add(1, Relaxed) + 1);
+        HELD_ACROSS_FORK.set(Some(owned));
     }
     extern "C" fn in_parent() {
-        HELD_ACROSS_FORK.take();
+        HELD_ACROSS_FORK.take().iter_mut().for_each(|owned| owned.estate.in_parent());
     }
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
-        let Some(mut descriptors) = HELD_ACROSS_FORK.take() else { return };
-        for &descriptor in descriptors.iter() {
+        let Some(mut owned) = HELD_ACROSS_FORK.take() else { return };
+        owned.estate.in_child();
+        for &descriptor in &owned.descriptors {
             // SAFETY: its `Fd` belongs to an older generation, so nothing will use or close it again.
             unsafe { libc::close(descriptor) };
         }
         // Freeing is not safe here if the parent had other threads.
-        std::mem::forget(std::mem::take(&mut *descriptors));
+        std::mem::forget(std::mem::take(&mut owned.descriptors));
     }
     static HANDLERS: Once = Once::new();
-    // SAFETY: the handlers take one lock, close descriptors, and never unwind.
+    // SAFETY: the handlers take one lock, make system calls, and never unwind.
     HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
-    super::lock(&DESCRIPTORS)
+    super::lock(&OWNED)
 }
 
 /// A value that a forked child never drops.
@@ -97,13 +107,16 @@ impl<T> Drop for ParentOnly<T> {
 }
 
 /// A global that a forked child makes anew, since the parent's may be locked for ever.
-pub(crate) struct PerProcess<T>(AtomicPtr<ParentOnly<T>>);
+pub struct PerProcess<T>(AtomicPtr<ParentOnly<T>>);
 
 impl<T: Default + Sync> PerProcess<T> {
+    /// For a static.
+    #[expect(clippy::new_without_default)]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    /// This process's value.
     pub fn get(&'static self) -> &'static T {
         loop {
             let current = self.0.load(Acquire);

@@ -38,10 +38,11 @@ impl Mapping {
 
     pub fn of_range(file: BorrowedFd, start: u64, bytes: usize) -> Result<Self> {
         let map = {
-            let _no_fork = fork::hold();
+            let mut owned = fork::hold();
             let map =
                 MmapOptions::new().offset(start).len(bytes).map_raw(&file).during(format_args!("map {bytes} bytes"))?;
             map.advise(Advice::DontFork).during("keep a mapping from forked children")?;
+            owned.estate.mappings.insert(map.as_ptr().addr(), (bytes, None));
             map
         };
         // Keeps page faults off the data path. Kernels before 5.14 lack it, and fault on first use.
@@ -53,6 +54,12 @@ impl Mapping {
         self.0.advise(Advice::DoFork).during("pass a mapping to forked children")
     }
 
+    /// A forked child gets a private view at the same address. `file` is the one that it maps, from its start.
+    pub fn bequeath(&self, file: &Fd) -> Bequest {
+        fork::hold().estate.mappings.insert(self.start().addr(), (self.len(), Some(file.raw())));
+        Bequest(self.start().addr())
+    }
+
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.0.as_mut_ptr()
@@ -61,6 +68,30 @@ impl Mapping {
     pub fn len(&self) -> usize {
         self.0.len()
     }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            fork::hold().estate.mappings.remove(&self.start().addr());
+        }
+    }
+}
+
+/// It must be dropped before its mapping and its file.
+pub(crate) struct Bequest(usize);
+
+impl Drop for Bequest {
+    fn drop(&mut self) {
+        fork::hold().estate.mappings.remove(&self.0);
+    }
+}
+
+/// A range of a file, where a write changes only this view.
+pub(crate) fn private_view(file: &Fd, start: usize, len: usize) -> Result<MmapRaw> {
+    // SAFETY: no reference is made to it.
+    let view = unsafe { MmapOptions::new().offset(start as u64).len(len).no_reserve_swap().map_copy(&file.as_fd()) };
+    view.map(MmapRaw::from).during(format_args!("map {len} bytes"))
 }
 
 pub(crate) fn require_headroom(bytes: usize) -> Result<()> {

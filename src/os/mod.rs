@@ -1,9 +1,12 @@
 //! Linux, with one rule added: a forked child inherits none of our descriptors or mappings, except a queue's.
+//! It gets a private view of a pool's.
 
+pub(crate) mod chores;
 mod fd;
 pub(crate) mod fork;
 pub(crate) mod futex;
 mod headroom;
+pub(crate) mod heirs;
 mod mapping;
 mod presence;
 pub(crate) mod socket;
@@ -11,7 +14,7 @@ mod thread;
 
 pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
-pub(crate) use mapping::{Mapping, commit, require_headroom};
+pub(crate) use mapping::{Bequest, Mapping, commit, private_view, require_headroom};
 pub(crate) use presence::Presence;
 pub(crate) use thread::spawn;
 

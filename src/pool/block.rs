@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Slab, State};
-use crate::cuda::reclaim::{self, Until};
-use crate::os::fork::{ParentOnly, PerProcess};
+use super::{Slab, State, inherited};
+use crate::cuda::reclaim;
+use crate::os::fork::{self, ParentOnly, PerProcess};
 use crate::os::lock;
 
 /// Every block of this process, by its address. Host and GPU addresses never meet.
@@ -18,6 +18,10 @@ pub(crate) struct Block {
     /// `None` only while it is dropped.
     place: ParentOnly<Option<Place>>,
     is_unused: AtomicBool,
+    /// A mutable slice of it may be alive.
+    pub(super) may_be_written: AtomicBool,
+    /// The count of forks when it was made.
+    made_at: u64,
 }
 
 /// Dropping it frees the range.
@@ -25,20 +29,24 @@ struct Place {
     pool: Weak<ParentOnly<State>>,
     slab: Arc<Slab>,
     range: Range<usize>,
+    /// Its pool counts it among the bytes that wait for the GPU.
+    is_deferred: bool,
 }
 
 impl Block {
     pub(super) fn new(pool: Weak<ParentOnly<State>>, slab: Arc<Slab>, range: Range<usize>) -> Arc<Self> {
-        let (address, place) = (slab.address + range.start as u64, ParentOnly::new(Some(Place { pool, slab, range })));
-        let block = Arc::new(Self { address, place, is_unused: false.into() });
+        let (address, (is_unused, may_be_written)) = (slab.address + range.start as u64, Default::default());
+        let place = ParentOnly::new(Some(Place { pool, slab, range, is_deferred: false }));
+        let block = Arc::new(Self { address, place, is_unused, may_be_written, made_at: fork::count() });
         lock(BLOCKS.get()).insert(address, Arc::downgrade(&block));
         block
     }
 
-    /// The block that holds all of those bytes.
+    /// The block that holds all of those bytes, unless safe code could write them during a loan.
     pub fn find(address: u64, len: usize) -> Option<Arc<Self>> {
         let block = lock(BLOCKS.get()).range(..=address).next_back()?.1.upgrade()?;
-        ((address - block.address) as usize + len <= block.place().range.len()).then_some(block)
+        let is_inside = (address - block.address) as usize + len <= block.place().range.len();
+        (is_inside && !block.may_be_written.load(Relaxed)).then_some(block)
     }
 
     pub fn slab(&self) -> &Arc<Slab> {
@@ -65,16 +73,23 @@ impl Drop for Block {
             return;
         }
         lock(BLOCKS.get()).remove(&self.address);
-        let gpu = self.slab().gpu.filter(|_| !self.is_unused.load(Relaxed));
-        let place = self.place.take();
-        if let Some(gpu) = gpu {
-            reclaim::retire(gpu, Until::GpuIdle, move || drop(place));
+        let Some(mut place) = self.place.take() else { return };
+        match place.slab.gpu {
+            None => inherited::keep_for_children(self.made_at, place),
+            Some(_) if self.is_unused.load(Relaxed) => {}
+            Some(gpu) => {
+                place.pool.upgrade().inspect(|pool| _ = pool.deferred_bytes.fetch_add(place.range.len(), Relaxed));
+                place.is_deferred = true;
+                reclaim::defer(gpu, place);
+            }
         }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.pool.upgrade().inspect(|pool| pool.free(self.slab.id, self.range.clone()));
+        let Some(pool) = self.pool.upgrade() else { return };
+        pool.free(&self.slab, self.range.clone());
+        pool.deferred_bytes.fetch_sub(if self.is_deferred { self.range.len() } else { 0 }, Relaxed);
     }
 }

@@ -4,23 +4,31 @@
 
 mod block;
 mod buffer;
+mod free_ranges;
+mod inherited;
 pub(crate) mod loans;
 mod slab;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub(crate) use block::Block;
 pub use buffer::PoolBuffer;
-use range_alloc::RangeAllocator;
-pub(crate) use slab::Slab;
+use free_ranges::FreeRanges;
+pub(crate) use slab::{Borrower, Slab};
 
 use crate::cuda::reclaim;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::{Error, Gpu, Result, limits};
+use crate::{Error, Gpu, Result, limits, wait};
 
+/// How long it waits for the GPU to be done with freed buffers: before it grows, and when it cannot.
+const PATIENCE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 /// As PyTorch's allocator aligns.
 const ALIGNMENT: usize = 512;
 /// Every slab costs a descriptor, so a pool grows by half, within these bounds.
@@ -38,7 +46,9 @@ pub struct MemoryPool(Arc<ParentOnly<State>>);
 struct State {
     gpu: Option<Gpu>,
     /// It is never held while a slab is made or dropped, since either may free blocks.
-    slabs: Mutex<Vec<(Arc<Slab>, RangeAllocator<usize>)>>,
+    slabs: Mutex<(BTreeMap<u64, Arc<Slab>>, FreeRanges)>,
+    /// Of the blocks that have been freed, and wait for the GPU.
+    deferred_bytes: AtomicUsize,
 }
 
 impl MemoryPool {
@@ -53,7 +63,7 @@ impl MemoryPool {
     }
 
     fn on(gpu: Option<Gpu>) -> Self {
-        Self(Arc::new(ParentOnly::new(State { gpu, slabs: Mutex::default() })))
+        Self(Arc::new(ParentOnly::new(State { gpu, slabs: Mutex::default(), deferred_bytes: 0.into() })))
     }
 
     /// A buffer with unspecified contents, aligned to 512 bytes. After an error the pool is still usable.
@@ -67,25 +77,26 @@ impl MemoryPool {
         }
         limits::POOL_BUFFER_BYTES.check(bytes as u64)?;
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let found = self.0.find_room(bytes).or_else(|| {
-            self.collect();
-            self.0.find_room(bytes)
-        });
-        let (slab, range) = found.map_or_else(|| self.grow(bytes), Ok)?;
+        let (slab, range) = self.0.find_room(bytes).map_or_else(|| self.make_room(bytes), Ok)?;
         Ok(Block::new(Arc::downgrade(&self.0), slab, range))
     }
 
     /// Gives back every region that holds no buffer.
     pub fn trim(&self) {
         if !self.0.is_inherited() {
-            self.collect();
+            self.0.gpu.inspect(|_| reclaim::drain());
+            _ = self.collect(PATIENCE.0, || None::<()>);
             self.0.drop_empty_slabs(|_| true);
         }
     }
 
     /// The memory that the pool holds, in use or not.
     pub fn reserved_bytes(&self) -> usize {
-        if self.0.is_inherited() { 0 } else { lock(&self.0.slabs).iter().map(|(slab, _)| slab.bytes).sum() }
+        if self.0.is_inherited() { 0 } else { lock(&self.0.slabs).0.values().map(|slab| slab.bytes).sum() }
+    }
+
+    pub(crate) fn has_room(&self, bytes: usize) -> bool {
+        !self.0.is_inherited() && lock(&self.0.slabs).1.has_room(bytes.saturating_add(ALIGNMENT))
     }
 
     pub(crate) fn gpu(&self) -> Option<Gpu> {
@@ -93,15 +104,31 @@ impl MemoryPool {
     }
 
     pub(crate) fn slabs(&self) -> Vec<Arc<Slab>> {
-        lock(&self.0.slabs).iter().map(|(slab, _)| slab.clone()).collect()
+        lock(&self.0.slabs).0.values().cloned().collect()
     }
 
-    /// Frees the blocks that were waiting for a loan or for the GPU.
-    fn collect(&self) {
+    #[cold]
+    fn make_room(&self, bytes: usize) -> Result<(Arc<Slab>, Range<usize>)> {
         loans::settle(usize::MAX);
-        if self.0.gpu.is_some() {
-            reclaim::collect();
+        // A caller that is far ahead of its GPU would otherwise take new memory for every buffer.
+        let is_worth_waiting = self.0.deferred_bytes.load(Relaxed) >= bytes.max(self.reserved_bytes() / 2);
+        let find = || self.0.find_room(bytes);
+        match self.collect(if is_worth_waiting { PATIENCE.0 } else { Duration::ZERO }, find)? {
+            Some(found) => Ok(found),
+            None => self.grow(bytes).or_else(|_| self.collect(PATIENCE.1, find)?.map_or_else(|| self.grow(bytes), Ok)),
         }
+    }
+
+    /// Frees the blocks that were waiting for a loan, a child or the GPU, until `find` succeeds or no more will come.
+    fn collect<T>(&self, patience: Duration, find: impl Fn() -> Option<T>) -> Result<Option<T>> {
+        loans::settle(usize::MAX);
+        inherited::release();
+        let poll = || {
+            let will_come =
+                self.0.gpu.is_some() && reclaim::before_allocating() && self.0.deferred_bytes.load(Relaxed) > 0;
+            Ok(Some(find()).filter(|found| found.is_some() || !will_come))
+        };
+        Ok(wait::poll_until(patience, poll)?.flatten())
     }
 
     fn grow(&self, bytes: usize) -> Result<(Arc<Slab>, Range<usize>)> {
@@ -110,31 +137,37 @@ impl MemoryPool {
             self.0.drop_empty_slabs(|_| true);
             Slab::new(self.0.gpu, bytes)
         })?;
-        let mut free = RangeAllocator::new(0..slab.bytes);
-        let range = free.allocate_range(bytes).expect("the slab was made for it");
-        lock(&self.0.slabs).push((slab.clone(), free));
-        Ok((slab, range))
+        let (slabs, free) = &mut *lock(&self.0.slabs);
+        slabs.insert(slab.id, slab.clone());
+        if bytes < slab.bytes {
+            free.give(slab.id, bytes..slab.bytes);
+        }
+        Ok((slab, 0..bytes))
     }
 }
 
 impl State {
     fn find_room(&self, bytes: usize) -> Option<(Arc<Slab>, Range<usize>)> {
-        lock(&self.slabs).iter_mut().find_map(|(slab, free)| Some((slab.clone(), free.allocate_range(bytes).ok()?)))
+        let (slabs, free) = &mut *lock(&self.slabs);
+        free.take(bytes).map(|(id, range)| (slabs[&id].clone(), range))
     }
 
-    fn free(&self, id: u64, range: Range<usize>) {
-        let is_empty = lock(&self.slabs).iter_mut().find(|(slab, _)| slab.id == id).is_some_and(|(_, free)| {
-            free.free_range(range);
-            free.is_empty()
-        });
+    fn free(&self, slab: &Slab, range: Range<usize>) {
+        let is_empty = lock(&self.slabs).1.give(slab.id, range) == slab.bytes;
         if is_empty {
-            self.drop_empty_slabs(|slab| slab.id != id);
+            self.drop_empty_slabs(|other| other.id != slab.id);
         }
     }
 
     fn drop_empty_slabs(&self, may_go: impl Fn(&Slab) -> bool) {
-        let gone: Vec<_> = lock(&self.slabs).extract_if(.., |(slab, free)| free.is_empty() && may_go(slab)).collect();
-        drop(gone);
+        // It outlives the lock.
+        let mut gone = Vec::new();
+        let (slabs, free) = &mut *lock(&self.slabs);
+        slabs.retain(|&id, slab| {
+            let goes = may_go(slab) && free.take_whole(id, slab.bytes);
+            gone.extend(goes.then(|| slab.clone()));
+            !goes
+        });
     }
 }
 

@@ -36,11 +36,17 @@ pub(crate) fn poll_slot(memory: &impl Memory, position: u64) -> Result<Option<Ar
     }
 }
 
-/// Fails if a producer whose in-place reservation timed out has written over what was just read.
+/// Whether a producer whose in-place reservation failed may have written over what was just read.
+#[inline]
+pub(crate) fn is_spoiled(memory: &impl Memory, position: u64) -> bool {
+    memory.fence(Acquire);
+    memory.load(Word::Sequence(position), Relaxed) == SPOILED
+}
+
+/// Fails if the slot `is_spoiled`.
 #[inline]
 pub(crate) fn release_slot(memory: &impl Memory, end: End, position: u64) -> Result<(), Stop> {
-    memory.fence(Acquire);
-    let spoiled = memory.load(Word::Sequence(position), Relaxed) == SPOILED;
+    let spoiled = is_spoiled(memory, position);
     open_gate(memory, end, position, position + 1);
     if spoiled { Err(Stop::PeerDied) } else { Ok(()) }
 }
@@ -224,10 +230,10 @@ impl Reader {
         Ok(None)
     }
 
-    /// The slots of the message at the cursor, if all of it is there and a newer one has begun.
+    /// The slots of the message at the cursor, if it and a newer one are all there.
     pub fn superseded(&self, memory: &impl Memory) -> Result<Option<u64>, Stop> {
         let Some(slots) = self.whole_message(memory)? else { return Ok(None) };
-        Ok(poll_slot(memory, self.cursor + slots)?.map(|_| slots))
+        Ok(Self { cursor: self.cursor + slots, ..*self }.whole_message(memory)?.map(|_| slots))
     }
 
     /// Releases published slots unread.

@@ -75,18 +75,19 @@ pub(crate) fn wait_until<T>(
         }
         std::hint::spin_loop();
     }
-    wait_patiently(memory, end, position, timeout, &mut poll)
+    wait_patiently(memory, (end, position), timeout, |waited| memory.pace(end, waited), &mut poll)
 }
 
+/// The same with no spinning first, and with the caller's own `Sleeper::pace`.
 #[cold]
-fn wait_patiently<T>(
+pub(crate) fn wait_patiently<T>(
     memory: &impl Memory,
-    end: End,
-    position: u64,
+    (end, position): (End, u64),
     timeout: Duration,
+    pace: impl Fn(Duration) -> Option<Duration>,
     poll: &mut impl FnMut() -> Result<Option<T>, Stop>,
 ) -> Result<T, Stop> {
-    let mut sleeper = EndSleeper { memory, end, position, is_armed: false };
+    let mut sleeper = EndSleeper { memory, end, position, pace, is_armed: false };
     let found = wait::until(&mut sleeper, timeout, |_| {
         let status = peer_status(memory, end);
         poll()?.map_or(status.map(|()| None), |value| Ok(Some(value)))
@@ -99,16 +100,17 @@ fn wait_patiently<T>(
 }
 
 /// An end that sleeps on its own `Asleep` word.
-struct EndSleeper<'a, M> {
+struct EndSleeper<'a, M, P> {
     memory: &'a M,
     end: End,
     position: u64,
+    pace: P,
     is_armed: bool,
 }
 
-impl<M: Memory> Sleeper for EndSleeper<'_, M> {
+impl<M: Memory, P: Fn(Duration) -> Option<Duration>> Sleeper for EndSleeper<'_, M, P> {
     fn pace(&mut self, waited: Duration) -> Option<Duration> {
-        self.memory.pace(self.end, waited)
+        (self.pace)(waited)
     }
 
     fn arm(&mut self) {
@@ -130,14 +132,27 @@ pub(crate) fn notify(memory: &impl Memory, end: End) {
     // WAKE: either the peer's recheck sees our news, or we see that it sleeps.
     memory.fence(memory.order(Edge::WakeWaker, SeqCst));
     peers(memory, end).for_each(|peer| {
-        if memory.load(Word::Asleep(peer), Relaxed) != 0 {
-            memory.store(Word::Asleep(peer), 0, Relaxed);
-            memory.wake(peer);
-        }
+        wake_if_asleep(memory, peer);
         if memory.load(Word::Quiet(peer), Relaxed) == 0 {
             memory.store(Word::Doorbell(peer), RUNG, Relaxed);
         }
     });
+}
+
+/// As `notify`, for news that only a CPU waits for.
+#[inline]
+pub(crate) fn wake_sleepers(memory: &impl Memory, end: End) {
+    // WAKE: as in `notify`.
+    memory.fence(memory.order(Edge::WakeWaker, SeqCst));
+    peers(memory, end).for_each(|peer| wake_if_asleep(memory, peer));
+}
+
+#[inline]
+fn wake_if_asleep(memory: &impl Memory, end: End) {
+    if memory.load(Word::Asleep(end), Relaxed) != 0 {
+        memory.store(Word::Asleep(end), 0, Relaxed);
+        memory.wake(end);
+    }
 }
 
 /// Wakes `end` whatever its hints say, since a waker can die between clearing one and waking.

@@ -44,6 +44,8 @@ pub(super) struct Page {
     most_items: AtomicU64,
     first: Node<AtomicU64>,
     pub segments: AtomicU64,
+    /// Where the next look at the table starts.
+    pub scanned: AtomicU64,
     /// Where the last segment ends.
     end: AtomicU64,
     /// The last number that was given to a process, a reader, a slab or a lap of the mailbox.

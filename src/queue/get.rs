@@ -15,6 +15,9 @@ use crate::{Error, Header, Result};
 
 /// Polls before the first look at the clock: some 50 µs, in which a Python peer can answer.
 const SPINS: u32 = 1024;
+/// A queue that has had no more than these keeps its memory until the next call.
+const WORTH_A_THREAD_BYTES: usize = 1 << 20;
+const FEW_SEGMENTS: usize = 16;
 
 /// The oldest item, which is still in its queue. Another getter may take it at any time.
 pub struct Item {
@@ -23,7 +26,7 @@ pub struct Item {
     /// The getter may keep the large parts where they lie.
     pub is_lent: bool,
     /// It has the labels of parcels, which must be fetched before it is taken.
-    pub has_gpu_parts: bool,
+    has_parcels: bool,
     pub(super) front: Front,
     record: Record,
 }
@@ -99,7 +102,7 @@ impl Holder {
         let description: Description =
             unsafe { file.bytes(segment, offset, BODY_AT)?.add(DESCRIPTION_AT).cast::<Description>().read_volatile() };
         still_there()?;
-        let Description { label, large_parts, body_segment, body_offset, is_lent, has_gpu_parts } = description;
+        let Description { label, large_parts, body_segment, body_offset, is_lent, has_parcels } = description;
         let list = file.bytes(body_segment, body_offset, large_parts.saturating_mul(size_of::<LargePart>()))?;
         // SAFETY: as above.
         let large = (0..large_parts).map(|at| unsafe { list.cast::<LargePart>().add(at).read_volatile() }).collect();
@@ -110,7 +113,7 @@ impl Holder {
         let peek =
             |to: &mut [u8]| unsafe { record.copy(file, 0, to.as_mut_ptr(), to.len()) }.and_then(|()| still_there());
         let message = Incoming::read(header, NAME, usize::MAX, peek)?;
-        Ok(Some(Item { message, is_lent: is_lent != 0, has_gpu_parts: has_gpu_parts != 0, front, record }))
+        Ok(Some(Item { message, is_lent: is_lent != 0, has_parcels: has_parcels != 0, front, record }))
     }
 
     /// The leaf at this offset of a lent item, where it lies. It shows the item only once `take` has succeeded.
@@ -143,11 +146,22 @@ impl Holder {
         Ok(file.is_front(item.front))
     }
 
+    /// Whether no getter has taken it yet.
+    pub fn is_waiting(&self, item: &Item) -> bool {
+        self.file.is_front(item.front)
+    }
+
     /// False if another getter was first.
-    pub fn take(&self, item: &Item) -> bool {
+    pub fn take(self: &Arc<Self>, item: &Item) -> bool {
         let is_taken = self.file.take(item.front);
         if is_taken {
             self.file.page().item_taken.ring();
+        }
+        if item.has_parcels
+            || item.message.header.len() >= WORTH_A_THREAD_BYTES
+            || self.file.table().len() > FEW_SEGMENTS
+        {
+            self.keep_tidying();
         }
         is_taken
     }

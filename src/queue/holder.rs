@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
+use super::claims::Claims;
 use super::gpu::{Mailbox, Pins, Slabs};
 use super::list::{List, Word};
-use super::segments::is_due;
+use super::segments::{Segment, is_due};
 use super::{QueueFile, put, view};
 use crate::memory::Part;
+use crate::os::chores::Chore;
 use crate::os::fork::ParentOnly;
 use crate::os::{Presence, lock};
 use crate::{Error, Readiness, Result};
@@ -34,12 +36,14 @@ pub(super) struct Own {
     pub rooms: Mutex<Vec<(Part, usize)>>,
     pub reader: Mutex<Weak<view::Reader>>,
     pub readiness: OnceLock<Readiness>,
+    pub claims: Claims,
     pub slabs: Slabs,
     pub pins: Pins,
     pub lends: AtomicBool,
     pub has_viewed: AtomicBool,
     pub is_closed: AtomicBool,
     tidied_at: AtomicU64,
+    tidying: Chore,
 }
 
 #[allow(clippy::len_without_is_empty)]
@@ -85,6 +89,22 @@ impl Holder {
     #[inline]
     pub(super) fn tidy_if_due(&self) -> Result<()> {
         if is_due(&self.own.tidied_at) { self.tidy() } else { Ok(()) }
+    }
+
+    /// Has memory come back even if this process makes no more calls.
+    #[inline]
+    pub(super) fn keep_tidying(self: &Arc<Self>) {
+        let tidy = |queue: Arc<Self>| {
+            queue.file.sweep_if_due(queue.own.number)?;
+            queue.tidy_slabs();
+            let taken = queue.file.taken()?;
+            let is_spare = |segment: &Segment| segment.has_pages() && segment.is_free(taken);
+            Ok::<_, Error>(!queue.own.slabs.is_empty() || queue.file.table().iter().any(is_spare))
+        };
+        self.own.tidying.request(|| {
+            let queue = Arc::downgrade(self);
+            move || queue.upgrade().is_some_and(|queue| tidy(queue).unwrap_or(false))
+        });
     }
 
     #[cold]

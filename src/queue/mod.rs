@@ -1,6 +1,7 @@
 //! A queue into which any process may put, and from which any may get. docs/protocol.md says how.
 
 mod bell;
+mod claims;
 mod file;
 mod get;
 mod gpu;
@@ -17,7 +18,7 @@ mod view;
 
 pub use file::QueueFile;
 pub use get::Item;
-pub use gpu::{Mailbox, Parcel, PinnedView, fence_dropped_views};
+pub use gpu::{Mailbox, Parcel, PinnedView};
 pub use holder::Holder;
 pub use public::Queue;
 pub use put::Room;

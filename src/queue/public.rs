@@ -119,7 +119,7 @@ impl Queue {
 }
 
 fn timed_out(timeout: Duration, detail: &str) -> Error {
-    Error::TimedOut { ring: NAME.into(), timeout, detail: detail.into() }
+    Error::timed_out(NAME, timeout, detail)
 }
 
 impl AsFd for Queue {

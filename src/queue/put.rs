@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use super::file::{NODE_ALIGNMENT, NODE_SEGMENT_BYTES};
 use super::list::{List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LARGE_BYTES, LargePart};
+use super::segments::Kind;
 use super::{GETTERS, Holder, NAME, Parcel, QueueFile};
+use crate::error::Id;
 use crate::memory::Part;
 use crate::message::Outgoing;
 use crate::os::lock;
@@ -61,10 +63,31 @@ impl Holder {
     /// # Safety
     /// The parts must be readable host memory.
     pub unsafe fn put(&self, message: &Outgoing, parcels: &[&Parcel], timeout: Duration) -> Result<bool> {
-        let (file, most) = (self.file()?, self.file.most_items());
-        let started = most.map(|_| Instant::now());
+        // SAFETY: the caller's promise.
+        unsafe { self.put_within(self.file.most_items(), message, parcels, timeout) }
+    }
+
+    /// As `put`, for an item that was taken and could not be handed over. It may overfill the queue, and is no new
+    /// task.
+    ///
+    /// # Safety
+    /// As for `put`.
+    pub unsafe fn put_back(&self, message: &Outgoing, parcels: &[&Parcel]) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.put_within(None, message, parcels, Duration::ZERO) }.and_then(|_| self.finish_task())
+    }
+
+    #[inline]
+    unsafe fn put_within(
+        &self,
+        most: Option<u64>,
+        message: &Outgoing,
+        parcels: &[&Parcel],
+        timeout: Duration,
+    ) -> Result<bool> {
+        let (file, started) = (self.file()?, most.map(|_| Instant::now()));
         let left = || timeout.saturating_sub(started.map_or(Duration::ZERO, |started| started.elapsed()));
-        if !self.await_room(timeout)? {
+        if most.is_some() && !self.await_room(timeout)? {
             return Ok(false);
         }
         let cursor = lock(&self.own.cursors).pop();
@@ -99,14 +122,11 @@ impl Holder {
             }
             absent_since = self.getters_have_gone().then(|| absent_since.unwrap_or_else(Instant::now));
             if absent_since.is_some_and(|since| since.elapsed() >= GETTERS_MAY_BE_ABSENT) {
-                break;
+                let (peer, how) = ("the last getter".into(), "has gone, and the queue is full");
+                return Err(Error::PeerDied { ring: NAME.into(), peer, how, rank: None, id: Id::NONE });
             }
         }
-        if absent_since.is_none() || timeout.is_zero() {
-            return Ok(false);
-        }
-        let how = "has gone, and the queue is full";
-        Err(Error::PeerDied { ring: NAME.into(), peer: "the last getter".into(), how, rank: None })
+        Ok(false)
     }
 
     fn getters_have_gone(&self) -> bool {
@@ -119,7 +139,7 @@ impl Holder {
             return Ok(None);
         }
         let file = self.file()?;
-        let mut room = Room::of_segment(self, file.claim(self.own.number, len)?);
+        let mut room = Room::of_segment(self, self.claim(Kind::for_bytes(len), len)?);
         file.commit(room.segment, len)?;
         room.part = Part::Host { address: file.bytes(room.segment, 0, len)? as usize, len };
         lock(&self.own.rooms).push((room.part, room.segment));
@@ -129,7 +149,7 @@ impl Holder {
 
 impl Draft<'_> {
     /// Returns the node's address.
-    unsafe fn write(&mut self, message: &Outgoing, has_gpu_parts: bool) -> Result<u32> {
+    unsafe fn write(&mut self, message: &Outgoing, has_parcels: bool) -> Result<u32> {
         let file = &*self.queue.file;
         let (mut large, mut start, mut skipped) = (Vec::new(), 0, 0);
         for &part in &message.parts {
@@ -153,7 +173,7 @@ impl Draft<'_> {
             body_segment,
             body_offset,
             is_lent: self.queue.own.lends.load(Relaxed).into(),
-            has_gpu_parts: has_gpu_parts.into(),
+            has_parcels: has_parcels.into(),
         };
         let small = message.parts.iter().copied().filter(|part| part.len() < LARGE_BYTES);
         // SAFETY: this process is the segments' writer, and they have that much room.
@@ -180,7 +200,7 @@ impl Draft<'_> {
     }
 
     fn claim(&mut self, len: usize) -> Result<usize> {
-        let segment = self.queue.file.claim(self.queue.own.number, len)?;
+        let segment = self.queue.claim(Kind::for_bytes(len), len)?;
         self.claimed.push(segment);
         self.queue.file.commit(segment, len).map(|()| segment)
     }
@@ -193,7 +213,10 @@ impl Draft<'_> {
         }
         let cursor = match &mut self.cursor {
             Some(cursor) => cursor,
-            none => none.insert(Cursor { segment: file.claim(self.queue.own.number, NODE_SEGMENT_BYTES)?, used: 0 }),
+            none => {
+                let segment = self.queue.claim(Kind::for_bytes(NODE_SEGMENT_BYTES), NODE_SEGMENT_BYTES)?;
+                none.insert(Cursor { segment, used: 0 })
+            }
         };
         let offset = cursor.used;
         file.commit(cursor.segment, offset + len)?;

@@ -38,7 +38,20 @@ pub(super) struct Segment {
     pub version: AtomicU64,
     /// Zero if it has no pages.
     used_at: AtomicU64,
-    last_writer: AtomicU64,
+    pub last_writer: AtomicU64,
+}
+
+/// Segments of one kind can stand for each other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    Host { bytes: usize },
+    Gpu(u64),
+}
+
+impl Kind {
+    pub fn for_bytes(len: usize) -> Self {
+        Self::Host { bytes: len.next_power_of_two() }
+    }
 }
 
 impl Segment {
@@ -58,6 +71,22 @@ impl Segment {
     /// `taken` must have been read before this call, since a reader comes before its item is taken.
     fn is_unused(&self, taken: u64) -> bool {
         self.needed_until.get() <= taken && self.reader.get() == 0
+    }
+
+    pub fn is_free(&self, taken: u64) -> bool {
+        self.writer.get() == 0 && self.is_unused(taken)
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.used_at.get() != 0
+    }
+
+    pub fn suits(&self, kind: Kind) -> bool {
+        match kind {
+            _ if self.place.get() == 0 => true,
+            Kind::Host { bytes } => self.bytes() == bytes,
+            Kind::Gpu(kind) => self.place.get() == ON_GPU | kind,
+        }
     }
 
     /// Makes `writer` its writer, if it is free and still `suits` by then.
@@ -86,49 +115,20 @@ impl QueueFile {
         Ok(self.address_of(segment.offset())?.wrapping_add(offset))
     }
 
-    /// The index of a segment for `len` bytes, which `writer` has until it lets go.
-    pub(super) fn claim(&self, writer: u64, len: usize) -> Result<usize> {
-        let bytes = len.next_power_of_two();
-        let place = || self.extend(bytes as u64) | u64::from(bytes.ilog2());
-        self.claim_like(writer, len, |segment| segment.bytes() == bytes, place)
-    }
-
-    /// The same on a GPU. Segments of one `kind` have slabs that can stand for each other.
-    pub(super) fn claim_on_gpu(&self, writer: u64, kind: u64, len: usize) -> Result<usize> {
-        self.claim_like(writer, len, |segment| segment.place.get() == ON_GPU | kind, || ON_GPU | kind)
-    }
-
-    fn claim_like(
-        &self,
-        writer: u64,
-        len: usize,
-        is_like: impl Fn(&Segment) -> bool,
-        new_place: impl Fn() -> u64,
-    ) -> Result<usize> {
-        let suits = |segment: &Segment| segment.place.get() == 0 || is_like(segment);
-        loop {
-            let (taken, table) = (self.taken()?, self.table());
-            let is_free = |segment: &Segment| segment.writer.get() == 0 && segment.is_unused(taken);
-            // The best one has pages, and this process has faulted them in.
-            let faults = |segment: &Segment| (segment.used_at.get() == 0, segment.last_writer.get() != writer);
-            let free = table.iter().enumerate().filter(|(_, segment)| suits(segment) && is_free(segment));
-            match free.min_by_key(|(_, segment)| faults(segment)) {
-                Some((index, segment)) if segment.claim(writer, taken, || suits(segment)) => {
-                    if segment.place.get() == 0 {
-                        segment.place.set(new_place());
-                    }
-                    segment.last_writer.set(writer);
-                    segment.touch();
-                    return Ok(index);
-                }
-                Some(_) => {}
-                None if table.len() == MOST_SEGMENTS => {
-                    let reason = format!("the queue's {MOST_SEGMENTS} segments are all in use");
-                    return Err(Error::OutOfMemory { bytes: len as u64, kind: "host", reason });
-                }
-                None => _ = self.page().segments.replace(table.len() as u64, table.len() as u64 + 1),
-            }
+    /// Makes `writer` the writer of that segment, if it is free and suits.
+    pub(super) fn claim(&self, index: usize, kind: Kind, writer: u64, taken: u64) -> bool {
+        let segment = &self.table()[index];
+        if !segment.claim(writer, taken, || segment.suits(kind)) {
+            return false;
         }
+        match kind {
+            _ if segment.place.get() != 0 => {}
+            Kind::Host { bytes } => segment.place.set(self.extend(bytes as u64) | u64::from(bytes.ilog2())),
+            Kind::Gpu(kind) => segment.place.set(ON_GPU | kind),
+        }
+        segment.last_writer.set(writer);
+        segment.touch();
+        true
     }
 
     /// Gives a claimed segment's first `len` bytes their pages, so that a lack of memory is an error and no signal.
@@ -173,7 +173,7 @@ impl QueueFile {
                     holder.replace(number, 0);
                 }
             }
-            if segment.used_at.get() != 0 && is_idle(segment) {
+            if segment.has_pages() && is_idle(segment) {
                 self.give_back(segment, own, taken);
             }
         }

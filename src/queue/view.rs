@@ -64,6 +64,8 @@ impl Drop for View {
             && let Ok(taken) = file.taken()
         {
             file.give_back(segment, own.number, taken);
+        } else {
+            self.queue.keep_tidying();
         }
     }
 }

@@ -28,8 +28,6 @@ pub(crate) struct Attachment {
     pub end: End,
     /// Where a consumer's next message starts, for a listener that waits on it.
     pub cursor: AtomicU64,
-    /// The consumer has taken its next message out of the ring, or begun to.
-    pub is_gathering: AtomicBool,
     /// The end has been dropped, and only its guards remain.
     pub is_left: AtomicBool,
     pub lender: Lender,
@@ -40,18 +38,9 @@ impl Attachment {
     pub(super) fn new(memory: Arc<RingMemory>, end: End, link: Link) -> Shared {
         memory.page(end).pid.store(std::process::id().into(), Relaxed);
         tracing::debug!(producer = end.is_producer(), "attached to {}", memory.info);
-        let (is_gathering, is_left, lender, has_warned_of_copies) = Default::default();
+        let (is_left, lender, has_warned_of_copies) = Default::default();
         let cursor = memory.start.into();
-        Arc::new(ParentOnly::new(Self {
-            link,
-            cursor,
-            is_gathering,
-            is_left,
-            lender,
-            has_warned_of_copies,
-            memory,
-            end,
-        }))
+        Arc::new(ParentOnly::new(Self { link, cursor, is_left, lender, has_warned_of_copies, memory, end }))
     }
 
     pub fn free_name(&self) {

@@ -127,7 +127,7 @@ impl Connector {
     }
 
     fn timed_out(&self, detail: String) -> Error {
-        Error::TimedOut { ring: self.name.text.clone(), timeout: self.timeout, detail }
+        Error::timed_out(&self.name.text, self.timeout, detail)
     }
 }
 

@@ -4,15 +4,18 @@
 //! memory, so a share that was published can be received even if its sender has died.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use nix::errno::Errno;
 
+use super::attachment::Attachment;
 use super::{HandshakeMessage, Shared};
 use crate::layout::End;
 use crate::memory::{Offer, RegionOffer, RingMemory, Shelf};
+use crate::os::fork::ParentOnly;
 use crate::os::{Fd, lock, socket};
-use crate::pool::Slab;
+use crate::pool::{Borrower, Slab};
 use crate::{Error, MemoryPool, Result, limits};
 
 /// A producer's side.
@@ -49,16 +52,17 @@ pub(crate) fn lend(attachment: &Shared, slab: &Slab) -> Result<()> {
     if lock(&attachment.lender.lent).contains(&id) {
         return Ok(());
     }
-    let weak = Arc::downgrade(attachment);
-    slab.on_drop(move || {
-        weak.upgrade().inspect(|attachment| {
-            lock(&attachment.lender.lent).remove(&id);
-            attachment.recall(id);
-        });
-    });
+    slab.lend_to(Arc::<ParentOnly<Attachment>>::downgrade(attachment));
     attachment.lend(&Lent { id, offer: slab.offer.clone(), bytes: slab.bytes })?;
     lock(&attachment.lender.lent).insert(id);
     Ok(())
+}
+
+impl Borrower for ParentOnly<Attachment> {
+    fn recall(&self, slab: u64) {
+        lock(&self.lender.lent).remove(&slab);
+        Attachment::recall(self, slab);
+    }
 }
 
 /// A peer that has hung up is no error.
@@ -97,6 +101,10 @@ pub(super) fn read_to_hang_up(socket: &Fd, memory: &RingMemory, [own, peer]: [En
         match socket::recv(socket, &mut bytes) {
             Ok((length @ 1.., files)) => {
                 let message = HandshakeMessage::decode(&bytes[..length.min(bytes.len())], files, &memory.info.name);
+                // An end that has failed has lost its loans, and a copy that it has queued may still read the region.
+                if matches!(message, Ok(HandshakeMessage::Recall(_))) && memory.page(own).state.load(Relaxed) != 0 {
+                    continue;
+                }
                 if let Ok(Some(HandshakeMessage::Event(event))) = message.map(|message| shelve(&memory.shelf, message))
                 {
                     memory.adopt_event(own, peer, event);

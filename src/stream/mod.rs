@@ -15,7 +15,7 @@ pub(crate) use buffers::{header_of, sealed};
 #[cfg(feature = "cudarc-019")]
 pub use cudarc_019::Element;
 pub use hold::{Hold, Holding, Release, Teller};
-pub(crate) use hold::{HoldSite, spoils};
+pub(crate) use hold::{HoldSite, Owner, spoils};
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Hold;
 use super::buffers::sealed::Stream;
+use super::hold::await_stream;
 use crate::cuda::reclaim::Activity;
 use crate::cuda::{Event, StreamHandle};
 use crate::os::lock;
-use crate::{Error, Gpu, Result, wait};
+use crate::{Error, Gpu, Result};
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: usize = 2;
@@ -127,7 +128,7 @@ impl Order {
     }
 
     /// Waits for the eager work. Every wait in it has a deadline. The caller then checks for a failure.
-    pub fn synchronize(&self, hold: Option<&Hold>) -> Result<()> {
-        wait::for_gpu(|| Ok(self.is_done()? || hold.is_some_and(Hold::ends_wait)))
+    pub fn synchronize(&self, hold: Option<&Arc<Hold>>) -> Result<()> {
+        self.eager.as_ref().map_or(Ok(()), |used| await_stream(used.handle, hold, || self.is_done()))
     }
 }

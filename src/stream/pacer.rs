@@ -1,10 +1,13 @@
 //! Keeps a caller from running so far ahead of the GPU that a launch blocks in the driver, where nothing
 //! can interrupt it.
 
+use std::sync::Arc;
+
 use super::Hold;
+use super::hold::await_stream;
 use super::sealed::Stream;
 use crate::cuda::{Event, StreamHandle};
-use crate::{Error, Gpu, Result, wait};
+use crate::{Gpu, Result};
 
 /// A caller stays at most twice this many calls ahead.
 const CALLS_PER_EVENT: u64 = 64;
@@ -27,15 +30,15 @@ impl Pacer {
     pub fn admit(
         &mut self,
         stream: &dyn Stream,
-        hold: Option<&Hold>,
+        hold: Option<&Arc<Hold>>,
         mark: impl FnOnce(&Event) -> Result<()>,
     ) -> Result<()> {
         if self.calls % CALLS_PER_EVENT == CALLS_PER_EVENT - 1 {
-            let _entered = self.gpu.enter_aside()?;
-            if StreamHandle(stream.handle().cast()).is_capturing()? {
+            let (_entered, stream) = (self.gpu.enter_aside()?, StreamHandle(stream.handle().cast()));
+            if stream.is_capturing()? {
                 return Ok(());
             }
-            wait::for_gpu(|| Ok::<_, Error>(self.event.has_passed()? || hold.is_some_and(Hold::ends_wait)))?;
+            await_stream(stream, hold, || self.event.has_passed())?;
             mark(&self.event)?;
         }
         self.calls += 1;

@@ -47,7 +47,7 @@ impl Progress {
 
     /// A stream that has failed runs nothing any more, so that counts too.
     pub fn has_passed(&self) -> bool {
-        self.0.enter_aside().and_then(|_entered| self.1.has_passed()).unwrap_or(true)
+        self.1.is_over()
     }
 }
 

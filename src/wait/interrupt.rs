@@ -46,6 +46,12 @@ pub(crate) fn allow(nap: Duration) -> Result<Duration, Interrupted> {
     }
 }
 
+/// For work that took long without sleeping, before its last step.
+pub(crate) fn ask() -> Result<(), Interrupted> {
+    // SAFETY: as in `allow`.
+    if SCOPE.get().is_some_and(|scope| unsafe { scope.should_stop.as_ref() }()) { Err(Interrupted) } else { Ok(()) }
+}
+
 /// Runs `work`. A wait in it ends with `Error::Interrupted` soon after `should_stop` says so.
 pub fn interruptible<T>(should_stop: &dyn Fn() -> bool, work: impl FnOnce() -> T) -> T {
     // SAFETY: only the lifetime changes, and `Restore` ends the pointer's use within it.

@@ -211,7 +211,6 @@ fn a_failed_collective_holds_its_stream_until_a_call_returns_the_error() {
             let len = 100 + member.place().0;
             let (group, tools) = member.gpu.as_mut().unwrap();
             let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
-            group.hold_on_failure().unwrap();
             group.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
             let behind = tools.stream.record_event(None).unwrap();
             member.host.barrier(LONG).unwrap();

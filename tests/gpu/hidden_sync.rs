@@ -35,7 +35,7 @@ fn calls_neither_allocate_nor_wait_even_a_first_send_beside_a_pending_wait() {
     let other = tools.stream.context().new_stream().unwrap();
     let (sent, mut received) = (upload(&tools, 700, 1), other.alloc_zeros::<u8>(700).unwrap());
     for wait in [Wait::Spin, Wait::Park] {
-        let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), wait);
+        let (mut tx, mut rx) = posting_ahead(&tools, on_gpu(), wait);
         let mut allocations = Vec::with_capacity(2);
         // The first time round, cudarc looks up each driver function.
         for _ in 0..2 {
@@ -64,7 +64,7 @@ fn one_ring_comes_and_goes_while_another_waits() {
     let other = tools.stream.context().new_stream().unwrap();
     let (sent, mut received) = (upload(&tools, 99, 1), other.alloc_zeros::<u8>(99).unwrap());
     for wait in [Wait::Spin, Wait::Park] {
-        let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), wait);
+        let (mut tx, mut rx) = posting_ahead(&tools, on_gpu(), wait);
         rx.recv_into(&other, &mut received).unwrap();
         for spec in [on_gpu(), on_gpu().handles(Handles::Ipc), small()] {
             let (mut passing_tx, mut passing_rx) = stream_ends(&tools, spec, wait);
@@ -82,7 +82,7 @@ fn one_ring_comes_and_goes_while_another_waits() {
 fn a_dropped_producer_s_queued_sends_arrive_before_its_close() {
     let tools = tools();
     let delay = UserKernels::new(&tools).get("delay");
-    let (_busy_tx, mut busy_rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
+    let (_busy_tx, mut busy_rx) = posting_ahead(&tools, on_gpu(), Wait::Spin);
     let other = tools.stream.context().new_stream().unwrap();
     busy_rx.borrow(&other, 8).unwrap();
     let (tx, mut rx) = ends(&Scene::new().name("r"), small());
@@ -99,7 +99,7 @@ fn a_dropped_producer_s_queued_sends_arrive_before_its_close() {
 fn a_dropped_broadcast_consumer_gates_until_its_queued_receives_are_done() {
     let tools = tools();
     let delay = UserKernels::new(&tools).get("delay");
-    let (_busy_tx, mut busy_rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
+    let (_busy_tx, mut busy_rx) = posting_ahead(&tools, on_gpu(), Wait::Spin);
     let other = tools.stream.context().new_stream().unwrap();
     busy_rx.borrow(&other, 8).unwrap();
     let (mut tx, rx) = ends(&Scene::new().name("b"), small().slots(1).broadcast());

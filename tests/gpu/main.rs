@@ -42,6 +42,13 @@ fn stream_ends(tools: &Toolbox, spec: RingSpec, wait: Wait) -> (StreamProducer, 
     (streaming(tx, tools, wait), rx.for_streams_with(&tools.gpu, options(wait)).unwrap())
 }
 
+/// Its receives return before their messages have been sent.
+fn posting_ahead(tools: &Toolbox, spec: RingSpec, wait: Wait) -> (StreamProducer, StreamConsumer) {
+    let (tx, mut rx) = stream_ends(tools, spec, wait);
+    rx.set_post_ahead(true);
+    (tx, rx)
+}
+
 fn streaming(tx: Producer, tools: &Toolbox, wait: Wait) -> StreamProducer {
     tx.for_streams_with(&tools.gpu, options(wait)).unwrap()
 }

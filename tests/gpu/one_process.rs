@@ -174,7 +174,7 @@ fn a_stream_skips_to_the_newest_message() {
 fn a_timeout_is_final_names_the_message_and_leaves_cuda_usable() {
     let tools = tools();
     for wait in [Wait::Spin, Wait::Park] {
-        let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), wait);
+        let (mut tx, mut rx) = posting_ahead(&tools, on_gpu(), wait);
         let mut buffer = upload(&tools, 700, 1);
         rx.set_timeout(SHORT);
         tx.send(&tools.stream, &buffer).unwrap();
@@ -221,18 +221,26 @@ fn a_parked_broadcast_with_no_consumer_never_waits() {
 #[ignore = "needs a GPU"]
 fn a_write_behind_a_failed_reservation_is_never_taken_for_the_old_message() {
     let tools = tools();
-    let (tx, mut rx) = ends(&Scene::new().name("r"), small().slots(1));
-    let mut tx = streaming(tx, &tools, Wait::Spin);
-    tx.set_timeout(Duration::from_millis(5));
-    tx.send(&tools.stream, &upload(&tools, 200, 1)).unwrap();
-    let lease = rx.borrow(LONG).unwrap();
-    let slot = tx.reserve(&tools.stream, 200).unwrap();
-    // SAFETY: the slot has that length.
-    unsafe { tools.fill(slot.address(), 200, 2) }.unwrap();
-    _ = slot.publish();
-    fails!(tx.synchronize(), TimedOut);
-    fails!(lease.release(), PeerDied);
-    fails!(rx.recv(LONG), PeerDied);
+    for (spec, is_on_host) in [(small(), true), (on_gpu(), false)] {
+        let (tx, mut rx) = ends(&Scene::new().name("r"), spec.slots(1));
+        let mut tx = streaming(tx, &tools, Wait::Spin);
+        tx.set_timeout(Duration::from_millis(5));
+        tx.send(&tools.stream, &upload(&tools, 200, 1)).unwrap();
+        if is_on_host {
+            // A CPU may be reading the slot, so the caller never gets it.
+            let lease = rx.borrow(LONG).unwrap();
+            fails!(tx.reserve(&tools.stream, 200), TimedOut);
+            assert!(is_filled(&lease, 1));
+            lease.release().unwrap();
+            continue;
+        }
+        let slot = tx.reserve(&tools.stream, 200).unwrap();
+        // SAFETY: the slot has that length.
+        unsafe { tools.fill(slot.address(), 200, 2) }.unwrap();
+        _ = slot.publish();
+        fails!(tx.synchronize(), TimedOut);
+        fails!(rx.borrow(LONG), PeerDied);
+    }
 }
 
 #[test]

@@ -64,6 +64,7 @@ fn a_stream_end_parks_only_if_it_takes_turns_with_its_peer() {
     let (other, sent) = (tools.stream.context().new_stream().unwrap(), upload(&tools, 99, 2));
     let mut received = [0; 3].map(|_| other.alloc_zeros::<u8>(99).unwrap());
     assert_eq!(rx.wait_mode().0, shared);
+    rx.set_post_ahead(true);
     rx.recv_into(&other, &mut received[0]).unwrap();
     let mut tx = Producer::open(&scene.name("own"), LONG).unwrap().for_streams(&tools.gpu).unwrap();
     received[1..].iter_mut().for_each(|buffer| rx.recv_into(&other, buffer).unwrap());

@@ -96,7 +96,7 @@ fn a_late_receiver_holds_no_stream_and_takes_many_parts_in_few_launches() {
 #[ignore = "needs a GPU"]
 fn a_receive_that_was_queued_before_the_first_share_gets_a_copy() {
     let tools = tools();
-    let (pool, (mut tx, mut rx)) = (MemoryPool::on_gpu(&tools.gpu), stream_ends(&tools, on_gpu(), Wait::Spin));
+    let (pool, (mut tx, mut rx)) = (MemoryPool::on_gpu(&tools.gpu), posting_ahead(&tools, on_gpu(), Wait::Spin));
     let (other, (_buffer, raw)) = (tools.stream.context().new_stream().unwrap(), pooled(&tools, &pool, 5000, 1));
     let mut received = [(); 2].map(|()| other.alloc_zeros::<u8>(5000).unwrap());
     rx.recv_into(&other, &mut received[0]).unwrap();
@@ -167,6 +167,51 @@ fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registe
                     assert_eq!(launches() - before, 2 + u64::from(is_registered) + u64::from(size > 2), "lap {lap}");
                 }
             }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_pool_reuses_its_memory_and_dropped_rings_go_beside_a_captured_end() {
+    let tools = tools();
+    let (pool, (mut tx, _rx)) = (MemoryPool::on_gpu(&tools.gpu), stream_ends(&tools, on_gpu(), Wait::Spin));
+    let (_buffer, raw) = pooled(&tools, &pool, 100, 1);
+    // SAFETY: the toolbox outlives the end.
+    let _graph = tools.capture(|| Ok(tx.send(&unsafe { tools.raw_stream() }, &raw)?)).unwrap();
+    (0..40).for_each(|seed| drop(pooled(&tools, &pool, 64 << 20, seed)));
+    assert!(pool.reserved_bytes() <= 256 << 20, "{pool:?}");
+    let before = ring_resources().1;
+    (0..200).for_each(|_| drop(stream_ends(&tools, small(), Wait::Spin)));
+    assert!(ring_resources().1 <= before + 64, "{} mappings are left of 400", ring_resources().1 - before);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_late_rank_does_not_write_to_a_pooled_buffer_whose_call_has_failed() {
+    on_every_rank(&[2], true, |join| {
+        for len in [270_003, 4 << 20] {
+            let mut member = join();
+            let ((rank, _), (group, tools)) = (member.place(), member.gpu.as_mut().unwrap());
+            let pool = MemoryPool::on_gpu(&tools.gpu);
+            let (buffer, raw) = pooled(tools, &pool, 4 * len, 1);
+            group.register(&pool, LONG).unwrap();
+            group.set_timeout(SHORT);
+            for turn in 0..2 {
+                if turn == rank {
+                    // SAFETY: the toolbox outlives the group.
+                    let queued =
+                        group.all_reduce(&unsafe { tools.raw_stream() }, &mut raw.with_dtype(DType::F32), Op::Sum);
+                    assert!(queued.and_then(|()| group.synchronize()).is_err() || rank == 1);
+                    // SAFETY: the buffer has that length.
+                    unsafe { tools.fill(buffer.address(), 4 * len, 2) }.unwrap();
+                    tools.stream.synchronize().unwrap();
+                }
+                member.host.barrier(LONG).unwrap();
+            }
+            // SAFETY: as above.
+            unsafe { tools.check(buffer.address(), 4 * len, 2) }.unwrap();
+            tools.verdict().unwrap();
         }
     });
 }

@@ -23,7 +23,6 @@ fn every_kind_of_call_counts_once_and_so_does_a_replay_and_a_held_stream_is_let_
         // SAFETY: the memory and the toolbox outlive the group's work.
         let (stream, buffer) =
             unsafe { (tools.raw_stream(), |bytes| RawBuffer::new(address, bytes).with_dtype(DType::F32)) };
-        group.hold_on_failure().unwrap();
         let sizes = [16, 600 << 10, 48 << 20];
         let mut reduce_each =
             || sizes.iter().for_each(|&bytes| group.all_reduce(&stream, &mut buffer(bytes), Op::Sum).unwrap());

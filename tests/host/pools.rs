@@ -86,8 +86,43 @@ fn a_borrowed_share_is_the_sender_s_memory_and_outlives_its_end_and_its_pool() {
     assert_eq!(lease[0], !filled(8, 1)[0]);
     fails!(loan.wait(SHORT), TimedOut, "in leases");
     drop((rx, tx, buffer, pool));
-    fails!(loan.wait(LONG), Closed);
     assert_eq!(lease[8..], filled(BYTES, 1)[8..]);
+    drop(lease);
+    loan.wait(LONG).unwrap();
+}
+
+#[test]
+fn safe_code_cannot_write_under_a_lease() {
+    let (scene, pool) = (Scene::new(), MemoryPool::on_host());
+    for (name, spec) in [("r", small()), ("b", small().broadcast())] {
+        let ((mut tx, mut rx), mut buffer) = (ends(&scene.name(name), spec), pooled(&pool, 1));
+        let writable = buffer.as_mut_slice().unwrap();
+        tx.share(&Header::bytes(BYTES), &[writable], LONG).unwrap();
+        let copy = rx.borrow(LONG).unwrap();
+        writable.copy_from_slice(&filled(BYTES, 2));
+        assert!(is_filled(&copy, 1));
+        drop(copy);
+
+        let (loan, lease) = (share(&mut tx, &buffer), rx.borrow(LONG).unwrap());
+        drop((rx, tx));
+        fails!(loan.wait(SHORT), TimedOut);
+        fails!(buffer.as_mut_slice(), Invalid, "on loan");
+        assert!(is_filled(&lease, 2));
+        drop(lease);
+        buffer.as_mut_slice().unwrap();
+    }
+}
+
+#[test]
+fn a_sender_that_makes_no_more_calls_gives_its_memory_back() {
+    let scene = Scene::new();
+    scene.alone(|| {
+        let (mut tx, mut rx) = ends(&scene.name("r"), small());
+        let before = ring_resources();
+        share(&mut tx, &pooled(&MemoryPool::on_host(), 1));
+        assert!(is_filled(&rx.recv(LONG).unwrap(), 1) && ring_resources() != before);
+        eventually("the region has gone from both sides", || ring_resources() == before);
+    });
 }
 
 #[test]
@@ -180,7 +215,7 @@ fn a_region_is_mapped_once_and_goes_from_both_sides_when_its_pool_gives_it_back(
             let loan = share(&mut tx, &pooled(&pool, seed));
             assert!(is_filled(&rx.recv(LONG).unwrap(), seed));
             loan.wait(LONG).unwrap();
-            assert_eq!(ring_resources(), (before.0 + 1, before.1 + 2));
+            assert_eq!(ring_resources(), (before.0 + 2, before.1 + 2));
         }
         pool.trim();
         eventually("the receiver unmaps it", || ring_resources() == before);

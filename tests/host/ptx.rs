@@ -16,8 +16,9 @@ const PUBLISHES: [&str; 2] = ["FILLED st.release.sys", "WAKE fence.sc.sys"];
 const READS: [&str; 1] = ["FILLED ld.acquire.sys"];
 const RELEASES: [&str; 2] = ["DRAINED st.release.sys", "WAKE fence.sc.sys"];
 
+/// Without their slow paths, which are functions between the kernels.
 fn kernels(ptx: &str) -> impl Iterator<Item = (&str, &str)> {
-    ptx.split(".entry ").skip(1).map(|kernel| kernel.split_once('(').unwrap())
+    ptx.split(".entry ").skip(1).map(|kernel| kernel.split(".func").next().unwrap().split_once('(').unwrap())
 }
 
 /// Such as `FILLED st.release.sys`, for each instruction that is marked as an edge.
@@ -61,7 +62,8 @@ fn nothing_reads_through_the_non_coherent_cache() {
 
 #[test]
 fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
-    let has_output = |name: &str| ["_recv", "_scatter", "_borrow", "_group_"].iter().any(|part| name.contains(part));
+    let has_output =
+        |name: &str| ["_recv", "_scatter", "_borrow", "_release", "_group_"].iter().any(|part| name.contains(part));
     for (name, body) in kernels(PTX[0]).chain(kernels(PTX[2])) {
         assert_eq!(body.contains("trap;"), has_output(name), "{name}");
     }
@@ -82,12 +84,10 @@ fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
 #[test]
 fn every_collective_in_bulk_stamps_and_waits_at_system_scope_and_packets_have_no_fence() {
     let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
-    // The slow paths are functions between the kernels.
-    let own_edges = |body: &str| edges_in(body.split(".func").next().unwrap());
     let mut in_bulk = 0;
     for (name, body) in kernels(PTX[2]) {
         let is_bulk = name.contains("_bulk_") || name.contains("_direct_");
-        assert_eq!(own_edges(body), if is_bulk { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
+        assert_eq!(edges_in(body), if is_bulk { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
         let has_packets = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
         assert!(has_packets || !name.contains("_packets"), "{name}");
         in_bulk += usize::from(is_bulk);

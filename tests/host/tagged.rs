@@ -69,20 +69,24 @@ fn a_receive_from_any_rank_says_who_sent_and_ends_when_all_have_left() {
 }
 
 #[test]
-fn a_wrong_receive_loses_its_message_and_no_other() {
+fn a_wrong_receive_leaves_its_message_in_the_ring_or_aside() {
     on_ranks(2, |rank, mut group| {
         if rank == 0 {
             group.send_tagged(1, 7, &[1.0f32; 4], LONG).unwrap();
             group.send_tagged(1, 7, &filled(LARGE, 0), LONG).unwrap();
-            return group.send_tagged(1, 7, &[3u32], LONG).unwrap();
+            return group.send_tagged(1, 8, &[3u32], LONG).unwrap();
         }
+        let (mut floats, mut large, mut short) = ([0f32; 4], vec![0u8; LARGE], [9u8; 8]);
         fails!(group.recv_tagged(Some(0), 7, &mut [0i32; 4], LONG), Mismatch, "4 x i32", "4 x f32");
-        let mut short = [9u8; 8];
+        group.recv_tagged(Some(0), 7, &mut floats, LONG).unwrap();
         fails!(group.recv_tagged(Some(0), 7, &mut short[..4], LONG), Mismatch, LARGE);
-        assert_eq!(short, [9; 8]);
+        assert_eq!((floats, short), ([1.0; 4], [9; 8]));
         fails!(group.recv_tagged(Some(2), 7, &mut short, LONG), Invalid, "no rank 2");
-        group.recv_tagged(Some(0), 7, &mut short[..4], LONG).unwrap();
-        assert_eq!(short, [3, 0, 0, 0, 9, 9, 9, 9]);
+        // This sets the large one aside.
+        group.recv_tagged(Some(0), 8, &mut short[..4], LONG).unwrap();
+        fails!(group.recv_tagged(None, 7, &mut short, LONG), Mismatch, LARGE);
+        group.recv_tagged(Some(0), 7, &mut large, LONG).unwrap();
+        assert!(short == [3, 0, 0, 0, 9, 9, 9, 9] && is_filled(&large, 0));
     });
 }
 

@@ -68,25 +68,42 @@ fn received(manifest: &[u8], claimed: u64, rest: usize) -> warpring::Result<Valu
 #[test]
 fn a_broken_manifest_is_refused() {
     let honest = |manifest: &[u8], rest| received(manifest, manifest.len() as u64, rest);
-    assert_eq!(honest(&[0x80, 0x81, 0x07], 0).unwrap(), Value::List(vec![Value::Int(7)]));
-    fails!(received(&[0x80, 0xf6], u64::MAX, 0), Corrupt, "longer than its message");
-    fails!(honest(&[0x80, 0xf6], 16), Corrupt, "does not fit");
-    fails!(honest(&[0x80, 0xc6, 0x00], 0), Corrupt, "does not have");
-    fails!(honest(&[&[0x80][..], &[0x81; 2000]].concat(), 0), Corrupt, "too deeply");
-    fails!(honest(&[0x80, 0x9b, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff], 0), Corrupt, "cannot be read");
+    // With no arrays and no shared containers.
+    let root = |root: &[u8], rest| honest(&[&[0x80, 0x80], root].concat(), rest);
+    assert_eq!(root(&[0x81, 0x07], 0).unwrap(), Value::List(vec![Value::Int(7)]));
+    fails!(received(&[0x80, 0x80, 0xf6], u64::MAX, 0), Corrupt, "longer than its message");
+    fails!(root(&[0xf6], 16), Corrupt, "does not fit");
+    fails!(root(&[0xc6, 0x00], 0), Corrupt, "does not have");
+    fails!(root(&[0x81; 2000], 0), Corrupt, "too deeply");
+    fails!(root(&[0x9b, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff], 0), Corrupt, "cannot be read");
     // One array of 2^64 - 1 floats.
-    fails!(
-        honest(&[0x81, 0, 2, 0x81, 0x1b, 255, 255, 255, 255, 255, 255, 255, 255, 0xf6], 10),
-        Corrupt,
-        "does not fit"
-    );
-    fails!(honest(&[0x80, 0xca, 0x41, 0x01], 0), Invalid, "more than 64 bits");
+    let huge = [0x81, 0, 2, 0x81, 0x1b, 255, 255, 255, 255, 255, 255, 255, 255, 0x80, 0xf6];
+    fails!(honest(&huge, 9), Corrupt, "does not fit");
+    fails!(root(&[0xca, 0x41, 0x01], 0), Invalid, "more than 64 bits");
+    // An object with no items, and one attribute.
+    fails!(root(&[0xc9, 0x83, 0x61, b'C', 0xa0, 0xa1, 0x41, b'n', 0x01], 0), Invalid, "the attribute `n`");
+}
+
+#[test]
+fn shared_containers_are_copied_within_bounds() {
+    // Each is a list that has the one before it so many times, and the root is the last.
+    let chain = |length: u16, times: u8| {
+        let name = |index: u16| [&[0xcb, 0x19][..], &index.to_be_bytes()].concat();
+        let links = (1..length).flat_map(|index| [vec![0x80 + times], name(index - 1).repeat(times.into())].concat());
+        let manifest =
+            [&[0x80, 0x99][..], &length.to_be_bytes(), &[0x80], &Vec::from_iter(links), &name(length - 1)].concat();
+        received(&manifest, manifest.len() as u64, 0)
+    };
+    assert_eq!(chain(2, 2).unwrap(), Value::List(vec![Value::List(Vec::new()); 2]));
+    fails!(chain(60, 2), Invalid, "very many places");
+    fails!(chain(600, 1), Corrupt, "too deeply");
+    fails!(received(&[0x80, 0x81, 0x81, 0xcb, 0x00, 0xf6], 6, 0), Corrupt, "comes later");
 }
 
 proptest! {
     #[test]
     fn any_manifest_gives_a_value_or_a_refusal(
-        manifest in prop::collection::vec(prop_oneof![0..4u8, 0x80..0x84u8, 0xa0..0xa2u8, 0xc6..0xcbu8, any::<u8>()], 0..24),
+        manifest in prop::collection::vec(prop_oneof![0..4u8, 0x80..0x84u8, 0xa0..0xa2u8, 0xc6..0xccu8, any::<u8>()], 0..24),
     ) {
         let outcome = received(&manifest, manifest.len() as u64, 0);
         let is_answered = matches!(outcome, Ok(_) | Err(warpring::Error::Corrupt { .. } | warpring::Error::Invalid { .. }));

@@ -298,6 +298,13 @@ int cuMemImportFromShareableHandle(u64* handle, void* shareable, int type) {
   return error;
 }
 
+int cuMemRetainAllocationHandle(u64* handle, void* address) {
+  Note mapping;
+  TRY(recall(&mapping, false, (u64)address));
+  TRY(REAL(cuMemRetainAllocationHandle)(handle, address));
+  return note((Note){HANDLE, *handle, 1, mapping.owner}), OK;
+}
+
 int cuMemMap(u64 address, size_t bytes, size_t offset, u64 handle, u64 flags) {
   Note mapped;
   TRY(recall(&mapped, true, handle));

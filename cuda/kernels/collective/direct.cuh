@@ -4,6 +4,7 @@
 // kernels in bulk that are queued behind these.
 #pragma once
 #include "small.cuh"
+#include "writers.cuh"
 
 namespace warpring::detail {
 
@@ -31,23 +32,28 @@ struct Vote {
   bool ok, is_direct;
 };
 
-// The first round, which fills in `buffers`.
-WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct, u8** buffers) {
+// The thread of a block that minds `Writers`. It is in no warp that polls, if the block has another.
+WARPRING_FN bool minds_writers() { return threadIdx.x == blockDim.x - 1; }
+
+// The first round, which fills in `buffers`. With `writes`, the block has begun writing if the call is direct.
+WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct, u8** buffers, bool writes) {
   const Exchange& exchange = round.exchange;
   const u32 rank = threadIdx.x;
   u64 place = direct.place;
-  bool ok = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
-  ok = Team::all(ok && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, place)));
-  // A rank that comes after this one has given up must not write to its buffer.
-  if (!ok && rank < exchange.size && rank != exchange.rank)
-    store_relaxed(round.stamp_in(exchange.peers[rank].outbound, round.count(rank)) + 2, 0);
+  const bool stamps = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
+  const bool ok =
+      Team::all(stamps && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, place)));
+  const bool begins = writes && ok && minds_writers(), may_write = ok && (!begins || begin_writing(exchange));
   const u64 slab = (place >> Direct::SLAB_SHIFT) - 1;
   u8* start = nullptr;
   if (rank < exchange.size && slab < Direct::MOST_SLABS) {
     start = (u8*)__ldcg((const u64*)direct.slabs + rank * Direct::MOST_SLABS + slab);
     buffers[rank] = start + place % (1ull << Direct::SLAB_SHIFT);
   }
-  return {ok, Team::all(ok && (rank >= exchange.size || start))};
+  const bool is_direct = Team::all(may_write && (rank >= exchange.size || start));
+  if (begins && !is_direct) end_writing(exchange);
+  if (WARPRING_UNLIKELY(stamps && !may_write && minds_writers())) stop_writers(exchange);
+  return {ok, is_direct};
 }
 
 template <u32 N, class Reduction, class Buffers>
@@ -78,6 +84,10 @@ WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& dire
   const bool has_peer = threadIdx.x < round.exchange.size && threadIdx.x != round.exchange.rank;
   if (ok && has_peer) stamp(round, threadIdx.x);
   ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
+  if (WARPRING_UNLIKELY(!ok)) {
+    if (minds_writers()) stop_writers(round.exchange);
+    Team::all(true);
+  }
   WARPRING_NO_UNROLL
   for (u64 at = threadIdx.x * UNIT; !ok && at < direct.bytes; at += blockDim.x * UNIT)
     store_unit(direct.buffer + at, min(direct.bytes - at, u64(UNIT)), spoiled_unit());
@@ -90,7 +100,7 @@ WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const D
   follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
   const Round first(exchange, lane.before.rounds);
-  const Vote result = vote(lane, first, direct, buffers);
+  const Vote result = vote(lane, first, direct, buffers, true);
   // Otherwise the round of packets counts it.
   if (threadIdx.x == 0 && (result.is_direct || !result.ok)) lane.count_call();
   if (!result.is_direct) {
@@ -102,7 +112,9 @@ WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const D
   const auto buffer_of = [&](u32 rank) { return buffers[rank]; };
   exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)
                      : reduce_own_part<MOST_RANKS, FloatSum>(exchange, direct, buffer_of);
-  finish(lane, Round(exchange, first.counts), direct, Team::all(true));
+  Team::all(true);
+  if (minds_writers()) __threadfence_system(), end_writing(exchange);
+  finish(lane, Round(exchange, first.counts), direct, true);
 }
 
 // One warp has a large call's first round, so that the blocks which follow need not wait.
@@ -110,7 +122,7 @@ WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) 
   follow_last_kernel(false);
   const Lane lane(exchange);
   const Round round(exchange, lane.before.rounds);
-  const Vote result = vote(lane, round, direct, exchange.state->buffers);
+  const Vote result = vote(lane, round, direct, exchange.state->buffers, false);
   if (threadIdx.x != 0) return;
   exchange.state->is_direct = result.is_direct;
   lane.count_call();
@@ -123,7 +135,9 @@ __device__ __noinline__ bool await_own_blocks(const Exchange& exchange) {
   const Status status =
       wait_for_peer(exchange, exchange.rank, [&] { return load_acquire_u64(finished) == gridDim.x - 1; });
   if (status != Status::Ok) return fail_group(exchange, status, exchange.rank, 0), false;
-  return store_relaxed(finished, 0), true;
+  store_relaxed(finished, 0);
+  // One of them may have been barred from writing.
+  return !load_relaxed(&exchange.state->failed);
 }
 
 // The rest of a large call. Only block 0 waits, so any number may be launched.
@@ -132,10 +146,12 @@ WARPRING_FN void reduce_in_place(const Exchange& exchange, const Direct& direct)
   follow_last_kernel();
   if (!__ldcg(&exchange.state->is_direct)) return;
   const auto buffer_of = [&](u32 rank) { return (u8*)__ldcg((const u64*)exchange.state->buffers + rank); };
-  for_size(exchange, [&](auto most) { reduce_own_part<most.ranks, Reduction>(exchange, direct, buffer_of); });
+  if (Team::all(!minds_writers() || begin_writing(exchange)))
+    for_size(exchange, [&](auto most) { reduce_own_part<most.ranks, Reduction>(exchange, direct, buffer_of); });
   Team::all(true);
+  if (minds_writers()) __threadfence_system(), end_writing(exchange);
   if (blockIdx.x != 0) {
-    if (threadIdx.x == 0) __threadfence_system(), atomicAdd(&exchange.state->finished_blocks, 1);
+    if (minds_writers()) atomicAdd(&exchange.state->finished_blocks, 1);
     return;
   }
   const Lane lane(exchange);

@@ -6,17 +6,19 @@
 
 namespace warpring::detail {
 
-// Changes whenever a collective of any group fails on this GPU.
-__device__ u64 failures;
-
-// A call that was queued behind another group's failure may have spoiled inputs, which the other ranks would take
+// A call that was queued behind a failure may have spoiled inputs, which the other ranks would take
 // for good ones. src/stream/hold/downstream.rs has the rest.
 __device__ __noinline__ bool follows_failure(const Exchange& exchange, u64 failures_now) {
   const HoldWords* words = &exchange.own_page().hold;
   if (exchange.hold && load_relaxed(&words->told) != told_at_launch(words, exchange.hold))
-    return fail_group(exchange, Status::Aborted, exchange.rank, 0), true;
+    return fail_group(exchange, BEHIND_FAILURE, exchange.rank, 0), true;
   store_relaxed(&exchange.state->failures_seen, failures_now);
   return false;
+}
+
+WARPRING_FN void hold_group(const Exchange& exchange) {
+  if (hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns))
+    atomicAdd(exchange.failures, 1);
 }
 
 struct Lane {
@@ -30,7 +32,7 @@ struct Lane {
     const ulonglong2 words = __ldcg((const ulonglong2*)&exchange.state->lanes[Team::index()]);
     before = {words.x, words.y};
     failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
-    failures_now = __ldcg(&failures);
+    failures_now = __ldcg(exchange.failures);
   }
 
   // Another lane can fail while this one starts, so threads may disagree until they meet at a barrier.
@@ -49,10 +51,17 @@ struct Lane {
   // One thread calls it, once the team has agreed on `ok`.
   WARPRING_FN void end(LaneState now, bool ok) const {
     __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.packets});
-    if (WARPRING_LIKELY(ok)) return;
-    hold_stream(&exchange.own_page().hold, &exchange.state->holder, exchange.hold, exchange.timeout_ns);
-    atomicAdd(&failures, 1);
+    if (WARPRING_UNLIKELY(!ok)) hold_group(exchange);
   }
 };
+
+// Ends a call that another library has carried between machines. Its ranks have added up two words: the first is zero
+// unless one of them had failed, and the second unless their calls differed. src/group/fault.rs has the kinds.
+WARPRING_FN void accept_verdict(const Exchange& exchange, const u64* verdict) {
+  follow_last_kernel(false);
+  if (verdict[0] | verdict[1])
+    fail_group(exchange, Status(u32(BEHIND_FAILURE) + (verdict[0] ? 1 : 2)), exchange.rank, 0);
+  if (__ldcg(&exchange.state->failed)) hold_group(exchange);
+}
 
 }  // namespace warpring::detail

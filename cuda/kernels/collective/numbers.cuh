@@ -92,16 +92,17 @@ struct Floats {
     each([&](Wide value, u32) { return times(value, Wide(factor)); });
   }
 
+  static WARPRING_FN Wide fold(u32 op, Wide a, Wide b) {
+    return op <= AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
+  }
+
   static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
     const u32 op = exchange.op;
     Floats total(units[0]);
     WARPRING_NO_UNROLL
     for (u32 rank = 1; rank < exchange.size; rank++) {
       const Floats next(units[rank]);
-      total.each([&](Wide a, u32 k) {
-        const Wide b = next.values[k];
-        return op <= AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
-      });
+      total.each([&](Wide a, u32 k) { return fold(op, a, next.values[k]); });
     }
     if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
     return total.packed();
@@ -110,6 +111,50 @@ struct Floats {
   // Never fused with an addition, which would round one rank's own values differently.
   static WARPRING_FN float times(float a, float b) { return __fmul_rn(a, b); }
   static WARPRING_FN double times(double a, double b) { return __dmul_rn(a, b); }
+};
+
+// The two floats of one byte, which accumulate in f32. src/group/fp8.rs has the same steps.
+struct ByteFloats {
+  u32 fraction, bias;
+  u32 beyond;  // the first code that is no finite number
+
+  WARPRING_FN ByteFloats(bool is_e4m3)
+      : fraction(is_e4m3 ? 3 : 2), bias(is_e4m3 ? 7 : 15), beyond(is_e4m3 ? 0x7f : 0x7c) {}
+
+  static WARPRING_FN float two_to(int power) { return __uint_as_float(127 + power << 23); }
+
+  WARPRING_FN float widen(u8 item) const {
+    const u32 code = item & 0x7f;
+    const u32 bits = code == 0x7c && code == beyond ? 0x7f800000
+                     : code >= beyond               ? 0x7fc00000
+                     : code >> fraction             ? code + (127 - bias << fraction) << 23 - fraction
+                                                    : __float_as_uint(code * two_to(1 - int(bias + fraction)));
+    return __uint_as_float(bits | u32(item >> 7) << 31);
+  }
+
+  WARPRING_FN u8 narrow(float wide) const {
+    if (wide != wide) return 0x7f;
+    const u32 bits = __float_as_uint(fabsf(wide)), cut = 23 - fraction;
+    const u32 code = fabsf(wide) < two_to(1 - int(bias))
+                         ? __float2uint_rn(fabsf(wide) * two_to(bias + fraction - 1))
+                         : (bits + (1 << cut - 1) - 1 + (bits >> cut & 1) >> cut) - (127 - bias << fraction);
+    return min(code, beyond) | __float_as_uint(wide) >> 31 << 7;
+  }
+
+  WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) const {
+    u64 low = 0, high = 0;
+    WARPRING_NO_UNROLL
+    for (u32 at = 0; at < UNIT; at++) {
+      const auto item_of = [&](u32 rank) { return widen(word_of(units[rank], at / 4) >> at % 4 * 8); };
+      float total = item_of(0);
+      WARPRING_NO_UNROLL
+      for (u32 rank = 1; rank < exchange.size; rank++) total = Floats<F32>::fold(exchange.op, total, item_of(rank));
+      const u64 bits = u64(narrow(exchange.op == AVERAGE ? total / exchange.size : total)) << at % 8 * 8;
+      low |= at < 8 ? bits : 0;
+      high |= at < 8 ? 0 : bits;
+    }
+    return unit_of(low, high);
+  }
 };
 
 // Integers of any width. Each accumulates in 64 bits.
@@ -201,7 +246,9 @@ struct FloatSum {
 // Where both apply, it gives the same bits.
 struct AnyReduction {
   static __device__ __noinline__ uint4 reduce(const Exchange& exchange, const uint4* units) {
-    if (exchange.dtype > u32(DType::BF16)) return Integers::reduce(exchange, units);
+    if (exchange.dtype > u32(DType::F8E5M2)) return Integers::reduce(exchange, units);
+    if (exchange.dtype > u32(DType::BF16))
+      return ByteFloats(exchange.dtype == u32(DType::F8E4M3)).reduce(exchange, units);
     return for_float(exchange.dtype, [&](auto type) { return Floats<decltype(type)>::reduce(exchange, units); });
   }
 };

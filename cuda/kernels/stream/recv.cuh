@@ -1,19 +1,10 @@
 // A grid's side of a receive.
 #pragma once
 #include "../common/doorbell.cuh"
-#include "../common/hold.cuh"
+#include "failures.cuh"
 #include "transfer.cuh"
 
 namespace warpring::detail {
-
-// Flags of `RingConfig` that only stream consumers get.
-constexpr u32 HOLDS = 8, IN_GRAPH = 16;
-
-// An end is told only once it has failed, and takes no eager call after that.
-WARPRING_FN void hold_unless(bool is_sound, const RingConfig& ring) {
-  if (WARPRING_LIKELY(is_sound) || !(ring.flags & HOLDS)) return;
-  hold_stream(&own_page(ring)->hold, &ring.state->holder, ring.flags & IN_GRAPH ? REPLAYED : 1, ring.timeout_ns);
-}
 
 // `Header::satisfies` in src/header.rs is the same rule.
 WARPRING_FN bool satisfies(const Label& expected, Header found, const u64* shape) {

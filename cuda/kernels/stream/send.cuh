@@ -1,6 +1,7 @@
 // A grid's side of a send.
 #pragma once
 #include "../common/doorbell.cuh"
+#include "failures.cuh"
 #include "preview.cuh"
 #include "transfer.cuh"
 
@@ -30,12 +31,14 @@ WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, co
   const Header header = transfer.label.header;
   follow_last_kernel(transfer.overlaps);
   if (index >= transfer.pieces) return;
-  const EndState state = load_state(ring);
+  const Inputs inputs(ring);
+  EndState state = load_state(ring);
   if (owns_doorbell<Spans>(transfer)) pass_park(ring);
   bool owes_ring = false;
   while (true) {
     // In flight while the cursor and the credit are.
     const Batch<IntoRing> start(spans.start_of(piece), spans.aligned_bytes(piece));
+    if (index < Team::count() && inputs.are_spoiled(ring)) state.failed = 1;
     const u64 position = state.cursor + piece.slot;
     const auto wait = [&] {
       if (WARPRING_LIKELY(has_credit(ring, position))) return Status::Ok;

@@ -4,6 +4,7 @@
 //! exception is made ready for it first. The main thread then gets it too, since it could read the output next.
 
 mod raising;
+mod stacks;
 mod threads;
 
 use std::collections::HashMap;
@@ -18,7 +19,6 @@ use warpring::Error;
 use warpring::bindings::{Hold, Release, Teller};
 
 use crate::arguments::stream_of;
-use crate::errors::{Outcome, invalid};
 use crate::guarded::lock;
 use crate::values::Streams;
 
@@ -33,13 +33,9 @@ const STILL_WAITING: Duration = Duration::from_millis(75);
 /// When each thread last waited in a call that a held stream could keep from ending.
 static WAITING: Mutex<Vec<(Thread, Instant)>> = Mutex::new(Vec::new());
 
-/// How a new end or group lets its stream go, or `None` if it is not to hold one.
-pub fn release() -> Outcome<Option<Release>> {
-    match std::env::var_os("WARPRING_ON_FAILURE").unwrap_or_default() {
-        way if way.is_empty() || way == "hold" => Ok(Some(Release::ByBinding(|| Box::<Watcher>::default()))),
-        way if way == "fill" => Ok(None),
-        way => Err(invalid(format!("WARPRING_ON_FAILURE must be 'hold' or 'fill', not '{}'", way.display()))),
-    }
+/// From now on the streams of this process are let go by telling Python's threads.
+pub fn install() {
+    Release::ByBinding(|| Box::<Watcher>::default()).use_in_this_process();
 }
 
 pub fn note_waiting() {
@@ -48,17 +44,8 @@ pub fn note_waiting() {
     waiting.push((me, Instant::now()));
 }
 
-/// The holds whose failure `error` reports. One death fails every group of that rank, and the main thread
-/// need not hear of it from each.
 fn reported_by(error: &Error, is_to_main: impl Fn() -> bool) -> Vec<Arc<Hold>> {
-    let is_of_rank = matches!(error, Error::PeerDied { rank: Some(_), .. });
-    let is_reported = |hold: &Arc<Hold>| match hold.compare(error) {
-        Some((own, named)) => {
-            own == named || (hold.is_of_group && (is_of_rank || own.starts_with(&named)) && is_to_main())
-        }
-        None => false,
-    };
-    Hold::all().into_iter().filter(is_reported).collect()
+    Hold::all().into_iter().filter(|hold| hold.is_reported_by(error, &is_to_main)).collect()
 }
 
 /// This thread is about to raise `error`.
@@ -112,7 +99,7 @@ fn tell_other_threads(py: Python, error: &Error, main_knows: bool) -> PyResult<(
 }
 
 /// Runs `job` on a thread of its own, which may wait for the interpreter's lock for ever.
-fn with_interpreter<T: Send + 'static>(job: impl FnOnce(Python) -> PyResult<T> + Send + 'static) -> Receiver<T> {
+pub fn with_interpreter<T: Send + 'static>(job: impl FnOnce(Python) -> PyResult<T> + Send + 'static) -> Receiver<T> {
     let (done, result) = mpsc::channel();
     let run = move || Python::try_attach(|py| job(py).ok()).flatten().map(|value| done.send(value).is_ok());
     _ = std::thread::Builder::new().name("warpring tell".into()).spawn(run);
@@ -195,5 +182,5 @@ impl Teller for Watcher {
 /// For the end of the program, when nothing is left to read an output.
 #[pyfunction]
 pub fn free_held_streams() {
-    Hold::all().iter().for_each(|hold| hold.free());
+    Hold::free_told(&Hold::all());
 }

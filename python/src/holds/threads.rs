@@ -1,7 +1,7 @@
 //! Which threads are inside the CUDA driver.
 //!
 //! A thread that waits for a held stream makes no next call, while one that sleeps or computes will. Only its stack
-//! tells them apart, and only the thread itself can walk that, so it is sent a signal.
+//! tells them apart, and only the thread itself can copy that, so it is sent a signal.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::{getpid, gettid};
 use warpring::bindings::poll_until;
 
+use super::stacks::Snapshot;
 use crate::guarded::lock;
 
 pub type ThreadId = i32;
@@ -49,29 +49,20 @@ pub const AUTOGRAD: &str = "pt_autograd";
 const QUESTION: Signal = Signal::SIGURG;
 /// A thread that is waiting for a core takes a while.
 const ANSWER_WITHIN: Duration = Duration::from_millis(100);
-/// The handler's own, and those of the C library in which the driver sleeps.
-const FRAMES: usize = 12;
 
 /// The thread that is to answer, which negates this once it has.
 static ASKED: AtomicI32 = AtomicI32::new(0);
 static HANDLE: AtomicUsize = AtomicUsize::new(0);
-static STACK: [AtomicUsize; FRAMES] = [const { AtomicUsize::new(0) }; FRAMES];
+static STACK: Snapshot = Snapshot::new();
 
-fn own_stack() -> [*mut c_void; FRAMES] {
-    let mut frames = [std::ptr::null_mut(); FRAMES];
-    // SAFETY: there is room for that many.
-    unsafe { libc::backtrace(frames.as_mut_ptr(), FRAMES as i32) };
-    frames
-}
-
-extern "C" fn answer(_: i32) {
-    let (errno, Thread { id: me, handle }) = (Errno::last(), Thread::current());
+extern "C" fn answer(_: i32, _: *mut libc::siginfo_t, context: *mut c_void) {
+    let Thread { id: me, handle } = Thread::current();
     if ASKED.load(Relaxed) == me {
-        STACK.iter().zip(own_stack()).for_each(|(noted, frame)| noted.store(frame.addr(), Relaxed));
+        // SAFETY: it is this handler's context.
+        unsafe { STACK.take(context.cast()) };
         HANDLE.store(handle, Relaxed);
         _ = ASKED.compare_exchange(me, -me, Release, Relaxed);
     }
-    errno.set();
 }
 
 fn driver_code() -> Vec<Range<usize>> {
@@ -88,11 +79,9 @@ pub fn in_driver(threads: impl IntoIterator<Item = ThreadId>) -> Vec<Thread> {
     static DRIVER: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
     let mut driver = lock(&DRIVER);
     if driver.is_empty() {
-        // The first walk loads the unwinder, which a handler must not do.
-        own_stack();
         *driver = driver_code();
     }
-    let ours = SigAction::new(SigHandler::Handler(answer), SaFlags::SA_RESTART, SigSet::empty());
+    let ours = SigAction::new(SigHandler::SigAction(answer), SaFlags::SA_RESTART, SigSet::empty());
     // SAFETY: the handler only reads its own stack and stores to atomics.
     let Ok(theirs) = (unsafe { sigaction(QUESTION, &ours) }) else { return Vec::new() };
     let is_in_driver = |&thread: &ThreadId| {
@@ -102,7 +91,7 @@ pub fn in_driver(threads: impl IntoIterator<Item = ThreadId>) -> Vec<Thread> {
         let answered = || Ok((ASKED.load(Acquire) == -thread).then_some(()));
         is_sent
             && matches!(poll_until(ANSWER_WITHIN, answered), Ok(Some(())))
-            && STACK.iter().any(|frame| driver.iter().any(|code| code.contains(&frame.load(Relaxed))))
+            && STACK.frames().iter().any(|frame| driver.iter().any(|code| code.contains(frame)))
     };
     let found = threads.into_iter().filter(|&thread| thread != gettid().as_raw()).filter(is_in_driver);
     let found = found.map(|id| Thread { id, handle: HANDLE.load(Relaxed) }).collect();

@@ -2,21 +2,27 @@
 
 mod pinning;
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pyo3::prelude::*;
-use warpring::bindings::{self, ElementType, Holder, Item, Leaf, LeafKind, Mailbox, MappingGuard, Part, QueueFile};
+use pyo3::types::PyList;
+use warpring::bindings::{
+    self, ElementType, Holder, Item, Leaf, LeafKind, Mailbox, MappingGuard, Outgoing, Part, QueueFile,
+};
 use warpring::{Gpu, RawStream, Readiness};
 
 use crate::arguments::{Timeout, stream_of};
-use crate::errors::Outcome;
+use crate::errors::{Error, Outcome};
 use crate::guarded::{closed_here, waiting, waiting_on};
 use crate::slot::Slot;
-use crate::values::{Access, Array, Class, Forecast, Packed, Room, Streams, blank, build, view};
+use crate::taken::persist;
+use crate::values::{Access, Array, Class, Forecast, Packed, Room, Streams, blank, build, helper, view};
+
+type Prepare<'a, 'py> = &'a dyn Fn(Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>;
 
 /// What a queue's holders have in common. A forked child goes on with its parent's.
 #[pyclass(frozen, module = "warpring._native")]
@@ -67,37 +73,56 @@ impl QueueEnd {
     /// Its arrays are in host memory, and among them are the labels of the parcels. False if the queue stayed full.
     #[pyo3(signature = (item, timeout, parcels = Vec::new(), /))]
     fn put(&self, item: &Bound<PyAny>, timeout: Timeout, parcels: Vec<Bound<Parcel>>) -> Outcome<bool> {
-        let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
-        let parcels: Vec<_> = parcels.iter().map(|parcel| &parcel.get().0).collect();
         // SAFETY: the arrays live through the call.
-        self.run(item.py(), |queue| unsafe { queue.put(&message, &parcels, timeout.on_cpu()) })
+        self.with_message(item, parcels, |queue, message, parcels| unsafe {
+            queue.put(message, parcels, timeout.on_cpu())
+        })
+    }
+
+    fn put_back(&self, item: &Bound<PyAny>, parcels: Vec<Bound<Parcel>>) -> Outcome<bool> {
+        // SAFETY: the arrays live through the call.
+        self.with_message(item, parcels, |queue, message, parcels| unsafe { queue.put_back(message, parcels) })
     }
 
     fn await_room(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
         self.run(py, |queue| queue.await_room(timeout.on_cpu()))
     }
 
-    /// The next item, or `None` after the timeout. One with parcels is taken only after `fetch(self, item)`.
-    fn get<'py>(
-        this: &Bound<'py, Self>,
-        timeout: Timeout,
-        fetch: &Bound<'py, PyAny>,
-    ) -> Outcome<Option<Bound<'py, PyAny>>> {
-        let (py, end, mut left, started) = (this.py(), this.get(), timeout.on_cpu(), Instant::now());
-        let mut room =
-            if left.is_zero() { Room::default() } else { end.forecast.make_room(py, &Streams::new(None))? };
-        let mut got = None;
-        while got.is_none()
-            && let Some(item) = end.run(py, |queue| queue.look(left))?
-        {
-            got = end.take(py, &item, std::mem::take(&mut room), |value| fetch.call1((this, value)).map(drop))?;
-            left = timeout.on_cpu().saturating_sub(started.elapsed());
+    /// The get, which gives this end itself after the timeout. `Receiver::__getitem__` says why it is a subscript.
+    fn __getitem__<'py>(this: &Bound<'py, Self>, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
+        let py = this.py();
+        let prepare = |packed: Bound<'py, PyAny>| match packed.is_exact_instance_of::<PyList>() {
+            true => helper!(py, "items", "prepare").call1((this, packed)),
+            false => Ok(packed),
+        };
+        let Some(ready) = this.get().get(py, timeout, &prepare)? else { return Ok(this.clone().into_any()) };
+        if Class::of(&ready)? == Class::Tensor {
+            return Ok(ready);
         }
-        if end.readiness.get().is_some() {
-            // An error leaves the descriptor readable, and must not cost the item.
-            _ = py.detach(|| end.queue.is_ready());
-        }
-        if got.is_none() { end.refuse_closed().map(|()| None) } else { Ok(got) }
+        // Unpickling can have effects, so only the getter that has taken the item may do it.
+        persist(py, || helper!(py, "items", "load").call1((&ready,))).or_else(|error| {
+            persist(py, || helper!(py, "items", "put_back").call1((this, &ready)))?;
+            Err(error.into())
+        })
+    }
+
+    /// The next item as it was put, or `None`.
+    fn get_packed<'py>(&self, py: Python<'py>) -> Outcome<Option<Bound<'py, PyAny>>> {
+        self.get(py, Timeout::NONE.for_attempt(), &Ok)
+    }
+
+    /// `None` if too many descriptors wait already.
+    fn enclose(&self, py: Python, descriptors: Vec<RawFd>) -> Outcome<Option<Parcel>> {
+        // SAFETY: the caller keeps them open.
+        let descriptors = Vec::from_iter(descriptors.into_iter().map(|raw| unsafe { BorrowedFd::borrow_raw(raw) }));
+        Ok(self.run(py, |queue| queue.enclose(&descriptors))?.map(Parcel))
+    }
+
+    /// The caller must close them.
+    fn open_enclosure(&self, py: Python, label: [u8; 8]) -> Outcome<Vec<RawFd>> {
+        let found = self.run(py, |queue| queue.open_enclosure(u64::from_le_bytes(label)))?;
+        let found = found.ok_or_else(|| Error::new_err("the shared memory of the queue's next item has gone"))?;
+        Ok(found.into_iter().map(OwnedFd::into_raw_fd).collect())
     }
 
     fn descriptor(&self, py: Python, _is_public: bool) -> Outcome<RawFd> {
@@ -154,6 +179,40 @@ impl QueueEnd {
         waiting(py, &self.closing, || Ok(work(&self.queue)?))
     }
 
+    fn with_message(
+        &self,
+        item: &Bound<PyAny>,
+        parcels: Vec<Bound<Parcel>>,
+        put: impl FnOnce(&Holder, &Outgoing, &[&bindings::Parcel]) -> warpring::Result<bool> + Send,
+    ) -> Outcome<bool> {
+        let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
+        let parcels: Vec<_> = parcels.iter().map(|parcel| &parcel.get().0).collect();
+        self.run(item.py(), |queue| put(queue, &message, &parcels))
+    }
+
+    /// What `prepare` makes of the next item, which is taken only once that has succeeded. `None` after the timeout.
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Timeout,
+        prepare: Prepare<'_, 'py>,
+    ) -> Outcome<Option<Bound<'py, PyAny>>> {
+        let (mut left, started, mut got) = (timeout.on_cpu(), Instant::now(), None);
+        let mut room =
+            if left.is_zero() { Room::default() } else { self.forecast.make_room(py, &Streams::new(None))? };
+        while got.is_none()
+            && let Some(item) = self.run(py, |queue| queue.look(left))?
+        {
+            got = self.take(py, &item, std::mem::take(&mut room), prepare)?;
+            left = timeout.on_cpu().saturating_sub(started.elapsed());
+        }
+        if self.readiness.get().is_some() {
+            // An error leaves the descriptor readable, and must not cost the item.
+            _ = py.detach(|| self.queue.is_ready());
+        }
+        if got.is_none() { self.refuse_closed().map(|()| None) } else { Ok(got) }
+    }
+
     /// After the descriptor was lowered, which may have undone the close's raising it.
     fn refuse_closed(&self) -> Outcome {
         if !self.closing.load(Relaxed) {
@@ -185,7 +244,7 @@ impl QueueEnd {
         py: Python<'py>,
         item: &Item,
         room: Room<'py>,
-        fetch: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<()>,
+        prepare: Prepare<'_, 'py>,
     ) -> Outcome<Option<Bound<'py, PyAny>>> {
         let (streams, mut values, mut targets) = (Streams::new(None), Vec::new(), Vec::new());
         let mut arrays = Vec::new();
@@ -208,23 +267,21 @@ impl QueueEnd {
             (values, targets) = arrays.iter().map(|array| (array.value.clone(), array.part())).unzip();
         }
         // SAFETY: the arrays live through the call.
-        let copy = |queue: &Holder| unsafe { queue.copy(item, &targets) };
-        if !self.run(py, |queue| Ok(copy(queue)? && (item.has_gpu_parts || queue.take(item))))? {
+        if !self.run(py, |queue| unsafe { queue.copy(item, &targets) })? {
             return Ok(None);
         }
-        let value = build(py, &item.message.manifest.root, &values, false)?;
-        if item.has_gpu_parts {
-            fetch(&value)?;
-            return Ok(self.queue.take(item).then_some(value));
+        match build(py, &item.message.manifest, &values, false).and_then(prepare) {
+            Err(error) if error.is_instance_of::<Error>(py) && !self.queue.is_waiting(item) => Ok(None),
+            ready => {
+                Ok(Some(ready.and_then(|ready| py.check_signals().map(|()| ready))?).filter(|_| self.queue.take(item)))
+            }
         }
-        Ok(Some(value))
     }
 }
 
 impl Drop for QueueEnd {
     fn drop(&mut self) {
         self.queue.close();
-        Python::try_attach(pinning::fence_unless_capturing);
     }
 }
 

@@ -1,6 +1,7 @@
 //! An array as an argument of one call. One that a kernel or a copy cannot use as it lies gets a dense stand-in.
 
 use foldhash::HashMap;
+use pyo3::intern;
 use pyo3::prelude::*;
 use warpring::bindings::{Leaf, Part};
 
@@ -114,6 +115,10 @@ impl<'py> Array<'py> {
         Ok(())
     }
 
+    pub fn is_on_gpu(&self) -> bool {
+        self.placement.gpu.is_some()
+    }
+
     pub fn leaf(&self) -> &Leaf {
         &self.placement.leaf
     }
@@ -128,9 +133,11 @@ impl<'py> Array<'py> {
         }
     }
 
-    /// What keeps that memory from being reused.
-    pub fn owner(&self) -> Py<PyAny> {
-        self.stand_in.as_deref().unwrap_or(self).value.clone().unbind()
+    /// What keeps that memory from being reused. A tensor does not, since it can be given another storage.
+    pub fn owner(&self) -> PyResult<Py<PyAny>> {
+        let Self { value, class, .. } = self.stand_in.as_deref().unwrap_or(self);
+        let storage = (*class == Class::Tensor).then(|| value.call_method0(intern!(value.py(), "untyped_storage")));
+        Ok(storage.transpose()?.unwrap_or_else(|| value.clone()).unbind())
     }
 
     /// Whether the caller's two arrays have the same first element.

@@ -13,6 +13,8 @@ use crate::guarded::lock;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Scalar,
+    /// PyTorch's dtypes and devices, which travel by name.
+    Constant,
     List,
     Tuple,
     Mapping,
@@ -30,23 +32,41 @@ pub enum Class {
     Refused,
 }
 
-/// By the type's address. Each type is kept, so that no other can get that address.
-type Known = HashMap<usize, (Class, Py<PyType>)>;
+/// By the type's address. Each type is kept, so that no other can get that address. The flag says that it is a
+/// subclass, whose values would arrive as its base.
+type Known = HashMap<usize, ((Class, bool), Py<PyType>)>;
 
 static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
 
 impl Class {
     #[inline]
     pub fn of(value: &Bound<PyAny>) -> PyResult<Self> {
+        Self::look_up(value).map(|(class, _)| class)
+    }
+
+    /// The same for a value that is to be sent. It refuses one that would lose some of its meaning.
+    #[inline]
+    pub(super) fn of_sent(value: &Bound<PyAny>) -> PyResult<Self> {
+        let (class, is_derived) = Self::look_up(value)?;
+        if is_derived {
+            helper!(value.py(), "frameworks", "check_derived").call1((value,))?;
+        }
+        Ok(class)
+    }
+
+    #[inline]
+    fn look_up(value: &Bound<PyAny>) -> PyResult<(Self, bool)> {
         let known = lock(&KNOWN).as_ref().and_then(|known| Some(known.get(&(value.get_type_ptr() as usize))?.0));
         known.map_or_else(|| Self::find(value.get_type()), Ok)
     }
 
     #[cold]
-    fn find(cls: Bound<PyType>) -> PyResult<Self> {
+    fn find(cls: Bound<PyType>) -> PyResult<(Self, bool)> {
         let name: PyBackedStr = helper!(cls.py(), "frameworks", "classify").call1((&cls,))?.extract()?;
+        let is_derived = helper!(cls.py(), "frameworks", "is_derived").call1((&cls,))?.is_truthy()?;
         let class = match &*name {
             "scalar" => Self::Scalar,
+            "constant" => Self::Constant,
             "list" => Self::List,
             "tuple" => Self::Tuple,
             "mapping" => Self::Mapping,
@@ -63,11 +83,11 @@ impl Class {
         lock(&KNOWN)
             .get_or_insert_default()
             .entry(cls.as_ptr() as usize)
-            .or_insert_with(|| (class, cls.clone().unbind()));
-        Ok(class)
+            .or_insert_with(|| ((class, is_derived), cls.clone().unbind()));
+        Ok((class, is_derived))
     }
 
     pub fn is_array(self) -> bool {
-        !matches!(self, Self::Scalar | Self::List | Self::Tuple | Self::Mapping)
+        !matches!(self, Self::Scalar | Self::Constant | Self::List | Self::Tuple | Self::Mapping)
     }
 }

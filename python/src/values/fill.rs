@@ -1,14 +1,16 @@
 //! Matching a message with a value that the caller already has.
 
+use foldhash::HashSet;
 use pyo3::exceptions::PyRecursionError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use warpring::RawStream;
-use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Node, Part, copy_part};
+use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Object, Part, copy_part};
 
 use super::array::Ties;
 use super::pack::pairs_of;
-use super::{Access, Array, Class, Streams, blank, build, finished, helper, shard, type_name};
+use super::unpack::Builder;
+use super::{Access, Array, Class, Streams, blank, finished, helper, shard, type_name};
 use crate::errors::{Mismatch, Outcome};
 
 type Value<'py> = Bound<'py, PyAny>;
@@ -52,7 +54,7 @@ impl<'py> Target<'py> {
         }
         let inner = |item| Self::read_at(item, streams, depth + 1);
         let contents = match Class::of(&value)? {
-            Class::Scalar => Contents::Scalar,
+            Class::Scalar | Class::Constant => Contents::Scalar,
             Class::Shard => {
                 let (local, placement) = shard::split(&value)?;
                 Contents::Shard(Self::read_at(local, streams, depth)?.into(), placement)
@@ -94,8 +96,22 @@ impl<'py> Target<'py> {
         }
         let (py, ties) = (self.value.py(), Ties::with_capacity(leaves.len()));
         let (arrays, sources) = (Vec::with_capacity(leaves.len()), Vec::with_capacity(leaves.len()));
-        let (assignments, versions, shards) = Default::default();
-        let mut filling = Filling { py, leaves, leeway, streams, arrays, sources, ties, assignments, versions, shards };
+        let ((assignments, shards, visited), manifest) = (Default::default(), &incoming.manifest);
+        let builder = Builder::new(py, &manifest.shared, &[], false);
+        let mut filling = Filling {
+            py,
+            manifest,
+            leaves,
+            builder,
+            leeway,
+            streams,
+            arrays,
+            sources,
+            ties,
+            assignments,
+            shards,
+            visited,
+        };
         filling.visit(&incoming.manifest.root, self, None).map_err(|stop| match stop {
             Stop::Failed(error) => error,
             Stop::Differs { path, expected, found } => {
@@ -125,6 +141,13 @@ fn differs<T>(expected: impl ToString, found: impl ToString) -> Result<T, Stop> 
 enum Key<'a, 'py> {
     Index(usize),
     Name(&'a Value<'py>),
+    Attribute(&'a Value<'py>),
+}
+
+/// A place that can be given a new value.
+enum Place<'py> {
+    Item(Value<'py>, Value<'py>),
+    Attribute(Value<'py>, Value<'py>),
 }
 
 /// A container, and a place in it.
@@ -138,23 +161,33 @@ enum Assigned<'py> {
 
 pub struct Filling<'a, 'py> {
     py: Python<'py>,
+    manifest: &'a Manifest,
     leaves: &'a [Leaf],
+    builder: Builder<'a, 'py>,
     leeway: Leeway,
     streams: &'a Streams,
     pub arrays: Vec<Array<'py>>,
     /// The leaf that fills each array.
     sources: Vec<usize>,
     ties: Ties,
-    /// A container, a key, and what goes there.
-    assignments: Vec<(Value<'py>, Value<'py>, Assigned<'py>)>,
-    /// A `state_dict`, and the versions of its modules that go with the new values.
-    versions: Vec<(Value<'py>, Value<'py>)>,
+    assignments: Vec<(Place<'py>, Assigned<'py>)>,
     /// Autograd counts a `DTensor`'s changes apart from its shard's.
     shards: Vec<Value<'py>>,
+    /// Each shared container that has been matched, with the address of its target.
+    visited: HashSet<(usize, usize)>,
 }
 
 impl<'py> Filling<'_, 'py> {
     fn visit(&mut self, node: &Node, target: Target<'py>, parent: Parent<'_, 'py>) -> Result<(), Stop> {
+        if matches!(*node, Node::Shared(index) if !self.visited.insert((index, target.value.as_ptr().addr()))) {
+            return Ok(());
+        }
+        let (node, value) = (self.manifest.resolve(node), target.value.clone());
+        self.visit_items(node, target, parent)?;
+        if let Node::Object(object) = node { self.visit_attributes(object, &value) } else { Ok(()) }
+    }
+
+    fn visit_items(&mut self, node: &Node, target: Target<'py>, parent: Parent<'_, 'py>) -> Result<(), Stop> {
         let Target { value, contents } = target;
         match (node.bare(), contents) {
             (Node::Leaf(index), Contents::Array(array)) => self.visit_leaf(*index, &value, array, parent),
@@ -164,7 +197,7 @@ impl<'py> Filling<'_, 'py> {
                     return differs(placement, sent);
                 }
                 self.shards.push(value);
-                self.visit(node, *local, None)
+                self.visit_items(node, *local, None)
             }
             (Node::Leaf(index), _) => differs(format_args!("a {}", type_name(&value)), &self.leaves[*index]),
             (Node::List(items) | Node::Tuple(items), Contents::Sequence(targets)) => {
@@ -175,21 +208,14 @@ impl<'py> Filling<'_, 'py> {
                 places
                     .try_for_each(|(index, (item, target))| self.visit_inside(item, target, &value, Key::Index(index)))
             }
-            (Node::Map { pairs, .. }, Contents::Mapping(targets)) => {
-                if pairs.len() == targets.len() {
-                    self.note_versions(node, &value)?;
-                }
-                self.visit_mapping(pairs, &value, targets)
-            }
+            (Node::Map { pairs, .. }, Contents::Mapping(targets)) => self.visit_mapping(pairs, &value, targets),
             (Node::List(_), _) => differs(format_args!("a {}", type_name(&value)), "a list"),
             (Node::Tuple(_), _) => differs(format_args!("a {}", type_name(&value)), "a tuple"),
             (Node::Map { .. }, _) => differs(format_args!("a {}", type_name(&value)), "a dict"),
-            (scalar, contents) => {
-                let sent = build(self.py, scalar, &[], false)?;
+            (_, contents) => {
+                let sent = self.builder.build(node)?;
                 match (contents, self.replaceable(parent)?) {
-                    (Contents::Scalar, Some((container, key))) => {
-                        self.assignments.push((container, key, Assigned::Scalar(sent)))
-                    }
+                    (Contents::Scalar, Some(place)) => self.assignments.push((place, Assigned::Scalar(sent))),
                     (Contents::Scalar, None) if value.eq(&sent)? => {}
                     (Contents::Scalar, None) => {
                         return differs(format_args!("{value:?}, which cannot be replaced"), format_args!("{sent:?}"));
@@ -213,6 +239,7 @@ impl<'py> Filling<'_, 'py> {
             *path = match key {
                 Key::Index(index) => format!("[{index}]{path}"),
                 Key::Name(name) => format!("[{name:?}]{path}"),
+                Key::Attribute(name) => format!(".{name}{path}"),
             };
         }
         visited
@@ -226,7 +253,7 @@ impl<'py> Filling<'_, 'py> {
     ) -> Result<(), Stop> {
         let (unmatched, mut extra, mut places) = (PyDict::new(self.py), Vec::new(), Vec::with_capacity(targets.len()));
         for (place, (key, _)) in pairs.iter().enumerate() {
-            unmatched.set_item(build(self.py, key, &[], false)?, place)?;
+            unmatched.set_item(self.builder.build(key)?, place)?;
         }
         for (key, _) in &targets {
             let place = unmatched.get_item(key)?.map(|place| place.extract::<usize>()).transpose()?;
@@ -260,8 +287,8 @@ impl<'py> Filling<'_, 'py> {
         let leaf = &self.leaves[index];
         let is_immutable =
             value.is_instance_of::<PyBytes>() || array.as_ref().is_ok_and(|array| array.class == Class::NumPyScalar);
-        if is_immutable && let Some((container, key)) = self.replaceable(parent)? {
-            self.assignments.push((container, key, Assigned::Array(self.arrays.len())));
+        if is_immutable && let Some(place) = self.replaceable(parent)? {
+            self.assignments.push((place, Assigned::Array(self.arrays.len())));
             self.arrays.push(blank(self.py, leaf, self.streams)?);
             self.sources.push(index);
             return Ok(());
@@ -287,28 +314,52 @@ impl<'py> Filling<'_, 'py> {
         Ok(())
     }
 
-    fn replaceable(&self, parent: Parent<'_, 'py>) -> PyResult<Option<(Value<'py>, Value<'py>)>> {
+    fn replaceable(&self, parent: Parent<'_, 'py>) -> PyResult<Option<Place<'py>>> {
         Ok(match parent {
             Some((list, Key::Index(index))) if list.is_instance_of::<PyList>() => {
-                Some((list.clone(), index.into_pyobject(self.py)?.into_any()))
+                Some(Place::Item(list.clone(), index.into_pyobject(self.py)?.into_any()))
             }
             Some((mapping, Key::Name(name)))
                 if mapping.is_instance(helper!(self.py, "classes", "MutableMapping"))? =>
             {
-                Some((mapping.clone(), name.clone()))
+                Some(Place::Item(mapping.clone(), name.clone()))
             }
+            Some((owner, Key::Attribute(name))) => Some(Place::Attribute(owner.clone(), name.clone())),
             _ => None,
         })
     }
 
-    fn note_versions(&mut self, node: &Node, mapping: &Value<'py>) -> PyResult<()> {
-        if let Node::Object(object) = node
-            && let Node::Map { pairs, .. } = &object.attributes
-            && let Some((_, versions)) =
-                pairs.iter().find(|(name, _)| matches!(name, Node::Text(name) if name == b"_metadata"))
-            && mapping.hasattr("_metadata")?
+    /// The items have matched.
+    fn visit_attributes(&mut self, object: &Object, owner: &Value<'py>) -> Result<(), Stop> {
+        let sent_fields = object.class.splitn(3, ':').nth(2).filter(|_| matches!(object.items, Node::Tuple(_)));
+        if let Some(sent) = sent_fields.filter(|sent| !sent.is_empty())
+            && let Some(fields) = owner.getattr_opt("_fields")?
+            && let fields = fields.extract::<Vec<String>>()?.join(",")
+            && fields != sent
         {
-            self.versions.push((mapping.clone(), build(self.py, versions, &[], false)?));
+            return differs(format_args!("the fields {fields}"), sent);
+        }
+        let mut attributes = object.own_attributes(self.manifest).peekable();
+        if attributes.peek().is_none() {
+            return Ok(());
+        }
+        let own = helper!(self.py, "classes", "attributes_of").call1((owner,))?;
+        for (name, node) in attributes {
+            let key = PyString::new(self.py, &String::from_utf8_lossy(name)).into_any();
+            match (own.call_method1("get", (&key, &own))?, &object.items) {
+                (found, _) if found.is(&own) && object.implies(name, node) => {}
+                (found, _) if found.is(&own) => return differs(format_args!("no attribute `{key}`"), "one"),
+                // The versions of a `state_dict`'s modules go with the new values, if all of those are new.
+                (_, Node::Map { pairs, .. }) if name == b"_metadata" => {
+                    if pairs.len() == owner.len()? {
+                        let versions = Assigned::Scalar(self.builder.build(node)?);
+                        self.assignments.push((Place::Attribute(owner.clone(), key), versions));
+                    }
+                }
+                (found, _) => {
+                    self.visit_inside(node, Target::read(found, self.streams)?, owner, Key::Attribute(&key))?
+                }
+            }
         }
         Ok(())
     }
@@ -326,21 +377,23 @@ impl<'py> Filling<'_, 'py> {
         (targets, repeats)
     }
 
-    /// Once the arrays are filled.
-    pub fn finish(self) -> PyResult<()> {
+    /// Once the arrays are filled. It may be repeated.
+    pub fn finish(&self) -> PyResult<()> {
         if !self.shards.is_empty() {
             helper!(self.py, "tensors", "mark_overwritten").call1((&self.shards,))?;
         }
-        for (container, key, assigned) in self.assignments {
-            container.set_item(
-                key,
-                match assigned {
-                    Assigned::Scalar(value) => value,
-                    Assigned::Array(index) => finished(&self.leaves[self.sources[index]], &self.arrays[index].value)?,
-                },
-            )?;
-        }
-        self.versions.into_iter().try_for_each(|(mapping, versions)| mapping.setattr("_metadata", versions))
+        self.assignments.iter().try_for_each(|(place, assigned)| {
+            let value = match *assigned {
+                Assigned::Scalar(ref value) => value.clone(),
+                Assigned::Array(index) => finished(&self.leaves[self.sources[index]], &self.arrays[index].value)?,
+            };
+            match place {
+                Place::Item(container, key) => container.set_item(key, value),
+                Place::Attribute(owner, name) => {
+                    helper!(self.py, "classes", "set_attribute").call1((owner, name, value)).map(drop)
+                }
+            }
+        })
     }
 }
 

@@ -18,7 +18,7 @@ pub use forecast::{Forecast, Room};
 pub use pack::Packed;
 pub use read::is_plain_tensor;
 pub use streams::Streams;
-pub use unpack::{blank, build, finished, view};
+pub use unpack::{blank, build, check_classes, finished, view};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

@@ -1,6 +1,8 @@
 //! From a value to a message.
 
+use foldhash::HashMap;
 use pyo3::exceptions::{PyRecursionError, PyTypeError};
+use pyo3::ffi::Py_REFCNT;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString, PyTuple};
 use warpring::bindings::{MOST_DEPTH, Manifest, Node, Object, Outgoing};
@@ -19,16 +21,17 @@ pub struct Packed<'py> {
 }
 
 impl<'py> Packed<'py> {
-    /// With `keeps_ties`, arrays that are the same memory travel once, and arrive as one.
+    /// With `keeps_ties`, arrays that are the same memory travel once and arrive as one, and so do containers.
     #[inline]
     pub fn new(value: &Bound<'py, PyAny>, tag: Option<u64>, keeps_ties: bool, streams: &Streams) -> Outcome<Self> {
         let class = Class::of(value)?;
         // Growing these costs a long list a tenth of its time.
         let likely = if class == Class::List { value.len()?.min(MOST_RESERVED) } else { 0 };
         let ties = (keeps_ties && !class.is_array()).then(|| Ties::with_capacity(likely));
-        let mut packer = Packer { streams, arrays: Vec::with_capacity(likely), ties, open: Vec::new() };
-        let (root, arrays) = (packer.node(value)?, packer.arrays);
-        let manifest = Manifest { root, leaves: arrays.iter().map(|array| array.leaf().clone()).collect() };
+        let (arrays, (open, shared, seen, deepest)) = (Vec::with_capacity(likely), Default::default());
+        let mut packer = Packer { streams, arrays, ties, open, shared, seen, deepest };
+        let (root, arrays, shared) = (packer.node(value)?, packer.arrays, packer.shared);
+        let manifest = Manifest { root, leaves: arrays.iter().map(|array| array.leaf().clone()).collect(), shared };
         Ok(Self { message: Outgoing::new(&manifest, arrays.iter().map(Array::part).collect(), tag)?, arrays })
     }
 }
@@ -39,19 +42,56 @@ struct Packer<'a, 'py> {
     ties: Option<Ties>,
     /// The containers that enclose the value in hand.
     open: Vec<Bound<'py, PyAny>>,
+    shared: Vec<Node>,
+    /// By its address, each shared container's index and how deeply it nests. It is kept, and so is its address.
+    seen: HashMap<usize, (usize, usize, Bound<'py, PyAny>)>,
+    deepest: usize,
 }
 
 impl<'py> Packer<'_, 'py> {
     fn node(&mut self, value: &Bound<'py, PyAny>) -> PyResult<Node> {
-        match Class::of(value)? {
+        match Class::of_sent(value)? {
             Class::Scalar => scalar(value),
+            Class::Constant => {
+                let (class, attributes) =
+                    (format!("torch:{}:", type_name(value)), Node::Map { pairs: Vec::new(), is_ordered: false });
+                Ok(Node::Object(Box::new(Object { class, items: scalar(value.str()?.as_any())?, attributes })))
+            }
             Class::Shard => {
                 let (local, placement) = shard::split(value)?;
                 Ok(shard::node(self.leaf(&local, Class::of(&local)?)?, &placement))
             }
             class if class.is_array() => self.leaf(value, class),
+            // One reference is the caller's, and one its container's.
+            // SAFETY: the object is alive.
+            class if self.ties.is_some() && !self.open.is_empty() && unsafe { Py_REFCNT(value.as_ptr()) } > 2 => {
+                self.share(value, class)
+            }
             class => self.inside(value, |packer| packer.container(value, class)),
         }
+    }
+
+    /// A container that may be in several places.
+    fn share(&mut self, value: &Bound<'py, PyAny>, class: Class) -> PyResult<Node> {
+        let (address, depth) = (value.as_ptr().addr(), self.open.len());
+        if let Some(&(index, height, _)) = self.seen.get(&address) {
+            return self.reach(depth + height, value).map(|()| Node::Shared(index));
+        }
+        let before = std::mem::take(&mut self.deepest);
+        let node = self.inside(value, |packer| packer.container(value, class))?;
+        self.seen.insert(address, (self.shared.len(), self.deepest - depth, value.clone()));
+        self.deepest = self.deepest.max(before);
+        self.shared.push(node);
+        Ok(Node::Shared(self.shared.len() - 1))
+    }
+
+    fn reach(&mut self, depth: usize, container: &Bound<'py, PyAny>) -> PyResult<()> {
+        self.deepest = self.deepest.max(depth);
+        if depth <= MOST_DEPTH && !self.open.iter().any(|open| open.is(container)) {
+            return Ok(());
+        }
+        let name = type_name(container);
+        Err(PyRecursionError::new_err(format!("a {name} contains itself, or nests over {MOST_DEPTH} deep")))
     }
 
     #[inline]
@@ -70,12 +110,7 @@ impl<'py> Packer<'_, 'py> {
         container: &Bound<'py, PyAny>,
         pack: impl FnOnce(&mut Self) -> PyResult<Node>,
     ) -> PyResult<Node> {
-        if self.open.len() >= MOST_DEPTH || self.open.iter().any(|open| open.is(container)) {
-            let name = type_name(container);
-            return Err(PyRecursionError::new_err(format!(
-                "a {name} contains itself, or nests over {MOST_DEPTH} deep"
-            )));
-        }
+        self.reach(self.open.len() + 1, container)?;
         self.open.push(container.clone());
         let node = pack(self);
         self.open.pop();
@@ -92,7 +127,7 @@ impl<'py> Packer<'_, 'py> {
         let Some(name) = name else { return self.items(value, class, is_ordered) };
         // An object's items and attributes lie one level down.
         self.inside(attributes.as_any(), |packer| {
-            let (items, attributes) = (packer.items(value, class, is_ordered)?, packer.attributes(&attributes)?);
+            let (items, attributes) = (packer.items(value, class, is_ordered)?, packer.attributes(value, &attributes)?);
             Ok(Node::Object(Box::new(Object { class: name, items, attributes })))
         })
     }
@@ -106,22 +141,20 @@ impl<'py> Packer<'_, 'py> {
         Ok(if class == Class::List { Node::List(items) } else { Node::Tuple(items) })
     }
 
-    /// One that cannot go is left out, since the items are what was sent.
-    fn attributes(&mut self, attributes: &Bound<'py, PyDict>) -> PyResult<Node> {
-        let (py, mut pairs) = (attributes.py(), Vec::new());
-        for (name, value) in attributes {
-            let before = self.arrays.len();
-            match self.key(&name).and_then(|name| Ok((name, self.node(&value)?))) {
-                Ok(pair) => pairs.push(pair),
-                Err(error)
-                    if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyRecursionError>(py) =>
-                {
-                    self.arrays.truncate(before)
+    fn attributes(&mut self, owner: &Bound<'py, PyAny>, attributes: &Bound<'py, PyDict>) -> PyResult<Node> {
+        let py = owner.py();
+        let pairs = attributes.iter().map(|(name, value)| {
+            self.key(&name).and_then(|name| Ok((name, self.node(&value)?))).map_err(|error| {
+                if !error.is_instance_of::<PyTypeError>(py) {
+                    return error;
                 }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(Node::Map { pairs, is_ordered: false })
+                let (owner, why) = (type_name(owner), error.value(py));
+                PyTypeError::new_err(format!(
+                    "the attribute `{name}` of a {owner} cannot travel, so send only its items: {why}"
+                ))
+            })
+        });
+        Ok(Node::Map { pairs: pairs.collect::<PyResult<_>>()?, is_ordered: false })
     }
 
     fn key(&mut self, key: &Bound<'py, PyAny>) -> PyResult<Node> {

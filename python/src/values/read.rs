@@ -141,7 +141,7 @@ fn tensor(tensor: &Bound<PyAny>) -> PyResult<Placement> {
 }
 
 /// Whether a ring's message carries all that there is to this value: it is a CPU tensor of no subclass, with the
-/// strides of a new one, no gradient and no attributes.
+/// strides of a new one, no gradient and no attributes, and it is not in shared memory.
 #[pyfunction]
 pub fn is_plain_tensor(value: &Bound<PyAny>) -> PyResult<bool> {
     let py = value.py();
@@ -157,7 +157,8 @@ pub fn is_plain_tensor(value: &Bound<PyAny>) -> PyResult<bool> {
     Ok(is_as_new
         && found.device.device_type == DLDeviceType::CPU
         && !has(intern!(py, "requires_grad"))?
-        && !has(intern!(py, "__dict__"))?)
+        && !has(intern!(py, "__dict__"))?
+        && !value.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "is_shared"))?.is_truthy()?)
 }
 
 /// The shape, and the strides if there are any.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use foldhash::HashMap;
 use pyo3::intern;
 use pyo3::prelude::*;
-use warpring::bindings::{Progress, chain_streams, fork_generation};
+use warpring::bindings::{PerProcess, Progress, chain_streams, fork_generation};
 use warpring::{Gpu, RawStream};
 
 use super::read::Export;
@@ -17,6 +17,8 @@ use super::{Access, Array, Class, helper};
 use crate::arguments::{ordinal_of, stream_of};
 use crate::errors::Outcome;
 use crate::guarded::lock;
+use crate::taken::persist;
+use crate::tidying;
 
 /// With more arrays than this it pays to notice those that share their storage with the one before.
 const FEW_ARRAYS: usize = 8;
@@ -24,11 +26,11 @@ const FEW_ARRAYS: usize = 8;
 /// Arrays that PyTorch's allocator does not own, and the point until which queued work uses them.
 type Hold = (Progress, Vec<Py<PyAny>>);
 
-/// The holds of ends and groups that have gone, with the fork generation of each.
-static ORPHANS: Mutex<Vec<(u64, Hold)>> = Mutex::new(Vec::new());
+/// The holds of ends and groups that have gone.
+static ORPHANS: PerProcess<Mutex<Vec<Hold>>> = PerProcess::new();
 
-/// The state of every end and group on a GPU, with its fork generation.
-static HOLDERS: Mutex<Vec<(u64, Weak<Mutex<State>>)>> = Mutex::new(Vec::new());
+/// The state of every end and group on a GPU.
+static HOLDERS: PerProcess<Mutex<Vec<Weak<Mutex<State>>>>> = PerProcess::new();
 
 /// One end's or group's use of its GPU's streams. On the CPU every stream is 0.
 pub struct Streams {
@@ -58,9 +60,9 @@ impl Streams {
     /// Made at its first use, since a call on the CPU needs none.
     fn state(&self) -> &Mutex<State> {
         self.state.get_or_init(|| {
-            let (state, mut holders) = (Arc::default(), lock(&HOLDERS));
-            holders.retain(|(_, state)| state.strong_count() > 0);
-            holders.push((self.generation, Arc::downgrade(&state)));
+            let (state, mut holders) = (Arc::default(), lock(HOLDERS.get()));
+            holders.retain(|state: &Weak<_>| state.strong_count() > 0);
+            holders.push(Arc::downgrade(&state));
             state
         })
     }
@@ -108,7 +110,7 @@ impl Streams {
     /// Whether or not it fails, their memory is not reused before the queued work has run.
     #[inline]
     pub fn run<R>(&self, py: Python, arrays: &[Array], work: impl FnOnce(&RawStream) -> Outcome<R>) -> Outcome<R> {
-        let write_back = |done| Ok(arrays.iter().try_for_each(Array::write_back).map(|()| done)?);
+        let write_back = |done| Ok(persist(py, || arrays.iter().try_for_each(Array::write_back)).map(|()| done)?);
         let Some(gpu) = self.gpu.filter(|_| self.generation == fork_generation()) else {
             return work(&stream_of(0)).and_then(write_back);
         };
@@ -126,8 +128,8 @@ impl Streams {
         let done = work(&stream_of(own));
         let joined = other.map(|other| chain(own, other)).transpose();
         let done = done.and_then(|done| Ok(joined.map(|_| done)?)).and_then(write_back);
-        let protected = self.protect(py, gpu, arrays, own, other);
-        done.and_then(|done| protected.map(|()| done))
+        let protected = persist(py, || Ok(self.protect(py, gpu, arrays, own, other)?));
+        done.and_then(|done| Ok(protected.map(|()| done)?))
     }
 
     /// PyTorch's allocator is told of the use. Every other array is held until the stream has passed it.
@@ -150,7 +152,7 @@ impl Streams {
                     let stream = torch_stream.take().map_or_else(|| self.torch_stream(py, own), Ok)?;
                     array.value.call_method1(intern!(py, "record_stream"), (&*torch_stream.insert(stream),))?;
                 } else {
-                    held.push(array.value.clone().unbind());
+                    held.push(storage.clone().unbind());
                 }
                 covered = if arrays.len() > FEW_ARRAYS { range_of(&storage)? } else { 0..0 };
             }
@@ -162,6 +164,7 @@ impl Streams {
                 Some(progress) => lock(self.state()).holds.push_back((progress, held.collect())),
                 None => lock(self.state()).captured.extend(held),
             }
+            tidying::request();
         }
         Ok(())
     }
@@ -187,11 +190,21 @@ impl Streams {
 
     /// The same for every end and group, idle ones too.
     pub fn let_go_everywhere() {
-        let is_own = |(generation, _): &&(u64, _)| *generation == fork_generation();
-        let states: Vec<_> = lock(&HOLDERS).iter().filter(is_own).filter_map(|(_, state)| state.upgrade()).collect();
-        states.iter().for_each(|state| drop_passed_holds(state));
+        own_states().iter().for_each(|state| drop_passed_holds(state));
         drop_passed_orphans();
     }
+
+    /// Whether `let_go_everywhere` would drop anything, or `None` if nothing is held. It needs no interpreter.
+    pub fn has_passed_holds() -> Option<bool> {
+        let of_state = |state: &Arc<Mutex<State>>| lock(state).holds.front().map(|(progress, _)| progress.has_passed());
+        let mut found: Vec<_> = own_states().iter().filter_map(of_state).collect();
+        found.extend(lock(ORPHANS.get()).iter().map(|(progress, _)| progress.has_passed()));
+        found.into_iter().max()
+    }
+}
+
+fn own_states() -> Vec<Arc<Mutex<State>>> {
+    lock(HOLDERS.get()).iter().filter_map(Weak::upgrade).collect()
 }
 
 #[inline]
@@ -204,17 +217,15 @@ fn drop_passed_holds(state: &Mutex<State>) {
 
 #[inline]
 fn drop_passed_orphans() {
-    let is_over =
-        |(generation, (progress, _)): &mut (u64, Hold)| *generation == fork_generation() && progress.has_passed();
-    let _passed: Vec<_> = lock(&ORPHANS).extract_if(.., is_over).collect();
+    let _passed: Vec<_> = lock(ORPHANS.get()).extract_if(.., |(progress, _)| progress.has_passed()).collect();
 }
 
 impl Drop for Streams {
     fn drop(&mut self) {
-        let Some(state) = self.state.get() else { return };
+        let Some(state) = self.state.get().filter(|_| self.generation == fork_generation()) else { return };
         self.let_go();
         let holds = std::mem::take(&mut lock(state).holds);
-        lock(&ORPHANS).extend(holds.into_iter().map(|hold| (self.generation, hold)));
+        lock(ORPHANS.get()).extend(holds);
     }
 }
 

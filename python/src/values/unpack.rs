@@ -1,12 +1,14 @@
 //! From a message to a new value.
 
+use std::cell::OnceCell;
 use std::sync::Mutex;
 
 use foldhash::HashMap;
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyInt, PyList, PyString, PyTuple};
-use warpring::bindings::{ElementType, Leaf, LeafKind, Node};
+use warpring::bindings::{ElementType, Leaf, LeafKind, Manifest, Node};
 
 use super::{Access, Array, Class, Streams, helper};
 use crate::errors::Error;
@@ -72,40 +74,82 @@ pub fn view<'py>(slot: &Bound<'py, Slot>, offset: usize, leaf: &Leaf, gpu: i32) 
     ))
 }
 
+/// Refuses a message with an object that could only arrive without its attributes.
+#[inline]
+pub fn check_classes(py: Python, manifest: &Manifest, is_trusted: bool) -> PyResult<()> {
+    manifest.check_objects(&mut |object| match object.state(manifest) {
+        Some(name) if helper!(py, "classes", "has_class").call1((&object.class, is_trusted))?.is_none() => {
+            let class = object.class.trim_end_matches(':').replacen(':', ".", 1);
+            let why = if is_trusted { "this process has not imported that class" } else { "its sender is another user" };
+            Err(PyTypeError::new_err(format!(
+                "the message holds a {class}, which would lose its attribute `{name}`, since {why}; it has not been taken"
+            )))
+        }
+        _ => Ok(()),
+    })
+}
+
 /// Only a sender that `is_trusted` may name the classes of its containers.
+#[inline]
 pub fn build<'py>(
     py: Python<'py>,
-    node: &Node,
+    manifest: &Manifest,
     leaves: &[Bound<'py, PyAny>],
     is_trusted: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let inner = |node| build(py, node, leaves, is_trusted);
-    match node {
-        Node::Leaf(index) => {
-            leaves.get(*index).map_or_else(|| py.None().into_bound_py_any(py), |leaf| Ok(leaf.clone()))
-        }
-        Node::None => py.None().into_bound_py_any(py),
-        Node::Bool(value) => value.into_bound_py_any(py),
-        Node::Int(value) => value.into_bound_py_any(py),
-        Node::Float(value) => value.into_bound_py_any(py),
-        Node::BigInt(bytes) => {
-            let signed = [("signed", true)].into_py_dict(py)?;
-            py.get_type::<PyInt>().call_method("from_bytes", (PyBytes::new(py, bytes), "little"), Some(&signed))
-        }
-        Node::Text(bytes) => match str::from_utf8(bytes) {
-            Ok(text) => Ok(PyString::new(py, text).into_any()),
-            Err(_) => PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogatepass")),
-        },
-        Node::List(items) => Ok(PyList::new(py, items.iter().map(inner).collect::<PyResult<Vec<_>>>()?)?.into_any()),
-        Node::Tuple(items) => Ok(PyTuple::new(py, items.iter().map(inner).collect::<PyResult<Vec<_>>>()?)?.into_any()),
-        Node::Map { pairs, is_ordered } => {
-            let dict = PyDict::new(py);
-            pairs.iter().try_for_each(|(key, value)| dict.set_item(inner(key)?, inner(value)?))?;
-            if *is_ordered { helper!(py, "classes", "OrderedDict").call1((dict,)) } else { Ok(dict.into_any()) }
-        }
-        Node::Object(object) => {
-            let parts = (&object.class, inner(&object.items)?, inner(&object.attributes)?, is_trusted);
-            helper!(py, "classes", "rebuild").call1(parts)
+    Builder::new(py, &manifest.shared, leaves, is_trusted).build(&manifest.root)
+}
+
+pub(super) struct Builder<'a, 'py> {
+    py: Python<'py>,
+    /// Each is built when it is first needed.
+    shared: Vec<(&'a Node, OnceCell<Bound<'py, PyAny>>)>,
+    leaves: &'a [Bound<'py, PyAny>],
+    is_trusted: bool,
+}
+
+impl<'a, 'py> Builder<'a, 'py> {
+    pub fn new(py: Python<'py>, shared: &'a [Node], leaves: &'a [Bound<'py, PyAny>], is_trusted: bool) -> Self {
+        Self { py, shared: shared.iter().map(|node| (node, OnceCell::new())).collect(), leaves, is_trusted }
+    }
+
+    pub fn build(&self, node: &Node) -> PyResult<Bound<'py, PyAny>> {
+        let (&Self { py, leaves, is_trusted, .. }, inner) = (self, |node| self.build(node));
+        match node {
+            Node::Leaf(index) => {
+                leaves.get(*index).map_or_else(|| py.None().into_bound_py_any(py), |leaf| Ok(leaf.clone()))
+            }
+            Node::Shared(index) => {
+                let (node, built) = &self.shared[*index];
+                built.get().cloned().map_or_else(|| inner(node).inspect(|value| _ = built.set(value.clone())), Ok)
+            }
+            Node::None => py.None().into_bound_py_any(py),
+            Node::Bool(value) => value.into_bound_py_any(py),
+            Node::Int(value) => value.into_bound_py_any(py),
+            Node::Float(value) => value.into_bound_py_any(py),
+            Node::BigInt(bytes) => {
+                let signed = [("signed", true)].into_py_dict(py)?;
+                py.get_type::<PyInt>().call_method("from_bytes", (PyBytes::new(py, bytes), "little"), Some(&signed))
+            }
+            Node::Text(bytes) => match str::from_utf8(bytes) {
+                Ok(text) => Ok(PyString::new(py, text).into_any()),
+                Err(_) => PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogatepass")),
+            },
+            Node::List(items) => {
+                Ok(PyList::new(py, items.iter().map(inner).collect::<PyResult<Vec<_>>>()?)?.into_any())
+            }
+            Node::Tuple(items) => {
+                Ok(PyTuple::new(py, items.iter().map(inner).collect::<PyResult<Vec<_>>>()?)?.into_any())
+            }
+            Node::Map { pairs, is_ordered } => {
+                let dict = PyDict::new(py);
+                pairs.iter().try_for_each(|(key, value)| dict.set_item(inner(key)?, inner(value)?))?;
+                if *is_ordered { helper!(py, "classes", "OrderedDict").call1((dict,)) } else { Ok(dict.into_any()) }
+            }
+            Node::Object(object) => {
+                let parts = (&object.class, inner(&object.items)?, inner(&object.attributes)?, is_trusted);
+                helper!(py, "classes", "rebuild").call1(parts)
+            }
         }
     }
 }

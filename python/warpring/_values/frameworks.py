@@ -6,25 +6,27 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._native import DTYPES, Slot
-from . import buffers
+from . import buffers, classes
 from .common import Shape, optional
 
 
 def classify(cls: type) -> str:
     """The native module asks once for each type."""
 
-    def derives_from(module: str, name: str) -> bool:
-        return issubclass(cls, getattr(sys.modules.get(module), name, ()))
+    def derives_from(*names: str) -> bool:
+        return issubclass(cls, _named(*names))
 
-    if derives_from("torch.distributed.tensor", "DTensor"):
+    if derives_from("torch.distributed.tensor.DTensor"):
         return "shard"
-    if derives_from("torch", "Tensor"):
+    if derives_from("torch.Tensor"):
         return "refused" if tensors().is_wrapper(cls) else "torch"
-    if derives_from("numpy.ma", "MaskedArray") or derives_from("jax.core", "Tracer"):
+    if derives_from("numpy.ma.MaskedArray", "jax.core.Tracer"):
         return "refused"
-    if derives_from("numpy", "ndarray") or derives_from("numpy", "generic"):
-        return "numpy" if derives_from("numpy", "ndarray") else "numpy scalar"
-    if derives_from("cupy", "ndarray"):
+    if derives_from("numpy.ndarray", "numpy.generic"):
+        return "numpy" if derives_from("numpy.ndarray") else "numpy scalar"
+    if derives_from("torch.dtype", "torch.device"):
+        return "constant"
+    if derives_from("cupy.ndarray"):
         return "cupy"
     for base, name in (Mapping, "mapping"), (list, "list"), (tuple, "tuple"), (str | int | float | None, "scalar"):
         if issubclass(cls, base):
@@ -34,15 +36,34 @@ def classify(cls: type) -> str:
     return "buffer"
 
 
-def why_refused(value: Any) -> str:
-    def is_a(module: str, name: str) -> bool:
-        return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def _named(*names: str) -> tuple[type, ...]:
+    found = (getattr(sys.modules.get(module), name, None) for module, _, name in (it.rpartition(".") for it in names))
+    return tuple(cls for cls in found if cls)
 
-    if is_a("torch", "Tensor"):
+
+def is_derived(cls: type) -> bool:
+    """Whether it is a subclass that does not travel, and that may add to its base."""
+    bases = (list, *_named("torch.Tensor", "numpy.ndarray"))
+    harmless = _named("torch.nn.Parameter", "torch.nn.Buffer", "numpy.memmap")
+    is_subclass = issubclass(cls, bases) and cls not in bases and not issubclass(cls, harmless)
+    return is_subclass and classify(cls) in ("list", "torch", "numpy")
+
+
+def check_derived(value: Any) -> None:
+    name = type(value).__name__
+    if isinstance(value, _named("numpy.ndarray")):
+        raise TypeError(f"a {name} would arrive as a plain array; send `numpy.asarray` of it")
+    if attributes := classes.attributes_of(value):
+        plain = "`list` of it" if isinstance(value, list) else "`as_subclass(torch.Tensor)` of it"
+        raise TypeError(f"a {name} would lose its attribute `{next(iter(attributes))}`; send {plain}, or use a `Queue`")
+
+
+def why_refused(value: Any) -> str:
+    if isinstance(value, _named("torch.Tensor")):
         return str(tensors().why_refused(value))
-    if is_a("numpy.ma", "MaskedArray"):
+    if isinstance(value, _named("numpy.ma.MaskedArray")):
         return "a masked array would lose its mask; send its data and its mask"
-    if is_a("jax.core", "Tracer"):
+    if isinstance(value, _named("jax.core.Tracer")):
         return (
             "a JAX tracer has no values yet; make this call outside `jit`, `grad` and `vmap`, "
             "or from inside them through `jax.experimental.io_callback`"

@@ -4,10 +4,13 @@ Memory travels as *pieces*, which are dense tensors. A *layout* says how to make
 """
 
 import itertools
+import os
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
+from .common import optional
 from .tensors import DTYPES, NAMES, copy
 
 # The piece's number, and nothing more if the piece is the tensor. Otherwise the tensor's dtype, shape and strides;
@@ -16,8 +19,8 @@ Layout = tuple[Any, ...]
 
 # The largest element, so that a piece's tensors stay aligned.
 _ALIGNMENT = 16
-# A lone view with wider gaps than this is not worth its receiver's memory, and arrives dense.
-_MOST_BYTES_OF_GAPS, _MOST_TIMES_ITS_SIZE = 64 << 20, 16
+# Views with wider gaps than this are not worth their receiver's memory, and arrive dense unless they share elements.
+_MOST_BYTES_OF_GAPS, _MOST_TIMES_ITS_SIZE = 256 << 10, 16
 
 
 def split(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[Layout]]:
@@ -25,16 +28,21 @@ def split(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[Layout]
     layouts: list[Layout] = [()] * len(tensors)
     for members, start, end in _overlapping(tensors):
         first, number = tensors[members[0]], len(pieces)
-        if len(members) == 1 and first.stride() == _new_strides(first.shape):
+        if _are_far_apart([tensors[at] for at in members], end - start):
+            for at in members:
+                layouts[at] = (len(pieces),)
+                pieces.append(tensors[at])
+        elif len(members) == 1 and first.stride() == _new_strides(first.shape):
             pieces.append(first)
             layouts[members[0]] = (number,)
         elif len(members) == 1 and (start == end or end - start > 2 * _unexpanded(first).nbytes):
-            keeps_gaps = end - start <= max(_MOST_BYTES_OF_GAPS, _MOST_TIMES_ITS_SIZE * first.nbytes)
-            pieces.append(_unexpanded(first) if keeps_gaps else first)
-            layouts[members[0]] = _layout(number, first, None) if keeps_gaps else (number,)
+            pieces.append(_unexpanded(first))
+            layouts[members[0]] = _layout(number, first, None)
         else:
             start -= start % _ALIGNMENT
-            pieces.append(_on(first.untyped_storage(), torch.uint8, start, (end - start,), (1,)))
+            # Storages that were made from one NumPy array can start alike, and differ in length.
+            longest = max((tensors[at].untyped_storage() for at in members), key=len)
+            pieces.append(_on(longest, torch.uint8, start, (end - start,), (1,)))
             for at in members:
                 offset = int(tensors[at].storage_offset()) - start // tensors[at].itemsize
                 layouts[at] = _layout(number, tensors[at], offset)
@@ -50,7 +58,33 @@ def join(pieces: list[torch.Tensor], layout: Layout) -> torch.Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=piece.device)
         copy(_unexpanded(tensor), piece)
         return tensor
-    tensor = _on(piece.untyped_storage(), DTYPES[dtype], offset, shape, strides)
+    return _view(piece.untyped_storage(), dtype, shape, strides, offset, is_conj, is_neg)
+
+
+def reduce_shared(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _view, (tensor.untyped_storage(), *_layout(0, tensor, int(tensor.storage_offset()))[1:])
+
+
+def map_shared(descriptors: list[int], lengths: list[int]) -> list[torch.UntypedStorage]:
+    """Closes the descriptors. A storage that this process has already is not mapped again."""
+    try:
+        return [_map_shared(descriptor, length) for descriptor, length in zip(descriptors, lengths, strict=True)]
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _map_shared(descriptor: int, length: int) -> Any:
+    known: Any = reductions
+    storage = known.storage_from_cache(torch.UntypedStorage, key := known.fd_id(descriptor))
+    if storage is None:
+        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, length)
+        known.shared_cache[key] = known.StorageWeakRef(storage)
+    return storage
+
+
+def _view(storage: Any, dtype: str, shape: Any, strides: Any, offset: int, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    tensor = _on(storage, DTYPES[dtype], offset, shape, strides)
     tensor = tensor.conj() if is_conj else tensor
     return torch._neg_view(tensor) if is_neg else tensor
 
@@ -62,17 +96,32 @@ def _layout(piece: int, tensor: torch.Tensor, offset: int | None) -> Layout:
 def _overlapping(tensors: list[torch.Tensor]) -> list[tuple[list[int], int, int]]:
     """Groups of tensors whose bytes run into each other's, each with its range in their storage."""
     groups: list[tuple[list[int], int, int]] = []
+    empty = []
     extents = sorted((_extent_of(tensor), at) for at, tensor in enumerate(tensors))
     for _, of_one_storage in itertools.groupby(extents, lambda extent: extent[0][:2]):
         reached = 0
         for (*_, start, end), at in of_one_storage:
-            if start < reached and start < end:
+            if start == end:
+                empty.append(([at], start, end))
+            elif start < reached:
                 members, start, _ = groups.pop()
-                groups.append(([*members, at], start, max(end, reached)))
+                members.append(at)
+                groups.append((members, start, reached := max(end, reached)))
             else:
-                groups.insert(len(groups) if start < end else 0, ([at], start, end))
-            reached = max(reached, end if start < end else 0)
-    return groups
+                groups.append(([at], start, reached := end))
+    return groups + empty
+
+
+def _are_far_apart(views: list[torch.Tensor], span: int) -> bool:
+    """Whether their elements are few for the bytes that they span, and no two of the views share one."""
+    if span <= _MOST_BYTES_OF_GAPS or span <= _MOST_TIMES_ITS_SIZE * sum(view.nbytes for view in views):
+        return False
+    numpy = optional("numpy")
+    if len(views) == 1 or not numpy or len({view.itemsize for view in views}) > 1:
+        return len(views) == 1
+    steps = [[numpy.arange(size) * step for size, step in zip(it.shape, it.stride(), strict=True)] for it in views]
+    places = [numpy.ravel(sum(numpy.ix_(*each), it.storage_offset())) for it, each in zip(views, steps, strict=True)]
+    return len(numpy.unique(numpy.concatenate(places))) == sum(map(len, places))
 
 
 def _extent_of(tensor: torch.Tensor) -> tuple[int, int, int, int]:

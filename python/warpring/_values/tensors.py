@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from . import captures  # noqa: F401
 from .common import Description, Shape, is_forked
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

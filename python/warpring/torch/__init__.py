@@ -1,5 +1,7 @@
 """Importing this registers the `torch.distributed` backend "warpring". docs/torch.md is the manual."""
 
+import os
+
 import torch.distributed as dist
 
 from . import _shrinking
@@ -14,7 +16,9 @@ __all__ = ["all_reduce_rms_norm", "register"]
 def _register() -> None:
     """Also the package's entry point, through which newer releases of PyTorch find the backend with no import."""
     if NAME.upper() not in dist.Backend._plugins:
-        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+        # PyTorch moves some tensors to the GPU for a backend that lists one. Asking CUDA would start it.
+        has_gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"] if has_gpu else ["cpu"])
         _shrinking.install()
 
 

@@ -2,8 +2,9 @@
 
 import collections
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,15 @@ def all_settled(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [*map(settled, tensors)]
 
 
+def kept(tensor: Tensor, opts: Any) -> Tensor:
+    """What a call that is queued on the CPU works on. The caller may give its own tensor other memory meanwhile."""
+    return tensor.data if tensor.is_cpu and opts.asyncOp else tensor
+
+
+def all_kept(tensors: list[Any], opts: Any) -> list[Any]:
+    return [tensor if tensor is None else kept(tensor, opts) for tensor in tensors] if opts.asyncOp else tensors
+
+
 def reduction_of(opts: Any) -> tuple[Op, float | None]:
     reduction = opts.reduceOp
     # Its hash is its number, and the fastest way to that.
@@ -44,11 +54,12 @@ def reduction_of(opts: Any) -> tuple[Op, float | None]:
     return "sum", float(reduction.__getstate__()[1])
 
 
-def counts_of(tensor: Tensor, rows: list[int] | None, size: int) -> list[int] | None:
+def counts_of(tensor: Tensor, rows: Iterable[SupportsIndex] | None, size: int) -> list[int] | None:
     """PyTorch splits by rows, and a `Group` by elements."""
-    if not rows and tensor.dim() and len(tensor) % size:
+    counts = [] if rows is None else [operator.index(count) * math.prod(tensor.shape[1:]) for count in rows]
+    if not counts and tensor.dim() and len(tensor) % size:
         raise ValueError(f"{len(tensor)} rows do not divide among {size} ranks")
-    return [count * math.prod(tensor.shape[1:]) for count in rows] if rows else None
+    return counts or None
 
 
 def write_apart(outputs: Sequence[Any], inputs: Sequence[Any], write: Callable[[Sequence[Any]], object]) -> None:

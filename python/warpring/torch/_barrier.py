@@ -49,7 +49,7 @@ class Barriers:
         if not (is_async or self.worker.unfinished):
             wait_in_turn()
             return finished([])
-        work = ThreadWork([])
+        work = ThreadWork([], self.worker)
         job = functools.partial(work.run, wait_in_turn)
         # A future's callback may wait for a barrier of its own.
         job() if self.worker.is_this_thread() else self.worker.submit(job)

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ._arguments import all_settled, counts_of, each_once, reduction_of, settled, write_apart
+from ._arguments import all_kept, all_settled, counts_of, each_once, kept, reduction_of, settled, write_apart
 from ._collectives import Call, Engine
 from ._layout import Layout
+from ._overloads import long_form, overloaded
 from ._sparse import sparse_all_reduce
 from ._work import Tensors, Work
 
@@ -27,12 +28,16 @@ _SYNCHRONOUS = SimpleNamespace(timeout=DEFAULTS.timeout, asyncOp=False)
 class Calls(dist.ProcessGroup):
     _layout: Layout
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = DEFAULTS) -> Work:
-        # DDP's `join` gives a bare tensor.
-        (tensor,) = tensors if type(tensors) is list or isinstance(tensors, (list, tuple)) else (tensors,)
-        if type(opts) is not _AllreduceOptions and isinstance(opts, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
-            given, opts = opts, _AllreduceOptions()
-            opts.reduceOp = given
+    def allreduce(self, *arguments: Any, **named: Any) -> Work:
+        # It is not `overloaded`, which would cost the commonest call a frame.
+        if (
+            named
+            or len(arguments) != 2
+            or type(arguments[1]) is not _AllreduceOptions
+            or type(arguments[0]) is not list
+        ):
+            arguments = tuple(long_form("allreduce", arguments, named))
+        (tensor,), opts = arguments
         if type(tensor) is not Tensor:
             tensor = settled(tensor)
         op, scale = reduction_of(opts)
@@ -40,32 +45,37 @@ class Calls(dist.ProcessGroup):
             call = sparse_all_reduce(tensor, op, scale, self._layout)
             # The CPU has to wait for the counts, so a side stream would gain nothing.
             return self._run("all_reduce", call, [tensor], _synchronous(opts) if tensor.is_cuda else opts)
+        own = kept(tensor, opts) if tensor.is_cpu else tensor
         return self._run(
-            "all_reduce", lambda group, limit: group.all_reduce(tensor, op, scale=scale, timeout=limit), [tensor], opts
+            "all_reduce", lambda group, limit: group.all_reduce(own, op, scale=scale, timeout=limit), [tensor], opts
         )
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
         tensors, (op, scale) = all_settled(tensors), reduction_of(opts)
+        own = all_kept(tensors, opts)
 
         def call(group: Engine, limit: float) -> None:
-            for tensor in each_once(tensors):
+            for tensor in each_once(own):
                 group.all_reduce(tensor, op, scale=scale, timeout=limit)
 
         return self._run("all_reduce", call, tensors, opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         (tensor,), root = tensors, self._root(opts)
-        tensor = settled(tensor)
-        return self._run("broadcast", lambda group, limit: group.broadcast(tensor, root, timeout=limit), [tensor], opts)
+        own = kept(tensor := settled(tensor), opts)
+        return self._run("broadcast", lambda group, limit: group.broadcast(own, root, timeout=limit), [tensor], opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
         (tensor,), root, (op, scale) = tensors, self._root(opts), reduction_of(opts)
-        tensor = settled(tensor)
+        own = kept(tensor := settled(tensor), opts)
         return self._run(
-            "reduce", lambda group, limit: group.reduce(tensor, root, op, scale=scale, timeout=limit), [tensor], opts
+            "reduce", lambda group, limit: group.reduce(own, root, op, scale=scale, timeout=limit), [tensor], opts
         )
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return self._exchange("all_gather", 0, [(parts, [input] * self._layout.size) for parts, input in pairs], opts)
 
@@ -74,14 +84,14 @@ class Calls(dist.ProcessGroup):
         return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        output, input = settled(output), settled(input)
+        own, input = kept(output := settled(output), opts), kept(settled(input), opts)
         return self._run(
-            "all_gather", lambda group, limit: group.all_gather(output, input, timeout=limit), [output], opts, [input]
+            "all_gather", lambda group, limit: group.all_gather(own, input, timeout=limit), [output], opts, [input]
         )
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        pairs = list(zip(outputs, inputs, strict=True))
+        pairs = list(zip(all_kept(outputs, opts), all_kept(inputs, opts), strict=True))
 
         def call(group: Engine, limit: float) -> None:
             for output, input in pairs:
@@ -89,30 +99,32 @@ class Calls(dist.ProcessGroup):
 
         return self._run("all_gather", call, outputs, opts, inputs)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         (output,), (parts,), (op, scale) = all_settled(outputs), inputs, reduction_of(opts)
-        parts, rank = self._one_for_each_rank(parts), self._layout.rank
+        own, parts, rank = kept(output, opts), all_kept(self._one_for_each_rank(parts), opts), self._layout.rank
 
         def call(group: Engine, limit: float) -> None:
             # The output may be this rank's own part as it is.
             others = parts[:rank] + parts[rank + 1 :]
             write_apart(
-                [output], others, lambda to: group.reduce_scatter_parts(to[0], parts, op, scale=scale, timeout=limit)
+                [own], others, lambda to: group.reduce_scatter_parts(to[0], parts, op, scale=scale, timeout=limit)
             )
 
         return self._run("reduce_scatter", call, [output], opts, parts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        output, input, (op, scale) = settled(output), settled(input), reduction_of(opts)
+        own, input = kept(output := settled(output), opts), kept(settled(input), opts)
+        op, scale = reduction_of(opts)
 
         def call(group: Engine, limit: float) -> None:
-            group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
+            group.reduce_scatter(own, input, op, scale=scale, timeout=limit)
 
         return self._run("reduce_scatter", call, [output], opts, [input])
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        pairs, (op, scale) = list(zip(outputs, inputs, strict=True)), reduction_of(opts)
+        pairs, (op, scale) = list(zip(all_kept(outputs, opts), all_kept(inputs, opts), strict=True)), reduction_of(opts)
 
         def call(group: Engine, limit: float) -> None:
             for output, input in pairs:
@@ -120,19 +132,21 @@ class Calls(dist.ProcessGroup):
 
         return self._run("reduce_scatter", call, outputs, opts, inputs)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         (input,), root = inputs, self._root(opts)
         coming = outputs[0] if root == self._layout.rank else [None] * self._layout.size
         return self._exchange("gather", root, [(coming, self._only_at(root, input))], opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        output, input, root = settled(output), settled(input), self._root(opts)
-        target = output if root == self._layout.rank else None
+        output, input, root = settled(output), kept(settled(input), opts), self._root(opts)
+        target = kept(output, opts) if root == self._layout.rank else None
         return self._run(
             "gather", lambda group, limit: group.gather(target, input, root, timeout=limit), [output], opts, [input]
         )
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         (output,), root = outputs, self._root(opts)
         going = inputs[0] if root == self._layout.rank else [None] * self._layout.size
         return self._exchange("scatter", root, [(self._only_at(root, output), going)], opts)
@@ -140,17 +154,19 @@ class Calls(dist.ProcessGroup):
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         return self._exchange("all_to_all", 0, [(outputs, inputs)], opts)
 
+    @overloaded
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = DEFAULTS
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any
     ) -> Work:
         output, input, size = settled(output), settled(input), self._layout.size
         coming, going = counts_of(output, output_rows, size), counts_of(input, input_rows, size)
+        is_in_place, own, input = output is input, kept(output, opts), kept(input, opts)
 
         def call(group: Engine, limit: float) -> None:
-            if output is input:
-                write_apart([output], [input], lambda to: group.all_to_all(to[0], input, coming, going, timeout=limit))
+            if is_in_place:
+                write_apart([own], [input], lambda to: group.all_to_all(to[0], input, coming, going, timeout=limit))
             else:
-                group.all_to_all(output, input, coming, going, timeout=limit)
+                group.all_to_all(own, input, coming, going, timeout=limit)
 
         return self._run("all_to_all", call, [output], opts, [input])
 
@@ -188,6 +204,7 @@ class Calls(dist.ProcessGroup):
                 address = coming[rank].data_ptr()
                 if sum(part is not None and part.data_ptr() == address for part in coming) == 1:
                     coming[rank] = going[rank] = None
+        rounds = [(all_kept(coming, opts), all_kept(going, opts)) for coming, going in rounds]
 
         def call(group: Engine, limit: float) -> None:
             for coming, going in rounds:

@@ -56,7 +56,7 @@ class CpuCollectives(_Collectives):
         if not (is_async or self.worker.unfinished):
             call(self.engine, timeout)
             return finished(outputs)
-        work = ThreadWork(outputs)
+        work = ThreadWork(outputs, self.worker)
         job = functools.partial(work.run, functools.partial(call, self.engine, timeout))
         # A future's callback may wait for a collective of its own, which must not queue behind that callback.
         job() if self.worker.is_this_thread() else self.worker.submit(job)
@@ -86,7 +86,9 @@ class GpuCollectives(_Collectives):
 
     def run(self, call: Call, outputs: Tensors, inputs: Iterable[torch.Tensor], is_async: bool, timeout: float) -> Work:
         if is_async:
-            return self._side.run(functools.partial(call, self.engine, timeout), outputs, [*outputs, *inputs])
+            # The caller may give its own tensors other memory while the call runs.
+            used = [tensor.data for tensor in (*outputs, *inputs)]
+            return self._side.run(functools.partial(call, self.engine, timeout), outputs, used)
         if get_ident() == self._main_thread or not self._must_keep_step():
             call(self.engine, timeout)
         else:

@@ -17,6 +17,7 @@ def create(options: Any, _backend_options: object) -> ProcessGroup:
     if getattr(options, "enable_reconfigure", False):
         return ReconfigurableGroup(options.store, rank, global_ranks, timeout)
     world = None
-    if isinstance(default, ProcessGroup) and not default._is_closed:
+    # With no global ranks it joins separate jobs, and the default group says nothing of its members.
+    if options.global_ranks_in_group and isinstance(default, ProcessGroup) and not default._is_closed:
         world = World(default._roster, default._layout.island, default._layout.store)
     return meet(store, rank, global_ranks, timeout, world)

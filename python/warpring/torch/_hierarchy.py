@@ -5,6 +5,9 @@ A *route* moves the data: NCCL alone, or warpring inside each island and Gloo be
 
 import contextlib
 import functools
+import hashlib
+import itertools
+import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +33,8 @@ Tensor = torch.Tensor
 _PATIENCE_FOR_A_REPORT = 0.3
 # Room for the longest description of a call.
 _CALL_BYTES = 96
+# The bytes that come from each rank, and those that go to each.
+_Lengths = tuple[Sequence[int], Sequence[int]]
 
 
 class Hierarchy:
@@ -144,7 +149,7 @@ class Hierarchy:
         coming, going = lengths_of(output, output_counts, size), lengths_of(input, input_counts, size)
         _require_own_length(coming[rank], going[rank])
         require_apart([output], [input])
-        with self._step("all_to_all", timeout) as staging:
+        with self._step("all_to_all", timeout, (coming, going)) as staging:
             target, source = staging.bytes(output, is_written=True), staging.bytes(input)
             self._route.exchange(target.split_with_sizes(coming), source.split_with_sizes(going), timeout)
 
@@ -158,10 +163,15 @@ class Hierarchy:
         if call == "all_gather":
             self._all_gather_list(outputs, next(part for part in inputs if part is not None), timeout)
             return
-        with self._step(call if call == "all_to_all" else f"{call} with root {root}", timeout) as staging:
+        coming, going = ([0 if part is None else part.nbytes for part in side] for side in (outputs, inputs))
+        with self._step(
+            call if call == "all_to_all" else f"{call} with root {root}", timeout, (coming, going)
+        ) as staging:
             nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
-            coming = [nothing if part is None else staging.bytes(part, is_written=True) for part in outputs]
-            self._route.exchange(coming, [nothing if part is None else staging.bytes(part) for part in inputs], timeout)
+            targets = [nothing if part is None else staging.bytes(part, is_written=True) for part in outputs]
+            self._route.exchange(
+                targets, [nothing if part is None else staging.bytes(part) for part in inputs], timeout
+            )
 
     def _all_gather_list(self, outputs: Sequence[Tensor | None], input: Tensor, timeout: float) -> None:
         listed = [input if part is None else part for part in outputs]
@@ -246,22 +256,45 @@ class Hierarchy:
             raise unsupported(f"the bitwise {op}", "of CUDA tensors between machines, because NCCL has none")
         return reduction_for(value.dtype, op, scale, self._layout.size)
 
-    def _compare_calls(self, call: str, timeout: float) -> None:
-        """Given different calls, Gloo hangs, aborts the process or gives wrong numbers."""
-        own = torch.frombuffer(bytearray(call.ljust(_CALL_BYTES), "ascii"), dtype=torch.uint8).to(self._device)
-        table = own.new_empty(self._layout.size, _CALL_BYTES)
-        self._route.all_gather(table.unbind(), None, own, timeout)
+    def _compare_calls(self, call: str, lengths: _Lengths | None, timeout: float) -> None:
+        """Given different calls or lengths, Gloo hangs, aborts the process or gives wrong numbers."""
+        rows = self._gather(
+            call.ljust(_CALL_BYTES).encode() + self._imbalance(lengths).to_bytes(8, signed=True), timeout
+        )
+        calls, names = [row[:_CALL_BYTES].decode().rstrip() for row in rows], self._layout.global_ranks
+        usual = max(calls, key=calls.count)
+        for rank, other in zip(names, calls, strict=True):
+            if other != usual:
+                raise Mismatch(
+                    f"global rank {rank} called {other}, but global rank {names[calls.index(usual)]} called {usual}"
+                )
+        if lengths and sum(int.from_bytes(row[_CALL_BYTES:], signed=True) for row in rows):
+            form = struct.Struct(f"{len(names)}q")
+            expected = [form.unpack(row) for row in self._gather(form.pack(*lengths[0]), timeout)]
+            sent = [form.unpack(row) for row in self._gather(form.pack(*lengths[1]), timeout)]
+            pairs = itertools.product(range(len(names)), repeat=2)
+            source, to = next((source, to) for source, to in pairs if sent[source][to] != expected[to][source])
+            raise Mismatch(
+                f"in {call}, global rank {names[source]} sends {sent[source][to]} bytes "
+                f"to global rank {names[to]}, which expects {expected[to][source]}"
+            )
+
+    def _gather(self, own: bytes, timeout: float) -> list[bytes]:
+        row = torch.frombuffer(bytearray(own), dtype=torch.uint8).to(self._device)
+        table = row.new_empty(self._layout.size, len(row))
+        self._route.all_gather(table.unbind(), None, row, timeout)
         if table.is_cuda:
             self._inner.synchronize(timeout)
-        calls = [bytes(row).decode().rstrip() for row in table.tolist()]
-        usual = max(calls, key=calls.count)
-        for rank, other in zip(self._layout.global_ranks, calls, strict=True):
-            if other != usual:
-                witness = self._layout.global_ranks[calls.index(usual)]
-                raise Mismatch(f"global rank {rank} called {other}, but global rank {witness} called {usual}")
+        return [*map(bytes, table.tolist())]
+
+    def _imbalance(self, lengths: _Lengths | None) -> int:
+        """Those of all ranks add up to 0 if each expects what is sent to it."""
+        rank, (coming, going) = self._layout.rank, lengths or ((), ())
+        sent = sum(_hash(f"{rank} {peer} {length}") for peer, length in enumerate(going) if length)
+        return sent - sum(_hash(f"{peer} {rank} {length}") for peer, length in enumerate(coming) if length)
 
     @contextlib.contextmanager
-    def _step(self, call: str, timeout: float) -> Iterator[Staging]:
+    def _step(self, call: str, timeout: float, lengths: _Lengths | None = None) -> Iterator[Staging]:
         self.check()
         # NCCL and the copies know nothing of a call made on another stream.
         is_eager_on_gpu = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
@@ -271,15 +304,21 @@ class Hierarchy:
             with torch.inference_mode():
                 # With NCCL this would make the CPU wait for the GPU.
                 if not self._nccl:
-                    self._compare_calls(call, timeout)
+                    self._compare_calls(call, lengths, timeout)
                 yield (staging := Staging())
                 if self._nccl:
-                    self._nccl.guard(timeout)
+                    weight = 1 if self._layout.rank else 1 - self._layout.size
+                    self._nccl.guard(weight * _hash(call) + self._imbalance(lengths), timeout)
                 staging.write_back()
         except FINAL as error:
             raise self.fail(error) from None
         if is_eager_on_gpu:
             self._last_on_gpu = torch.cuda.current_stream(self._device).record_event()
+
+
+def _hash(text: str) -> int:
+    """It is short enough that no sum over the ranks overflows 64 bits."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=5).digest())
 
 
 def _describe(value: Tensor) -> str:

@@ -3,6 +3,9 @@
 NCCL's kernels wait for a dead rank until the communicator is aborted, and then end as if they had succeeded. So a
 thread aborts it once a rank of this island has died, and warpring's barriers follow every call. They then fail, name
 that rank, and hold the stream until the program has been told.
+
+NCCL also sends whatever is queued, even behind a call that has failed, and never compares the ranks' calls. So each
+call ends with a *verdict*: two words that all ranks add up, and that are zero unless one of those has happened.
 """
 
 import threading
@@ -10,6 +13,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch._C import _distributed_c10d as c10d
 
 from .. import Closed, Group, _native
@@ -50,11 +54,17 @@ class Nccl:
         except OuterError as error:
             raise self._cause or error from None
 
-    def guard(self, timeout: float) -> None:
-        """Keeps the output of an aborted call from the work that is queued behind it."""
+    def guard(self, checksum: int, timeout: float) -> None:
+        """Keeps the output of a call that has gone wrong from the work behind it. All ranks' `checksum`s add up to
+        0."""
+        verdict = torch.full((2,), checksum, dtype=torch.int64, device=self._inner.device)
+        # A call that fails fills its output with ones.
+        self._inner.all_reduce(verdict[:1].zero_(), "max", timeout=timeout)
+        self.run("allreduce", c10d.AllreduceOptions(), timeout, [verdict])
         # A neighbour can reach the first and die while this rank's call still runs. It cannot have reached the second.
         self._inner.barrier(timeout)
         self._inner.barrier(timeout)
+        self._inner._links.accept_verdict(verdict)
 
     def close(self, has_failed: bool) -> None:
         self._is_closed.set()

@@ -1,6 +1,8 @@
 """Sends and receives: the native postbox inside an island, and Gloo between islands. The calls only post them."""
 
 import threading
+import time
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -11,7 +13,7 @@ from ._collectives import CpuCollectives
 from ._errors import unsupported
 from ._hierarchy import Hierarchy
 from ._layout import Layout
-from ._remote import RemoteTransfer
+from ._remote import Lines, RemoteTransfer
 from ._tensors import DTYPE_NAMES, bytes_of, is_dense
 from ._transfer import Transfer
 from ._work import Work
@@ -26,12 +28,15 @@ class PointToPoint:
         # The postbox numbers ranks by their places in the island.
         self._places = {rank: place for place, rank in enumerate(layout.island)}
         self._threads: set[threading.Thread] = set()
+        self._remote_sends: weakref.WeakSet[RemoteTransfer] = weakref.WeakSet()
+        self._lines = Lines()
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         self._check("send", tensor, peer, tag)
         if peer not in self._places:
             remote = self._remote(tensor, peer)
             remote.send(tag)
+            self._remote_sends.add(remote)
             return remote
         dense = tensor if is_dense(tensor) else bytes_of(tensor)
         native = self._postbox.send(_describe(dense, tensor.dtype), self._places[peer], tag)
@@ -43,7 +48,7 @@ class PointToPoint:
             raise unsupported("recv from any source", "across machines, or among more than 8 ranks")
         if peer is not None and peer not in self._places:
             remote = self._remote(tensor, peer)
-            remote.recv(tag)
+            remote.recv(tag, self._lines)
             return remote
         dense = None if is_dense(tensor) else torch.empty(tensor.nbytes, dtype=torch.uint8, device=tensor.device)
         own_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
@@ -51,13 +56,19 @@ class PointToPoint:
         native = self._postbox.recv(target, None if peer is None else self._places[peer], tag, own_gpu)
         return Transfer(self, native, tensor, peer, dense)
 
-    def close(self, timeout: float, has_failed: bool) -> None:
-        """Gives queued sends `timeout` to finish."""
-        self._postbox.abort() if has_failed else self._postbox.close(timeout)
+    def close(self, timeout: float, has_failed: bool) -> bool:
+        """Gives queued sends `timeout` to finish, and says whether none had to be dropped after that."""
+        deadline, is_drained = time.monotonic() + timeout, True
+        if has_failed:
+            self._postbox.abort()
+        else:
+            is_drained = self._postbox.close(timeout)
+            is_drained &= all(send.has_finished_by(deadline) for send in list(self._remote_sends))
         # That was a cycle, which would keep the group's descriptors until the next garbage collection.
         self._abort_group = lambda: None
         for thread in list(self._threads):
             join(thread)
+        return is_drained
 
     def after_transfer(self, has_failed: bool) -> None:
         if has_failed and self._postbox.has_failed():
@@ -98,4 +109,4 @@ class PointToPoint:
 
 def _describe(dense: torch.Tensor, dtype: torch.dtype) -> "_native._Tensor":
     gpu = (dense.get_device(), torch.cuda.current_stream(dense.device).cuda_stream) if dense.is_cuda else None
-    return dense, dense.data_ptr(), dense.nbytes, DTYPE_NAMES[dtype], gpu
+    return dense.untyped_storage(), dense.data_ptr(), dense.nbytes, DTYPE_NAMES[dtype], gpu

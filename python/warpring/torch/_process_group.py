@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.autograd import profiler
 
-from .. import Closed, Group, PeerDied, _native
-from . import _exit, _in_flight
+from .. import Closed, Group, PeerDied, _exit, _native
+from . import _in_flight
 from ._arguments import settled
 from ._barrier import Barriers
 from ._calls import DEFAULTS, Calls
@@ -23,14 +23,13 @@ from ._collectives import Call, CpuCollectives, GpuCollectives
 from ._errors import FINAL, unsupported
 from ._hierarchy import Hierarchy
 from ._layout import Layout, agree_on_layout
+from ._overloads import overloaded
 from ._point_to_point import PointToPoint
 from ._records import recorded
 from ._watch import Watch, World, watched
 from ._work import Batch, Tensors, Work, seconds_of
 
 NAME = "warpring"
-# How long a program that ends with the group open waits for its queued calls.
-_GRACE_AT_EXIT = 5.0
 _NO_TIMEOUT = DEFAULTS.timeout
 
 
@@ -63,7 +62,7 @@ class ProcessGroup(Calls):
         self._barriers = Barriers(cpu, cpu.roster, layout.has_gpu)
         self._peers = PointToPoint(cpu, layout, self._timeout, self.abort)
         self._is_closed = False
-        _exit.end_at_exit(self, lambda has_failed: self._close(_GRACE_AT_EXIT, has_failed))
+        _exit.end_at_exit(self, self._end_unasked)
         return self
 
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, _options: object = None) -> "ProcessGroup":
@@ -87,7 +86,8 @@ class ProcessGroup(Calls):
         )
         return ProcessGroup(layout, self._timeout)._connect(layout, island)
 
-    def barrier(self, opts: Any = DEFAULTS) -> Work:
+    @overloaded
+    def barrier(self, opts: Any) -> Work:
         timeout = seconds_of(opts.timeout) or self._timeout
         if not profiler._is_profiler_enabled:
             return self._noted(self._barriers.run(self._gpu, opts.asyncOp, timeout))
@@ -114,7 +114,7 @@ class ProcessGroup(Calls):
         self._timeout = self._peers.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        # The program may go on to save what a collective has spoiled.
+        # The program may go on to save what a collective has spoiled, or as if its sends had arrived.
         if untold := self._close(self._timeout, has_failed=False):
             raise untold
 
@@ -220,14 +220,19 @@ class ProcessGroup(Calls):
             return error
         return PeerDied(f"{self._layout.describe(self._layout.rank)} failed or gave up") if has_failed else None
 
+    def _end_unasked(self, has_failed: bool | None) -> None:
+        if (untold := self._close(_exit.GRACE, bool(has_failed))) and not has_failed:
+            _exit.report_loss(untold)
+
     def _close(self, timeout: float, has_failed: bool) -> Exception | None:
-        """Gives a failure on the GPU that no call has raised."""
+        """Gives a failure that no call has raised: one on the GPU, or that of calls which have been cut short."""
         if self._is_closed:
             return None
         self._is_closed = True
         _exit.forget(self)
-        workers = self._cpu.worker, self._barriers.worker
-        has_failed = has_failed or not all(worker.drain(timeout) for worker in workers)
+        workers, untold = (self._cpu.worker, self._barriers.worker), None
+        if not has_failed and not all(worker.drain(timeout) for worker in workers):
+            has_failed, untold = True, TimeoutError(f"a collective had not finished after {timeout} s, and was ended")
         everything = [each for each in (self._gpu, self._cpu) if each]
         # Other machines will see only that this rank's sockets have closed.
         cause = self._first_cause(has_failed)
@@ -237,8 +242,9 @@ class ProcessGroup(Calls):
         if has_failed:
             for collectives in everything:
                 collectives.engine.abort()
-        self._peers.close(0 if has_failed else timeout, has_failed)
-        untold = self._gpu.close(timeout) if self._gpu else None
+        if not self._peers.close(0 if has_failed else timeout, has_failed):
+            untold = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")
+        untold = (self._gpu.close(timeout) if self._gpu else None) or untold
         self._cpu.close(timeout)
         for worker in workers:
             worker.stop()

@@ -8,6 +8,7 @@ from .._group import Op
 
 BITWISE = ("and", "or", "xor")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 _COMPLEX = (torch.complex64, torch.complex128)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -29,7 +30,7 @@ class Reduction:
 
 def reduction_for(dtype: torch.dtype, op: Op, scale: float | None, ranks: int) -> Reduction:
     """Refuses what cannot be reduced, before anything moves."""
-    if dtype not in (*_FLOATS, *_COMPLEX, *_INTEGERS):
+    if dtype not in (*_FLOATS, *_BYTE_FLOATS, *_COMPLEX, *_INTEGERS):
         raise TypeError(f"{dtype} cannot be reduced between machines")
     if dtype in _INTEGERS:
         if scale is not None:
@@ -39,5 +40,7 @@ def reduction_for(dtype: torch.dtype, op: Op, scale: float | None, ranks: int) -
         raise TypeError(f"the bitwise {op} needs integers, not {dtype}")
     if dtype in _COMPLEX and op not in ("sum", "avg"):
         raise TypeError(f"the {op} needs real numbers, not {dtype}")
-    real = dtype.to_real()
+    if dtype in _BYTE_FLOATS and scale is not None:
+        raise TypeError(f"a pre-multiplied sum needs wider floats than {dtype}")
+    real = torch.float32 if dtype in _BYTE_FLOATS else dtype.to_real()
     return Reduction("sum", real, 1 / ranks, True) if op == "avg" else Reduction(op, real, scale)

@@ -4,10 +4,13 @@ Gloo aborts the process on a receive that is too short. So a description goes fi
 the tag under which the payload follows, a chunk at a time.
 """
 
+import contextlib
 import itertools
 import threading
+import time
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +26,39 @@ _DTYPE_CODES = {dtype: zlib.crc32(name.encode()) >> 8 for dtype, name in DTYPE_N
 _sends = itertools.count()
 
 
+class _Line:
+    """The receives from one rank with one tag, which meet their messages in turn."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[object] = deque()
+        # That of a message which a receive has found not to fit, and which is still to come.
+        self.description: list[int] | None = None
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._lines: dict[tuple[int, int], _Line] = {}
+        self._moved = threading.Condition()
+
+    def join(self, key: tuple[int, int], receive: object) -> None:
+        with self._moved:
+            self._lines.setdefault(key, _Line()).waiting.append(receive)
+
+    @contextlib.contextmanager
+    def turn(self, key: tuple[int, int], receive: object) -> Iterator[_Line]:
+        with self._moved:
+            line = self._lines[key]
+            self._moved.wait_for(lambda: line.waiting[0] is receive)
+        try:
+            yield line
+        finally:
+            with self._moved:
+                line.waiting.popleft()
+                if not (line.waiting or line.description):
+                    del self._lines[key]
+                self._moved.notify_all()
+
+
 class RemoteTransfer(ThreadWork):
     """Gloo says that it has moved the bytes only to a thread that waits, so each transfer has one."""
 
@@ -30,7 +66,8 @@ class RemoteTransfer(ThreadWork):
         super().__init__([tensor])
         assert engine.descriptions
         self._engine, self._descriptions, self._payloads = engine, engine.descriptions, engine.payloads
-        self._tensor, self._peer, self._who = tensor, peer, who
+        # The caller may give its tensor other memory meanwhile.
+        self._tensor, self._peer, self._who = tensor.data, peer, who
 
     def send(self, tag: int) -> None:
         data, payload_tag = bytes_of(self._tensor), COLLECTIVE_TAG + 1 + next(_sends) % (1 << 30)
@@ -52,18 +89,20 @@ class RemoteTransfer(ThreadWork):
 
         self._finish_aside(send)
 
-    def recv(self, tag: int) -> None:
-        tensor, description = self._tensor, torch.empty(3, dtype=torch.int64, device="cpu")
-        pending = [self._in_gloo(lambda: self._descriptions.recv(description, self._peer, tag))]
+    def recv(self, tag: int, lines: Lines) -> None:
+        tensor, key = self._tensor, (self._peer, tag)
         ready = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        lines.join(key, self)
 
         def receive() -> None:
-            self._in_gloo(pending.pop().wait)
-            payload_tag, dtype_code, nbytes = description.tolist()
-            if mismatch := self._mismatch(tag, dtype_code, nbytes):
-                for (chunk,) in rounds_of([torch.empty(nbytes, dtype=torch.uint8, device="meta")], 1):
-                    self._move(self._payloads.recv, torch.empty_like(chunk, device="cpu"), payload_tag)
-                raise mismatch
+            with lines.turn(key, self) as line:
+                if line.description is None:
+                    self._move(self._descriptions.recv, found := torch.empty(3, dtype=torch.int64, device="cpu"), tag)
+                    line.description = found.tolist()
+                payload_tag, dtype_code, nbytes = line.description
+                if mismatch := self._mismatch(tag, dtype_code, nbytes):
+                    raise mismatch
+                line.description = None
             use_own_stream(tensor.device)
             data = bytes_of(tensor) if is_dense(tensor) else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
             for (chunk,) in rounds_of([data], 1):
@@ -79,6 +118,9 @@ class RemoteTransfer(ThreadWork):
             finish_own_stream(tensor.device)
 
         self._finish_aside(receive)
+
+    def has_finished_by(self, deadline: float) -> bool:
+        return self._done.wait(max(deadline - time.monotonic(), 0))
 
     def _source_rank(self) -> int:
         return self._peer

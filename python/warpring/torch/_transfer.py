@@ -32,6 +32,8 @@ class Transfer(Work):
         super().__init__()
         self._outputs = [tensor]
         self._owner, self._native, self._peer, self._dense = owner, native, peer, dense
+        # The caller may give its tensor other memory meanwhile.
+        self._target = None if dense is None else tensor.data
         self._finishing = threading.Lock()
         self._is_finished = False
         self._error: Exception | None = None
@@ -83,11 +85,11 @@ class Transfer(Work):
                 source = self._native.outcome()
                 # A receive from any rank needs a group of one island, where a rank's two numbers are the same.
                 self._peer = source if self._peer is None else self._peer
-                if self._dense is not None:
-                    _fill_aside(self._outputs[0], self._dense)
+                if self._target is not None and self._dense is not None:
+                    _fill_aside(self._target, self._dense)
             except Exception as error:
                 self._error = error
-            self._is_finished, self._dense = True, None
+            self._is_finished, self._target, self._dense = True, None, None
         self._owner.after_transfer(self._error is not None)
 
 

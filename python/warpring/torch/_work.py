@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from ._callbacks import in_turn
+from ._worker import Worker
+
 Tensors = list[torch.Tensor]
 
 
@@ -58,11 +61,11 @@ def finished(outputs: Tensors) -> Work:
 
 
 class ThreadWork(Work):
-    """A call that another thread finishes."""
+    """A call that another thread finishes. If that is a worker's, so are the callbacks of its future."""
 
-    def __init__(self, outputs: Tensors) -> None:
+    def __init__(self, outputs: Tensors, worker: Worker | None = None) -> None:
         super().__init__()
-        self._outputs = outputs
+        self._outputs, self._worker = outputs, worker
         self._done = threading.Event()
         self._lock = threading.Lock()
         self._error: Exception | None = None
@@ -100,7 +103,7 @@ class ThreadWork(Work):
     def get_future(self) -> Future[Tensors]:
         future: Future[Tensors] = Future()
         # C++ takes the exception of `set_exception` for a value, and DDP crashes on it. One from a callback is real.
-        checked: Future[Tensors] = future.then(lambda settled: settled.value())
+        checked: Future[Tensors] = in_turn(future.then(lambda settled: settled.value()), self._worker)
         with self._lock:
             if not self._done.is_set():
                 self._futures.append(future)

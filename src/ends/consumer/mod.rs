@@ -14,11 +14,15 @@ use super::message::Buffer;
 use super::share::{Share, is_carrier};
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
-use crate::protocol::{Arrival, Memory, Reader, Run, Stop, notify, peer_status, poll_slot};
+use crate::protocol::{Arrival, Memory, Reader, Run, Stop, is_spoiled, notify, peer_status, poll_slot};
 use crate::rendezvous::{self, Role, Shared};
+use crate::wait::interrupt;
 use crate::{
     Error, Gpu, Header, KernelConsumer, Lease, Message, Result, RingInfo, RingSpec, StreamConsumer, StreamOptions,
 };
+
+/// Copying this much takes long enough for a Ctrl-C to come meanwhile, which then leaves the message where it is.
+const INTERRUPTIBLE_COPY_BYTES: usize = 16 << 20;
 
 /// The receiving end of a ring, driven by a CPU thread.
 ///
@@ -172,18 +176,18 @@ impl Consumer {
         Ok(most)
     }
 
-    /// Receives the newest message that has begun to arrive, and says how many older ones it dropped.
+    /// Receives the newest message that is all there, or else the next, and says how many older ones it dropped.
     pub fn recv_newest(&mut self, timeout: Duration) -> Result<(Message, u64)> {
         let skipped = self.skip_to_newest()?;
         Ok((self.recv(timeout)?, skipped))
     }
 
-    /// Drops every waiting message but the newest, and says how many. Any receive may follow.
+    /// Drops every message behind which a newer one is all there, and says how many. Any receive may follow.
     pub fn skip_to_newest(&mut self) -> Result<u64> {
         self.cpu.enter()?;
         let mut skipped = 0;
         if self.gathering.is_some() {
-            if self.share.is_none() || !self.memory().has_begun(self.reader.end, self.reader.cursor) {
+            if self.share.is_none() || !matches!(self.reader.whole_message(self.memory()), Ok(Some(_))) {
                 return Ok(0);
             }
             drop(self.hold_seen_share());
@@ -219,6 +223,10 @@ impl Consumer {
         let lease = Lease::new(&self.cpu.core.attachment, self.reader.cursor, &arrival, header);
         if self.memory().is_faulty() {
             return Err(self.fail(Stop::Fault, true, timeout));
+        }
+        // On a GPU ring the lease has a copy, which a producer whose `reserve` has failed may have torn.
+        if self.memory().device.is_some() && is_spoiled(self.memory(), self.reader.cursor) {
+            return Err(self.fail(Stop::PeerDied, true, timeout));
         }
         self.reader.cursor += 1;
         self.cpu.messages += 1;
@@ -334,6 +342,9 @@ impl Consumer {
                 Run::Bytes(to) => share.read(start, to).map(|()| to.len())?,
                 Run::Gap(len) => len,
             };
+        }
+        if start >= INTERRUPTIBLE_COPY_BYTES {
+            interrupt::ask()?;
         }
         self.hold_seen_share().release()
     }

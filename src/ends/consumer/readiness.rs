@@ -1,6 +1,5 @@
 //! A consumer in an event loop.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Consumer;
@@ -68,7 +67,7 @@ impl Consumer {
     }
 
     pub(super) fn set_gathering(&mut self, gathering: Option<Box<Gathering>>) {
-        self.core().attachment.is_gathering.store(gathering.is_some(), Relaxed);
+        self.core().set_gathering(gathering.is_some());
         self.gathering = gathering;
     }
 }

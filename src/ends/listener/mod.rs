@@ -184,7 +184,7 @@ impl Admission {
     }
 
     fn timed_out(&self, timeout: Duration, detail: &str) -> Error {
-        Error::TimedOut { ring: self.name.clone(), timeout, detail: detail.into() }
+        Error::timed_out(&self.name, timeout, detail)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::ends::end_core::EndCore;
-use crate::ends::explain::{Awaited, explain, name_of};
+use crate::ends::explain::{Awaited, death_of, explain, name_of};
 use crate::ends::failure::failure_of;
 use crate::layout::{End, STAMP_MASK, STATE_CLOSED};
 use crate::memory::RingMemory;
@@ -16,7 +16,8 @@ use crate::protocol::{Memory, Stop, Word, is_released, peer_status, peers};
 use crate::rendezvous::Shared;
 use crate::{Error, Result, wait};
 
-/// The time for which receivers may read a shared value. Do not write the value until [`wait`](Self::wait) has returned.
+/// The time for which receivers may read a shared value. Do not write the value until [`wait`](Self::wait) has
+/// returned.
 ///
 /// Dropping it does not end the loan. It outlives its producer, and any thread may use it.
 pub struct Loan(Arc<ParentOnly<Terms>>);
@@ -96,12 +97,16 @@ impl Terms {
         let fail = |stop| Some(Err(explain(memory, End::PRODUCER, stop, Duration::ZERO, Awaited::Nothing)));
         let is_done = |consumer: End| is_released(memory, consumer.seat(), self.last + memory.geometry().capacity);
         let never_received =
-            || Error::Closed { ring: memory.info.name.clone(), peer: "this process".into(), rank: None };
+            || Error::Closed { ring: memory.info.name.clone(), peer: "this process".into(), rank: None, id: memory.id };
         if !memory.info.is_broadcast() {
             // What it released before it left still counts.
             let (can_be_reached, status) = (attachment.can_be_reached(), peer_status(memory, End::PRODUCER));
+            // DRAINED: a consumer that has left may still have leases, until it hangs up.
+            let may_read = memory.page(End::PRODUCER).peer_gone.load(Acquire) == 0
+                && memory.page(End::CONSUMER).held.load(Acquire) != 0;
             return match status {
                 _ if is_done(End::CONSUMER) => Some(Ok(())),
+                Err(_) if may_read => None,
                 Err(stop) => fail(stop),
                 Ok(()) => (!can_be_reached).then(|| Err(never_received())),
             };
@@ -117,16 +122,9 @@ impl Terms {
             return None;
         }
         Some(self.consumers.iter().find(|&&consumer| !is_done(consumer)).map_or(Ok(()), |&gone| {
-            let (ring, peer) = (memory.info.name.clone(), name_of(memory, gone));
-            Err(match memory.page(gone).state.load(Relaxed) {
-                STATE_CLOSED => Error::Closed { ring, peer, rank: None },
-                state => Error::PeerDied {
-                    ring,
-                    peer,
-                    how: if state == 0 { "died" } else { "failed or gave up" },
-                    rank: None,
-                },
-            })
+            let (ring, peer, id) = (memory.info.name.clone(), name_of(memory, gone), memory.id);
+            let has_closed = memory.page(gone).state.load(Relaxed) == STATE_CLOSED;
+            Err(if has_closed { Error::Closed { ring, peer, rank: None, id } } else { death_of(memory, gone) })
         }))
     }
 }

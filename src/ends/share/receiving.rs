@@ -6,7 +6,7 @@ use super::{Extent, IN_CARRIER, NOWHERE, Preface};
 use crate::cuda::Scratch;
 use crate::ends::end_core::EndCore;
 use crate::ends::message::Buffer;
-use crate::memory::{Borrowed, Part, Region};
+use crate::memory::{Borrowed, MappingGuard, Part, Region};
 use crate::os::fork::ParentOnly;
 use crate::{Error, Gpu, Header, Result};
 
@@ -126,6 +126,16 @@ impl Share {
             .next()
             .map(|(_, part, _)| part)
             .filter(|part| part.len() == len && part.address().is_some())
+    }
+
+    /// As `locate`, for a borrower that may write, and with what keeps it. `None` if only a copy is safe.
+    pub fn shield(self: &Arc<Self>, start: usize, len: usize) -> Result<Option<(Part, MappingGuard)>> {
+        let (Some(part), Some((.., lender))) = (self.locate(start, len), self.cut(start, len).next()) else {
+            return Ok(None);
+        };
+        let Some(Lender { region, base, gpu }) = lender else { return Ok(Some((part, self.clone()))) };
+        let shielded = region.shield(part, (part.address().unwrap_or(*base) - base) as usize, *gpu)?;
+        Ok(shielded.map(|(part, guard)| (part, guard.unwrap_or_else(|| self.clone()))))
     }
 
     /// Copies a range of the message now.

@@ -15,21 +15,27 @@ use crate::protocol::{Reader, Stop, poll_slot, wait_until};
 use crate::stream::Capture;
 use crate::stream::header_of;
 use crate::stream::sealed::{self, Phase};
-use crate::stream::{AsStream, Release, Target};
+use crate::stream::{AsStream, Target};
 use crate::{Error, Gpu, Header, Result};
 
-/// The receiving end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
+/// The receiving end of a ring, driven by CUDA streams. Each call enqueues its work.
 ///
-/// Calls run in the order they were made, also across streams. The work behind a failed wait still
-/// runs, so a failure, a mismatch included, is final for this end and surfaces at the next call or at
-/// [`synchronize`](Self::synchronize). Trust what was received only after that has returned `Ok`, or use
-/// [`hold_on_failure`](Self::hold_on_failure).
+/// Calls run in the order they were made, also across streams. A receive that is not being captured returns once the
+/// producer has queued its message, so the end of the ring comes from the right call.
+///
+/// A receive can still fail on the GPU. That is final for this end, a mismatch included, and surfaces at the next call
+/// or at [`synchronize`](Self::synchronize). So that no later work can use the buffer, the receive holds its stream
+/// until a call has returned the error, or the end is dropped. So wait by `synchronize`, or let another thread
+/// [`check`](Self::check). If neither happens within the call's timeout, or 10 s if that is longer, the process ends
+/// and prints the cause.
 ///
 /// Once its producer has [shared](crate::Producer::share) a value, each receive first waits on the CPU for its message.
 pub struct StreamConsumer {
     pub(super) end: StreamEnd,
     /// The last message that `recv_parts` took was a share.
     pub(super) took_share: bool,
+    /// The last wait for an announcement was short.
+    pub(super) was_quick: bool,
     /// The slots below it have come.
     pub(super) seen: u64,
     pub(super) gathering: Option<Gathering>,
@@ -41,20 +47,12 @@ stream_end!(StreamConsumer, KernelConsumer);
 impl StreamConsumer {
     pub(crate) fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
         let end = StreamEnd::new(handover, gpu, options)?;
-        Ok(Self { end, took_share: false, seen: 0, gathering: None, own_stream: None })
+        Ok(Self { end, took_share: false, was_quick: false, seen: 0, gathering: None, own_stream: None })
     }
 
-    /// From now on a receive that fails holds its stream, so that no later work can use the buffer.
-    ///
-    /// The stream goes on once a call on this end has returned the error, or the end is dropped. So wait by
-    /// [`synchronize`](Self::synchronize), or let another thread [`check`](Self::check). If neither happens
-    /// within the call's timeout, or 10 s if that is longer, the process ends and prints the cause.
+    /// Makes a receive that fails hold its stream, even under `WARPRING_ON_FAILURE=fill`.
     pub fn hold_on_failure(&mut self) -> Result<()> {
-        self.hold(Release::ByError)
-    }
-
-    pub(crate) fn hold(&mut self, release: Release) -> Result<()> {
-        self.end.device.hold_on_failure(release)
+        self.end.device.hold_on_failure()
     }
 
     pub(crate) fn is_done(&self) -> Result<bool> {
@@ -77,6 +75,24 @@ impl StreamConsumer {
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(|part| part.bytes()))?;
         let capture = self.end.order.check_buffers(stream, parts.iter().map(|part| part.context()))?;
+        self.keep_pace(stream)?;
+        self.when_coming(stream, self.timeout(), |this| this.queue_recv(stream, capture, expected, parts))
+    }
+
+    /// A call that is blocked in the driver could not let a held stream go.
+    #[inline]
+    fn keep_pace(&mut self, stream: &impl AsStream) -> Result<()> {
+        if self.end.posts_ahead { Ok(()) } else { self.end.keep_pace(stream) }
+    }
+
+    #[inline]
+    fn queue_recv(
+        &mut self,
+        stream: &impl AsStream,
+        capture: Capture,
+        expected: &Header,
+        parts: &mut [&mut dyn Target],
+    ) -> Result<()> {
         if let Some(share) = self.next_share(stream, expected, self.timeout())? {
             let place = |part: &mut &mut dyn Target| Part::Device {
                 address: part.write_on(stream, Phase::Before),
@@ -149,7 +165,7 @@ impl StreamConsumer {
         Ok(found)
     }
 
-    /// Drops every waiting message but the newest, and says how many. It does not wait for one.
+    /// Drops every message behind which a newer one is all there, and says how many. It does not wait for one.
     pub fn skip_to_newest(&mut self, stream: &impl AsStream) -> Result<u64> {
         let had_gathered = self.gathering.is_some();
         if !self.skip_gathered()? {
@@ -182,6 +198,8 @@ impl StreamConsumer {
     /// It cannot be captured, and once this end has been captured it waits for `stream` first.
     pub fn borrow<'a>(&'a mut self, stream: &'a impl AsStream, expected: impl Into<Header>) -> Result<StreamLease<'a>> {
         let expected = expected.into();
+        self.keep_pace(stream)?;
+        self.await_next(stream, self.timeout())?;
         if let Some(share) = self.next_share(stream, &expected, self.timeout())? {
             let address = self.address_of(&share)?;
             self.hold_share();
@@ -221,7 +239,8 @@ pub struct StreamLease<'a> {
 }
 
 impl StreamLease<'_> {
-    /// The slot's device address, aligned to 256 bytes, or that of a shared buffer. It is for work enqueued before the release.
+    /// The slot's device address, aligned to 256 bytes, or that of a shared buffer. It is for work enqueued before the
+    /// release.
     pub fn address(&self) -> u64 {
         self.address
     }

@@ -7,12 +7,12 @@ use super::choice::Choice;
 use super::launch::{LaunchContext, Launcher};
 use super::staging::Staging;
 use super::{StreamOptions, Wait};
+use crate::ends::Share;
 use crate::ends::device::{DeviceEnd, Handover};
-use crate::ends::{MappingGuard, Share};
 use crate::layout::{Driver, PREVIEWS, Preview, RUNG};
-use crate::os::lock;
+use crate::memory::MappingGuard;
 use crate::stream::sealed::Stream;
-use crate::stream::{Capture, Holding, Order, Pacer, ParkWatch};
+use crate::stream::{Capture, Order, Pacer, ParkWatch, Release};
 use crate::{Error, Gpu, Header, Result};
 
 pub(super) struct StreamEnd {
@@ -23,6 +23,9 @@ pub(super) struct StreamEnd {
     choice: Choice,
     /// Where queued work will leave the cursor. Graph replays move the real one unseen.
     pub cursor: u64,
+    pub is_in_graph: bool,
+    /// A consumer's receives need not wait for their messages.
+    pub posts_ahead: bool,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
     pub arrived: Box<Option<(u64, Header, Option<Preview>)>>,
     /// What that message stands for, if it is a carrier.
@@ -44,12 +47,15 @@ impl StreamEnd {
     pub fn new(handover: Handover, gpu: Gpu, options: StreamOptions) -> Result<Self> {
         let (cursor, core) = (handover.cursor, &handover.core);
         let prepare = || {
-            Ok((Launcher::new(gpu, core.memory(), options.blocks)?, Choice::new(core, options.wait)?, Order::new(gpu)?))
+            let (launcher, choice) =
+                (Launcher::new(gpu, core.memory(), options.blocks)?, Choice::new(core, options.wait)?);
+            Ok((launcher, choice, Order::new(gpu)?, Release::by_default()?.is_some()))
         };
         // The end is lost, and its peer must not take that for an orderly close.
-        let (launcher, mut choice, order) = prepare().inspect_err(|_: &Error| core.give_up())?;
+        let (launcher, mut choice, order, holds) = prepare().inspect_err(|_: &Error| core.give_up())?;
         let mut device = DeviceEnd::new(handover, gpu, Driver::Stream)?;
         device.set_timeout(options.timeout);
+        holds.then(|| device.hold_on_failure()).transpose().inspect_err(|_| device.core().give_up())?;
         let core = device.core();
         choice.update(core, gpu);
         if choice.may_park() {
@@ -69,6 +75,8 @@ impl StreamEnd {
             launcher,
             choice,
             cursor,
+            is_in_graph: false,
+            posts_ahead: false,
             arrived,
             share,
             borrowed_share,
@@ -98,8 +106,11 @@ impl StreamEnd {
         let _entered = self.device.gpu.enter()?;
         let turn = self.order.take_turn(stream, capture)?;
         let is_capturing = turn.is_capturing;
-        if is_capturing && !self.device.core().end().is_producer() {
-            self.device.core().go_blind()?;
+        if is_capturing {
+            self.enter_graph()?;
+        } else if slots > 0 && !self.is_in_graph && self.device.core().end().is_producer() {
+            // Before the launch, so that the consumer's can go with it. If this one fails, the ring ends.
+            self.device.core().announce(self.cursor + slots);
         }
         if self.may_preview && self.device.core().page().previews_wanted.load(Relaxed) != 0 {
             self.start_previews();
@@ -108,10 +119,9 @@ impl StreamEnd {
         let goes_quiet = !self.choice.is_settled() && self.choice.update(core, self.device.gpu) && !is_capturing;
         let parked = self.choice.parks_next(is_capturing).into();
         let activity = turn.note(self.device.activity());
-        let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(is_capturing));
+        let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(turn.stream, is_capturing));
+        let has_arrived = self.has_seen_next();
         let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
-        let has_arrived =
-            !activity.untracked && (*self.arrived).as_ref().is_some_and(|(position, ..)| *position == self.cursor);
         let mut context = LaunchContext {
             launcher: self.launcher,
             geometry,
@@ -134,6 +144,25 @@ impl StreamEnd {
         Ok(())
     }
 
+    #[cold]
+    fn enter_graph(&mut self) -> Result<()> {
+        let core = self.device.core();
+        if core.end().is_producer() {
+            core.stop_announcing();
+        } else {
+            core.go_blind()?;
+            core.page().is_replayed.store((!self.posts_ahead).into(), Relaxed);
+        }
+        self.is_in_graph = true;
+        Ok(())
+    }
+
+    /// Whether the CPU has seen the next message arrive.
+    #[inline]
+    pub fn has_seen_next(&self) -> bool {
+        !self.is_in_graph && (*self.arrived).as_ref().is_some_and(|(position, ..)| *position == self.cursor)
+    }
+
     /// Whether the next receive may be queued without a look at its message.
     #[inline]
     pub fn may_be_blind(&self) -> bool {
@@ -149,7 +178,7 @@ impl StreamEnd {
         self.may_preview = false;
         self.device.config.flags |= PREVIEWS;
         // A graph that was captured before now writes none.
-        if !lock(self.device.activity()).untracked {
+        if !self.is_in_graph {
             self.device.core().page().previews_from.store(self.cursor + 1, Relaxed);
         }
     }
@@ -159,8 +188,8 @@ impl StreamEnd {
     pub fn keep_pace(&mut self, stream: &dyn Stream) -> Result<()> {
         self.device.check()?;
         let mut pacer = self.pacer.take().map_or_else(|| Pacer::new(self.device.gpu), Ok)?;
-        let hold = self.device.holding.as_ref().map(Holding::shared);
-        let admitted = pacer.admit(stream, hold.as_deref(), |event| {
+        let hold = self.device.holding.as_deref().cloned();
+        let admitted = pacer.admit(stream, hold.as_ref(), |event| {
             self.enqueue(stream, Capture::Allowed, 0, |context| event.record(context.stream))
         });
         self.pacer = Some(pacer);
@@ -170,7 +199,7 @@ impl StreamEnd {
     /// The position of the next message. After graphs, only the GPU knows it, so that waits for `stream`.
     pub fn position(&mut self, stream: &dyn Stream, why: &'static str) -> Result<u64> {
         self.enqueue(stream, Capture::Refused(why), 0, |_| Ok(()))?;
-        if lock(self.device.activity()).untracked {
+        if self.is_in_graph {
             self.synchronize()?;
             self.cursor = self.device.read_state()?.cursor;
         }
@@ -181,7 +210,7 @@ impl StreamEnd {
     #[inline]
     pub fn known_position(&self) -> Result<u64> {
         self.device.check()?;
-        match lock(self.device.activity()).untracked {
+        match self.is_in_graph {
             true => Err(Error::invalid("this end has been captured in a graph, so only the GPU knows where it stands")),
             false => Ok(self.cursor),
         }

@@ -1,5 +1,6 @@
 //! Ends driven by CUDA streams: each call enqueues the library's kernels and returns.
 
+mod announcement;
 mod choice;
 mod consumer;
 mod end;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::end::StreamEnd;
 use super::{StreamConsumer, StreamProducer, consumer, producer};
 use crate::cuda::reclaim::{self, Until};
-use crate::ends::MappingGuard;
+use crate::memory::MappingGuard;
 use crate::os::fork::ParentOnly;
 use crate::{AsStream, Gpu, Header, Result};
 
@@ -15,8 +15,7 @@ struct UntilIdle(Gpu, Option<MappingGuard>);
 
 impl Drop for UntilIdle {
     fn drop(&mut self) {
-        let mapped = self.1.take();
-        reclaim::retire(self.0, Until::GpuIdle, move || drop(mapped));
+        reclaim::retire(self.0, Until::AllWork, self.1.take());
     }
 }
 
@@ -42,6 +41,12 @@ impl StreamConsumer {
     pub(crate) fn borrow_open(&mut self, stream: &impl AsStream, len: usize) -> Result<(u64, MappingGuard)> {
         let address = ManuallyDrop::new(self.borrow(stream, len)?).address();
         Ok((address, guard_of(&mut self.end)))
+    }
+
+    /// Where the GPU sees the ring's slots read-only, less where it sees them otherwise. `None` if it cannot.
+    pub(crate) fn read_only_shift(&self) -> Result<Option<u64>> {
+        let device = &self.end.device;
+        device.core().memory().gpu_region().map_or(Ok(None), |region| region.read_only_shift(device.gpu))
     }
 
     pub(crate) fn release_open(&mut self, stream: &impl AsStream) -> Result<()> {

@@ -127,8 +127,23 @@ impl StreamConsumer {
         timeout: Duration,
     ) -> Result<()> {
         expected.check_parts(parts.iter().map(Part::len))?;
-        let slots = self.info().geometry.slots_for(expected.len());
         self.end.keep_pace(stream)?;
+        // SAFETY: the caller's promise.
+        let queue = |this: &mut Self| unsafe { this.queue_parts(stream, expected, parts, timeout) };
+        if has_host_parts(parts) { queue(self) } else { self.when_coming(stream, timeout, queue) }
+    }
+
+    /// # Safety
+    /// As for `recv_parts`.
+    #[inline]
+    unsafe fn queue_parts(
+        &mut self,
+        stream: &impl AsStream,
+        expected: &Header,
+        parts: &[Part],
+        timeout: Duration,
+    ) -> Result<()> {
+        let slots = self.info().geometry.slots_for(expected.len());
         let share = self.next_share(stream, expected, timeout)?;
         self.took_share = share.is_some();
         if let Some(share) = share {

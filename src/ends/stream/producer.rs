@@ -4,6 +4,7 @@ use super::end::{IN_PLACE, ON_CPU, StreamEnd};
 use super::{StreamOptions, stream_end};
 use crate::cuda::argument;
 use crate::ends::device::Handover;
+use crate::layout::{Driver, End};
 use crate::protocol::Writer;
 use crate::stream::Capture;
 use crate::stream::header_of;
@@ -13,9 +14,9 @@ use crate::{Gpu, Header, Result};
 
 /// The sending end of a ring, driven by CUDA streams. Each call enqueues its work and returns.
 ///
-/// Calls run in the order they were made, also across streams. The work behind a failed wait still
-/// runs, so a failure is final for this end and surfaces at the next call or at
-/// [`synchronize`](Self::synchronize). Dropping the end lets sends that have room finish and fails the
+/// Calls run in the order they were made, also across streams. A failure is final for this end, and surfaces at the
+/// next call or at [`synchronize`](Self::synchronize). A send that was queued behind a failed receive or collective
+/// fails too. Dropping the end lets sends that have room finish and fails the
 /// rest; [`close`](Self::close) waits for all of them.
 pub struct StreamProducer {
     pub(super) end: StreamEnd,
@@ -65,12 +66,26 @@ impl StreamProducer {
         self.info().geometry.check_fits_slot(header.len(), "send")?;
         self.check_both()?;
         let position = self.end.position(stream, IN_PLACE)?;
+        self.await_cpu_readers(position)?;
         self.end.enqueue(stream, Capture::Refused(IN_PLACE), 0, |context| {
             context.park(1)?;
             // SAFETY: that is the kernel's parameter.
             unsafe { context.launch_thread(context.launcher.kernels.reserve, &[argument(&position)]) }
         })?;
         Ok(StreamReservation { address: self.end.device.slot_address(position), end: &mut self.end, stream, header })
+    }
+
+    /// The caller's kernel writes the slot even if the wait for it fails. A GPU that is still reading there is held for
+    /// that, but a CPU with a lease could not be stopped. So on a host ring that a CPU may read, the wait is made here.
+    #[inline]
+    fn await_cpu_readers(&self, position: u64) -> Result<()> {
+        let (device, memory) = (&self.end.device, self.end.device.core().memory());
+        let is_on_gpu = || !memory.info.is_broadcast() && memory.page(End::CONSUMER).driver() > Some(Driver::Cpu);
+        if memory.device.is_some() || is_on_gpu() {
+            return Ok(());
+        }
+        let waited = device.core().wait_for_room(position, 0, Duration::from_nanos(device.config.timeout_ns));
+        self.check().and(waited)
     }
 
     /// How many consumers will see the next message.

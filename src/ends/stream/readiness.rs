@@ -1,7 +1,6 @@
 //! Stream ends in an event loop: the CPU sees first that a call would not hold its stream up.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{StreamConsumer, StreamProducer};
@@ -46,8 +45,9 @@ impl StreamConsumer {
         self.end.device.core().readiness()
     }
 
-    /// As [`Consumer::is_ready`](crate::Consumer::is_ready). A receive that follows a yes neither holds its stream up nor
-    /// depends on the producer any more. A message larger than the ring is gathered in GPU memory, on another stream.
+    /// As [`Consumer::is_ready`](crate::Consumer::is_ready). A receive that follows a yes neither holds its stream up
+    /// nor depends on the producer any more. A message larger than the ring is gathered in GPU memory, on another
+    /// stream.
     ///
     /// An end that has been captured refuses it.
     pub fn is_ready(&mut self) -> Result<bool> {
@@ -88,6 +88,7 @@ impl StreamConsumer {
         // SAFETY: the end keeps it, and drops it last.
         let stream = unsafe { RawStream::new(self.own_stream.insert(own).handle.0.cast()) };
         let buffer = Scratch::blank(gpu, header.len())?;
+        self.end.device.core().set_gathering(true);
         // Nothing reads the buffer before the end has been checked, and nobody may be there to let the stream go.
         let holding = self.end.device.holding.take();
         // SAFETY: the buffer is that long, and is freed only behind the end's work.
@@ -112,12 +113,13 @@ impl StreamConsumer {
         Ok(Some(self.end.share.insert(share.clone()).header))
     }
 
-    /// Drops a gathered message if a newer one has begun, and says whether none is left.
+    /// Drops a gathered message if a newer one is all there, and says whether none is left.
     pub(super) fn skip_gathered(&mut self) -> Result<bool> {
         let Some(Gathering { share, work }) = &self.gathering else { return Ok(true) };
         let core = self.end.device.core();
         self.check()?;
-        if work.has_passed() && core.memory().has_begun(core.end(), share.position) {
+        let next = Reader { cursor: share.position, end: core.end() };
+        if work.has_passed() && matches!(next.whole_message(core.memory()), Ok(Some(_))) {
             self.check()?;
             self.end.share = None;
             self.set_gathering(None);
@@ -126,7 +128,7 @@ impl StreamConsumer {
     }
 
     pub(super) fn set_gathering(&mut self, gathering: Option<Gathering>) {
-        self.end.device.core().attachment.is_gathering.store(gathering.is_some(), Relaxed);
+        self.end.device.core().set_gathering(gathering.is_some());
         self.gathering = gathering;
     }
 }

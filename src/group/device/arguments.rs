@@ -58,6 +58,7 @@ pub(super) struct Arguments {
     pub reduces: u32,
     pub movers: u32,
     pub peers: [PeerPart; MOST_RANKS],
+    pub failures: u64,
 }
 
 impl Arguments {
@@ -128,4 +129,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 640 && size_of::<NormArguments>() == 72);
+const _: () = assert!(size_of::<Arguments>() == 648 && size_of::<NormArguments>() == 72);

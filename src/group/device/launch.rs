@@ -53,6 +53,7 @@ impl Launcher {
             rank: member.rank as u32,
             size: member.size as u32,
             steps: SEND | RECEIVE,
+            failures: memory.failures_address,
             ..Arguments::zeroed()
         };
         for peer in member.peers() {
@@ -149,6 +150,12 @@ impl Launcher {
         // SAFETY: the caller's promise.
         let stage = |step| unsafe { self.launch_bulk(stream, step, false, UNLESS_DIRECT) };
         [first].into_iter().chain(second).try_for_each(stage)
+    }
+
+    pub unsafe fn launch_verdict(&self, stream: StreamHandle, verdict: u64) -> Result<()> {
+        let parameters = [argument(&self.common), argument(&verdict)];
+        // SAFETY: those are its parameters, and the caller vouches for the address.
+        unsafe { self.start(self.kernels.verdict, stream, Grid::ONE_THREAD, false, &parameters) }
     }
 
     /// `sum` is the norm's own plan.

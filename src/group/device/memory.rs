@@ -54,6 +54,7 @@ impl InboxLayout {
 /// Its holder drops it only when no queued work can touch it.
 pub(super) struct GroupMemory {
     pub layout: InboxLayout,
+    pub failures_address: u64,
     /// After `GroupState` come two words for each strip of a norm.
     state: Scratch,
     page: Pinned,
@@ -69,7 +70,14 @@ impl GroupMemory {
         let squares_bytes = schedule.packet_lanes * PACKET_SLOT / STRIP * 16;
         let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, &[])?;
         let relay = schedule.relays(usize::MAX).then(|| Scratch::blank(gpu, relay::SCRATCH_BYTES)).transpose()?;
-        Ok(Self { layout: InboxLayout::new(schedule), state, page, inboxes, relay })
+        Ok(Self {
+            layout: InboxLayout::new(schedule),
+            failures_address: gpu.kernels()?.failures,
+            state,
+            page,
+            inboxes,
+            relay,
+        })
     }
 
     /// Zero if the schedule relays nothing.

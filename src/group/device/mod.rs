@@ -45,10 +45,8 @@ pub(crate) struct DeviceCollectives {
     pub mesh: Mesh,
     pub order: Order,
     launcher: Launcher,
-    pacer: Option<Pacer>,
+    pacer: Pacer,
     pub holding: Option<Holding>,
-    /// How it was asked to hold its stream.
-    pub release: Option<Release>,
     pub step: Step,
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
@@ -99,9 +97,8 @@ impl DeviceCollectives {
                 mesh: mesh.clone(),
                 order,
                 launcher,
-                pacer: None,
+                pacer: Pacer::new(gpu)?,
                 holding: None,
-                release: None,
                 step: Step::default(),
                 broken: None,
                 activity,
@@ -117,12 +114,6 @@ impl DeviceCollectives {
         let mut spec = if through_host { spec } else { spec.gpu(self.order.gpu.ordinal()) };
         spec.handles = handles;
         self.mesh.make_channels(spec, timeout)
-    }
-
-    /// From now on a call may wait for an earlier one, as `Pacer` says.
-    pub fn start_pacing(&mut self) -> Result<()> {
-        self.pacer = Some(Pacer::new(self.order.gpu)?);
-        Ok(())
     }
 
     /// A collective that waits on the CPU.
@@ -141,12 +132,11 @@ impl DeviceCollectives {
         Ok(())
     }
 
-    pub fn hold_on_failure(&mut self, release: Release) -> Result<()> {
+    pub fn hold_on_failure(&mut self) -> Result<()> {
         self.check()?;
         if self.holding.is_none() {
             let words = (self.order.gpu, self.launcher.hold_address());
-            self.holding = Some(self.mesh.start_holding(Some(words), release)?);
-            self.release = Some(release);
+            self.holding = Some(self.mesh.start_holding(Some(words), Release::of_process())?);
         }
         Ok(())
     }
@@ -233,6 +223,16 @@ impl DeviceCollectives {
         self.in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch_norm(stream, norm, &sum) })
     }
 
+    /// Fails the group, in `stream`'s order, unless the two words at `verdict` are zero by then.
+    ///
+    /// # Safety
+    /// As for `enqueue`.
+    pub unsafe fn enqueue_verdict(&mut self, stream: &dyn sealed::Stream, verdict: u64) -> Result<()> {
+        self.check()?;
+        // SAFETY: the caller's promise, and the context is current.
+        self.in_turn(stream, Capture::Allowed, |launcher, stream| unsafe { launcher.launch_verdict(stream, verdict) })
+    }
+
     /// Calls `launch` behind the group's earlier calls, with the GPU's context current.
     #[inline]
     fn in_turn(
@@ -242,18 +242,17 @@ impl DeviceCollectives {
         launch: impl FnOnce(&Launcher, StreamHandle) -> Result<()>,
     ) -> Result<()> {
         let _entered = self.order.gpu.enter()?;
-        if let Some(pacer) = &mut self.pacer {
-            pacer.admit(stream, self.holding.as_deref(), |event| {
-                self.mesh.check()?;
-                let turn = self.order.take_turn(stream, capture)?;
-                let _busy = turn.note(&self.activity);
-                event.record(turn.stream)
-            })?;
-        }
+        let admitted = self.pacer.admit(stream, self.holding.as_deref(), |event| {
+            self.mesh.check()?;
+            let turn = self.order.take_turn(stream, capture)?;
+            let _busy = turn.note(&self.activity);
+            event.record(turn.stream)
+        });
+        admitted.or_else(|error| self.check().and(Err(error)))?;
         let turn = self.order.take_turn(stream, capture)?;
         let busy = turn.note(&self.activity);
         if let Some(holding) = &self.holding {
-            self.launcher.set_hold_mark(holding.mark(turn.is_capturing));
+            self.launcher.set_hold_mark(holding.mark(turn.stream, turn.is_capturing));
         }
         self.launcher.begin_call();
         let queued = launch(&self.launcher, turn.stream);
@@ -289,7 +288,7 @@ impl Drop for DeviceCollectives {
         if std::thread::panicking() {
             self.mesh.give_up();
         }
-        self.holding = None;
+        self.holding.take().inspect(|holding| holding.note_last_work(&self.activity));
         self.mesh.roster().abort_kernels();
         let (is_idle, last_stream) = {
             let mut activity = lock(&self.activity);
@@ -301,7 +300,7 @@ impl Drop for DeviceCollectives {
         let resources = self.resources.take();
         if !is_idle {
             let passed = last_stream.and_then(|stream| self.leave_in_order(stream).ok());
-            reclaim::retire(self.order.gpu, passed.map_or(Until::GpuIdle, Until::Passed), move || drop(resources));
+            reclaim::retire(self.order.gpu, passed.map_or(Until::AllWork, Until::Passed), resources);
         }
     }
 }

@@ -13,6 +13,7 @@ use bytemuck::cast;
 use super::member::Member;
 use super::mesh::Mesh;
 use super::roster::Roster;
+use crate::error::Id;
 use crate::{Error, Result, wait};
 
 impl Roster {
@@ -132,14 +133,14 @@ impl Mesh {
             Ok(ballot)
         } else if is_settled(&ballot) {
             let peer = format!("the other ranks, which have dropped {}", member.describe(member.rank));
-            Err(Error::Closed { ring, peer, rank: None })
+            Err(Error::Closed { ring, peer, rank: None, id: Id::NONE })
         } else {
             // A caller may drop whom this names, so it spares a rank that has only timed out a moment earlier.
             let awaited = ballot.awaited(all, roster.gone()) & !own;
             let late = Some(awaited & !roster.shrink_words().callers.load(SeqCst)).filter(|&silent| silent != 0);
             let late = list_of(late.unwrap_or(awaited)).into_iter().map(|rank| member.describe(rank));
             let detail = format!("waiting for {} to shrink the group", Vec::from_iter(late).join(" and "));
-            Err(Error::TimedOut { ring, timeout, detail })
+            Err(Error::timed_out(&ring, timeout, detail))
         }
     }
 
@@ -156,8 +157,8 @@ impl Mesh {
         }
         let ring = self.member().name.clone();
         Err(match waited? {
-            Some(_) => Error::Closed { ring, peer: "a rank that could not shrink it".into(), rank: None },
-            None => Error::TimedOut { ring, timeout, detail: "waiting for the survivors to make their group".into() },
+            Some(_) => Error::Closed { ring, peer: "a rank that could not shrink it".into(), rank: None, id: Id::NONE },
+            None => Error::timed_out(&ring, timeout, "waiting for the survivors to make their group"),
         })
     }
 }

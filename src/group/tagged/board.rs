@@ -9,8 +9,10 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use super::buffer::Element;
+use super::peers::Peers;
 use super::transfer::Transfer;
 use crate::Error;
+use crate::error::Id;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {
@@ -44,10 +46,10 @@ impl<K: Hash + Eq + Copy, V> Queues<K, V> {
         self.by_key.entry(key).or_default().push_back((self.tickets, value));
     }
 
-    fn pop_oldest(&mut self, keys: impl IntoIterator<Item = K>) -> Option<V> {
-        let oldest = |key| Some((self.by_key.get(&key)?.front()?.0, key));
-        let (_, key) = keys.into_iter().filter_map(oldest).min_by_key(|&(ticket, _)| ticket)?;
-        self.remove_first(key, |_| true)
+    /// The key of the oldest value under `keys`, and that value.
+    fn oldest(&self, keys: impl IntoIterator<Item = K>) -> Option<(K, &V)> {
+        let first = |key| Some((key, self.by_key.get(&key)?.front()?));
+        keys.into_iter().filter_map(first).min_by_key(|(_, (ticket, _))| ticket).map(|(key, (_, value))| (key, value))
     }
 
     fn remove_first(&mut self, key: K, is_wanted: impl Fn(&V) -> bool) -> Option<V> {
@@ -67,7 +69,7 @@ struct Peer {
     sends: VecDeque<Arc<Transfer>>,
     /// How many waiting receives name it.
     receives: usize,
-    /// Part of a message has come from it, and the rest has a taker or must be cleared away.
+    /// Part of a message has come from it, and the rest has a place to go.
     is_mid_message: bool,
     why_sending_ended: Option<Error>,
     why_receiving_ended: Option<Error>,
@@ -137,11 +139,12 @@ impl Board {
     }
 
     /// Gives its message if that has been set aside. Otherwise the receive now waits.
-    pub fn post_receive(&mut self, receive: &Arc<Transfer>) -> Result<Option<SetAside>, Error> {
+    pub fn post_receive(&mut self, peers: &Peers, receive: &Arc<Transfer>) -> Result<Option<SetAside>, Error> {
         self.why_closed.clone().map_or(Ok(()), Err)?;
         let sources = receive.peer.map_or(0..self.peers.len(), |source| source..source + 1);
-        if let Some(message) = self.set_aside.pop_oldest(sources.map(|source| (source, receive.tag))) {
-            return Ok(Some(message));
+        if let Some((key, message)) = self.set_aside.oldest(sources.map(|source| (source, receive.tag))) {
+            peers.require_fit(receive, message.source, &message.element, message.bytes.len())?;
+            return Ok(self.set_aside.remove_first(key, |_| true));
         }
         self.why_hopeless(receive.peer).map_or(Ok(()), Err)?;
         self.receives.push((receive.peer, receive.tag), receive.clone());
@@ -149,16 +152,28 @@ impl Board {
         Ok(None)
     }
 
-    /// The oldest receive that wants such a message.
-    pub fn claim(&mut self, source: usize, tag: u64) -> Option<Arc<Transfer>> {
-        let receive = self.receives.pop_oldest([(Some(source), tag), (None, tag)])?;
-        *self.count_of(receive.peer) -= 1;
-        Some(receive)
+    /// The oldest receive that wants such a message. Those before it that do not fit fail, and take nothing.
+    pub fn claim(
+        &mut self,
+        peers: &Peers,
+        (source, tag): (usize, u64),
+        element: &Element,
+        len: usize,
+    ) -> Option<Arc<Transfer>> {
+        loop {
+            let (key, _) = self.receives.oldest([(Some(source), tag), (None, tag)])?;
+            let receive = self.receives.remove_first(key, |_| true)?;
+            *self.count_of(receive.peer) -= 1;
+            match peers.require_fit(&receive, source, element, len) {
+                Ok(()) => return Some(receive),
+                Err(mismatch) => receive.finish(Err(mismatch)),
+            }
+        }
     }
 
     /// Gives the message back with its receive, if one was posted while it was being copied.
-    pub fn keep(&mut self, message: SetAside) -> Option<(Arc<Transfer>, SetAside)> {
-        if let Some(receive) = self.claim(message.source, message.tag) {
+    pub fn keep(&mut self, peers: &Peers, message: SetAside) -> Option<(Arc<Transfer>, SetAside)> {
+        if let Some(receive) = self.claim(peers, (message.source, message.tag), &message.element, message.bytes.len()) {
             return Some((receive, message));
         }
         self.set_aside.push((message.source, message.tag), message);
@@ -223,7 +238,8 @@ impl Board {
         let ended = || self.peers.iter().filter_map(|peer| peer.why_receiving_ended.as_ref());
         let mut reason = ended().find(|error| !matches!(error, Error::Closed { .. })).cloned();
         if let (None, Some(Error::Closed { ring, .. })) = (&reason, ended().nth(self.peers.len().checked_sub(2)?)) {
-            reason = Some(Error::Closed { ring: ring.clone(), peer: "every other rank".into(), rank: None });
+            reason =
+                Some(Error::Closed { ring: ring.clone(), peer: "every other rank".into(), rank: None, id: Id::NONE });
         }
         reason
     }

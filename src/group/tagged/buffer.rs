@@ -1,5 +1,6 @@
 //! The caller's memory for one transfer, and what kind of values it holds.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -59,7 +60,7 @@ pub struct Buffer {
     /// Follows the GPU work that the caller had queued when it posted the transfer.
     ready: Option<(Gpu, Event)>,
     spoils_at_post: u64,
-    _owner: Box<dyn Send + Sync>,
+    pub(super) owner: Mutex<Option<Box<dyn Send + Sync>>>,
 }
 
 impl Buffer {
@@ -76,7 +77,7 @@ impl Buffer {
             element,
             ready: None,
             spoils_at_post: spoils(),
-            _owner: owner,
+            owner: Some(owner).into(),
         })
     }
 

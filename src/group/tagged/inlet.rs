@@ -20,8 +20,6 @@ use crate::{Consumer, Error, Gpu, Header, Result};
 enum Sink {
     Receive(Arc<Transfer>),
     Aside(SetAside),
-    /// Its receive had another type or length, and has failed.
-    Nowhere,
 }
 
 struct Incoming {
@@ -87,11 +85,11 @@ impl Inlet {
     }
 
     /// # Safety
-    /// `to`, if given, must be writable for the piece's length.
-    unsafe fn take_piece(&mut self, envelope: &Envelope, to: Option<Location>, patience: Duration) -> Result<bool> {
+    /// `to` must be writable for the piece's length.
+    unsafe fn take_piece(&mut self, envelope: &Envelope, to: Location, patience: Duration) -> Result<bool> {
         let gpu_ring = self.gpu_ring.as_ref().filter(|_| envelope.kind == PIECE_ON_GPU);
         match (to, gpu_ring) {
-            (Some(to), Some(view)) => {
+            (to, Some(view)) => {
                 let from = Location::in_view(view).plus(gpu_offset(self.position));
                 // SAFETY: the caller vouches for `to`. A sound piece lies inside the GPU ring, and its slots are
                 // ours until the record is released.
@@ -99,7 +97,7 @@ impl Inlet {
                 // SAFETY: it writes nothing. DRAINED: the copy is done before the slots are released.
                 unsafe { self.release(envelope, None, patience) }
             }
-            (Some(to @ Location { gpu: Some(_), .. }), None) => {
+            (Location { gpu: Some(_), .. }, None) => {
                 self.staged.resize(HOST_PIECE_BYTES, 0);
                 let staged = Location::of_mut(&mut self.staged);
                 // SAFETY: a sound piece fits `staged`.
@@ -109,7 +107,7 @@ impl Inlet {
                 Ok(has_come)
             }
             // SAFETY: the caller's promise.
-            _ => unsafe { self.release(envelope, to, patience) },
+            _ => unsafe { self.release(envelope, Some(to), patience) },
         }
     }
 
@@ -117,21 +115,15 @@ impl Inlet {
     fn begin(&self, office: &Office, envelope: &Envelope) -> Result<Option<Incoming>> {
         let Envelope { tag, element, message_bytes, .. } = *envelope;
         let mut board = lock(&office.board);
-        if !board.has_work(Route::From(self.peer)) {
+        let receive = board.claim(&office.peers, (self.peer, tag), &element, message_bytes);
+        if receive.is_none() && !board.has_work(Route::From(self.peer)) {
             return Ok(None);
         }
-        let receive = board.claim(self.peer, tag);
         board.set_mid_message(self.peer, true);
         drop(board);
         let sink = match receive {
             None => Sink::Aside(SetAside { source: self.peer, tag, element, bytes: zeroed_bytes(message_bytes)? }),
-            Some(receive) => match office.peers.require_fit(&receive, self.peer, &element, message_bytes) {
-                Ok(()) => Sink::Receive(receive),
-                Err(mismatch) => {
-                    receive.finish(Err(mismatch));
-                    Sink::Nowhere
-                }
-            },
+            Some(receive) => Sink::Receive(receive),
         };
         Ok(Some(Incoming { sink, message_bytes, offset: 0 }))
     }
@@ -142,11 +134,11 @@ impl Inlet {
         match self.incoming.take().map(|incoming| incoming.sink) {
             Some(Sink::Receive(receive)) => receive.finish(Ok(self.peer)),
             Some(Sink::Aside(message)) => {
-                let met = board.keep(message);
+                let met = board.keep(&office.peers, message);
                 drop(board);
                 met.into_iter().for_each(|(receive, message)| deliver(office, receive, message));
             }
-            Some(Sink::Nowhere) | None => {}
+            None => {}
         }
     }
 
@@ -188,13 +180,12 @@ impl Mover for Inlet {
             Some(Sink::Receive(receive)) if envelope.offset == 0 && !receive.buffer.wait_until_ready(patience)? => {
                 return Ok(false);
             }
-            Some(Sink::Receive(receive)) => Some(receive.buffer.start),
-            Some(Sink::Aside(message)) => Some(Location::of_mut(&mut message.bytes)),
-            Some(Sink::Nowhere) => None,
+            Some(Sink::Receive(receive)) => receive.buffer.start,
+            Some(Sink::Aside(message)) => Location::of_mut(&mut message.bytes),
         };
         // SAFETY: the sink is as long as the message, a sound piece lies inside that, and a receive finishes
         // only after this step.
-        if !unsafe { self.take_piece(&envelope, start.map(|start| start.plus(envelope.offset)), patience) }? {
+        if !unsafe { self.take_piece(&envelope, start.plus(envelope.offset), patience) }? {
             return Ok(false);
         }
         match &mut self.incoming {

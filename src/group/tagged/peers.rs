@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::buffer::Element;
 use super::record::{GPU_RING_BYTES, host_ring};
 use super::transfer::Transfer;
+use crate::error::Id;
 use crate::group::mesh::Purpose;
 use crate::group::{Member, Mesh};
 use crate::layout::End;
@@ -90,23 +91,28 @@ impl Peers {
         let group = self.member.name.clone();
         if let (Some(expected), Some(found)) = (wanted.element.header(wanted.len), element.header(len)) {
             let [expected, found] = [expected, found].map(|header| header.with_tag(tag).into());
-            return Err(Error::Mismatch { ring: group, expected, found });
+            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE });
         }
         let (source, found, expected) =
             (self.member.describe(source), element.describe(len), wanted.element.describe(wanted.len));
         let detail = format!("{source} sent {found} with tag {}, but the receive is for {expected}", tag as i64);
-        Err(Error::Disagreement { group, detail })
+        Err(Error::Disagreement { group, detail, id: Id::NONE })
     }
 
     pub fn timed_out(&self, transfer: &Transfer, timeout: Duration) -> Error {
         let peer = transfer.peer.map_or("any rank".into(), |peer| self.member.describe(peer));
         // PyTorch's tags are signed.
         let detail = format!("waiting for {peer} with tag {}", transfer.tag as i64);
-        Error::TimedOut { ring: self.member.name.clone(), timeout, detail }
+        Error::timed_out(&self.member.name, timeout, detail)
     }
 
     pub fn closed_here(&self) -> Error {
-        Error::Closed { ring: self.member.name.clone(), peer: "this rank".into(), rank: Some(self.member.rank) }
+        Error::Closed {
+            ring: self.member.name.clone(),
+            peer: "this rank".into(),
+            rank: Some(self.member.rank),
+            id: Id::NONE,
+        }
     }
 
     fn mesh(&self) -> Result<Mesh> {

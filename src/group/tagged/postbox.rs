@@ -119,7 +119,7 @@ impl Postbox {
         let gpu = receive.buffer.start.gpu.map(|gpu| gpu.ordinal());
         let mut board = lock(&office.board);
         board.gpu = gpu.or(own_gpu).or(board.gpu);
-        let posted = board.post_receive(&receive);
+        let posted = board.post_receive(&office.peers, &receive);
         drop(board);
         match posted {
             Err(error) => receive.finish(Err(error)),
@@ -190,9 +190,10 @@ impl Postbox {
         self.office()?.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts.
-    pub fn close(&self, timeout: Duration) {
-        let Ok(office) = self.office() else { return };
+    /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts and says
+    /// no.
+    pub fn close(&self, timeout: Duration) -> bool {
+        let Ok(office) = self.office() else { return true };
         let error = lock(&office.board).close(office.peers.closed_here());
         let is_drained = wait::poll_until(timeout, || {
             // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
@@ -200,7 +201,9 @@ impl Postbox {
             let board = lock(&office.board);
             Ok(office.peers.member.peers().all(|peer| !board.has_work(Route::To(peer))).then_some(()))
         });
-        office.stop(error, matches!(is_drained, Ok(Some(()))));
+        let is_drained = matches!(is_drained, Ok(Some(())));
+        office.stop(error, is_drained);
+        is_drained
     }
 
     /// Ends every transfer now. That ends the group as a failure.
@@ -239,7 +242,8 @@ impl Postbox {
         if let Some(error) = &board.why_closed {
             return Ok(Err(error.clone()));
         }
-        let met = board.keep(SetAside { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
+        let met = board
+            .keep(&self.0.peers, SetAside { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
         drop(board);
         met.into_iter().for_each(|(receive, message)| deliver(&self.0, receive, message));
         Ok(Ok(()))
@@ -248,6 +252,6 @@ impl Postbox {
 
 impl Drop for Postbox {
     fn drop(&mut self) {
-        if std::thread::panicking() { self.abort() } else { self.close(Duration::ZERO) }
+        if std::thread::panicking() { self.abort() } else { _ = self.close(Duration::ZERO) }
     }
 }

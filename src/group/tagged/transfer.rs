@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::bell::Bell;
 use super::buffer::Buffer;
+use crate::os::lock;
 use crate::{Result, wait};
 
 /// A send or a receive that has been posted.
@@ -40,6 +41,11 @@ impl Transfer {
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         Ok(self.outcome().is_some()
             || wait::until(&mut self.finished.sleeper(), timeout, |_| Result::<_>::Ok(self.outcome()))?.is_some())
+    }
+
+    /// Drops its buffer's owner, if it has finished. A route's thread may keep the transfer for longer.
+    pub fn let_go(&self) {
+        let _owner = lock(&self.buffer.owner).take_if(|_| self.outcome().is_some());
     }
 
     /// Nothing may touch its memory after this. The first outcome stands.

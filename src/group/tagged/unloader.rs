@@ -21,11 +21,10 @@ pub(super) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
     })
 }
 
-/// Host memory is filled at once. GPU memory may still be in use, so that is left to the `Unloader`.
+/// The receive fits. Host memory is filled at once. GPU memory may still be in use, so that is left to the `Unloader`.
 pub(super) fn deliver(office: &Arc<Office>, receive: Arc<Transfer>, message: SetAside) {
-    let fits = office.peers.require_fit(&receive, message.source, &message.element, message.bytes.len());
-    if fits.is_err() || receive.buffer.start.gpu.is_none() {
-        return receive.finish(fits.and_then(|()| fill(&mut Copier::default(), &receive, &message)));
+    if receive.buffer.start.gpu.is_none() {
+        return receive.finish(fill(&mut Copier::default(), &receive, &message));
     }
     receive.is_unloading.store(true, Relaxed);
     let mut board = lock(&office.board);

@@ -1,5 +1,5 @@
-//! The descriptors of a queue's GPU memory wait in a socket that every holder has. The kernel keeps them, so the
-//! memory outlives its putter and nobody serves it.
+//! The descriptors of a queue's GPU memory, and those that its items enclose, wait in a socket that every holder has.
+//! The kernel keeps them, so the memory outlives its putter and nobody serves it.
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,28 +29,29 @@ impl Mailbox {
     }
 
     /// `lap` is the one that posts it again, or else zero.
-    pub(super) fn post(&self, number: u64, lap: u64, descriptor: &Fd) -> Result<()> {
-        socket::send(&self.posting, bytemuck::bytes_of(&[number, lap]), &[descriptor])
-            .during("keep the descriptor of a queue's GPU memory")
+    pub(super) fn post(&self, number: u64, lap: u64, descriptors: &[Fd]) -> Result<()> {
+        socket::send(&self.posting, bytemuck::bytes_of(&[number, lap]), &Vec::from_iter(descriptors))
+            .during("keep the descriptor of an item's memory")
     }
 
-    /// Goes once through the posts, drops those that are not `live`, and gives the descriptor that is `wanted`.
+    /// Goes once through the posts, drops those that are not `live`, and gives the descriptors of the one that is
+    /// `wanted`.
     ///
     /// One caller at a time may, with a `lap` that none has had. It may die anywhere, since a post is dropped only
     /// after its copy is in.
-    pub(super) fn go_round(&self, lap: u64, is_live: impl Fn(u64) -> bool, wanted: u64) -> Result<Option<Fd>> {
+    pub(super) fn go_round(&self, lap: u64, is_live: impl Fn(u64) -> bool, wanted: u64) -> Result<Option<Vec<Fd>>> {
         let (mut kept, mut found) = (HashSet::new(), None);
         loop {
             let mut words = [0u64; 2];
-            let descriptor = match socket::peek(&self.collecting, bytemuck::bytes_of_mut(&mut words)) {
+            let descriptors = match socket::peek(&self.collecting, bytemuck::bytes_of_mut(&mut words)) {
                 Err(Errno::EAGAIN) | Ok((0, _)) => return Ok(found),
-                Err(errno) => return Err(Error::os("take the descriptor of a queue's GPU memory", errno)),
+                Err(errno) => return Err(Error::os("take the descriptor of an item's memory", errno)),
                 Ok(_) if words[1] == lap => return Ok(found),
-                Ok((_, mut descriptors)) => descriptors.pop(),
+                Ok((_, descriptors)) => descriptors,
             };
-            if let Some(descriptor) = descriptor.filter(|_| is_live(words[0]) && kept.insert(words[0])) {
-                self.post(words[0], lap, &descriptor)?;
-                found = if words[0] == wanted { Some(descriptor) } else { found };
+            if !descriptors.is_empty() && is_live(words[0]) && kept.insert(words[0]) {
+                self.post(words[0], lap, &descriptors)?;
+                found = if words[0] == wanted { Some(descriptors) } else { found };
             }
             socket::discard(&self.collecting);
         }
@@ -66,11 +67,11 @@ mod tests {
         let (mailbox, events) = (Mailbox::create().unwrap(), [(); 4].map(|()| Fd::new_event().unwrap()));
         // As a caller leaves it that died between posting 1 again and dropping the first.
         for (number, lap) in [(1, 0), (2, 0), (3, 0), (1, 7)] {
-            mailbox.post(number, lap, &events[number as usize]).unwrap();
+            mailbox.post(number, lap, &events[number as usize..][..1]).unwrap();
         }
         events[3].raise_event();
         let found = mailbox.go_round(8, |number| number != 2, 3).unwrap().unwrap();
-        assert!(found.wait_readable(Default::default()));
+        assert!(found[0].wait_readable(Default::default()));
         assert!(mailbox.go_round(9, |_| true, 2).unwrap().is_none());
         let left = std::iter::from_fn(|| {
             let mut words = [0u64; 2];

@@ -1,5 +1,7 @@
-//! What a queue does with GPUs: the parts of items that lie on one, and views that are pinned for uploads.
+//! What a queue does with memory outside its file: the parts of items that lie on a GPU or are shared already, and
+//! views that are pinned for uploads.
 
+mod enclosure;
 mod mailbox;
 mod parcel;
 mod pins;
@@ -7,6 +9,6 @@ mod slabs;
 
 pub use mailbox::Mailbox;
 pub use parcel::Parcel;
+pub use pins::PinnedView;
 pub(super) use pins::Pins;
-pub use pins::{PinnedView, fence_dropped_views};
 pub(super) use slabs::Slabs;

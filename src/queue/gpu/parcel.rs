@@ -1,6 +1,7 @@
 //! A *parcel* is the parts of one item that lie on one GPU. The item carries its *label*, which says where they wait.
 //!
-//! Small ones wait in the label itself. On a GPU that processes share, that is faster than any way between its contexts.
+//! Small ones wait in the label itself. On a GPU that processes share, that is faster than any way between its
+//! contexts.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
@@ -113,6 +114,7 @@ impl Holder {
                 segment.committed.store(0, Relaxed);
                 copy_to(slab.address)?;
                 segment.committed.set(len as u64);
+                self.keep_tidying();
                 (label.segment, label.slab) = (room.segment, segment.version.get());
                 return Ok(Parcel { label: bytemuck::bytes_of(&label).into(), room: Some(room) });
             }

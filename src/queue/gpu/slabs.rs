@@ -1,4 +1,5 @@
-//! A *slab* is the GPU memory of one segment. The segment's `version` is its number, and the mailbox has its descriptor.
+//! A *slab* is the GPU memory of one segment. The segment's `version` is its number, and the mailbox has its
+//! descriptor.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,12 +10,13 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::Mailbox;
+use super::enclosure::ENCLOSURE;
 use crate::cuda::reclaim::{self, Until};
 use crate::layout::{IN_VMM, Origin};
 use crate::memory::{GRANULE, GpuRegion, GpuView, RegionOffer, size_filling};
 use crate::os::{Fd, lock};
 use crate::queue::list::Word;
-use crate::queue::segments::Segment;
+use crate::queue::segments::{Kind, Segment};
 use crate::queue::{Holder, NAME, Room};
 use crate::{Error, Gpu, Handles, Result, wait};
 
@@ -53,7 +55,7 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         if let Some(view) = self.view.take().filter(|_| self.is_in_use()) {
-            reclaim::retire(view.gpu, Until::GpuIdle, move || drop(view));
+            reclaim::retire(view.gpu, Until::AllWork, view);
         }
     }
 }
@@ -63,12 +65,18 @@ fn slab_bytes(len: usize) -> usize {
     size_filling(GRANULE.max(1 << (len.max(4).ilog2() - 2)), len)
 }
 
+impl Slabs {
+    pub fn is_empty(&self) -> bool {
+        lock(&self.0).is_empty()
+    }
+}
+
 impl Holder {
     /// A segment on `gpu` for `len` bytes, with its slab. The inner error says why there is none to be had.
     pub(super) fn claim_slab(self: &Arc<Self>, gpu: Gpu, len: usize) -> Result<Result<(Room, Use), String>> {
         let (file, bytes, mut kind) = (self.file()?, slab_bytes(len), DefaultHasher::new());
         (gpu.uuid(), bytes).hash(&mut kind);
-        let room = Room::of_segment(self, file.claim_on_gpu(self.own.number, kind.finish(), len)?);
+        let room = Room::of_segment(self, self.claim(Kind::Gpu(kind.finish()), len)?);
         let segment = &file.table()[room.segment];
         let reuse = || match segment.version.get() {
             // A killed putter's copy may still be running.
@@ -83,20 +91,31 @@ impl Holder {
     }
 
     fn make_slab(&self, segment: usize, gpu: Gpu, bytes: usize) -> Result<Use> {
-        let found = self.live_slabs().len() as u64 + 1;
+        let is_slab =
+            |segment: &&Segment| segment.is_on_gpu() && !segment.suits(ENCLOSURE) && segment.version.get() != 0;
+        let found = self.file.table().iter().filter(is_slab).count() as u64 + 1;
         if found > MOST_SLABS as u64 {
             return Err(Error::Limit { what: "a queue's regions of GPU memory", found, limit: MOST_SLABS as u64 });
         }
-        let ((region, offer), number) = (GpuRegion::create(gpu, Some(Handles::Vmm), bytes)?, self.file.new_number());
+        let (region, offer) = GpuRegion::create(gpu, Some(Handles::Vmm), bytes)?;
         let view = region.view_from(NAME, gpu)?;
+        Ok(self.keep_slab((segment, self.post(segment, &[offer.file])?), view))
+    }
+
+    /// Gives a claimed segment a new number, under which the mailbox has the descriptors.
+    pub(super) fn post(&self, segment: usize, descriptors: &[Fd]) -> Result<u64> {
+        let (number, version) = (self.file.new_number(), &self.file.table()[segment].version);
         self.with_mailbox(PUTTERS_PATIENCE, |mailbox| {
-            let version = &self.file.table()[segment].version;
             version.set(0);
             self.go_round(mailbox, 0)?;
             version.set(number);
-            mailbox.post(number, 0, &offer.file).inspect_err(|_| version.set(0))
-        })?;
-        Ok(self.keep_slab((segment, number), view))
+            mailbox.post(number, 0, descriptors).inspect_err(|_| version.set(0)).map(|()| number)
+        })
+    }
+
+    /// `None` if they have gone.
+    pub(super) fn collect(&self, number: u64) -> Result<Option<Vec<Fd>>> {
+        self.with_mailbox(GETTERS_PATIENCE, |mailbox| self.go_round(mailbox, number))
     }
 
     /// The slab that holds `len` bytes of an item, as `gpu` sees it. `None` if it has gone.
@@ -117,9 +136,8 @@ impl Holder {
             return Ok(Some(slab.begin_use()));
         }
         drop(slabs);
-        let Some(file) = self.with_mailbox(patience, |mailbox| self.go_round(mailbox, number))? else {
-            return Ok(None);
-        };
+        let found = self.with_mailbox(patience, |mailbox| self.go_round(mailbox, number))?;
+        let Some(file) = found.and_then(|mut found| found.pop()) else { return Ok(None) };
         let offer = RegionOffer { origin: Origin { place: IN_VMM, gpu: *owner, ..Origin::zeroed() }, file };
         let view = GpuRegion::offered(offer, slab_bytes(len)).view_from(NAME, gpu)?;
         Ok(Some(self.keep_slab((segment, number), view)))
@@ -145,14 +163,10 @@ impl Holder {
         }
     }
 
-    fn live_slabs(&self) -> HashSet<u64> {
-        let on_gpus = self.file.table().iter().filter(|segment| segment.is_on_gpu());
-        on_gpus.map(|segment: &Segment| segment.version.get()).filter(|&number| number != 0).collect()
-    }
-
     /// A slab gets its number only while its maker has the mailbox, so none comes to life meanwhile.
-    fn go_round(&self, mailbox: &Mailbox, wanted: u64) -> Result<Option<Fd>> {
-        let live = self.live_slabs();
+    fn go_round(&self, mailbox: &Mailbox, wanted: u64) -> Result<Option<Vec<Fd>>> {
+        let on_gpus = self.file.table().iter().filter(|segment| segment.is_on_gpu());
+        let live: HashSet<_> = on_gpus.map(|segment| segment.version.get()).filter(|&number| number != 0).collect();
         mailbox.go_round(self.file.new_number(), |number| live.contains(&number), wanted)
     }
 
@@ -162,8 +176,8 @@ impl Holder {
         let user = &self.file.page().mailbox_user;
         let take_over = |last| (last == 0 || !self.file.is_present(last)) && user.replace(last, self.own.number);
         if wait::poll_until(patience, || Ok(take_over(user.get()).then_some(())))?.is_none() {
-            let detail = "waiting for a process that has stopped while it was mapping the queue's GPU memory".into();
-            return Err(Error::TimedOut { ring: NAME.into(), timeout: patience, detail });
+            let detail = "waiting for a process that has stopped while it had the descriptors of the queue's items";
+            return Err(Error::timed_out(NAME, patience, detail));
         }
         let done = work(mailbox);
         user.set(0);

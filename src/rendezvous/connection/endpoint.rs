@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 
+use crate::error::Id;
 use crate::memory::{Offer, Shelf};
 use crate::os::{Fd, futex, socket};
 use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher, lending};
@@ -59,9 +60,13 @@ impl Endpoint {
         match (self.offers.iter().position(|(offered, _)| *offered == purpose), &self.obstacle) {
             (Some(index), _) => Ok(Some(self.offers.remove(index).1)),
             (None, Some(obstacle)) => Err(obstacle.clone()),
-            (None, None) if self.has_hung_up => {
-                Err(Error::PeerDied { ring: self.name.clone(), peer: "the peer".into(), how: "hung up", rank: None })
-            }
+            (None, None) if self.has_hung_up => Err(Error::PeerDied {
+                ring: self.name.clone(),
+                peer: "the peer".into(),
+                how: "hung up",
+                rank: None,
+                id: Id::NONE,
+            }),
             (None, None) => Ok(None),
         }
     }

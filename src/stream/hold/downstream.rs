@@ -1,14 +1,17 @@
-//! The work behind a collective's hold runs on spoiled values once it is freed. This program knows that, but the
+//! The work behind a hold runs on spoiled values once it is freed. This program knows that, but its consumers and the
 //! ranks of its other groups do not, so none of that work may reach them.
 //!
-//! Every group is told, which marks the calls that it has queued. Their kernels fail instead of sending if they
-//! find that a collective has failed on their GPU meanwhile: see `follows_failure` in cuda/kernels/group.cu.
+//! Every producer and group is told, which marks the calls that it has queued. Their kernels fail instead of sending if
+//! they find that a call has failed on their GPU meanwhile: see the two `follows_failure` under cuda/kernels/.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
 
-use super::Hold;
+use super::{Hold, NO_STREAM, Owner, Release};
+use crate::RawStream;
+use crate::cuda::reclaim::Activity;
+use crate::os::lock;
 
 static SPOILS: AtomicU64 = AtomicU64::new(0);
 
@@ -18,14 +21,37 @@ pub(crate) fn spoils() -> u64 {
 }
 
 impl Hold {
-    /// Frees those whose failure the program is being told.
+    /// Frees those whose failure the program is being told, or that are about to go.
     pub fn free_told(told: &[Arc<Self>]) {
-        let has_failed = |hold: &Self| hold.with_site(|site| Some(site.has_failed())) == Some(true);
-        let is_news = |hold: &&Arc<Self>| hold.is_of_group && (!hold.was_told() || hold.is_stalled());
-        if told.iter().any(|hold| is_news(&hold)) {
-            SPOILS.fetch_add(told.iter().filter(is_news).any(|hold| has_failed(hold)).into(), SeqCst);
-            Self::all().iter().filter(|other| other.is_of_group && !has_failed(other)).for_each(|other| other.free());
+        let can_hold = || told.iter().filter(|hold| hold.owner != Owner::Producer);
+        let news: Vec<_> =
+            can_hold().filter(|hold| !hold.has_reported.swap(true, Relaxed) || hold.is_stalled()).collect();
+        let sends = |hold: &Arc<Self>| !matches!(hold.owner, Owner::Consumer(_)) && !hold.has_spoiled();
+        let mut marked = if news.is_empty() { Vec::new() } else { Self::all() };
+        marked.retain(sends);
+        SPOILS.fetch_add(news.iter().any(|hold| hold.has_spoiled()).into(), SeqCst);
+        marked.iter().for_each(|hold| hold.free());
+        can_hold().for_each(|hold| hold.free());
+        news.iter().for_each(|hold| hold.catch_up_on_own_stream(&marked));
+    }
+
+    /// Its owner is about to go. If that has nothing queued, nothing can fail for it.
+    pub(crate) fn note_last_work(&self, activity: &Mutex<Activity>) {
+        self.has_reported.fetch_or(lock(activity).is_idle(), Relaxed);
+    }
+
+    fn has_spoiled(&self) -> bool {
+        self.with_site(|site| Some(site.has_spoiled())) == Some(true)
+    }
+
+    /// A binding knows its program's current stream. Otherwise that of the failed call is the best guess.
+    fn catch_up_on_own_stream(&self, marked: &[Arc<Self>]) {
+        let (Release::ByError, Some((gpu, _)), stream) = (self.release, self.gpu, self.stream.load(Relaxed)) else {
+            return;
+        };
+        for hold in marked.iter().filter(|hold| stream != NO_STREAM && hold.replayed_on() == Some(gpu)) {
+            // SAFETY: its owner keeps its last stream. A context that refuses this runs no replay either.
+            _ = hold.catch_up(&unsafe { RawStream::new(stream as *mut _) });
         }
-        told.iter().for_each(|hold| hold.free());
     }
 }

@@ -3,19 +3,23 @@
 
 mod deadline;
 mod downstream;
+mod release;
 
-use std::mem::{discriminant, offset_of};
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
 pub(crate) use downstream::spoils;
+pub(crate) use release::await_stream;
+pub use release::{Release, Teller};
 
 use super::RawStream;
 use super::sealed::Stream;
 use super::tick::Tick;
 use crate::cuda::{StreamHandle, call};
+use crate::error::Id;
 use crate::layout::HoldWords;
 use crate::os::fork::{ParentOnly, PerProcess};
 use crate::os::lock;
@@ -25,6 +29,7 @@ use crate::{Error, Gpu, Result};
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 /// `REPLAYED` in the kernel.
 const REPLAYED: u32 = u32::MAX;
+const NO_STREAM: usize = usize::MAX;
 
 static HOLDS: PerProcess<Mutex<Vec<Weak<Hold>>>> = PerProcess::new();
 
@@ -35,24 +40,18 @@ pub(crate) trait HoldSite: Send + Sync + 'static {
     /// Why it has failed, or is bound to.
     fn cause(&self) -> Option<Error>;
 
-    fn has_failed(&self) -> bool {
-        self.cause().is_some()
-    }
+    /// Whether work that its program has queued may have run on a wrong value.
+    fn has_spoiled(&self) -> bool;
 }
 
-/// Who lets a held stream go.
-#[derive(Clone, Copy)]
-pub enum Release {
-    /// Any call that returns the error.
-    ByError,
-    /// A language that can also raise the error in a thread that makes no call. This makes its `Teller`.
-    ByBinding(fn() -> Box<dyn Teller>),
-}
-
-/// Lives for as long as one stream is held, and is asked again and again.
-pub trait Teller {
-    /// Tells the program and frees the stream, if it must and can. Failing when `is_overdue` ends the process.
-    fn tell(&mut self, cause: &Error, is_overdue: bool) -> bool;
+/// Whose a hold is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owner {
+    /// Its kernels never hold a stream. They only fail behind those that have.
+    Producer,
+    Consumer(Id),
+    /// With the id of the group that it was made from.
+    Group(Id, Id),
 }
 
 /// The state of one end's or group's holds.
@@ -62,10 +61,12 @@ pub struct Hold {
     /// And where that GPU finds the words.
     gpu: Option<(Gpu, u64)>,
     release: Release,
-    /// Otherwise it is a consumer's.
-    pub is_of_group: bool,
+    owner: Owner,
     /// A copy of the word that takes no lock. It may lag, which lets through only a call that races the telling.
     told: AtomicU32,
+    /// That of its owner's last eager call.
+    stream: AtomicUsize,
+    has_reported: AtomicBool,
     is_in_graph: AtomicBool,
     has_keeper: AtomicBool,
 }
@@ -89,22 +90,27 @@ impl Hold {
 
     /// What a launch gives the kernel's `hold_stream`.
     #[inline]
-    pub(crate) fn mark(&self, is_capturing: bool) -> u32 {
+    pub(crate) fn mark(&self, stream: StreamHandle, is_capturing: bool) -> u32 {
         if is_capturing {
             self.is_in_graph.store(true, Relaxed);
             return REPLAYED;
         }
+        self.stream.store(stream.0.addr(), Relaxed);
         self.told.load(Relaxed).wrapping_add(1)
     }
 
-    fn cause(&self) -> Option<Error> {
-        self.with_site(|site| site.cause())
-    }
-
-    /// Whether `error` is of the same kind as this one's failure, and if so the names in both.
-    pub fn compare(&self, error: &Error) -> Option<(String, String)> {
-        let cause = self.cause().filter(|cause| discriminant(cause) == discriminant(error))?;
-        Some((cause.subject()?.into(), error.subject()?.into()))
+    /// Whether `error` reports this one's failure. One death fails every group of that rank, and a thread that
+    /// `speaks_for_all` need not hear of it from each.
+    pub fn is_reported_by(&self, error: &Error, speaks_for_all: impl Fn() -> bool) -> bool {
+        let is_about_it = match self.owner {
+            Owner::Consumer(id) | Owner::Group(id, _) if id == error.id() => true,
+            Owner::Group(_, first) => {
+                (first == error.id() || matches!(error, Error::PeerDied { rank: Some(_), .. })) && speaks_for_all()
+            }
+            _ => false,
+        };
+        let is_alike = |cause: Error| std::mem::discriminant(&cause) == std::mem::discriminant(error);
+        is_about_it && self.with_site(|site| site.cause()).is_some_and(is_alike)
     }
 
     fn stall_at(site: &dyn HoldSite) -> Option<Stall> {
@@ -124,13 +130,13 @@ impl Hold {
         self.with_site(Self::stall_at).map(|stall| stall.cause)
     }
 
-    /// Whether it has ever been freed.
+    /// Whether the program has been told of its failure.
     pub fn was_told(&self) -> bool {
-        self.told.load(Relaxed) != 0
+        self.has_reported.load(Relaxed)
     }
 
     /// Lets every call go that has been launched, and every replay until `catch_up`.
-    pub fn free(&self) {
+    fn free(&self) {
         if let Some(before) = self.with_site(|site| Some(site.words().told.fetch_add(1, Relaxed))) {
             self.told.fetch_max(before as u32 + 1, Relaxed);
         }
@@ -141,7 +147,7 @@ impl Hold {
         self.gpu.filter(|_| self.is_in_graph.load(Relaxed)).map(|(gpu, _)| gpu)
     }
 
-    /// Replays that follow `stream`'s work so far hold it again, since their program goes on as if all were well.
+    /// Replays that follow `stream`'s work so far count as new calls, since their program goes on as if all were well.
     pub fn catch_up(&self, stream: &RawStream) -> Result<()> {
         let Some((gpu, words)) = self.gpu else { return Ok(()) };
         let (_entered, stream) = (gpu.enter()?, StreamHandle(stream.handle().cast()));
@@ -153,22 +159,6 @@ impl Hold {
         let write = |told| unsafe { call!(cuStreamWriteValue64_v2(stream.0, caught_up, told, 0)) };
         self.with_site(|site| Some(write(site.words().told.load(Relaxed)))).unwrap_or(Ok(()))
     }
-
-    /// Its owner is returning the error.
-    pub(crate) fn note_error(&self) {
-        if matches!(self.release, Release::ByError) {
-            self.free();
-        }
-    }
-
-    /// Whether a wait for the stream must end now. The waiter then returns the error, whatever this says.
-    pub(crate) fn ends_wait(&self) -> bool {
-        let is_stalled = self.is_stalled();
-        if is_stalled {
-            self.note_error();
-        }
-        is_stalled && matches!(self.release, Release::ByBinding(_))
-    }
 }
 
 /// Its owner's calls hold their stream when they fail. Dropping it lets all of them go.
@@ -176,36 +166,28 @@ pub struct Holding(ParentOnly<Started>);
 
 struct Started {
     hold: Arc<Hold>,
-    _tick: Tick,
+    _tick: Option<Tick>,
 }
 
 impl Holding {
-    pub(crate) fn start(
-        site: impl HoldSite,
-        gpu: Option<(Gpu, u64)>,
-        release: Release,
-        is_of_group: bool,
-    ) -> Result<Self> {
-        let (site, (told, is_in_graph, has_keeper)) = (RwLock::new(Some(Box::new(site) as _)), Default::default());
-        let hold = Arc::new(Hold { site, gpu, release, is_of_group, told, is_in_graph, has_keeper });
+    pub(crate) fn start(site: impl HoldSite, gpu: Option<(Gpu, u64)>, release: Release, owner: Owner) -> Result<Self> {
+        let (site, stream) = (RwLock::new(Some(Box::new(site) as _)), NO_STREAM.into());
+        let (told, has_reported, is_in_graph, has_keeper) = Default::default();
+        let hold = Arc::new(Hold { site, gpu, release, owner, told, stream, has_reported, is_in_graph, has_keeper });
         let watched = hold.clone();
-        let _tick = Tick::start(move || watched.look())?;
+        let _tick = (owner != Owner::Producer).then(|| Tick::start(move || watched.look())).transpose()?;
         let mut all = lock(HOLDS.get());
         all.retain(|hold| hold.strong_count() > 0);
         all.push(Arc::downgrade(&hold));
         Ok(Self(ParentOnly::new(Started { hold, _tick })))
     }
-
-    pub(crate) fn shared(&self) -> Arc<Hold> {
-        self.0.hold.clone()
-    }
 }
 
 impl std::ops::Deref for Holding {
-    type Target = Hold;
+    type Target = Arc<Hold>;
 
     #[inline]
-    fn deref(&self) -> &Hold {
+    fn deref(&self) -> &Arc<Hold> {
         &self.0.hold
     }
 }
@@ -213,7 +195,7 @@ impl std::ops::Deref for Holding {
 impl Drop for Started {
     fn drop(&mut self) {
         // First, since a `catch_up` that has the lock may be waiting for room on the held stream.
-        self.hold.free();
+        Hold::free_told(std::slice::from_ref(&self.hold));
         let site = self.hold.site.write().unwrap_or_else(PoisonError::into_inner).take();
         site.inspect(|site| site.words().told.store(u64::MAX, Relaxed));
     }
@@ -226,6 +208,8 @@ mod tests {
     use super::*;
     use crate::wait;
 
+    const STREAM: StreamHandle = StreamHandle(std::ptr::null_mut());
+
     impl HoldSite for Arc<HoldWords> {
         fn words(&self) -> &HoldWords {
             self
@@ -233,6 +217,10 @@ mod tests {
 
         fn cause(&self) -> Option<Error> {
             Some(Error::corrupt("r", "it is a test"))
+        }
+
+        fn has_spoiled(&self) -> bool {
+            false
         }
     }
 
@@ -246,12 +234,12 @@ mod tests {
     #[test]
     fn telling_frees_the_calls_before_it_and_a_drop_frees_all() {
         let words = Arc::<HoldWords>::default();
-        let holding = Holding::start(words.clone(), None, Release::ByError, false).unwrap();
-        let (before, replayed) = (holding.mark(false), holding.mark(true));
+        let holding = Holding::start(words.clone(), None, Release::ByError, Owner::Consumer(Id::new())).unwrap();
+        let (before, replayed) = (holding.mark(STREAM, false), holding.mark(STREAM, true));
         assert!(!holding.is_stalled() && fail(&words, before) && holding.is_stalled());
         assert!(!holding.ends_wait() && !holding.is_stalled());
         assert!(!fail(&words, before) && !fail(&words, replayed) && !holding.is_stalled());
-        let after = holding.mark(false);
+        let after = holding.mark(STREAM, false);
         assert!(fail(&words, after) && holding.is_stalled());
         drop(holding);
         assert!(!fail(&words, after) && !fail(&words, after + 1));
@@ -268,8 +256,10 @@ mod tests {
             }
         }
         let words = Arc::<HoldWords>::default();
-        let holding = Holding::start(words.clone(), None, Release::ByBinding(|| Box::new(Counting)), false).unwrap();
-        assert!(fail(&words, holding.mark(false)));
+        let holding =
+            Holding::start(words.clone(), None, Release::ByBinding(|| Box::new(Counting)), Owner::Consumer(Id::new()))
+                .unwrap();
+        assert!(fail(&words, holding.mark(STREAM, false)));
         holding.note_error();
         assert!(holding.ends_wait() && holding.is_stalled());
         let asked_twice = || Ok((ASKED.load(Relaxed) > 1).then_some(()));
