@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ import warpring
 LONG = 60
 SHORT = 0.03
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
+
+
+def eventually(holds):
+    started = time.monotonic()
+    while not holds():
+        assert time.monotonic() - started < LONG / 3
+        time.sleep(0.02)
 
 
 def pytest_collection_modifyitems(items):

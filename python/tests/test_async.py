@@ -408,3 +408,38 @@ async def test_cancelling_both_sides_at_random_loses_and_tears_nothing(peer, dev
     print(f"{len(cancelled)} receives and {theirs} sends were cancelled")
     assert min(len(cancelled), theirs) > count / 200
     child.finish()
+
+
+def test_a_flush_fails_if_a_gathered_message_is_never_received(ring):
+    tx, rx = ring(slots=2, slot_bytes=1024)
+    asyncio.run(tx.send_async(bytes(3000)))
+    with pytest.raises(warpring.Mismatch):
+        asyncio.run(rx.recv_into_async(bytearray(5)))
+    for flush in lambda: tx.flush(SHORT), lambda: asyncio.run(tx.flush_async(SHORT)):
+        pytest.raises(TimeoutError, flush)
+    rx.close()
+    pytest.raises(warpring.Closed, tx.flush)
+
+
+def test_the_newest_message_is_the_newest_that_is_whole(ring):
+    tx, rx = ring(slots=4, slot_bytes=1024)
+    tx.send(b"oldest"), tx.send(b"old")
+    asyncio.run(tx.send_async(bytes(1 << 20)))
+    time.sleep(0.2)
+    assert asyncio.run(rx.recv_async(0, newest=True)) == b"old"
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_send_wakes_while_another_thread_s_loop_flushes(ring, first):
+    for _ in range(5):
+        tx, rx = ring(slots=4, slot_bytes=1024)
+        for number in range(4):
+            tx.send(number)
+        threads = [threading.Thread(target=asyncio.run, args=[call]) for call in (tx.send_async(4), tx.flush_async())]
+        for thread in threads[first], threads[1 - first]:
+            thread.start()
+            time.sleep(0.05)
+        assert rx.recv() == 0
+        threads[0].join(5)
+        assert not threads[0].is_alive() and [rx.recv() for _ in range(4)] == [1, 2, 3, 4]
+        threads[1].join()

@@ -1,9 +1,11 @@
 """What PyTorch's dispatcher does for a backend in C++, and arguments that only the other backends expect."""
 
+import datetime
 import gc
 import json
 import weakref
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -181,3 +183,50 @@ def test_one_tensor_may_be_listed_many_times(rank, size, device, is_async):
     assert parts.tolist() == [rank + 10 * other for other in range(size)]
     dist.all_to_all_single(parts, parts)
     assert parts.tolist() == [other + 10 * rank for other in range(size)]
+
+
+@on_ranks(2)
+def test_splits_may_be_any_integers(rank):
+    counts = [[1, 3], [0, 2]]
+    for kind in numpy.array, torch.tensor, lambda rows: tuple(map(numpy.int32, rows)):
+        coming, going = [row[rank] for row in counts], counts[rank]
+        got = torch.empty(sum(coming), 8)
+        dist.all_to_all_single(got, torch.full((sum(going), 8), float(rank)), kind(coming), kind(going))
+        assert got[:, 0].tolist() == [0] * coming[0] + [1] * coming[1]
+
+
+@on_ranks(2)
+def test_a_group_s_own_methods_have_their_short_forms(rank):
+    group, limit, MAX = dist.group.WORLD, datetime.timedelta(seconds=20), dist.ReduceOp.MAX
+
+    def own():
+        return torch.tensor([rank + 1.0])
+
+    def after(call, *tensors):
+        call(*tensors).wait()
+        return torch.cat(tensors[0] if isinstance(tensors[0], list) else tensors[:1]).tolist()
+
+    assert after(lambda x: group.broadcast(x, root=1), own()) == [2]
+    assert after(lambda x: group.broadcast(x, 0, limit), own()) == [1]
+    assert after(group.allreduce, own()) == [3]
+    assert after(lambda x: group.allreduce(tensor=x, op=MAX, timeout=limit), own()) == [2]
+    assert after(lambda x: group.allreduce(x, MAX), [own()]) == [2]
+    assert after(lambda x: group.reduce(x, 0, MAX), own()) == [2]
+    assert after(group.allgather, [own(), own()], own()) == [1, 2]
+    assert after(lambda to, x: group.gather(to, x, 1), [own(), own()], own()) == [[1, 1], [1, 2]][rank]
+    assert after(lambda to, xs: group.scatter(to, xs, root=1), own(), [own(), -own()]) == [[2], [-2]][rank]
+    assert after(lambda to, xs: group.reduce_scatter(to, xs, op=MAX), own(), [own(), -own()]) == [[2], [-1]][rank]
+    assert after(lambda to, x: group.alltoall_base(to, x, [], [], limit), torch.zeros(2), own().repeat(2)) == [1, 2]
+    assert group.barrier(limit).wait() and group.barrier().wait()
+    with pytest.raises(TypeError, match="takes options, or root, timeout"):
+        group.broadcast(own(), source=1)
+
+
+@on_ranks(2)
+def test_a_sharded_tensor_on_the_cpu_is_gathered(rank):
+    from torch.distributed._shard import _shard_tensor, sharding_spec
+
+    whole = values(0, (4, 4), "cpu")
+    sharded = _shard_tensor(whole, sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]))
+    sharded.gather(out=(gathered := None if rank else torch.zeros(4, 4)))
+    assert rank or gathered.equal(whole)

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import logging
+import queue
 
 import pytest
 import torch
@@ -159,6 +160,58 @@ def test_async_calls_return_before_the_peer_comes_and_run_in_order(rank, size, d
     same([first, second, third], [total, inputs[1], total])
     dist.barrier(async_op=True).wait()
     assert all(work.is_completed() for work in works)
+
+
+@on_ranks(2)
+def test_callbacks_take_their_turns_in_the_order_of_attachment(rank):
+    attachments = [
+        lambda future, start: future.then(start),
+        lambda future, start: future.add_done_callback(start),
+        lambda future, start: future.then(lambda _: None).then(start),
+        lambda future, start: torch.futures.collect_all([future]).then(start),
+    ]
+    for number, attach in enumerate(attachments):
+        tensors, chained = [torch.full((4,), 10.0**power) for power in range(4)], queue.SimpleQueue()
+        # Rank 0 attaches before the first call can finish, and rank 1 after both have.
+        if rank == 1:
+            meet(f"attached {number}")
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]]
+        if rank == 1:
+            works[1].wait()
+        attach(works[0].get_future(), lambda _: chained.put(dist.all_reduce(tensors[2], async_op=True)))  # noqa: B023
+        last = dist.all_reduce(tensors[3], async_op=True)
+        if rank == 0:
+            meet(f"attached {number}")
+        last.wait(), chained.get().wait()
+        assert [tensor[0].item() for tensor in tensors] == [2, 20, 200, 2000]
+
+
+@on_ranks(2)
+def test_a_queued_call_s_tensors_may_be_given_other_memory(rank, device):
+    dist.all_reduce(torch.ones(1, device=device))
+    if rank == 1:
+        meet("swapped")
+    source, target = torch.full((1 << 20,), rank + 1.0, device=device), torch.zeros(1 << 21, device=device)
+    gathered, work = target.detach(), dist.all_gather_into_tensor(target, source, async_op=True)
+    source.data = target.data = torch.empty(1, device=device)
+    others = [torch.full((1 << 20,), 7.0, device=device) for _ in range(3)]
+    if rank == 0:
+        meet("swapped")
+    work.wait()
+    assert gathered.view(2, -1).unique(dim=1).tolist() == [[1], [2]] and others
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@on_ranks(2, "ab")
+def test_every_pair_of_byte_floats_is_reduced_in_f32_and_rounded_once(rank, device, dtype):
+    codes = torch.cartesian_prod(*[torch.arange(256, dtype=torch.uint8)] * 2).T.contiguous().view(dtype)
+    (a, b), largest = codes.float(), torch.finfo(dtype).max
+    Op = dist.ReduceOp
+    for op, wide in (Op.SUM, a + b), (Op.AVG, (a + b) / 2), (Op.PRODUCT, a * b), (Op.MAX, torch.maximum(a, b)):
+        dist.all_reduce(tensor := codes[rank].to(device, copy=True), op)
+        found, fits = tensor.cpu().float(), wide.abs() <= largest
+        same(found[fits], wide.to(dtype).float()[fits])
+        assert not found[~(wide.abs() < 1.25 * largest)].isfinite().any()
 
 
 @on_ranks(2)

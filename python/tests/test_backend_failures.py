@@ -76,6 +76,7 @@ def test_a_sub_group_s_transfers_give_global_ranks(rank):
     elif rank == 0:
         with pytest.raises(warpring.Mismatch, match=r"rank 1 \(global rank 2\) sent"):
             dist.recv(torch.ones(1), 2, group)
+        dist.recv(torch.ones(2), 2, group)
         with pytest.raises(warpring.Closed, match=r"rank 1 \(global rank 2\)"):
             dist.recv(torch.ones(1), 2, group)
     meet("raised")
@@ -259,3 +260,16 @@ def test_calls_that_move_the_same_bytes_do_not_pass_for_each_other(rank, odd):
     with pytest.raises(warpring.Mismatch, match=odd.replace("root", "reduce")):
         calls[odd][rank]()
     meet("raised")
+
+
+@pytest.mark.parametrize("call", ["isend(torch.ones(1 << 22), 1)", "all_reduce(torch.ones(1), async_op=True)"])
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+def test_a_call_that_is_cut_short_by_the_end_fails_its_process(peer, tmp_path, call, ending):
+    start = f"""
+        import datetime, torch, torch.distributed as dist, warpring.torch
+        warpring._exit.GRACE, limit = 0.2, datetime.timedelta(seconds=60)
+        dist.init_process_group("warpring", "file://{tmp_path}/store", limit, 2, int(os.environ["RANK"]))
+    """
+    peer(start + "    sys.stdin.read()", RANK="1")
+    early = peer(start + f"    work = dist.{call}; dist.group.WORLD._timeout = 0.2; {ending}", RANK="0")
+    assert "after 0.2 s, and was" in early.finish(1)

@@ -217,3 +217,20 @@ def test_a_barrier_apart_ends_with_the_first_cause(rank, ending):
         dist.barrier(group)
     if rank != 2:
         meet("ended")
+
+
+@on_ranks(3)
+def test_a_group_between_jobs_does_not_take_its_ranks_for_the_default_group_s(rank):
+    """Its rank 1 is the default group's rank 2. The default group's rank 1 has nothing to do with it, and gives up."""
+    c10d, store = dist.distributed_c10d, dist.PrefixStore("side", dist.distributed_c10d._get_default_store())
+    if rank == 1:
+        dist.group.WORLD.abort()
+    meet("gave up")
+    if rank != 1:
+        time.sleep(0.2 * rank)
+        limit = datetime.timedelta(seconds=20)
+        group, _ = c10d._new_process_group_helper(2, rank // 2, [], "warpring", store, "side", timeout=limit)
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        dist.all_reduce(tensor := torch.ones(4), group=group)
+        assert tensor.eq(2).all()
+    meet("done")

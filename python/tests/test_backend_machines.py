@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from backend_ranks import logged_warnings, meet, on_ranks, retire_ranks, same, values  # noqa: F401
 
+import warpring
 from warpring.torch import _paths, _tensors
 from warpring.torch._gloo import Gloo
 
@@ -341,3 +342,12 @@ def test_only_cuda_tensors_through_gloo_are_warned_of(rank, device):
     reasons = [] if device == "cpu" else ["share a GPU", "sends and receives"]
     warnings = [text for text in warnings if "between the machines" in text]
     assert len(warnings) == len(reasons) and all(map(str.__contains__, warnings, reasons)), warnings
+
+
+@pytest.mark.parametrize("expected", [1, 3])
+@on_ranks("aab")
+def test_a_part_of_another_length_than_its_receiver_expects_is_named_to_all(rank, expected):
+    coming = [2, 2, 2 if rank else expected]
+    with pytest.raises(warpring.Mismatch, match=f"rank 2 sends 8 bytes to global rank 0, which expects {4 * expected}"):
+        dist.all_to_all_single(torch.zeros(sum(coming)), torch.ones(6), coming, [2, 2, 2])
+    meet("done")

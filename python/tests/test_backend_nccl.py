@@ -129,3 +129,32 @@ def test_a_rank_that_waits_for_nccl_is_told_of_its_neighbour_s_death(rank, devic
         store.set("told", "")
     store.wait(["told"])
     dist.group.WORLD.abort()
+
+
+@pytest.mark.parametrize("device", [GPU])
+@pytest.mark.parametrize("fault", ["a short part", "a failure ahead"])
+@on_ranks("aabb", timeout=25)
+def test_no_rank_uses_a_call_that_nccl_carried_wrongly(rank, device, fault):
+    pair = dist.new_group([0, 1])
+    with as_separate_hosts():
+        group = dist.new_group()
+        dist.all_to_all_single(tensor := torch.ones(4, device=device), torch.ones(4, device=device), group=group)
+        dist.all_reduce(tensor, group=group)
+        if rank < 2:
+            dist.all_reduce(tensor, group=pair)
+        torch.cuda.synchronize()
+    meet("joined")
+    with pytest.raises(warpring.Error):
+        if fault == "a short part":
+            coming = [1, 1, 1, 1 if rank else 2]
+            dist.all_to_all_single(
+                tensor := torch.zeros(sum(coming), device=device), tensor.new_ones(4), coming, [1] * 4, group
+            )
+        else:
+            if rank < 2:
+                dist.all_reduce(tensor[: 3 + rank], group=pair)
+            dist.all_reduce(tensor, group=group)
+        pytest.fail(f"{tensor.tolist()} was served")
+    meet("told")
+    group.abort()
+    dist.group.WORLD.abort()

@@ -121,13 +121,36 @@ def test_a_reduction_is_one_call_or_is_warned_of_once():
     ):
         for op in (Op.SUM, Op.AVG):
             dist.all_reduce(torch.ones(1000), op, group)
-        assert calls.call_count == 2 and not warnings
+        assert [len(call.args[1][0]) for call in calls.call_args_list] == [1000, 2] * 2 and not warnings
         for _ in range(2):
             dist.all_reduce(torch.ones(1000), Op.MAX, group)
     (warning,) = warnings
     assert "the max of torch.float32 goes through NCCL in chunks" in warning and "can lose a NaN" in warning
     with pytest.raises(NotImplementedError, match="NCCL has none"):
         dist.all_reduce(torch.ones(1, dtype=torch.int32), Op.BXOR, group)
+
+
+@pytest.mark.parametrize("difference", ["op", "length"])
+@on_ranks("aab")
+def test_calls_that_nccl_lets_pass_for_each_other_fail_everywhere(rank, difference):
+    group = group_through(ModelNccl)
+    with pytest.raises(warpring.Error, match="different calls, or gave different lengths"):
+        if difference == "op":
+            dist.all_reduce(torch.ones(4), Op.SUM if rank else Op.PRODUCT, group)
+        else:
+            coming = [1, 1, 1 if rank else 2]
+            dist.all_to_all_single(torch.zeros(sum(coming)), torch.ones(3), coming, [1, 1, 1], group)
+    meet("done")
+
+
+@on_ranks("ab")
+def test_a_call_that_went_out_behind_a_failure_fails_on_the_other_machine(rank):
+    group = group_through(ModelNccl)
+    # As on a GPU, where a failed call fills its output, and what was queued behind it runs all the same.
+    spoil = mock.patch.object(group._cpu.group, "all_reduce", lambda flag, *_, **__: flag.fill_(-rank))
+    with spoil, pytest.raises(warpring.PeerDied, match="a rank on another machine failed"):
+        dist.all_reduce(torch.ones(4), group=group)
+    meet("done")
 
 
 @pytest.mark.kills

@@ -96,16 +96,44 @@ def test_a_rank_sends_to_itself(device):
 
 
 @on_ranks(2, "ab")
-def test_a_wrong_receive_fails_alone(rank, device):
+def test_a_wrong_receive_fails_alone_and_takes_nothing(rank, device):
     if rank == 0:
-        for length in (4, 5, 6):
+        for length in (4, 1 << 21):
             dist.send(values(0, length, device), 1)
         return
-    for wrong in (torch.zeros(3, device=device), torch.zeros(5, dtype=torch.int32, device=device)):
-        with pytest.raises(warpring.Mismatch, match="rank 0 sent .. bytes of torch.float32"):
-            dist.recv(wrong, 0)
-    dist.recv(tensor := torch.zeros(6, device=device), 0)
-    same(tensor, values(0, 6, device))
+    for length in (4, 1 << 21):
+        for wrong in (torch.zeros(3, device=device), torch.zeros(length, dtype=torch.int32, device=device)):
+            with pytest.raises(warpring.Mismatch, match=f"rank 0 sent {4 * length} bytes of torch.float32"):
+                dist.recv(wrong, 0)
+        dist.recv(tensor := torch.zeros(length, device=device), 0)
+        same(tensor, values(0, length, device))
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@on_ranks(2, "ab")
+def test_a_tensor_may_be_given_other_memory_while_it_travels(rank, device, step):
+    expected = values(0, 1 << 21, device)
+    for first in range(2):
+        memory = (expected if rank == 0 else torch.zeros_like(expected)).repeat_interleave(step)
+        tensor, name = memory[::step], f"swapped {first}"
+        if rank != first:
+            meet(name)
+        work = (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+        tensor.data, memory = torch.empty(1, device=device), memory if rank else None
+        others = [torch.full((step << 21,), 7.0, device=device) for _ in range(3)]
+        if rank == first:
+            meet(name)
+        work.wait()
+        assert all(other.eq(7).all() for other in others) and (not rank or memory[::step].equal(expected))
+
+
+@on_ranks(2)
+def test_a_blocking_call_keeps_no_buffer(rank):
+    for _ in range(200):
+        storage = weakref.ref((tensor := torch.empty(1 << 19)).untyped_storage())
+        (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        del tensor
+        assert storage() is None
 
 
 @on_ranks(2)

@@ -1,6 +1,7 @@
 """Containers keep their classes, their attributes and the ties between their arrays."""
 
 import collections
+import functools
 import os
 import sys
 import types
@@ -46,7 +47,7 @@ def test_a_state_dict_keeps_its_modules_versions(ring, device):
 class Named(dict):
     def __init__(self, name, **items):
         super().__init__(items)
-        self.name, self.unsendable = name, print
+        self.name, self.dtype, self.device = name, torch.float16, torch.device("cpu")
 
 
 class Frozen(collections.abc.Mapping):
@@ -90,8 +91,91 @@ def test_a_tuple_or_a_mapping_keeps_its_class(ring, sent):
     tx.send([sent])
     (got,) = rx.recv()
     assert type(got) is type(sent) and got == sent
-    for attribute in "name", "default_factory", "maps":
+    for attribute in "name", "dtype", "device", "default_factory", "maps":
         assert getattr(got, attribute, None) == getattr(sent, attribute, None)
+
+
+class Tagged(list):
+    pass
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+def with_attribute(value, attribute):
+    value.extra = attribute
+    return value
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (with_attribute(Named("batch"), print), "attribute `extra` of a Named cannot travel"),
+        (collections.defaultdict(lambda: 1), "attribute `default_factory`"),
+        (with_attribute(Tagged([1]), 2), "would lose its attribute `extra`"),
+        (with_attribute(torch.ones(4).as_subclass(Boxes), "xywh"), "would lose its attribute `extra`"),
+        (numpy.ones(2, [("x", "f4")]).view(numpy.recarray), "would arrive as a plain array"),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_value_that_would_lose_some_of_its_meaning_is_refused(ring, sent, cause):
+    tx, rx = ring()
+    with pytest.raises(TypeError, match=cause):
+        tx.send([sent])
+    tx.send([Tagged([1]), torch.ones(1).as_subclass(Boxes)])
+    assert rx.recv() == [[1], 1]
+
+
+def test_a_receiver_that_could_not_keep_an_attribute_leaves_the_message(ring, monkeypatch):
+    tx, rx = ring()
+    tx.send(Named("batch", k=1))
+    with monkeypatch.context() as patch:
+        patch.delitem(globals(), "Named")
+        for receive in rx.recv, lambda: rx.borrow().__enter__():
+            with pytest.raises(TypeError, match="Named, which would lose its attribute `name`"):
+                receive()
+    assert rx.recv().name == "batch"
+
+
+def test_recv_into_fills_attributes_too_or_refuses(ring, device):
+    (tx, rx), sent, target = ring(device), Named("new", x=torch.ones(2)), Named("old", x=torch.zeros(2))
+    sent.dtype = torch.int8
+    tx.send(with_attribute(sent, torch.ones(3)))
+    for wrong, cause in (dict(target), "no attribute `name`"), (target, "no attribute `extra`"):
+        with pytest.raises(warpring.Mismatch, match=cause):
+            rx.recv_into(wrong)
+    assert target.name == "old" and not target["x"].any()
+    rx.recv_into(with_attribute(target, mask := torch.zeros(3)))
+    assert (target.name, target.dtype, mask.tolist(), target["x"].tolist()) == ("new", torch.int8, [1] * 3, [1] * 2)
+    tx.send(Step(torch.ones(1), torch.zeros(1)))
+    with pytest.raises(warpring.Mismatch, match="the fields reward,observation"):
+        rx.recv_into(collections.namedtuple("Step", "reward observation")(torch.ones(1), torch.ones(1)))
+
+
+class Mirrored(dict):
+    """Its items are its attributes too."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        vars(self)[key] = value
+
+    __setattr__ = __setitem__
+
+
+def test_a_container_that_is_in_several_places_travels_once_and_stays_one(ring):
+    (tx, rx), config, nested, twice = ring(slots=4, slot_bytes=1024), Mirrored(), torch.ones(1), [1]
+    config.optimizer = Mirrored()
+    config.optimizer.rate = 1
+    for _ in range(30):
+        nested = collections.UserDict(inner=nested)
+    tx.send([config, nested, twice, twice, [1]])
+    config, target, first, second, other = rx.recv()
+    assert config.optimizer is config["optimizer"] and first is second and first is not other
+    (innermost := functools.reduce(lambda outer, _: outer["inner"], range(30), target)).zero_()
+    tx.send(nested)
+    rx.recv_into(target)
+    assert innermost.item() == 1
 
 
 def test_a_model_s_output_keeps_its_fields(ring):

@@ -119,3 +119,11 @@ class Broken(Squares):
 def test_a_worker_s_exception_reaches_the_trainer():
     with pytest.raises(KeyError, match="no such sample"):
         next(iter(loader_of(Broken())))
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_text_and_its_base():
+    def fail(_):
+        raise type("Local", (ValueError,), {})("the shard is corrupt")
+
+    with pytest.raises(ValueError, match="Local: the shard is corrupt"):
+        list(DataLoader(range(4), num_workers=1, collate_fn=fail, multiprocessing_context=warpring.get_context("fork")))

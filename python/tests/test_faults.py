@@ -4,6 +4,7 @@ import collections
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,10 @@ def test_a_forked_child_gets_an_error_and_disturbs_nothing(peer, device):
         pytest.param("os.kill(os.getpid(), 9)", -9, warpring.PeerDied, marks=pytest.mark.kills),
         ("1 / 0", 1, warpring.PeerDied),
         ("with tx: sys.exit(3)", 3, warpring.PeerDied),
+        ("sys.exit('disk full')", 1, warpring.PeerDied),
+        ("def main(own): sys.exit(3)\nmain(globals().pop('tx'))", 3, warpring.PeerDied),
+        ("try: tx.send(print)\nexcept TypeError: pass", 0, warpring.PeerDied),
+        ("sys.exit(0)", 0, warpring.Closed),
         ("pass", 0, warpring.Closed),
     ],
 )
@@ -126,8 +131,23 @@ def test_a_short_lived_sender_loses_nothing_silently(peer):
     with pytest.raises(TimeoutError, match="consumer to come"), warpring.Producer.create("r") as tx:
         tx.timeout = 0.05
         tx.send(b"x")
-    code = 'warpring._producer._GRACE_AT_EXIT = 0; tx = warpring.Producer.create("r"); tx.send(b"x")'
-    assert "messages were not delivered" in peer(code).finish()
+    start = 'warpring._exit.GRACE = 0\ndef send(): tx = warpring.Producer.create("r"); tx.send(b"x"); return tx\n'
+    forked = """(child := __import__("multiprocessing").get_context("fork").Process(target=send)).start()"""
+    for code in "kept = send()", "send()", f"{forked}; child.join(); os._exit(child.exitcode)":
+        assert "messages were not delivered" in peer(start + code).finish(1)
+
+
+@pytest.mark.parametrize(("ending", "status", "heard"), [("pass", 0, "[1]"), ("sys.exit(3)", 3, "PeerDied")])
+def test_a_program_that_ends_by_joining_its_consumer_does_not_hang(tmp_path, ending, status, heard):
+    (tmp_path / "script.py").write_text(f"""if True:
+        import multiprocessing, sys, warpring
+        multiprocessing.get_context("fork").Process(target=lambda: print(list(warpring.Consumer.open("r")))).start()
+        tx = warpring.Producer.create("r")
+        tx.send(1), tx.wait_for_consumers()
+        {ending}
+    """)
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=LONG)
+    assert done.returncode == status and heard in done.stdout + done.stderr
 
 
 @pytest.mark.gpu

@@ -37,6 +37,18 @@ READS = {
 }
 
 
+@pytest.fixture
+def ahead(ring):
+    """Makes a ring whose receives return before their messages have been sent."""
+
+    def make():
+        tx, rx = ring("cuda:0")
+        rx.post_ahead = True
+        return tx, rx
+
+    return make
+
+
 def must_raise(read, tensor, error=warpring.PeerDied, match=None):
     used = []
     with pytest.raises(error, match=match):
@@ -53,27 +65,27 @@ def graph_of(call):
 
 
 @pytest.mark.parametrize("read", READS)
-def test_a_read_behind_a_failed_receive_raises(ring, read):
-    (tx, rx), target = ring("cuda:0"), torch.zeros(1024, dtype=torch.int64, device="cuda")
+def test_a_read_behind_a_failed_receive_raises(ahead, read):
+    (tx, rx), target = ahead(), torch.zeros(1024, dtype=torch.int64, device="cuda")
     tx.abort()
     rx.recv_into(target)
     must_raise(READS[read], target)
 
 
 @pytest.mark.parametrize("length", [0, 3, 1 << 24])
-def test_a_receive_of_any_length_is_held_whatever_ends_it(ring, length):
-    (tx, rx), target = ring("cuda:0"), torch.zeros(length, device="cuda")
+def test_a_receive_of_any_length_is_held_whatever_ends_it(ahead, length):
+    (tx, rx), target = ahead(), torch.zeros(length, device="cuda")
     tx.send(b"five!")
     rx.recv_into(target)
     must_raise(READS["synchronize"], target, warpring.Mismatch)
-    _, rx = ring("cuda:0")
+    _, rx = ahead()
     rx.recv_into(target, 0.05)
     must_raise(READS["synchronize"], target, TimeoutError)
 
 
 @pytest.mark.parametrize("call", ["recv_into", "synchronize"])
-def test_a_program_that_finds_the_error_at_its_next_call_goes_on(ring, call):
-    (tx, rx), target = ring("cuda:0"), torch.zeros(8, device="cuda")
+def test_a_program_that_finds_the_error_at_its_next_call_goes_on(ahead, call):
+    (tx, rx), target = ahead(), torch.zeros(8, device="cuda")
     tx.close()
     rx.recv_into(target)
     time.sleep(0.6)
@@ -83,16 +95,16 @@ def test_a_program_that_finds_the_error_at_its_next_call_goes_on(ring, call):
     time.sleep(0.3)
 
 
-def test_a_wait_of_the_library_s_behind_another_end_s_failure_raises_it(ring):
-    (tx, rx), (other, _), target = ring("cuda:0"), ring("cuda:0"), torch.zeros(8, device="cuda")
+def test_a_wait_of_the_library_s_behind_another_end_s_failure_raises_it(ahead):
+    (tx, rx), (other, _), target = ahead(), ahead(), torch.zeros(8, device="cuda")
     tx.abort()
     rx.recv_into(target)
     other.send(target)
     must_raise(lambda _: other.synchronize(), target)
 
 
-def test_a_worker_that_is_blocked_is_told_too(ring):
-    (tx, rx), target, heard = ring("cuda:0"), torch.zeros(8, device="cuda"), []
+def test_a_worker_that_is_blocked_is_told_too(ahead):
+    (tx, rx), target, heard = ahead(), torch.zeros(8, device="cuda"), []
     tx.abort()
     rx.recv_into(target)
     worker = threading.Thread(target=lambda: heard.append(must_raise(READS["cpu"], target)))
@@ -104,8 +116,8 @@ def test_a_worker_that_is_blocked_is_told_too(ring):
     assert heard == [None]
 
 
-def test_every_replay_of_a_failed_receive_raises(ring):
-    (tx, rx), target = ring("cuda:0"), torch.zeros(8, device="cuda")
+def test_every_replay_of_a_failed_receive_raises(ahead):
+    (tx, rx), target = ahead(), torch.zeros(8, device="cuda")
     graph = graph_of(lambda: rx.recv_into(target))
     tx.abort()
     for _ in range(3):
@@ -114,9 +126,9 @@ def test_every_replay_of_a_failed_receive_raises(ring):
         must_raise(READS["tolist"], target)
 
 
-def test_one_option_brings_back_fill_and_continue(ring, monkeypatch):
+def test_one_option_brings_back_fill_and_continue(ahead, monkeypatch):
     monkeypatch.setenv("WARPRING_ON_FAILURE", "fill")
-    (tx, rx), target = ring("cuda:0"), torch.zeros(8, device="cuda")
+    (tx, rx), target = ahead(), torch.zeros(8, device="cuda")
     tx.abort()
     rx.recv_into(target)
     assert target.tolist() == [0] * 8
@@ -125,6 +137,57 @@ def test_one_option_brings_back_fill_and_continue(ring, monkeypatch):
     monkeypatch.setenv("WARPRING_ON_FAILURE", "full")
     with pytest.raises(ValueError, match="'hold' or 'fill', not 'full'"):
         warpring.Consumer.create("other", device="cuda:0")
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("pause", [0, 0.3])
+def test_a_loop_that_ends_with_its_ring_has_used_each_message_once(ring, place, pause):
+    (tx, rx), (buffer, total) = ring(place, consumer="cuda:0"), torch.zeros(2, 8, device="cuda")
+    total += buffer
+    for _ in range(3):
+        tx.send(torch.ones(8, device=place))
+    threading.Timer(pause, tx.close).start()
+    with pytest.raises(warpring.Closed):
+        while True:
+            rx.recv_into(buffer)
+            total += buffer
+    assert total.tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("posts_ahead", [False, True])
+def test_a_relay_forwards_nothing_that_it_has_not_received(ring, posts_ahead):
+    (source, rx), (tx, sink), buffer = ring(consumer="cuda:0"), ring("cuda:0"), torch.zeros(1024, device="cuda")
+    rx.post_ahead = posts_ahead
+    source.send(torch.ones(1024))
+    threading.Timer(0.5, source.abort).start()
+    with pytest.raises(warpring.PeerDied):
+        for _ in range(3):
+            rx.recv_into(buffer), tx.send(buffer)
+        rx.synchronize()
+    torch.cuda.synchronize()
+    tx.abort()
+    assert sink.recv().eq(1).all()
+    pytest.raises(warpring.PeerDied, sink.recv)
+
+
+@pytest.mark.parametrize("posts_ahead", [False, True])
+def test_a_failed_receive_leaves_a_strided_target_as_it_was(ring, posts_ahead):
+    (tx, rx), table = ring("cuda:0"), torch.ones(512, 512, device="cuda")
+    rx.post_ahead = posts_ahead
+    tx.close()
+    torch.full((512, 256), 7.0, device="cuda")
+    with pytest.raises(warpring.Closed):
+        rx.recv_into(table[:, ::2])
+        rx.synchronize()
+    assert table.eq(1).all()
+
+
+def test_a_replay_that_finds_its_ring_closed_is_no_orderly_end(ring):
+    (tx, rx), target = ring("cuda:0"), torch.zeros(8, device="cuda")
+    graph = graph_of(lambda: rx.recv_into(target))
+    tx.close()
+    graph.replay()
+    must_raise(READS["tolist"], target, match="closed with a replayed receive still waiting")
 
 
 def leaves(rank, group=None, name="ready"):

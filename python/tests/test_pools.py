@@ -1,13 +1,16 @@
 """Pools, shares and loans."""
 
+import contextlib
 import gc
 import logging
+import multiprocessing
 import pickle
+import weakref
 
 import numpy
 import pytest
 import torch
-from conftest import LONG, SHORT
+from conftest import LONG, SHORT, eventually
 
 import warpring
 
@@ -169,3 +172,92 @@ def test_a_model_that_is_made_in_a_pool_is_shared_with_no_copy(ring, caplog):
     gc.collect()
     pool.trim()
     assert pool.reserved_bytes == 0
+
+
+@pytest.mark.parametrize("length", [4, 1 << 16])
+@pytest.mark.parametrize("kind", [torch.float32, numpy.float32])
+def test_a_borrower_s_writes_reach_neither_another_consumer_nor_the_sender(ring, kind, length):
+    (tx, rx), lent = ring(broadcast=True, slot_bytes=1 << 20), warpring.MemoryPool().empty(length, kind)
+    lent[:] = 1
+    with warpring.Consumer.open(tx.name, LONG) as other:
+        for call in tx.send, tx.share:
+            call(lent)
+            with rx.borrow() as view:
+                view *= 2
+            assert (other.recv(LONG) == 1).all() and (lent == 1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.kills
+@pytest.mark.parametrize("call", ["send", "share"])
+def test_a_borrower_that_writes_on_a_gpu_harms_only_itself(ring, peer, call):
+    (tx, rx), lent = ring("cuda:0", broadcast=True), pooled(warpring.MemoryPool("cuda:0"), 1, 1024)
+    code = f"""
+        with warpring.Consumer.open("{tx.name}", 60).borrow() as view:
+            print(view.sum().item())
+            view.mul_(2).cpu()
+    """
+    borrower = peer(code)
+    tx.wait_for_consumers(2, LONG)
+    getattr(tx, call)(lent)
+    assert borrower.hear() == "1024.0" and "illegal" in borrower.process.communicate(timeout=LONG)[1]
+    assert rx.recv().eq(1).all() and lent.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_its_own_view_of_a_pool_s_array():
+    fork, pool = multiprocessing.get_context("fork"), warpring.MemoryPool()
+    arrays, go, answer = [pooled(pool, value, 1000) for value in (1, 2)], fork.Event(), fork.SimpleQueue()
+    address = arrays[0].data_ptr()
+    child = fork.Process(target=lambda: answer.put((go.wait(LONG), arrays[1].zero_(), arrays[0].tolist())[2]))
+    child.start()
+    del arrays[0]
+    others = [pooled(pool, 7, 1000) for _ in range(4)]
+    go.set()
+    assert answer.get() == [1] * 1000 and arrays[0].eq(2).all()
+    child.join()
+    eventually(lambda: pool.empty(1000, torch.float32).data_ptr() == address)
+    assert all(other.eq(7).all() for other in others)
+
+
+def test_a_loan_keeps_the_storage_and_lets_it_go_with_no_further_call(ring, device):
+    (tx, rx), pool = ring(device), warpring.MemoryPool(device)
+    with pool if device != "cpu" else contextlib.nullcontext():
+        weight = torch.nn.Parameter(pooled(pool, 1) if device == "cpu" else torch.ones(512, 1024, device=device))
+    storage = weakref.ref(weight.untyped_storage())
+    tx.share({"weight": weight})
+    weight.data = torch.empty(1, device=device)
+    with pool if device != "cpu" else contextlib.nullcontext():
+        others = [pooled(pool, 7), torch.full((512, 1024), 7.0, device=device)]
+    assert storage() is not None and rx.recv()["weight"].eq(1).all() and others
+    eventually(lambda: storage() is None)
+
+
+@pytest.mark.gpu
+def test_a_pool_reuses_its_memory_beside_a_captured_group_and_spoils_no_capture():
+    pool, graph, ones = warpring.MemoryPool("cuda:0"), torch.cuda.CUDAGraph(), torch.ones(1024, device="cuda")
+    with warpring.Group.join("alone", 0, 1, LONG, device="cuda:0") as group:
+        group.all_reduce(ones)
+        dropped = pooled(pool, 1)
+        with torch.cuda.graph(graph):
+            group.all_reduce(ones, scale=2)
+            del dropped
+        graph.replay()
+        for _ in range(40):
+            pooled(pool, 1, 64 << 20, torch.uint8)
+        assert ones.eq(2).all() and pool.reserved_bytes <= 320 << 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["old.trim(); assert old.reserved_bytes == 0", "del old"])
+def test_a_pool_may_end_inside_another_s_block(peer, ending):
+    code = f"""
+        import torch
+        old, new = warpring.MemoryPool("cuda:0"), warpring.MemoryPool("cuda:0")
+        with old:
+            torch.ones(1 << 22, device="cuda")
+        with new:
+            {ending}
+            assert torch.ones(1 << 22, device="cuda").all() and new.reserved_bytes
+    """
+    peer(code).finish()

@@ -53,7 +53,8 @@ def test_any_picklable_value_goes_as_it_was_at_the_put():
 
 
 def test_tensors_stay_out_of_the_pickle():
-    text, tensors, _ = warpring._values.pickling.dump({"k": torch.nn.Parameter(torch.zeros(10_000))})
+    pickling = warpring._values.pickling
+    text, tensors, *_ = pickling.dump({"k": torch.nn.Parameter(torch.zeros(10_000))}, pickling.Sharing.HOST)
     assert len(text) < 500 and [tensor.numel() for tensor in tensors] == [10_000]
 
 
@@ -118,11 +119,11 @@ def test_a_full_queue_whose_getters_have_all_gone_says_so():
     q.put("early")
     run(q.get)
     q.put("for nobody")
-    with pytest.raises(queue.Full):
-        q.put_nowait("no room")
-    for timeout in (SHORT, None):
-        with pytest.raises(warpring.PeerDied, match="getter has gone"):
-            q.put("would wait for ever", timeout=timeout)
+    for timeout in (0, SHORT):
+        with pytest.raises(queue.Full):
+            q.put("no room", timeout=timeout)
+    with pytest.raises(warpring.PeerDied, match="getter has gone"):
+        q.put("would wait for ever")
     threading.Timer(1, q.get).start()
     q.put("a getter came in time")
 
@@ -265,3 +266,46 @@ def test_a_subclass_keeps_its_slots_and_its_own_idea_of_its_state():
     q.put([boxes, calibrated])
     boxes, calibrated = q.get()
     assert (type(boxes), boxes.canvas, boxes.note, calibrated.scale) == (Boxes, (480, 640), "kept", 7)
+
+
+def put_shared(q, count):
+    put_all(q, ([torch.full((3,), number).share_memory_()[1:]] for number in range(count)))
+
+
+def test_a_tensor_in_shared_memory_stays_shared_and_outlives_its_putter():
+    q, weights = warpring.Queue(), torch.nn.Parameter(torch.zeros(2, 3)).share_memory_()
+    for item, tensor_of in (weights.data, lambda got: got), ({"w": weights}, lambda got: got["w"]):
+        q.put(item)
+        run(lambda: tensor_of(q.get()).data[1].add_(1))  # noqa: B023
+    assert weights.tolist() == [[0] * 3, [2] * 3]
+    run(put_shared, q, 20)
+    got = [q.get_nowait()[0] for _ in range(20)]
+    assert [tensor.tolist() for tensor in got] == [[number] * 2 for number in range(20)] and got[0].is_shared()
+
+
+def test_more_shared_tensors_than_the_queue_can_keep_are_served_by_their_putter():
+    q = warpring.Queue()
+    put_shared(q, 270)
+    assert [(tensor[0].item(), tensor.is_shared()) for (tensor,) in map(q.get, [False] * 270)] == [
+        (number, True) for number in range(270)
+    ]
+
+
+def test_tensors_of_one_numpy_array_and_many_windows_of_one_tensor_go():
+    q, tokens, series = warpring.Queue(), numpy.arange(100), torch.arange(20_010)
+    q.put([torch.from_numpy(tokens[:10]), torch.from_numpy(tokens)])
+    assert [tensor.tolist() for tensor in q.get()] == [list(range(10)), list(range(100))]
+    q.put([series[at : at + 10] for at in range(20_000)])
+    assert torch.stack(q.get()).equal(series.unfold(0, 10, 1)[:-1])
+
+
+def test_columns_cost_their_getter_their_own_size_unless_they_share_elements():
+    q, matrix = warpring.Queue(), torch.arange(512.0 * 512).view(512, 512)
+    for sent, shares in (
+        ([matrix[:, 3]], False),
+        ([matrix[:, 3], matrix[:, 4]], False),
+        ([matrix[:, 3], matrix[1]], True),
+    ):
+        q.put(sent)
+        got = q.get()
+        assert all(map(torch.equal, got, sent)) and (got[0].untyped_storage().nbytes() > 2048) == shares

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import gc
 import itertools
+import multiprocessing
 import os
 import queue
 import random
@@ -16,7 +17,7 @@ import time
 import numpy
 import pytest
 import torch
-from conftest import LONG
+from conftest import LONG, eventually
 from test_queue import FORK, put_all, run
 
 import warpring
@@ -47,6 +48,75 @@ def test_memory_follows_what_waits():
     assert sum(len(q.get()) for _ in range(10_001)) == (64 << 20) + 30_000_000
     let_idle_memory_go(q)
     assert bytes_held(q) < 1 << 20
+
+
+def test_processes_that_make_no_more_calls_give_memory_back():
+    q = warpring.Queue()
+    run(put_all, q, [bytes(64 << 20)])
+    assert len(q.get()) == 64 << 20
+    eventually(lambda: bytes_held(q) < 1 << 20)
+
+
+def test_segments_are_reused_after_a_backlog_and_by_other_putters():
+    q, tensor, lengths = warpring.Queue(), torch.ones(16 << 10), []
+    for _ in range(5):
+        run(put_all, q, [tensor] * 500)
+        assert all(q.get().equal(tensor) for _ in range(500))
+        lengths.append(os.fstat(q._files.numbers()[0]).st_size)
+    assert lengths[-1] - lengths[0] < 50 * tensor.nbytes
+
+
+def get_under_rising_caps(q, length):
+    torch.set_num_threads(1)
+    for room in range(1 << 20, 1 << 30, 8 << 20):
+        with open("/proc/self/statm") as sizes:
+            resource.setrlimit(resource.RLIMIT_AS, (int(sizes.read().split()[0]) * resource.getpagesize() + room, -1))
+        with contextlib.suppress(MemoryError, OSError, RuntimeError):
+            got = q.get_nowait()
+            break
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    assert room > 1 << 20 and len(got) == length
+
+
+@pytest.mark.parametrize("make", [bytes, lambda count: "x" * count, lambda count: torch.ones(count // 16, 4)[:, 0]])
+def test_a_get_that_runs_out_of_memory_keeps_its_item(make):
+    q, item = warpring.Queue(), make(40 << 20)
+    q.put(item)
+    run(get_under_rising_caps, q, len(item), context=multiprocessing.get_context("spawn"))
+    assert q.empty()
+
+
+def variable(name):
+    return os.environ[name]
+
+
+class Unready:
+    """It can be unpickled only once there is a variable."""
+
+    def __reduce__(self):
+        return variable, ("READY",)
+
+
+def test_an_item_that_cannot_be_unpickled_goes_to_the_back(monkeypatch):
+    q = warpring.get_context("fork").JoinableQueue(2)
+    put_all(q, [[torch.ones(1), Unready()], "next"])
+    with pytest.raises(KeyError, match="READY"):
+        q.get()
+    monkeypatch.setenv("READY", "yes")
+    assert [q.get(), q.get()] == ["next", [1, "yes"]]
+    q.task_done(), q.task_done(), q.join()
+
+
+def test_an_interrupt_during_a_long_copy_leaves_the_item():
+    q, before = warpring.Queue(), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    q.put(torch.ones(64 << 20))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            q.get()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert q.get_nowait().sum() == 64 << 20
 
 
 @contextlib.contextmanager

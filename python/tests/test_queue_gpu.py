@@ -6,11 +6,12 @@ import multiprocessing
 import os
 import queue
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
-from conftest import LONG
+from conftest import LONG, eventually
 from test_dataloader import Images, Squares, lies_in_a_queue, loader_of
 from test_queue import put_all, run
 from test_queue_faults import bytes_held, let_idle_memory_go, no_descriptors
@@ -111,6 +112,25 @@ def test_gpu_memory_is_given_back():
     assert torch.cuda.mem_get_info()[0] - free > 3 * item.nbytes
 
 
+def put_and_idle(q, done):
+    q.put(filled(1, 1 << 28))
+    torch.cuda.empty_cache()
+    done.wait(LONG)
+
+
+def test_idle_processes_give_back_the_gpu_memory_of_an_item():
+    q, done = warpring.Queue(), SPAWN.Event()
+    putter = SPAWN.Process(target=put_and_idle, args=(q, done))
+    putter.start()
+    item = q.get(timeout=LONG)
+    assert item[-1].item() == 1
+    time.sleep(0.3)
+    free = torch.cuda.mem_get_info()[0]
+    eventually(lambda: torch.cuda.mem_get_info()[0] - free > 0.9 * item.nbytes)
+    done.set()
+    putter.join()
+
+
 def test_more_large_items_than_there_are_slabs_go_through_the_host(caplog):
     q = warpring.Queue()
     with caplog.at_level(logging.WARNING, "warpring"):
@@ -156,6 +176,20 @@ def test_a_batch_may_be_dropped_before_its_upload_has_run_and_after_its_memory_w
     gc.collect()
     assert os.fstat(file).st_blocks * 512 < 2 << 20
     os.close(file)
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_a_batch_that_another_thread_drops_does_not_spoil_a_capture(mode):
+    batches, graph, total = iter(loader_of(Images(), pin_memory=True)), torch.cuda.CUDAGraph(), filled(0, 1)
+    kept = [next(batches)]
+    time.sleep(0.5)
+    with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as other:
+        total.add_(1)
+        other.submit(kept.clear).result()
+        time.sleep(0.3)
+        total.add_(1)
+    graph.replay()
+    assert total.item() == 2
 
 
 def test_a_batch_that_is_dropped_in_a_capture_does_not_spoil_it():

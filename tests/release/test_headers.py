@@ -9,8 +9,8 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
 BUILT = ROOT / "target/debug"
-RELEASED = ROOT / "tests/release/include"
-INCLUDES = {"released": [f"-I{RELEASED}"], "today": [f"-I{ROOT}/c/include", f"-I{ROOT}/cuda"]}
+RELEASED = pathlib.Path(os.environ["WARPRING_RELEASE"])
+INCLUDES = {name: [f"-I{tree}/c/include", f"-I{tree}/cuda"] for name, tree in [("released", RELEASED), ("today", ROOT)]}
 C, CPP = ["cc", "-std=c11", "-xc"], ["g++", "-std=c++17", "-xc++"]
 # The status is a promise, and the wording is not.
 ANY_WORDING = """
@@ -18,12 +18,6 @@ ANY_WORDING = """
 #undef FAILS
 #define FAILS(call, status, words) CHECK((call) == (status) && *warpring_last_error())
 """
-
-
-@pytest.fixture
-def released():
-    """The folder into which the script has unpacked the release's sources."""
-    return pathlib.Path(os.environ["WARPRING_RELEASE"])
 
 
 @pytest.fixture
@@ -61,14 +55,14 @@ def places(fields):
 
 
 @pytest.mark.parametrize("headers", INCLUDES)
-@pytest.mark.parametrize("program", ["messages.c", "many_peers.c", "groups.c", "failures.c"])
-def test_a_released_c_program_passes_its_own_checks(run, released, program, headers):
-    assert run(C, headers, f'{ANY_WORDING}#include "{program}"\n', f"-I{released}/c/tests") == []
+@pytest.mark.parametrize("program", ["messages.c", "many_peers.c", "groups.c", "failures.c", "pools.c", "shrinking.c"])
+def test_a_released_c_program_passes_its_own_checks(run, program, headers):
+    assert run(C, headers, f'{ANY_WORDING}#include "{program}"\n', f"-I{RELEASED}/c/tests") == []
 
 
 def test_every_c_function_is_there_with_its_type(run):
     """This reaches the calls that need a GPU, which no program here can run."""
-    code = code_of(RELEASED / "warpring.h")
+    code = code_of(RELEASED / "c/include/warpring.h")
     prototypes = re.findall(r"^(?:const )?\w+ \*?warpring_\w+\([^)]*\);", code, re.MULTILINE)
     names = re.findall(r"(warpring_\w+)\(", code)
     assert len(prototypes) == len(names) > 0
@@ -79,7 +73,7 @@ def test_every_c_function_is_there_with_its_type(run):
 
 
 def test_every_c_constant_and_field_is_as_it_was(run):
-    code = code_of(RELEASED / "warpring.h")
+    code = code_of(RELEASED / "c/include/warpring.h")
     fields = list(fields_of(code))
     can_grow = {struct for struct, field in fields if field == "size"}
     sizes = [f"sizeof({struct})" for struct in sorted({struct for struct, _ in fields} - can_grow)]
@@ -89,7 +83,7 @@ def test_every_c_constant_and_field_is_as_it_was(run):
 
 def test_a_kernel_s_layout_changes_only_with_its_version(run):
     """Running the header as C++ cannot show this for words that only a GPU's peer uses, such as the doorbell."""
-    code = code_of(RELEASED / "warpring/layout.cuh")
+    code = code_of(RELEASED / "cuda/warpring/layout.cuh")
     # A private name may go, and a spare word may find a use.
     kept = set(re.findall(r"\w+", "".join(map(code_of, (ROOT / "cuda/warpring").iterdir()))))
     fields = [pair for pair in fields_of(code) if kept >= set(pair) and not pair[1].startswith("spare")]
@@ -108,6 +102,6 @@ def test_a_kernel_s_layout_changes_only_with_its_version(run):
 
 
 @pytest.mark.parametrize("source", ["tests/gpu/kernels.cu", "c/tests/gpu.cu", "tests/toolchain/peer.cpp"])
-def test_a_released_cuda_program_compiles_against_today_s_headers(released, source, tmp_path):
-    command = [os.environ.get("NVCC", "nvcc"), "-std=c++17", "-arch=sm_80", *INCLUDES["today"], "-c", released / source]
+def test_a_released_cuda_program_compiles_against_today_s_headers(source, tmp_path):
+    command = [os.environ.get("NVCC", "nvcc"), "-std=c++17", "-arch=sm_80", *INCLUDES["today"], "-c", RELEASED / source]
     assert subprocess.run([*command, "-o", tmp_path / "out.o"]).returncode == 0

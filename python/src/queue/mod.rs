@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyBytes, PyList, PyTuple};
 use warpring::bindings::{
     self, ElementType, Holder, Item, Leaf, LeafKind, Mailbox, MappingGuard, Outgoing, Part, QueueFile,
 };
@@ -96,7 +96,7 @@ impl QueueEnd {
             false => Ok(packed),
         };
         let Some(ready) = this.get().get(py, timeout, &prepare)? else { return Ok(this.clone().into_any()) };
-        if Class::of(&ready)? == Class::Tensor {
+        if !(ready.is_instance_of::<PyBytes>() || ready.is_instance_of::<PyTuple>()) {
             return Ok(ready);
         }
         // Unpickling can have effects, so only the getter that has taken the item may do it.

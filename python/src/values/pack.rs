@@ -28,8 +28,8 @@ impl<'py> Packed<'py> {
         // Growing these costs a long list a tenth of its time.
         let likely = if class == Class::List { value.len()?.min(MOST_RESERVED) } else { 0 };
         let ties = (keeps_ties && !class.is_array()).then(|| Ties::with_capacity(likely));
-        let (arrays, (open, shared, seen, deepest)) = (Vec::with_capacity(likely), Default::default());
-        let mut packer = Packer { streams, arrays, ties, open, shared, seen, deepest };
+        let (arrays, (open, open_objects, shared, seen, deepest)) = (Vec::with_capacity(likely), Default::default());
+        let mut packer = Packer { streams, arrays, ties, open, open_objects, shared, seen, deepest };
         let (root, arrays, shared) = (packer.node(value)?, packer.arrays, packer.shared);
         let manifest = Manifest { root, leaves: arrays.iter().map(|array| array.leaf().clone()).collect(), shared };
         Ok(Self { message: Outgoing::new(&manifest, arrays.iter().map(Array::part).collect(), tag)?, arrays })
@@ -42,6 +42,7 @@ struct Packer<'a, 'py> {
     ties: Option<Ties>,
     /// The containers that enclose the value in hand.
     open: Vec<Bound<'py, PyAny>>,
+    open_objects: usize,
     shared: Vec<Node>,
     /// By its address, each shared container's index and how deeply it nests. It is kept, and so is its address.
     seen: HashMap<usize, (usize, usize, Bound<'py, PyAny>)>,
@@ -62,16 +63,17 @@ impl<'py> Packer<'_, 'py> {
                 Ok(shard::node(self.leaf(&local, Class::of(&local)?)?, &placement))
             }
             class if class.is_array() => self.leaf(value, class),
-            // One reference is the caller's, and one its container's.
-            // SAFETY: the object is alive.
-            class if self.ties.is_some() && !self.open.is_empty() && unsafe { Py_REFCNT(value.as_ptr()) } > 2 => {
-                self.share(value, class)
-            }
+            class if self.ties.is_some() && self.may_be_shared(value) => self.share(value, class),
             class => self.inside(value, |packer| packer.container(value, class)),
         }
     }
 
-    /// A container that may be in several places.
+    fn may_be_shared(&self, container: &Bound<'py, PyAny>) -> bool {
+        // An object's item may be reached through its attributes too, by the same reference.
+        // SAFETY: it is alive. One reference is the caller's, and one its parent's.
+        self.open_objects > 0 || !self.open.is_empty() && unsafe { Py_REFCNT(container.as_ptr()) } > 2
+    }
+
     fn share(&mut self, value: &Bound<'py, PyAny>, class: Class) -> PyResult<Node> {
         let (address, depth) = (value.as_ptr().addr(), self.open.len());
         if let Some(&(index, height, _)) = self.seen.get(&address) {
@@ -127,7 +129,9 @@ impl<'py> Packer<'_, 'py> {
         let Some(name) = name else { return self.items(value, class, is_ordered) };
         // An object's items and attributes lie one level down.
         self.inside(attributes.as_any(), |packer| {
+            packer.open_objects += 1;
             let (items, attributes) = (packer.items(value, class, is_ordered)?, packer.attributes(value, &attributes)?);
+            packer.open_objects -= 1;
             Ok(Node::Object(Box::new(Object { class: name, items, attributes })))
         })
     }

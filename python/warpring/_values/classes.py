@@ -94,7 +94,7 @@ def _restore(cls: Any, items: Any, attributes: dict[str, Any]) -> Any:
     made = _with(cls.__new__(cls), attributes)
     if isinstance(made, dict):
         for key, value in items.items():
-            (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, value)  # type: ignore[arg-type]
+            (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, value)
     return made
 
 

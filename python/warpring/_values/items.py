@@ -78,7 +78,7 @@ def _stow(end: QueueEnd, packed: list[Any], shared: list[Any]) -> tuple[list[Any
 
 def prepare(end: QueueEnd, packed: list[Any]) -> _Ready:
     """All that needs memory. It runs before the item is taken, so that a failure leaves that in the queue."""
-    text, pieces, layouts, buffers, on_gpus, enclosed = [*packed, (), ()][:6]
+    (text, pieces, layouts, buffers), (on_gpus, enclosed) = packed[:4], packed[4:] or ([], [])
     for label, *contents in on_gpus:
         gpu = Parcel.gpu_of(label)
         for at, dtype, shape in contents:

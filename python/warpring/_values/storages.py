@@ -78,7 +78,7 @@ def _map_shared(descriptor: int, length: int) -> Any:
     known: Any = reductions
     storage = known.storage_from_cache(torch.UntypedStorage, key := known.fd_id(descriptor))
     if storage is None:
-        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, length)
+        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, length)  # type: ignore[attr-defined]
         known.shared_cache[key] = known.StorageWeakRef(storage)
     return storage
 

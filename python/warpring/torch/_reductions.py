@@ -23,8 +23,12 @@ class Reduction:
     # An average of floats is scaled first, which keeps a sum of 16-bit ones in range. One of integers is divided last.
     is_average: bool = False
     divisor: int | None = None
+    # A greater result becomes a NaN, where PyTorch's cast would give the largest finite number.
+    limit: float | None = None
 
     def finish(self, total: torch.Tensor) -> torch.Tensor:
+        if self.limit:
+            total.masked_fill_(total.abs() > self.limit, torch.nan)
         return total.div_(self.divisor, rounding_mode="trunc") if self.divisor else total
 
 
@@ -43,4 +47,8 @@ def reduction_for(dtype: torch.dtype, op: Op, scale: float | None, ranks: int) -
     if dtype in _BYTE_FLOATS and scale is not None:
         raise TypeError(f"a pre-multiplied sum needs wider floats than {dtype}")
     real = torch.float32 if dtype in _BYTE_FLOATS else dtype.to_real()
-    return Reduction("sum", real, 1 / ranks, True) if op == "avg" else Reduction(op, real, scale)
+    # Half a step above the largest, in the type that has no infinity.
+    limit = 464 if dtype is torch.float8_e4m3fn else None
+    return (
+        Reduction("sum", real, 1 / ranks, True, limit=limit) if op == "avg" else Reduction(op, real, scale, limit=limit)
+    )
