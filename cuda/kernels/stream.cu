@@ -31,18 +31,18 @@ GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer
 }
 GRID_KERNEL warpring_copy(IN CopyList list) { copy_listed(list); }
 
-THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked) {
+THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked, const u64* failures) {
   follow_last_kernel();
   struct SmallProducer : Producer<Thread> {
     using Producer::Producer, Producer::send_small;
   };
   // Read before the state, so that the two loads overlap.
-  const Inputs inputs(ring);
+  const Inputs inputs(ring, failures);
   const Packet packet = pack(from, length);
   if (parked) pass_park(ring);
-  if (inputs.are_spoiled(ring)) return;
-  const Status status = SmallProducer(ring).send_small(packet, Header::bytes(length));
-  if (status != Status::Ok) return;
+  if (SmallProducer producer(for_handle(ring));
+      inputs.are_spoiled(ring) || producer.send_small(packet, Header::bytes(length)) != Status::Ok)
+    return;
   if (ring.flags & PREVIEWS) {
     const u64 low = u64(packet.data[1]) << 32 | packet.data[0], high = u64(packet.data[3]) << 32 | packet.data[2];
     write_preview<Thread>(ring, load_cursor(ring) - 1, Header::bytes(length), nullptr,
@@ -54,7 +54,7 @@ THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length
 THREAD_KERNEL warpring_recv_small(IN RingConfig ring, u8* to, u32 length, u32 parked) {
   follow_last_kernel();
   if (parked) pass_park(ring);
-  const Status status = Consumer<Thread>(ring).recv(to, min(length, PACKET_BYTES));
+  const Status status = Consumer<Thread>(for_handle(ring)).recv(to, min(length, PACKET_BYTES));
   if (status == Status::Ok && parked) rearm_consumer(ring, load_cursor(ring));
   hold_unless(status == Status::Ok, ring);
 }
@@ -69,9 +69,9 @@ THREAD_KERNEL warpring_reserve(IN RingConfig ring, u64 position, u32 parked) {
   fence();
 }
 
-THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked) {
+THREAD_KERNEL warpring_publish(IN RingConfig ring, IN Label label, u32 parked, const u64* failures) {
   follow_last_kernel();
-  const Inputs inputs(ring);
+  const Inputs inputs(ring, failures);
   const EndState state = load_state(ring);
   if (state.failed || inputs.are_spoiled(ring)) return;
   copy_label(cell_of(ring, state.cursor)->label, label.header, label.shape);

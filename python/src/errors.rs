@@ -58,6 +58,7 @@ impl From<Failure> for PyErr {
 
 impl From<warpring::Error> for Failure {
     fn from(error: warpring::Error) -> Self {
+        let error = crate::holds::first_cause(error);
         crate::holds::note_raised(&error);
         Self::unheard(error)
     }

@@ -169,6 +169,13 @@ impl Gpu {
         self.0.kernels.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
+    /// The count of calls that have failed on it, from which a new sender starts.
+    pub(crate) fn failures(&self) -> Result<u64> {
+        let mut count = 0u64;
+        // SAFETY: the module has that word, and is never unloaded.
+        unsafe { self.read(self.kernels()?.failures, bytemuck::bytes_of_mut(&mut count)) }.map(|()| count)
+    }
+
     pub(crate) fn group_kernels(&self) -> Result<&'static GroupKernels> {
         let load = || self.enter_aside().and_then(|_entered| GroupKernels::load(*self));
         self.0.group_kernels.get_or_init(load).as_ref().map_err(Error::clone)

@@ -86,14 +86,18 @@ pub(crate) fn config_for(memory: &RingMemory, end: End, page: u64, body: u64, st
 impl DeviceEnd {
     pub fn new(handover: Handover, gpu: Gpu, driver: Driver) -> Result<Self> {
         let Handover { core, cursor, messages } = handover;
-        let (config, resources) = Self::map(&core, gpu, &EndState { cursor, messages, ..EndState::zeroed() })
+        let announces = driver == Driver::Stream && core.end().is_producer();
+        let (config, resources) = if announces { gpu.failures() } else { Ok(0) }
+            .and_then(|failures_seen| {
+                Self::map(&core, gpu, &EndState { cursor, messages, failures_seen, ..EndState::zeroed() })
+            })
             // The end is lost, and its peer must not take that for an orderly close.
             .inspect_err(|_| core.give_up())?;
         let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
         let (core, activity, resources) =
             (ManuallyDrop::new(core), ManuallyDrop::new(activity), ManuallyDrop::new(resources));
         let end = Self { gpu, config, broken: None, holding: None, kept: OnceLock::new(), core, activity, resources };
-        if driver == Driver::Stream && end.core.end().is_producer() {
+        if announces {
             end.core.announce(cursor);
         }
         end.declare(driver);
@@ -248,7 +252,9 @@ impl Drop for DeviceEnd {
                 ManuallyDrop::take(&mut self.resources),
             )
         };
-        self.holding.take().inspect(|holding| holding.note_last_work(&activity));
+        self.holding.as_deref().inspect(|hold| hold.note_last_work(&activity));
+        // A producer's queued sends must still hear of a failure before them.
+        let holding = self.holding.take().filter(|_| core.end().is_producer());
         core.readiness.get().inspect(|readiness| readiness.raise());
         core.attachment.free_name();
         if std::thread::panicking() {
@@ -269,7 +275,7 @@ impl Drop for DeviceEnd {
         let (producer, mut consumer) = if core.end().is_producer() { (Some(core), None) } else { (None, Some(core)) };
         // A kernel that receives in a loop stops only once its producer does.
         consumer.take_if(|_| passed.is_none());
-        reclaim::retire(self.gpu, passed.map_or(Until::AllWork, Until::Passed), (producer, resources));
+        reclaim::retire(self.gpu, passed.map_or(Until::AllWork, Until::Passed), (producer, holding, resources));
     }
 }
 

@@ -41,8 +41,10 @@ pub(crate) struct EndState {
     pub cursor: u64,
     pub credit: u64,
     pub messages: u64,
-    /// Only kernels touch the rest.
-    pub rest: [u64; 13],
+    /// Only kernels touch them.
+    pub private: [u64; 6],
+    pub failures_seen: u64,
+    pub spare: [u64; 6],
 }
 
 /// Why a kernel's wait failed: `warpring::Status` in the CUDA header.

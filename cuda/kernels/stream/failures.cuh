@@ -12,6 +12,9 @@ namespace warpring::detail {
 // Flags of `RingConfig` that only the library's kernels get. The low bits of a mark lie above them.
 constexpr u32 HOLDS = 8, IN_GRAPH = 16, MARK_SHIFT = 8;
 
+// A handle takes its quickest path only if it knows every flag.
+WARPRING_FN RingConfig for_handle(RingConfig ring) { return ring.flags &= HOLDS - 1, ring; }
+
 // A consumer is told only once it has failed, and takes no eager call after that.
 WARPRING_FN void hold_unless(bool is_sound, const RingConfig& ring) {
   if (WARPRING_LIKELY(is_sound) || !(ring.flags & HOLDS)) return;
@@ -31,12 +34,13 @@ __device__ __noinline__ bool follows_failure(const RingConfig& ring, u64 failure
   return false;
 }
 
-// Made before a send's other loads, so that they overlap.
+// Made before a send's other loads, so that they overlap. The count's address is a parameter, since that of a global
+// lies in another bank of constants, and fetching it holds up every load.
 struct Inputs {
   u64 failures_now, failures_seen;
 
-  WARPRING_FN Inputs(const RingConfig& ring)
-      : failures_now(__ldcg(&warpring_failures)), failures_seen(__ldcg(&ring.state->failures_seen)) {}
+  WARPRING_FN Inputs(const RingConfig& ring, const u64* failures)
+      : failures_now(__ldcg(failures)), failures_seen(__ldcg(&ring.state->failures_seen)) {}
 
   // If so, the end has failed.
   WARPRING_FN bool are_spoiled(const RingConfig& ring) const {

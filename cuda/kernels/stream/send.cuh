@@ -31,7 +31,7 @@ WARPRING_FN void send_range(const RingConfig& ring, const Transfer& transfer, co
   const Header header = transfer.label.header;
   follow_last_kernel(transfer.overlaps);
   if (index >= transfer.pieces) return;
-  const Inputs inputs(ring);
+  const Inputs inputs(ring, transfer.failures);
   EndState state = load_state(ring);
   if (owns_doorbell<Spans>(transfer)) pass_park(ring);
   bool owes_ring = false;

@@ -12,6 +12,7 @@ struct Transfer {
   u64 first_slot;  // the slot that holds `begin`, counted from the message's first
   u64 advance;     // the message's slots if this launch ends it, else zero
   u64 resume;      // the slot at which the next launch starts
+  const u64* failures;
   u32 first_piece, pieces, pieces_per_slot, piece_bytes;
   u32 parked, overlaps;
   Label label;
@@ -94,7 +95,7 @@ struct ManySpans {
   }
 };
 
-static_assert(sizeof(Transfer) == 216 && sizeof(LeanSpan) == 8 && sizeof(ManySpans) == 3608, "layout");
+static_assert(sizeof(Transfer) == 224 && sizeof(LeanSpan) == 8 && sizeof(ManySpans) == 3608, "layout");
 
 template <class Spans>
 WARPRING_FN Piece piece_of(const RingConfig& ring, const Transfer& transfer, u32 index) {

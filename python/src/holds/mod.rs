@@ -48,6 +48,12 @@ fn reported_by(error: &Error, is_to_main: impl Fn() -> bool) -> Vec<Arc<Hold>> {
     Hold::all().into_iter().filter(|hold| hold.is_reported_by(error, &is_to_main)).collect()
 }
 
+/// A call that failed behind another raises that one's error, if this thread is about to get it anyway.
+pub fn first_cause(error: Error) -> Error {
+    let may_follow = matches!(error, Error::PeerDied { .. }) && Thread::current().is_main();
+    may_follow.then(|| Python::try_attach(raising::take_from_main)).flatten().flatten().unwrap_or(error)
+}
+
 /// This thread is about to raise `error`.
 pub fn note_raised(error: &Error) {
     let is_to_main = || Thread::current().is_main() || Thread::current().is_autograd();

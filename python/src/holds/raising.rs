@@ -18,18 +18,20 @@ static OWED: Mutex<Option<(Error, Vec<Thread>)>> = Mutex::new(None);
 /// It needs no lock of the interpreter's, which the main thread may be holding. Says whether it will be raised.
 pub fn in_main(error: &Error, others: Vec<Thread>) -> bool {
     extern "C" fn raise(_: *mut c_void) -> c_int {
-        let Some((error, others)) = lock(&OWED).take() else { return 0 };
-        Python::attach(|py| {
-            _ = in_threads(py, &error, &others);
-            Failure::from(error).0.restore(py);
-        });
-        -1
+        Python::attach(|py| take_from_main(py).map(|error| Failure::from(error).0.restore(py)).map_or(0, |()| -1))
     }
     *lock(&OWED) = Some((error.clone(), others));
     // SAFETY: any thread may call both, and the second while the interpreter is running.
     unsafe {
         pyo3::ffi::Py_IsInitialized() != 0 && pyo3::ffi::Py_AddPendingCall(Some(raise), std::ptr::null_mut()) == 0
     }
+}
+
+/// The caller raises it.
+pub fn take_from_main(py: Python) -> Option<Error> {
+    let (error, others) = lock(&OWED).take()?;
+    _ = in_threads(py, &error, &others);
+    Some(error)
 }
 
 /// The main thread is getting the error another way, and a second could land in its handler.

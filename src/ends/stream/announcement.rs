@@ -83,19 +83,13 @@ impl StreamConsumer {
         let Some(position) = self.position_to_await(stream)? else { return queue(self) };
         let queues_first = self.was_quick && timeout >= LEAST_FINAL_TIMEOUT && !self.end.is_in_graph;
         if !queues_first {
-            self.await_coming(position, timeout)?;
+            self.await_coming(position, timeout, false)?;
             return queue(self);
         }
         let queued = queue(self)?;
         // The kernel has the deadline.
-        self.await_coming(position, Duration::MAX).or_else(|error| self.end_queued_receive(error))?;
+        self.await_coming(position, Duration::MAX, true).or_else(|error| self.end_queued_receive(error))?;
         Ok(queued)
-    }
-
-    /// Waits until the next message is on its way.
-    #[inline]
-    pub(super) fn await_next(&mut self, stream: &impl AsStream, timeout: Duration) -> Result<()> {
-        self.position_to_await(stream)?.map_or(Ok(()), |position| self.await_coming(position, timeout))
     }
 
     /// `None` if there is nothing to wait for.
@@ -119,13 +113,12 @@ impl StreamConsumer {
         }
     }
 
-    /// The receive at `position` may have been queued.
-    fn await_coming(&mut self, position: u64, timeout: Duration) -> Result<()> {
+    fn await_coming(&mut self, position: u64, timeout: Duration, is_queued: bool) -> Result<()> {
         let (core, started) = (self.end.device.core(), Instant::now());
         let waited = core.await_coming(position, timeout);
         self.was_quick = waited.is_ok() && started.elapsed() < QUICK;
         let has_failed_here = |failure: crate::layout::Failure| failure.position >= position;
-        if self.end.cursor > position && matches!(waited, Ok(()) | Err(Stop::Closed | Stop::PeerDied)) {
+        if is_queued && matches!(waited, Ok(()) | Err(Stop::Closed | Stop::PeerDied)) {
             // The kernel finds out for itself that the ring has ended.
             wait::for_gpu(|| Ok::<_, Error>(waited.is_ok() || core.page().failure().is_some()))?;
             if core.page().failure().is_some_and(has_failed_here) {

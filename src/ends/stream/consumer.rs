@@ -199,11 +199,13 @@ impl StreamConsumer {
     pub fn borrow<'a>(&'a mut self, stream: &'a impl AsStream, expected: impl Into<Header>) -> Result<StreamLease<'a>> {
         let expected = expected.into();
         self.keep_pace(stream)?;
-        self.await_next(stream, self.timeout())?;
-        if let Some(share) = self.next_share(stream, &expected, self.timeout())? {
-            let address = self.address_of(&share)?;
-            self.hold_share();
-            return Ok(StreamLease { address, end: Some(&mut self.end), stream });
+        let address = self.when_coming(stream, self.timeout(), |this| this.queue_borrow(stream, &expected))?;
+        Ok(StreamLease { address, end: Some(&mut self.end), stream })
+    }
+
+    fn queue_borrow(&mut self, stream: &impl AsStream, expected: &Header) -> Result<u64> {
+        if let Some(share) = self.next_share(stream, expected, self.timeout())? {
+            return self.address_of(&share).inspect(|_| self.hold_share());
         }
         self.info().geometry.check_fits_slot(expected.len(), "recv_into")?;
         let position = self.end.position(stream, IN_PLACE)?;
@@ -212,7 +214,7 @@ impl StreamConsumer {
             // SAFETY: that is the kernel's parameter.
             unsafe { context.launch_thread(context.launcher.kernels.borrow, &[argument(expected.label())]) }
         })?;
-        Ok(StreamLease { address: self.end.device.slot_address(position), end: Some(&mut self.end), stream })
+        Ok(self.end.device.slot_address(position))
     }
 
     fn timeout(&self) -> Duration {

@@ -88,13 +88,15 @@ impl LaunchContext<'_> {
         unsafe { self.stream.write_then_wait(park, timeout_ms, doorbell, slots) }
     }
 
-    /// Launches a one-thread kernel whose parameters are the config, `middle` and whether the end parks.
+    /// Launches a one-thread kernel whose parameters are the config, `middle`, whether the end parks, and for one that
+    /// sends, the count of failures.
     ///
     /// # Safety
     /// `middle` must match the kernel, and every address in it must stay valid until the kernel has run.
     #[inline]
     pub unsafe fn launch_thread(&self, kernel: Kernel, middle: &[*mut c_void]) -> Result<()> {
-        let mut arguments = [argument(&self.config); 4];
+        let mut arguments = [argument(&self.launcher.kernels.failures); 5];
+        arguments[0] = argument(&self.config);
         arguments[1..=middle.len()].copy_from_slice(middle);
         arguments[middle.len() + 1] = argument(&self.parked);
         // SAFETY: the caller's promise, and the end keeps what the config points to.
@@ -154,6 +156,7 @@ impl LaunchContext<'_> {
         let run = |context: &mut Self, kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
             context.park(if context.config.end == 0 { launch.slots } else { 1 })?;
             launch.transfer.overlaps = (launch.grid.blocks <= context.overlap_blocks()).into();
+            launch.transfer.failures = kernels.failures;
             let arguments = [argument(&context.config), spans, argument(&launch.transfer)];
             // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
             unsafe { context.launch(kernel, launch.grid, &arguments) }

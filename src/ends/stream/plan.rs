@@ -35,6 +35,8 @@ pub(super) struct Transfer {
     pub advance: u64,
     /// The slot at which the next launch starts.
     pub resume: u64,
+    /// The address of the GPU's count of failed calls.
+    pub failures: u64,
     pub first_piece: u32,
     pub pieces: u32,
     pub pieces_per_slot: u32,
@@ -45,7 +47,7 @@ pub(super) struct Transfer {
     pub label: Label,
 }
 
-const _: () = assert!(size_of::<Transfer>() == 216);
+const _: () = assert!(size_of::<Transfer>() == 224);
 
 pub(super) struct Launch {
     pub transfer: Transfer,
@@ -136,6 +138,7 @@ impl<'a> Plan<'a> {
             piece_bytes: piece_bytes as u32,
             parked: self.parked.into(),
             overlaps: 0,
+            failures: 0,
             label: *self.header.label(),
         };
         let blocks = self.blocks.min(transfer.pieces);

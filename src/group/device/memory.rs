@@ -68,7 +68,8 @@ impl GroupMemory {
     pub fn new(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, inboxes: Vec<GpuView>) -> Result<Self> {
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
         let squares_bytes = schedule.packet_lanes * PACKET_SLOT / STRIP * 16;
-        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, &[])?;
+        let failed_and_seen = [0, gpu.failures()?];
+        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&failed_and_seen))?;
         let relay = schedule.relays(usize::MAX).then(|| Scratch::blank(gpu, relay::SCRATCH_BYTES)).transpose()?;
         Ok(Self {
             layout: InboxLayout::new(schedule),
