@@ -15,6 +15,6 @@ pub(crate) use memory::{Edge, Memory, Word};
 pub(crate) use reader::{Arrival, Reader, is_spoiled, poll_slot, release_slot};
 pub(crate) use run::Run;
 pub(crate) use wait::{
-    Stop, force_wake, leave, notify, peer_status, peers, report_hang_up, wait_patiently, wait_until, wake_sleepers,
+    Stop, force_wake, leave, notify, peer_status, peers, report_hang_up, wait_at_pace, wait_until, wake_sleepers,
 };
 pub(crate) use writer::{Writer, is_released, set_seats};

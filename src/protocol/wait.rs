@@ -67,20 +67,32 @@ pub(crate) fn wait_until<T>(
     end: End,
     position: u64,
     timeout: Duration,
+    poll: impl FnMut() -> Result<Option<T>, Stop>,
+) -> Result<T, Stop> {
+    wait_at_pace(memory, (end, position), timeout, memory.spins(), |waited| memory.pace(end, waited), poll)
+}
+
+/// The same with the caller's own `Memory::spins` and `Sleeper::pace`.
+#[inline]
+pub(crate) fn wait_at_pace<T>(
+    memory: &impl Memory,
+    place: (End, u64),
+    timeout: Duration,
+    spins: u32,
+    pace: impl Fn(Duration) -> Option<Duration>,
     mut poll: impl FnMut() -> Result<Option<T>, Stop>,
 ) -> Result<T, Stop> {
-    for _ in 0..if timeout.is_zero() { 1 } else { memory.spins() } {
+    for _ in 0..if timeout.is_zero() { 1 } else { spins } {
         if let Some(value) = poll()? {
             return Ok(value);
         }
         std::hint::spin_loop();
     }
-    wait_patiently(memory, (end, position), timeout, |waited| memory.pace(end, waited), &mut poll)
+    wait_patiently(memory, place, timeout, pace, &mut poll)
 }
 
-/// The same with no spinning first, and with the caller's own `Sleeper::pace`.
 #[cold]
-pub(crate) fn wait_patiently<T>(
+fn wait_patiently<T>(
     memory: &impl Memory,
     (end, position): (End, u64),
     timeout: Duration,

@@ -12,7 +12,7 @@ use super::end::ON_CPU;
 use crate::cuda::StreamHandle;
 use crate::ends::end_core::EndCore;
 use crate::layout::End;
-use crate::protocol::{Stop, is_released, peer_status, poll_slot, wait_patiently, wake_sleepers};
+use crate::protocol::{Memory, Stop, is_released, peer_status, poll_slot, wait_at_pace, wake_sleepers};
 use crate::stream::AsStream;
 use crate::wait::{self, back_off};
 use crate::{Error, Result};
@@ -22,6 +22,8 @@ use crate::{Error, Result};
 const QUICK: Duration = Duration::from_micros(100);
 /// A receive that has been queued cannot be taken back, so one whose caller may want to try again always waits first.
 const LEAST_FINAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Some 10 µs, in which a peer that answers at once needs no system call.
+const SPINS: u32 = 256;
 /// A failure of the end's own kernels wakes nobody.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
@@ -60,8 +62,9 @@ impl EndCore {
         let will_wake = || producer.announced.load(Relaxed) != 0 || memory.will_wake(self.end());
         // As long as a wait that nobody wakes, since the CPUs of a parked exchange keep its pace.
         let pace = |waited| back_off(waited, false).map(|nap| if will_wake() { LONGEST_NAP } else { nap });
-        let mut poll = || Ok((self.is_coming(position) || self.page().failure().is_some()).then_some(()));
-        wait_patiently(memory, (self.end(), position), timeout, pace, &mut poll)
+        let spins = if producer.announced.load(Relaxed) == 0 { memory.spins() } else { SPINS };
+        let poll = || Ok((self.is_coming(position) || self.page().failure().is_some()).then_some(()));
+        wait_at_pace(memory, (self.end(), position), timeout, spins, pace, poll)
     }
 }
 
@@ -80,37 +83,26 @@ impl StreamConsumer {
         timeout: Duration,
         queue: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let Some(position) = self.position_to_await(stream)? else { return queue(self) };
-        let queues_first = self.was_quick && timeout >= LEAST_FINAL_TIMEOUT && !self.end.is_in_graph;
-        if !queues_first {
-            self.await_coming(position, timeout, false)?;
-            return queue(self);
-        }
-        let queued = queue(self)?;
-        // The kernel has the deadline.
-        self.await_coming(position, Duration::MAX, true).or_else(|error| self.end_queued_receive(error))?;
-        Ok(queued)
-    }
-
-    /// `None` if there is nothing to wait for.
-    #[inline]
-    fn position_to_await(&mut self, stream: &impl AsStream) -> Result<Option<u64>> {
         let (end, core) = (&self.end, self.end.device.core());
         core.refuse_forked()?;
-        if end.posts_ahead || self.gathering.is_some() {
-            return Ok(None);
+        let (position, is_eager) = (end.cursor, !end.is_in_graph);
+        if end.posts_ahead || self.gathering.is_some() || is_eager && (end.has_seen_next() || core.is_coming(position))
+        {
+            return queue(self);
         }
-        if !end.is_in_graph && (end.has_seen_next() || core.is_coming(end.cursor)) {
-            return Ok(None);
+        if is_eager && self.was_quick && timeout >= LEAST_FINAL_TIMEOUT {
+            let queued = queue(self)?;
+            if !self.end.is_in_graph {
+                // The kernel has the deadline.
+                self.await_coming(position, Duration::MAX, true).or_else(|error| self.end_queued_receive(error))?;
+            }
+            return Ok(queued);
         }
-        if end.device.gpu.enter().and_then(|_entered| StreamHandle(stream.handle().cast()).is_capturing())? {
-            return Ok(None);
+        if !end.device.gpu.enter().and_then(|_entered| StreamHandle(stream.handle().cast()).is_capturing())? {
+            let position = if is_eager { self.check().map(|()| position) } else { self.end.position(stream, ON_CPU) }?;
+            self.await_coming(position, timeout, false)?;
         }
-        if end.is_in_graph {
-            self.end.position(stream, ON_CPU).map(Some)
-        } else {
-            self.check().map(|()| Some(end.cursor))
-        }
+        queue(self)
     }
 
     fn await_coming(&mut self, position: u64, timeout: Duration, is_queued: bool) -> Result<()> {
@@ -119,8 +111,10 @@ impl StreamConsumer {
         self.was_quick = waited.is_ok() && started.elapsed() < QUICK;
         let has_failed_here = |failure: crate::layout::Failure| failure.position >= position;
         if is_queued && matches!(waited, Ok(()) | Err(Stop::Closed | Stop::PeerDied)) {
-            // The kernel finds out for itself that the ring has ended.
-            wait::for_gpu(|| Ok::<_, Error>(waited.is_ok() || core.page().failure().is_some()))?;
+            if waited.is_err() {
+                // The kernel finds out for itself that the ring has ended.
+                wait::for_gpu(|| Ok::<_, Error>(core.page().failure().is_some()))?;
+            }
             if core.page().failure().is_some_and(has_failed_here) {
                 core.page().fails_harmlessly.store(1, SeqCst);
             }
