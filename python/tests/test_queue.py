@@ -309,3 +309,14 @@ def test_columns_cost_their_getter_their_own_size_unless_they_share_elements():
         q.put(sent)
         got = q.get()
         assert all(map(torch.equal, got, sent)) and (got[0].untyped_storage().nbytes() > 2048) == shares
+
+
+@pytest.mark.parametrize("share", ["_share_fd_cpu_", "_share_filename_cpu_"])
+@pytest.mark.parametrize("part", [slice(None), slice(37, 50), slice(1500, None)])
+def test_any_part_of_a_tensor_in_either_kind_of_shared_memory_stays_shared(share, part):
+    q, whole = warpring.Queue(), torch.zeros(2000)
+    getattr(whole.untyped_storage(), share)()
+    q.put(whole[part]), q.put([whole[part]])
+    lone, (listed,) = q.get(), q.get()
+    whole.fill_(3)
+    assert lone.equal(whole[part]) and listed.equal(whole[part])

@@ -158,7 +158,19 @@ pub fn is_plain_tensor(value: &Bound<PyAny>) -> PyResult<bool> {
         && found.device.device_type == DLDeviceType::CPU
         && !has(intern!(py, "requires_grad"))?
         && !has(intern!(py, "__dict__"))?
-        && !value.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "is_shared"))?.is_truthy()?)
+        && !is_in_shared_memory(value, &found)?)
+}
+
+fn is_in_shared_memory(tensor: &Bound<PyAny>, found: &DLTensor) -> PyResult<bool> {
+    /// Such a storage starts a mapping, or follows a count of its users there.
+    const MOST_BYTES_INTO_A_PAGE: u64 = 64;
+    let py = tensor.py();
+    let offset: u64 = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    let element_bytes = u64::from(found.dtype.bits) * u64::from(found.dtype.lanes) / 8;
+    let start = (found.data.addr() as u64 + found.byte_offset).wrapping_sub(offset * element_bytes);
+    // Asking the storage makes an object of it, which takes a tenth of a small put.
+    Ok((found.data.is_null() || start % 4096 <= MOST_BYTES_INTO_A_PAGE)
+        && tensor.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "is_shared"))?.is_truthy()?)
 }
 
 /// The shape, and the strides if there are any.

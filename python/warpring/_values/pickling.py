@@ -9,6 +9,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from .._native import is_plain_tensor
 from .common import optional
 from .frameworks import tensors
 
@@ -50,6 +51,8 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, item: Any) -> Any:
         torch = sys.modules.get("torch")
+        if torch and type(item) is torch.Tensor and is_plain_tensor(item):
+            return self._numbered(item)
         if type(item) is getattr(sys.modules.get("numpy"), "ndarray", None) and not item.flags.writeable:
             return item.copy(order="A").__reduce_ex__(5)
         if torch and type(item) is torch._utils.ExceptionWrapper:
@@ -70,12 +73,15 @@ class _Pickler(ForkingPickler):
         if is_plain and type(item) is torch.Tensor and not (item.requires_grad or vars(item)):
             if _descriptor_of(item.untyped_storage()) != -1:
                 return optional("warpring._values.storages").reduce_shared(item)
-            self.tensors.append(item)
-            return _tensor_number, (len(self.tensors) - 1,)
+            return self._numbered(item)
         if is_plain and _is_pickled_as_usual(type(item)):
             bare = item.detach().as_subclass(torch.Tensor)
             return _dress, (bare, type(item), item.requires_grad), item.__getstate__(), None, None, _set_state
         return item.__reduce_ex__(5)
+
+    def _numbered(self, tensor: Any) -> Any:
+        self.tensors.append(tensor)
+        return _tensor_number, (len(self.tensors) - 1,)
 
 
 def _descriptor_of(storage: Any) -> int | None:
