@@ -708,7 +708,7 @@ warpring_status warpring_group_send_tagged(struct warpring_group *group,
                                            uint64_t tag);
 
 // Receives the oldest message with this `tag` from the rank `from`, or from any if that is WARPRING_ANY_RANK.
-// Its sender goes to `source`, which may be NULL. A message that is not `length` bytes long is dropped, with
+// Its sender goes to `source`, which may be NULL. A message that is not `length` bytes long stays, with
 // WARPRING_MISMATCH.
 //
 // Either call may be repeated after a timeout, unless its message had begun to move. That ends the group.

@@ -29,7 +29,7 @@ pub unsafe extern "C" fn warpring_group_send_tagged(
 }
 
 /// Receives the oldest message with this `tag` from the rank `from`, or from any if that is WARPRING_ANY_RANK.
-/// Its sender goes to `source`, which may be NULL. A message that is not `length` bytes long is dropped, with
+/// Its sender goes to `source`, which may be NULL. A message that is not `length` bytes long stays, with
 /// WARPRING_MISMATCH.
 ///
 /// Either call may be repeated after a timeout, unless its message had begun to move. That ends the group.

@@ -26,7 +26,7 @@ impl Group {
     /// returns its sender. Messages with other tags that are in its way are kept for later.
     ///
     /// The message must have this type and length, where `u8` matches any type. Otherwise the error is
-    /// [`Error::Mismatch`](crate::Error::Mismatch), and that message is dropped.
+    /// [`Error::Mismatch`](crate::Error::Mismatch), and the message waits for the next receive.
     ///
     /// A call that times out before its message has begun to move may be repeated. Once it has begun, each wait
     /// gets at least a second, and a timeout ends the group.
