@@ -30,7 +30,7 @@ RING = {"slots": 32, "slot_bytes": 4096}
 MOST_WAITING = 5
 ENDED = (warpring.Closed, warpring.PeerDied)
 M_MMAP_THRESHOLD = -3
-ARMED = []
+ARMED, BALLAST = [], []
 
 
 class Alarm(Exception):
@@ -358,10 +358,14 @@ def on_alarm(*_):
 
 
 def cap_memory(device, is_capped):
-    """It leaves room for small things only."""
+    """On the host it leaves room for small things only, and on a GPU for nothing."""
     if device != "cpu":
-        torch.cuda.empty_cache()
+        BALLAST.clear()
         torch.cuda.set_per_process_memory_fraction(0.0 if is_capped else 1.0)
+        for size in (1 << 20, 1 << 16, 1 << 12, 1) * is_capped:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    BALLAST.append(torch.empty(size, dtype=torch.uint8, device=device))
     elif is_capped:
         with open("/proc/self/statm") as sizes:
             used = int(sizes.read().split()[0]) * resource.getpagesize()

@@ -1,5 +1,7 @@
 //! What becomes of the work behind a receive that fails.
 
+use std::time::Duration;
+
 use warpring::{Consumer, RawBuffer};
 
 use super::*;
@@ -55,9 +57,40 @@ fn a_loop_ends_at_the_receive_after_its_last_message_and_a_timeout_may_be_repeat
             unsafe { tools.check(tools.address(&buffer), 300, seed) }.unwrap();
         }
         fails!(rx.recv_into(&tools.stream, &mut buffer), Closed);
+        rx.synchronize().unwrap();
         tools.verdict().unwrap();
     }
     producer.finish();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_loop_s_ending_reads_the_same_whether_or_not_its_last_receive_was_queued() {
+    let tools = tools();
+    let mut buffer = tools.alloc(8).unwrap();
+    for (gap, aborts) in [20, 2000].into_iter().flat_map(|us| [false, true].map(|it| (Duration::from_micros(us), it))) {
+        let (mut tx, rx) = ends(&Scene::new().name("r"), small().slots(256));
+        let (mut rx, mut received) = (rx.for_streams(&tools.gpu).unwrap(), 0);
+        let producer = std::thread::spawn(move || {
+            for number in 0..100u64 {
+                let started = std::time::Instant::now();
+                while started.elapsed() < gap {}
+                tx.send(&number.to_le_bytes(), LONG).unwrap();
+            }
+            std::thread::sleep(SHORT);
+            if aborts { tx.abort() } else { tx.close(LONG).unwrap() }
+        });
+        while rx.recv_into(&tools.stream, &mut buffer).is_ok() {
+            received += 1;
+        }
+        if aborts {
+            fails!(rx.synchronize(), PeerDied)
+        } else {
+            rx.synchronize().unwrap()
+        }
+        assert_eq!((received, tools.stream.clone_dtoh(&buffer).unwrap()[0]), (100, 99));
+        producer.join().unwrap();
+    }
 }
 
 #[test]

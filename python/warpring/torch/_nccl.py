@@ -9,6 +9,7 @@ call ends with a *verdict*: two words that all ranks add up, and that are zero u
 """
 
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,8 @@ from ._worker import join
 
 # Shorter than the 0.1 s of PyTorch's watchdog, which ends the process if it finds a broken connection first.
 _WATCH_EVERY = 0.025
+# A rank whose own call has failed leaves NCCL this long to tell the other machines.
+_VERDICT_WITHIN = 5.0
 
 
 class Nccl:
@@ -78,11 +81,14 @@ class Nccl:
             engine.abort() if has_failed else engine.shutdown()
 
     def _watch(self, roster: _native.Roster) -> None:
-        place = self._inner.rank
+        place, sound_at = self._inner.rank, time.monotonic()
         # Once this rank has given up, its barriers fail too. A neighbour's may pass for as long as its process lives.
-        checks = [roster.check_member if other == place else roster.check_process for other in range(self._inner.size)]
+        neighbours = [other for other in range(self._inner.size) if other != place]
         while not self._is_closed.wait(_WATCH_EVERY):
-            if cause := next(filter(None, map(_failure_of, checks, range(len(checks)))), None):
+            if not (own := _failure_of(roster.check_member, place)):
+                sound_at = time.monotonic()
+            deaths = filter(None, (_failure_of(roster.check_process, other) for other in neighbours))
+            if cause := next(deaths, own if time.monotonic() - sound_at > _VERDICT_WITHIN else None):
                 self._cause = cause
                 self._end(has_failed=True)
                 return

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::StreamConsumer;
-use super::end::ON_CPU;
+use super::end::{ON_CPU, StreamEnd};
 use crate::cuda::StreamHandle;
 use crate::ends::end_core::EndCore;
 use crate::layout::End;
@@ -68,6 +68,18 @@ impl EndCore {
     }
 }
 
+impl StreamEnd {
+    /// The same outcome whether or not the receive that met the ring's end had been queued: a close is no failure, and a
+    /// death is one.
+    #[inline]
+    pub fn after_ending(&self, checked: Result<()>) -> Result<()> {
+        match checked {
+            Err(Error::Closed { .. }) if self.device.core().page().fails_harmlessly.load(Relaxed) != 0 => Ok(()),
+            _ => checked.and_then(|()| self.death.as_deref().cloned().map_or(Ok(()), Err)),
+        }
+    }
+}
+
 impl StreamConsumer {
     /// With `true`, a receive returns at once, even if its message has not been sent. The work behind it then runs on a
     /// stale buffer if the ring ends first, so [`Error::Closed`] no longer says that all that was computed is right.
@@ -99,7 +111,8 @@ impl StreamConsumer {
             return Ok(queued);
         }
         if !end.device.gpu.enter().and_then(|_entered| StreamHandle(stream.handle().cast()).is_capturing())? {
-            let position = if is_eager { self.check().map(|()| position) } else { self.end.position(stream, ON_CPU) }?;
+            let position =
+                if is_eager { self.end.device.check().map(|()| position) } else { self.end.position(stream, ON_CPU) }?;
             self.await_coming(position, timeout, false)?;
         }
         queue(self)
@@ -119,7 +132,11 @@ impl StreamConsumer {
                 core.page().fails_harmlessly.store(1, SeqCst);
             }
         }
-        waited.map_err(|stop| self.explain(stop, timeout)).and_then(|()| self.check())
+        let waited = waited.map_err(|stop| self.explain(stop, timeout)).and_then(|()| self.end.device.check());
+        if let Err(death @ Error::PeerDied { .. }) = &waited {
+            self.end.death = Some(death.clone().into());
+        }
+        waited
     }
 
     /// Its caller is told that it has failed, so it must not take a message later.

@@ -228,7 +228,7 @@ impl StreamConsumer {
     /// A failure of queued work comes first, since the cursor means nothing after one.
     pub(super) fn explain(&self, stop: Stop, timeout: Duration) -> Error {
         let awaited = Awaited::Message { number: UNKNOWN };
-        self.check().err().unwrap_or_else(|| self.end.device.core().explain(stop, timeout, awaited))
+        self.end.device.check().err().unwrap_or_else(|| self.end.device.core().explain(stop, timeout, awaited))
     }
 }
 

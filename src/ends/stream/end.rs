@@ -26,6 +26,8 @@ pub(super) struct StreamEnd {
     pub is_in_graph: bool,
     /// A consumer's receives need not wait for their messages.
     pub posts_ahead: bool,
+    /// What a receive has returned in place of its message, if the producer did not close.
+    pub death: Option<Box<Error>>,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
     pub arrived: Box<Option<(u64, Header, Option<Preview>)>>,
     /// What that message stands for, if it is a carrier.
@@ -77,6 +79,7 @@ impl StreamEnd {
             cursor,
             is_in_graph: false,
             posts_ahead: false,
+            death: None,
             arrived,
             share,
             borrowed_share,

@@ -41,7 +41,7 @@ macro_rules! stream_end {
             /// Waits for everything this end has enqueued, and reports its first failure. For graph
             /// replays, wait for their stream first.
             pub fn synchronize(&mut self) -> $crate::Result<()> {
-                self.end.synchronize()
+                self.end.after_ending(self.end.synchronize())
             }
 
             pub(crate) fn device(&self) -> &$crate::ends::device::DeviceEnd {
@@ -68,7 +68,7 @@ macro_rules! stream_end {
 
             /// The first failure so far. It does not wait for the GPU.
             pub fn check(&self) -> $crate::Result<()> {
-                self.end.device.check()
+                self.end.after_ending(self.end.device.check())
             }
 
             /// The message, counted from 0, at which this end failed. All before it went through.
