@@ -154,6 +154,19 @@ def test_a_loop_that_ends_with_its_ring_has_used_each_message_once(ring, place, 
     assert total.tolist() == [3] * 8
 
 
+def test_a_loop_hears_once_that_an_announced_message_never_came(ring):
+    (tx, rx), sent, buffer = ring("cuda:0"), torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2 * 10**9)
+        tx.send(sent)
+    rx.recv_into(buffer)
+    tx.abort()
+    with pytest.raises(warpring.PeerDied, match="did not get its message"):
+        rx.recv_into(buffer)
+    assert buffer.tolist() == [0] * 8
+
+
 @pytest.mark.parametrize("posts_ahead", [False, True])
 def test_a_relay_forwards_nothing_that_it_has_not_received(ring, posts_ahead):
     (source, rx), (tx, sink), buffer = ring(consumer="cuda:0"), ring("cuda:0"), torch.zeros(1024, device="cuda")

@@ -280,7 +280,8 @@ class Program:
         else:
             got = self.attempt(lambda: rx.recv() if how == "recv" else (rx.recv_into(buffer), buffer)[1], *hazards)
         self.tally[how] += len(got)
-        self.ring.used += [tensor_of(value).clone() for value in got]
+        # A send that was queued may die with its process. A plain read must then raise.
+        self.ring.used += [tensor_of(value).to("cpu" if self.ending == "kill" else None, copy=True) for value in got]
         if got and how == "relay" and self.size < SIZES[-1]:
             self.out.send(buffer)
             self.relayed.append((tensor_of(self.sink.recv()), self.ring.used[-1]))

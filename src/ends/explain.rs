@@ -50,8 +50,11 @@ pub(super) fn explain(memory: &RingMemory, end: End, stop: Stop, timeout: Durati
 }
 
 pub(super) fn death_of(memory: &RingMemory, peer: End) -> Error {
-    let how = if memory.page(peer).state.load(Relaxed) == STATE_GAVE_UP { "failed or gave up" } else { "died" };
-    blame(memory, name_of(memory, peer), how)
+    blame(memory, name_of(memory, peer), if has_given_up(memory, peer) { "failed or gave up" } else { "died" })
+}
+
+pub(super) fn has_given_up(memory: &RingMemory, end: End) -> bool {
+    memory.page(end).state.load(Relaxed) == STATE_GAVE_UP
 }
 
 pub(super) fn blame(memory: &RingMemory, peer: String, how: &'static str) -> Error {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::explain::{Awaited, blame, explain, name_of};
-use crate::layout::{End, Failure, HoldWords, Status};
+use super::explain::{Awaited, blame, explain, has_given_up, name_of};
+use crate::layout::{Driver, End, Failure, HoldWords, Status};
 use crate::memory::RingMemory;
 use crate::protocol::Stop;
 use crate::stream::HoldSite;
@@ -26,6 +26,13 @@ fn describe(memory: &RingMemory, end: End, failure: &Failure) -> Error {
         // The usual end of a loop would hide that the work behind the receive has run without its message.
         Status::Closed if memory.page(end).is_replayed.load(Relaxed) != 0 => {
             return blame(memory, name_of(memory, End::PRODUCER), "closed with a replayed receive still waiting");
+        }
+        Status::PeerDied if has_spoiled(memory, end) && memory.page(end).driver() == Some(Driver::Stream) => {
+            let how = match has_given_up(memory, End::PRODUCER) {
+                true => "failed or gave up, and a receive that was queued did not get its message",
+                false => "died, and a receive that was queued did not get its message",
+            };
+            return blame(memory, name_of(memory, End::PRODUCER), how);
         }
         Status::BehindFailure => {
             return blame(memory, "this end".into(), "had queued a send behind a call that failed");
@@ -63,7 +70,11 @@ impl HoldSite for (Arc<RingMemory>, End) {
     }
 
     fn has_spoiled(&self) -> bool {
-        let page = self.0.page(self.1);
-        !self.1.is_producer() && page.failure().is_some() && page.fails_harmlessly.load(Relaxed) == 0
+        has_spoiled(&self.0, self.1)
     }
+}
+
+fn has_spoiled(memory: &RingMemory, end: End) -> bool {
+    let page = memory.page(end);
+    !end.is_producer() && page.failure().is_some() && page.fails_harmlessly.load(Relaxed) == 0
 }

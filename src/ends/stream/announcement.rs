@@ -131,6 +131,9 @@ impl StreamConsumer {
             if core.page().failure().is_some_and(has_failed_here) {
                 core.page().fails_harmlessly.store(1, SeqCst);
             }
+        } else if waited == Err(Stop::PeerDied) {
+            // It may have died before sending what it had announced, and that failure must be the one that is heard.
+            self.end.synchronize()?;
         }
         let waited = waited.map_err(|stop| self.explain(stop, timeout)).and_then(|()| self.end.device.check());
         if let Err(death @ Error::PeerDied { .. }) = &waited {
