@@ -80,9 +80,9 @@ WARPRING_FN void reduce_own_part(const Exchange& exchange, const Direct& direct,
 }
 
 // The second round, after a barrier that has agreed on `ok`.
-WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& direct, bool ok) {
+WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& direct, bool ok, bool has_stamped = false) {
   const bool has_peer = threadIdx.x < round.exchange.size && threadIdx.x != round.exchange.rank;
-  if (ok && has_peer) stamp(round, threadIdx.x);
+  if (ok && has_peer && !has_stamped) stamp(round, threadIdx.x);
   ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
   if (WARPRING_UNLIKELY(!ok)) {
     if (minds_writers()) stop_writers(round.exchange);
@@ -113,8 +113,13 @@ WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const D
   exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)
                      : reduce_own_part<MOST_RANKS, FloatSum>(exchange, direct, buffer_of);
   Team::all(true);
-  if (minds_writers()) __threadfence_system(), end_writing(exchange);
-  finish(lane, Round(exchange, first.counts), direct, true);
+  const Round second(exchange, first.counts);
+  if (threadIdx.x < exchange.size) {
+    // One fence releases both the stamps and the count, since two would run one after the other.
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+    threadIdx.x == exchange.rank ? end_writing(exchange) : stamp_behind_fence(second, threadIdx.x);
+  }
+  finish(lane, second, direct, true, true);
 }
 
 // One warp has a large call's first round, so that the blocks which follow need not wait.

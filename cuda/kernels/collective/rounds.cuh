@@ -91,6 +91,12 @@ __device__ __noinline__ Status wait_patiently(const Exchange& exchange, u32 peer
 WARPRING_FN Pair stamp_of(u64 call, u32 count) { return {call >> 32 << 32 | count, call << 32 | count}; }
 WARPRING_FN u64 call_in(Pair stamp) { return stamp.first >> 32 << 32 | stamp.second >> 32; }
 
+// For a rank that spins, and has just run a fence of its own.
+WARPRING_FN void stamp_behind_fence(const Round& round, u32 peer) {
+  const Pair words = stamp_of(round.exchange.peers[peer].call, round.count(peer));
+  store_pair_relaxed(round.stamp_in(round.exchange.peers[peer].outbound, round.count(peer)), words.first, words.second);
+}
+
 // One thread for each peer runs these two, after a barrier.
 WARPRING_FN void stamp(const Round& round, u32 peer) {
   const Exchange& exchange = round.exchange;
