@@ -71,7 +71,7 @@ class _Pickler(ForkingPickler):
             return NotImplemented
         is_plain = isinstance(item, torch.Tensor) and tensors().has_plain_memory(item)
         if is_plain and type(item) is torch.Tensor and not (item.requires_grad or vars(item)):
-            if _descriptor_of(item.untyped_storage()) != -1:
+            if item.is_cpu and _descriptor_of(item.untyped_storage()) != -1:
                 return optional("warpring._values.storages").reduce_shared(item)
             return self._numbered(item)
         if is_plain and _is_pickled_as_usual(type(item)):

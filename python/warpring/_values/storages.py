@@ -24,17 +24,17 @@ _MOST_BYTES_OF_GAPS, _MOST_TIMES_ITS_SIZE = 256 << 10, 16
 
 
 def split(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[Layout]]:
+    # With nothing to overlap, its place in its storage does not matter.
+    if len(tensors) == 1 and _is_as_new(tensors[0]):
+        return tensors, [(0,)]
     pieces: list[torch.Tensor] = []
     layouts: list[Layout] = [()] * len(tensors)
     for members, start, end in _overlapping(tensors):
         first, number = tensors[members[0]], len(pieces)
-        if _are_far_apart([tensors[at] for at in members], end - start):
+        if (len(members) == 1 and _is_as_new(first)) or _are_far_apart([tensors[at] for at in members], end - start):
             for at in members:
                 layouts[at] = (len(pieces),)
                 pieces.append(tensors[at])
-        elif len(members) == 1 and first.stride() == _new_strides(first.shape):
-            pieces.append(first)
-            layouts[members[0]] = (number,)
         elif len(members) == 1 and (start == end or end - start > 2 * _unexpanded(first).nbytes):
             pieces.append(_unexpanded(first))
             layouts[members[0]] = _layout(number, first, None)
@@ -133,9 +133,9 @@ def _extent_of(tensor: torch.Tensor) -> tuple[int, int, int, int]:
     return tensor.get_device(), tensor.data_ptr() - start, start, start + length
 
 
-def _new_strides(shape: torch.Size) -> tuple[int, ...]:
-    strides = itertools.accumulate(reversed(shape), lambda step, size: step * max(size, 1), initial=1)
-    return tuple(strides)[-2::-1]
+def _is_as_new(tensor: torch.Tensor) -> bool:
+    strides = itertools.accumulate(reversed(tensor.shape), lambda step, size: step * max(size, 1), initial=1)
+    return tensor.stride() == tuple(strides)[-2::-1]
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
