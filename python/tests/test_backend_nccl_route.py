@@ -176,8 +176,9 @@ def test_nccl_is_aborted_once_this_rank_has_given_up_and_not_for_a_living_neighb
     is_aborted = group._cpu.engine._nccl._engine._is_aborted
     meet("joined")
     if rank == 1:
-        group._cpu.group.abort()
-        assert is_aborted.wait(5)
+        with mock.patch("warpring.torch._nccl._VERDICT_WITHIN", 0.1):
+            group._cpu.group.abort()
+            assert is_aborted.wait(30)
     meet("gave up")
     assert rank == 1 or not is_aborted.wait(0.2)
     group.abort()
