@@ -8,9 +8,9 @@ pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEP
 pub use crate::os::chores::Chore;
 pub use crate::os::fork::{PerProcess, generation as fork_generation};
 pub use crate::pool::loans::settle as settle_loans;
-pub use crate::queue::{Holder, Item, Mailbox, Parcel, PinnedView, QueueFile, Room, View};
+pub use crate::queue::{FdStore, GpuPayload, Item, PinnedView, QueueFile, QueueHandle, Room, View};
 pub use crate::rendezvous::Name;
-pub use crate::stream::{Hold, Holding, Progress, Release, Teller, await_all_work, chain_streams, copy_part};
+pub use crate::stream::{FailureHold, Holding, Notifier, Progress, Release, await_all_work, chain_streams, copy_part};
 pub use crate::wait::interrupt::{interrupt_after, interruptible};
 pub use crate::wait::{park_until, poll_until};
 

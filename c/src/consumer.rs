@@ -7,12 +7,12 @@ use warpring::Consumer;
 use warpring::bindings::{self, Driven};
 
 use crate::arguments::{bytes_mut, cleared, handle, required, seconds, text, write_growing};
-use crate::end::Held;
+use crate::end::EndCell;
 use crate::header::{header_from, warpring_header};
 use crate::spec::{spec_from, warpring_info, warpring_spec};
 use crate::status::{Result, free, guard, warpring_status};
 
-type Receiving = Held<bindings::Consumer>;
+type Receiving = EndCell<bindings::Consumer>;
 
 /// The receiving end of a ring. The CPU drives it until it is handed to streams or kernels.
 pub struct warpring_consumer {
@@ -21,7 +21,7 @@ pub struct warpring_consumer {
 
 impl From<Consumer> for warpring_consumer {
     fn from(consumer: Consumer) -> Self {
-        Self { end: Held(Some(Driven::Cpu(consumer))) }
+        Self { end: EndCell(Some(Driven::Cpu(consumer))) }
     }
 }
 

@@ -5,14 +5,14 @@ use warpring::bindings::Driven;
 use crate::status::{Failure, Result, invalid};
 
 /// `None` once closed, aborted, or lost in a failed hand-over.
-pub(crate) struct Held<End>(pub Option<End>);
+pub(crate) struct EndCell<End>(pub Option<End>);
 
 #[cold]
 fn over() -> Failure {
     invalid("this end is over, and can only be freed")
 }
 
-impl<Cpu, Stream, Kernel> Held<Driven<Cpu, Stream, Kernel>> {
+impl<Cpu, Stream, Kernel> EndCell<Driven<Cpu, Stream, Kernel>> {
     #[inline]
     pub(crate) fn get(&mut self) -> Result<&mut Driven<Cpu, Stream, Kernel>> {
         self.0.as_mut().ok_or_else(over)

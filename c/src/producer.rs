@@ -9,12 +9,12 @@ use warpring::bindings::{self, Driven};
 use warpring::{Header, Producer, Reservation};
 
 use crate::arguments::{bytes, cleared, handle, required, seconds, text, write_growing};
-use crate::end::Held;
+use crate::end::EndCell;
 use crate::header::{header_from, warpring_header};
 use crate::spec::{spec_from, warpring_info, warpring_spec};
 use crate::status::{Result, free, guard, invalid, warpring_status};
 
-type Sending = Held<bindings::Producer>;
+type Sending = EndCell<bindings::Producer>;
 
 /// The sending end of a ring. The CPU drives it until it is handed to streams or kernels.
 pub struct warpring_producer {
@@ -48,7 +48,7 @@ impl warpring_producer {
 
 impl From<Producer> for warpring_producer {
     fn from(producer: Producer) -> Self {
-        Self { reservation: None, end: Box::leak(Box::new(Held(Some(Driven::Cpu(producer))))).into() }
+        Self { reservation: None, end: Box::leak(Box::new(EndCell(Some(Driven::Cpu(producer))))).into() }
     }
 }
 

@@ -1,8 +1,8 @@
 // The kernels behind a group's collectives. `scripts/ptx` turns them into cuda/ptx/group.ptx.
-#include "collective/bulk.cuh"
+#include "collective/pipelined.cuh"
 #include "collective/direct.cuh"
 #include "collective/rms_norm.cuh"
-#include "collective/small.cuh"
+#include "collective/shots.cuh"
 
 using namespace warpring;
 using namespace warpring::detail;
@@ -14,20 +14,20 @@ using namespace warpring::detail;
 
 // A small call's time goes into the instructions that one thread runs, so a small group has shorter kernels.
 // A norm's blocks wait for each other, so two must fit an SM for every rank's to be resident.
-KERNEL(group_packets_2, 544, 1)(EXCHANGE) { move_packets<2, Plain>(exchange); }
-KERNEL(group_packets_4, 544, 1)(EXCHANGE) { move_packets<4, Plain>(exchange); }
-KERNEL(group_packets_8, 544, 1)(EXCHANGE) { move_packets<8, Plain>(exchange); }
-KERNEL(group_packets_general, 544, 1)(EXCHANGE) { move_packets<MOST_RANKS, General>(exchange); }
-KERNEL(group_packets_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
-KERNEL(group_packets_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
-KERNEL(group_packets_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
+KERNEL(group_low_latency_2, 544, 1)(EXCHANGE) { move_in_shots<2, Plain>(exchange); }
+KERNEL(group_low_latency_4, 544, 1)(EXCHANGE) { move_in_shots<4, Plain>(exchange); }
+KERNEL(group_low_latency_8, 544, 1)(EXCHANGE) { move_in_shots<8, Plain>(exchange); }
+KERNEL(group_low_latency_general, 544, 1)(EXCHANGE) { move_in_shots<MOST_RANKS, General>(exchange); }
+KERNEL(group_low_latency_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
+KERNEL(group_low_latency_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
+KERNEL(group_low_latency_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
 
 // Two blocks fit an SM, so two ranks can each have one on every SM.
-KERNEL(group_bulk_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
-KERNEL(group_bulk_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
-KERNEL(group_bulk_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
-KERNEL(group_bulk_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
-KERNEL(group_direct_packets, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_packets(exchange, direct); }
+KERNEL(group_pipelined_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
+KERNEL(group_pipelined_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
+KERNEL(group_pipelined_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
+KERNEL(group_pipelined_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
+KERNEL(group_direct_low_latency, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_shots(exchange, direct); }
 KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }
 KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<FloatSum>(exchange, direct); }
 KERNEL(group_direct_general, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<AnyReduction>(exchange, direct); }

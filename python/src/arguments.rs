@@ -124,7 +124,7 @@ pub fn ordinal_of(gpu: Option<Gpu>) -> i32 {
 /// What never changes about an end.
 #[pyclass(frozen, get_all, module = "warpring._native")]
 #[derive(Clone)]
-pub struct Facts {
+pub struct EndInfo {
     pub name: String,
     pub slots: usize,
     pub slot_bytes: usize,
@@ -134,7 +134,7 @@ pub struct Facts {
     pub sees_slots: bool,
 }
 
-impl Facts {
+impl EndInfo {
     pub fn new(info: &RingInfo, gpu: Option<Gpu>) -> Self {
         let (name, slots, slot_bytes) = (info.name().into(), info.slots(), info.slot_bytes());
         let sees_slots = gpu.is_some() || info.gpu_uuid().is_none();

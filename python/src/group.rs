@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::bindings::{DynamicGroup, Hold, Member, Release};
+use warpring::bindings::{DynamicGroup, FailureHold, Member, Release};
 use warpring::{Channel, Gpu};
 
 use crate::arguments::{Place, Timeout, describe_wait};
@@ -20,9 +20,9 @@ use crate::{holds, rms_norm};
 const ABORTS_WITHIN: Duration = Duration::from_millis(100);
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Links(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<Hold>>);
+pub struct NativeGroup(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<FailureHold>>);
 
-impl Links {
+impl NativeGroup {
     fn new(mut group: DynamicGroup, gpu: Option<Gpu>, holds: bool) -> Outcome<Self> {
         holds.then(|| group.hold_on_failure()).transpose()?;
         let hold = group.hold();
@@ -59,7 +59,7 @@ impl Links {
 }
 
 #[pymethods]
-impl Links {
+impl NativeGroup {
     /// `gpu` is -1 for the CPU. Errors give a rank's entry in `global_ranks` too, if it has one.
     #[staticmethod]
     fn join(
@@ -190,8 +190,8 @@ impl Links {
     }
 
     /// Whether a failure would be news to the program.
-    fn is_untold(&self) -> bool {
-        self.2.as_ref().is_some_and(|hold| !hold.was_told())
+    fn is_unreported(&self) -> bool {
+        self.2.as_ref().is_some_and(|hold| !hold.was_reported())
     }
 
     /// For tests with no GPU. Gives the address of the words on which they play the kernel's part.

@@ -60,7 +60,7 @@ impl Reservation {
 
     fn __enter__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
         let sender = self.sender.get();
-        if !sender.facts.sees_slots {
+        if !sender.info.sees_slots {
             let kind = if self.leaf.element == ElementType::Bytes { LeafKind::MemoryView } else { self.leaf.kind };
             let staged = blank(py, &Leaf { kind, ..self.leaf.clone() }, &sender.streams)?.value;
             self.replace(Some(Reserved::Staged(staged.clone().unbind())));
@@ -68,7 +68,7 @@ impl Reservation {
         }
         let slot = sender.reserve(py, self.header, self.timeout)?;
         self.replace(Some(Reserved::Slot));
-        let viewed = Bound::new(py, slot).and_then(|slot| view(&slot, 0, &self.leaf, sender.facts.gpu));
+        let viewed = Bound::new(py, slot).and_then(|slot| view(&slot, 0, &self.leaf, sender.info.gpu));
         Ok(viewed.inspect_err(|_| _ = self.leave(py, false))?)
     }
 
@@ -138,7 +138,7 @@ impl Borrowing {
                 let view_of = |(index, (offset, leaf))| {
                     let (slot, offset): (&Bound<Slot>, _) =
                         if is_whole { (&slots[0], offset) } else { (&slots[index], 0) };
-                    view(slot, offset, leaf, if slot.get().is_on_gpu { receiver.facts.gpu } else { -1 })
+                    view(slot, offset, leaf, if slot.get().is_on_gpu { receiver.info.gpu } else { -1 })
                 };
                 let views = || incoming.places().enumerate().map(view_of).collect::<PyResult<Vec<_>>>();
                 persist(py, || build(py, &incoming.manifest, &views()?, is_trusted))

@@ -55,14 +55,14 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(exit::note_loss, module)?)?;
     module.add_function(wrap_pyfunction!(pool::note_capture, module)?)?;
     module.add_function(wrap_pyfunction!(watch::watching, module)?)?;
-    module.add_class::<group::Links>()?;
+    module.add_class::<group::NativeGroup>()?;
     module.add_class::<side_stream::SideStream>()?;
     module.add_class::<side_stream::Mark>()?;
-    module.add_class::<tagged::Postbox>()?;
+    module.add_class::<tagged::Matcher>()?;
     module.add_class::<tagged::Roster>()?;
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
-    module.add_class::<arguments::Facts>()?;
+    module.add_class::<arguments::EndInfo>()?;
     module.add_class::<in_place::Borrowing>()?;
     module.add_class::<in_place::Reservation>()?;
     module.add_class::<kernel_end::KernelEnd>()?;
@@ -70,7 +70,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<pool::Pool>()?;
     module.add_class::<queue::QueueFiles>()?;
     module.add_class::<queue::QueueEnd>()?;
-    module.add_class::<queue::Parcel>()?;
+    module.add_class::<queue::GpuPayload>()?;
     module.add_class::<receiver::Receiver>()?;
     module.add_class::<sender::Sender>()?;
     module.add_class::<slot::Slot>()

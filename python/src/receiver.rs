@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use warpring::bindings::{Consumer, Incoming, Leaf, LeafKind, Part};
 use warpring::{Header, RawStream};
 
-use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
+use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Failure, Mismatch, Outcome};
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::holds;
@@ -97,7 +97,7 @@ fn cut_short(error: warpring::Error) -> Failure {
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Receiver {
     #[pyo3(get)]
-    pub facts: Facts,
+    pub info: EndInfo,
     state: Guarded<State>,
     forecast: Forecast,
     /// Dropped after the end, which may still use one of its streams.
@@ -107,10 +107,10 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(end: warpring::Consumer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
-        let facts = Facts::new(end.info(), gpu);
+        let info = EndInfo::new(end.info(), gpu);
         let end = Consumer::new(end, drive_on(gpu))?;
         let state = Guarded::new(State { end, borrowed_on: None }).on(gpu);
-        Ok(Self { facts, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
+        Ok(Self { info, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
     }
 
     /// A receive is a look and then a take, and no other thread may come between them.
@@ -132,14 +132,14 @@ impl Receiver {
     /// One array on the GPU is filled with no wait on the CPU.
     #[inline]
     fn fill_array(&self, array: &mut Array, tag: Option<u64>, timeout: Timeout) -> Outcome {
-        if self.facts.gpu >= 0 && array.is_on_gpu() {
+        if self.info.gpu >= 0 && array.is_on_gpu() {
             // If the receive fails there, a stand-in is written back all the same.
             array.access = Access::Update;
         }
         array.prepare(&self.streams)?;
         let (py, arrays, parts) = (array.value.py(), std::slice::from_ref(&*array), [array.part()]);
         let header = array.leaf().header(tag).expect("a lone array has a header");
-        let must_begin = matches!(parts[0], Part::Host { len, .. } if len > self.facts.slots * self.facts.slot_bytes);
+        let must_begin = matches!(parts[0], Part::Host { len, .. } if len > self.info.slots * self.info.slot_bytes);
         mark_overwritten(py, arrays)?;
         self.streams.run(py, arrays, |stream| {
             self.state.run(py, timeout.on_cpu(), |state| {
@@ -148,7 +148,7 @@ impl Receiver {
                     // SAFETY: the array lives through the call.
                     return unsafe { state.take(stream, &header, &parts, timeout) };
                 }
-                if timeout.is_attempt && self.facts.gpu >= 0 {
+                if timeout.is_attempt && self.info.gpu >= 0 {
                     // The CPU has seen the message, so a mismatch need not be final.
                     state.unborrowed(timeout)?.expect(stream, &header, Duration::ZERO)?;
                 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use warpring::Header;
 use warpring::bindings::{Outgoing, Producer};
 
-use crate::arguments::{Facts, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
+use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
 use crate::errors::{Error, Outcome};
 use crate::exit;
 use crate::guarded::{Guarded, waiting, within};
@@ -47,7 +47,7 @@ impl Watched for State {
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Sender {
     #[pyo3(get)]
-    pub facts: Facts,
+    pub info: EndInfo,
     state: Guarded<State>,
     /// Dropped after the end, which may still use one of its streams.
     pub streams: Streams,
@@ -59,10 +59,10 @@ pub struct Sender {
 impl Sender {
     pub fn new(end: warpring::Producer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
-        let facts = Facts::new(end.info(), gpu);
+        let info = EndInfo::new(end.info(), gpu);
         let state = State { end: Producer::new(end, drive_on(gpu))?, reserved: None };
         let state = Guarded::abandoned_by(state, |state| state.end.abort()).on(gpu);
-        Ok(Self { facts, state, streams: Streams::new(gpu), has_sent: false.into(), has_failed: false.into() })
+        Ok(Self { info, state, streams: Streams::new(gpu), has_sent: false.into(), has_failed: false.into() })
     }
 
     #[inline]
@@ -166,7 +166,7 @@ impl Sender {
                 // SAFETY: as in `send_message`.
                 let loan = unsafe { state.unreserved(timeout)?.share(stream, &message, owner, timeout.on_cpu()) }?;
                 self.note_sent();
-                Ok(Loan { loan, uses_gpu: self.facts.gpu >= 0 })
+                Ok(Loan { loan, uses_gpu: self.info.gpu >= 0 })
             })
         })
     }

@@ -11,7 +11,7 @@ use warpring::bindings::{Mesh, Name, tagged};
 
 use crate::arguments::{Timeout, stream_of};
 use crate::errors::{Failure, Outcome};
-use crate::group::Links;
+use crate::group::NativeGroup;
 use crate::guarded::{waiting, waiting_on};
 use crate::pool::{self, LentArrays};
 
@@ -26,7 +26,7 @@ type Tensor = (Py<PyAny>, u64, usize, PyBackedStr, Option<(usize, usize)>);
 
 fn post(
     py: Python,
-    postbox: &Arc<tagged::Postbox>,
+    matcher: &Arc<tagged::Matcher>,
     (storage, address, len, dtype, gpu): Tensor,
     call: impl FnOnce(tagged::Buffer) -> warpring::Result<Arc<tagged::Transfer>> + Send,
 ) -> Outcome<Transfer> {
@@ -38,7 +38,7 @@ fn post(
             Some((ordinal, stream)) => buffer.on_gpu(Gpu::new(ordinal)?, &stream_of(stream))?,
             None => buffer,
         };
-        Ok(Transfer { transfer: call(buffer)?, postbox: postbox.clone(), is_on_gpu: gpu.is_some() })
+        Ok(Transfer { transfer: call(buffer)?, matcher: matcher.clone(), is_on_gpu: gpu.is_some() })
     })
 }
 
@@ -49,7 +49,7 @@ pub struct Roster(pub Mesh);
 #[pymethods]
 impl Roster {
     #[new]
-    fn new(py: Python, links: &Links) -> Outcome<Self> {
+    fn new(py: Python, links: &NativeGroup) -> Outcome<Self> {
         links.0.run(py, Duration::MAX, |group| Ok(Self(group.mesh().clone())))
     }
 
@@ -75,13 +75,13 @@ impl Roster {
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Postbox(Arc<tagged::Postbox>);
+pub struct Matcher(Arc<tagged::Matcher>);
 
 #[pymethods]
-impl Postbox {
+impl Matcher {
     #[new]
-    fn new(py: Python, links: &Links) -> Outcome<Self> {
-        links.0.run(py, Duration::MAX, |group| Ok(Self(tagged::Postbox::new(group.mesh().clone()).into())))
+    fn new(py: Python, links: &NativeGroup) -> Outcome<Self> {
+        links.0.run(py, Duration::MAX, |group| Ok(Self(tagged::Matcher::new(group.mesh().clone()).into())))
     }
 
     fn send(&self, py: Python, tensor: Tensor, to: usize, tag: i64) -> Outcome<Transfer> {
@@ -120,7 +120,7 @@ impl Postbox {
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Transfer {
     transfer: Arc<tagged::Transfer>,
-    postbox: Arc<tagged::Postbox>,
+    matcher: Arc<tagged::Matcher>,
     is_on_gpu: bool,
 }
 
@@ -141,8 +141,8 @@ impl Transfer {
     fn wait(&self, py: Python, timeout: Timeout, is_final: bool) -> Outcome<bool> {
         if !self.is_finished() {
             waiting_on(py, self.is_on_gpu, &false.into(), || {
-                let is_late = !self.postbox.wait(&self.transfer, timeout.on_cpu())? && is_final;
-                Ok(if is_late { self.postbox.time_out(&self.transfer, timeout.on_cpu()) } else { Ok(()) }?)
+                let is_late = !self.matcher.wait(&self.transfer, timeout.on_cpu())? && is_final;
+                Ok(if is_late { self.matcher.time_out(&self.transfer, timeout.on_cpu()) } else { Ok(()) }?)
             })?;
         }
         Ok(self.is_finished())

@@ -12,7 +12,7 @@ import pytest
 import warpring
 
 pytestmark = pytest.mark.skipif(
-    not hasattr(warpring._native.Links, "rehearse_holding"), reason="needs a debug build of the native module"
+    not hasattr(warpring._native.NativeGroup, "rehearse_holding"), reason="needs a debug build of the native module"
 )
 PYTHONS = os.environ.get("WARPRING_TEST_PYTHONS", sys.executable).split()
 SCENE = """
@@ -22,7 +22,7 @@ if not os.fork():
     group.barrier()
     os._exit(0)
 group = warpring.Group.join("g", 0, 2, 60)
-words = ctypes.c_void_p(group._links.rehearse_holding())
+words = ctypes.c_void_p(group._native.rehearse_holding())
 group.barrier()
 os.wait()
 driver, driver_with_lock = ctypes.CDLL(sys.argv[1]), ctypes.PyDLL(sys.argv[1])

@@ -137,7 +137,7 @@ class Consumer(End[Receiver]):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             # Closing would cut queued receives short, and hide their failures.
-            if kind is None and self._facts.gpu >= 0 and not self._native.is_closed():
+            if kind is None and self._info.gpu >= 0 and not self._native.is_closed():
                 self.synchronize()
         finally:
             self.close()

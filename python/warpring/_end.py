@@ -53,27 +53,27 @@ class End(Generic[Native]):
         if not isinstance(native, (Sender, Receiver)):
             raise TypeError(f"use {type(self).__name__}.create or {type(self).__name__}.open")
         self._native: Native = native
-        self._facts = native.facts
+        self._info = native.info
         self._waiting = Waiting()
         self.timeout = None
 
     @property
     def name(self) -> str:
-        return self._facts.name
+        return self._info.name
 
     @property
     def slots(self) -> int:
-        return self._facts.slots
+        return self._info.slots
 
     @property
     def slot_bytes(self) -> int:
         """The most that `reserve` and `borrow` take."""
-        return self._facts.slot_bytes
+        return self._info.slot_bytes
 
     @property
     def device(self) -> str:
         """Where this end runs, and where its tensors arrive: "cpu" or "cuda:N"."""
-        return "cpu" if self._facts.gpu < 0 else f"cuda:{self._facts.gpu}"
+        return "cpu" if self._info.gpu < 0 else f"cuda:{self._info.gpu}"
 
     @property
     def wait_mode(self) -> tuple[str, str] | None:
@@ -105,4 +105,4 @@ class End(Generic[Native]):
         raise TypeError(f"a {type(self).__name__} belongs to its process; pass the ring's name, or use a `Queue`")
 
     def __repr__(self) -> str:
-        return f"<warpring.{type(self).__name__} on {self.device} of {self._facts.description}>"
+        return f"<warpring.{type(self).__name__} on {self.device} of {self._info.description}>"

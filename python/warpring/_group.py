@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from ._channel import Channel
 from ._end import Name, ordinal_of
-from ._native import Links, whole_number
+from ._native import NativeGroup, whole_number
 from ._pool import MemoryPool
 
 Op = Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
@@ -25,10 +25,10 @@ class Group:
     timeout: float | None
     """Seconds, for calls that give none. None waits for as long as the ranks live, but 10 minutes on a GPU."""
 
-    def __init__(self, links: Links, rank: int, channels: list[Channel | None], gpu: int) -> None:
-        if not isinstance(links, Links):
+    def __init__(self, native: NativeGroup, rank: int, channels: list[Channel | None], gpu: int) -> None:
+        if not isinstance(native, NativeGroup):
             raise TypeError("use Group.join")
-        self._links, self._rank, self._channels, self._gpu = links, rank, channels, gpu
+        self._native, self._rank, self._channels, self._gpu = native, rank, channels, gpu
         self.timeout = None
         self._old_ranks: tuple[int, ...] = ()
         self._last_completed = 0
@@ -52,8 +52,8 @@ class Group:
     ) -> Self:
         """For the backend. Without channels there is no `send` or `recv`. Errors give each rank's global rank too."""
         gpu, place = ordinal_of(device), (whole_number("rank", rank), whole_number("size", size))
-        links, ends = Links.join(os.fspath(name), place, list(global_ranks), gpu, with_channels, timeout)
-        return cls(links, place[0], [Channel(pair) if pair else None for pair in ends], gpu)
+        native, ends = NativeGroup.join(os.fspath(name), place, list(global_ranks), gpu, with_channels, timeout)
+        return cls(native, place[0], [Channel(pair) if pair else None for pair in ends], gpu)
 
     def shrink(self, timeout: float | None = None, *, drop: Iterable[int] = ()) -> Self:
         """Ends this group, and returns a new one of the ranks that are left, numbered in their old order.
@@ -62,19 +62,19 @@ class Group:
         the group, unless some survivor names it in `drop`. After a timeout it may be called again.
         """
         stalled, timeout = [whole_number("rank", rank) for rank in drop], self._limit(timeout)
-        self._links.end_for_shrink(stalled, timeout)
+        self._native.end_for_shrink(stalled, timeout)
         for channel in filter(None, self._channels):
             channel.abort()
-        links, ends = self._links.shrink(stalled, timeout)
+        native, ends = self._native.shrink(stalled, timeout)
         self.abort()
-        group = self._of_survivors(links, [Channel(pair) if pair else None for pair in ends], self._gpu)
+        group = self._of_survivors(native, [Channel(pair) if pair else None for pair in ends], self._gpu)
         group.timeout = self.timeout
         return group
 
     @classmethod
-    def _of_survivors(cls, links: Links, channels: list[Channel | None] | None, gpu: int) -> Self:
-        rank, old_ranks, last_completed = links.origin()
-        group = cls(links, rank, channels or [None] * len(old_ranks), gpu)
+    def _of_survivors(cls, native: NativeGroup, channels: list[Channel | None] | None, gpu: int) -> Self:
+        rank, old_ranks, last_completed = native.origin()
+        group = cls(native, rank, channels or [None] * len(old_ranks), gpu)
         group._old_ranks, group._last_completed = tuple(old_ranks), last_completed
         return group
 
@@ -103,14 +103,14 @@ class Group:
     @property
     def wait_mode(self) -> tuple[str, str] | None:
         """On a GPU, "spin" or "park", and why."""
-        return self._links.wait_mode()
+        return self._native.wait_mode()
 
     def register(self, pool: MemoryPool, timeout: float | None = None) -> None:
         """Lets a large `all_reduce` on a GPU work in the ranks' own arrays, when all of them lie in the memory that
         their pools have now. Every rank calls it. Call it again after a pool has grown."""
         if not isinstance(pool, MemoryPool):
             raise TypeError(f"register takes a warpring.MemoryPool, not a {type(pool).__name__}")
-        self._links.register(pool._native, self._limit(timeout))
+        self._native.register(pool._native, self._limit(timeout))
 
     def channel(self, rank: int) -> Channel:
         """This rank's own channel to another. It is independent of the collectives."""
@@ -129,17 +129,17 @@ class Group:
         self.channel(source).recv_into(target, self._limit(timeout), tag=tag)
 
     def barrier(self, timeout: float | None = None) -> None:
-        self._links.run(("barrier", "sum", None, 0), _NOTHING, _NOTHING, self._limit(timeout))
+        self._native.run(("barrier", "sum", None, 0), _NOTHING, _NOTHING, self._limit(timeout))
 
     def broadcast(self, value: Any, root: int, *, timeout: float | None = None) -> None:
         """Gives every rank the root's value."""
-        self._links.run_in_place(("broadcast", "sum", None, root), value, root != self.rank, self._limit(timeout))
+        self._native.run_in_place(("broadcast", "sum", None, root), value, root != self.rank, self._limit(timeout))
 
     def all_reduce(
         self, value: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces every rank's value with the reduction. A sum may first multiply this rank's by `scale`."""
-        self._links.run_in_place(
+        self._native.run_in_place(
             ("all_reduce", op, scale, 0), value, True, self.timeout if timeout is None else timeout
         )
 
@@ -147,13 +147,13 @@ class Group:
         self, x: Any, residual: Any, weight: Any, eps: float, *, timeout: float | None = None
     ) -> Any:
         """Adds the sum of every rank's `x` to `residual`, and returns the RMSNorm of each row of that, a new array."""
-        return self._links.all_reduce_rms_norm(x, residual, weight, eps, self._limit(timeout))
+        return self._native.all_reduce_rms_norm(x, residual, weight, eps, self._limit(timeout))
 
     def reduce(
         self, value: Any, root: int, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
     ) -> None:
         """Replaces the root's value with the reduction, and leaves the others'."""
-        self._links.run_in_place(("reduce", op, scale, root), value, root == self.rank, self._limit(timeout))
+        self._native.run_in_place(("reduce", op, scale, root), value, root == self.rank, self._limit(timeout))
 
     def reduce_scatter(
         self, output: Any, input: Any, op: Op = "sum", *, scale: float | None = None, timeout: float | None = None
@@ -196,7 +196,7 @@ class Group:
     ) -> None:
         """Part r of the input goes to rank r, and part r of the output comes from it. Counts are in elements."""
         coming, going = (None if each is None else self._by_rank(each) for each in (output_counts, input_counts))
-        self._links.run(("all_to_all", "sum", None, 0), ([output], coming), ([input], going), self._limit(timeout))
+        self._native.run(("all_to_all", "sum", None, 0), ([output], coming), ([input], going), self._limit(timeout))
 
     def all_to_all_parts(self, outputs: Sequence[Any], inputs: Sequence[Any], *, timeout: float | None = None) -> None:
         """`inputs[r]` goes to rank r, and `outputs[r]` comes from it. None is an empty part."""
@@ -210,11 +210,11 @@ class Group:
 
     def check(self) -> None:
         """Raises the first failure of a collective so far."""
-        self._links.check()
+        self._native.check()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for the calls that this rank has queued on a GPU, and raises their first failure."""
-        self._links.synchronize(self._limit(timeout))
+        self._native.synchronize(self._limit(timeout))
         for channel in filter(None, self._channels):
             if not channel.consumer._native.is_closed():
                 channel.synchronize(self._limit(timeout))
@@ -222,7 +222,7 @@ class Group:
     def close(self, timeout: float | None = None) -> None:
         """Leaves the group after this rank's queued calls. It waits for no other rank's."""
         try:
-            self._links.close(self._limit(timeout))
+            self._native.close(self._limit(timeout))
             for channel in filter(None, self._channels):
                 channel.close(self._limit(timeout))
         finally:
@@ -230,7 +230,7 @@ class Group:
 
     def abort(self) -> None:
         """Leaves the group as a failure. A call that waits on another thread ends with `Closed`."""
-        self._links.abort()
+        self._native.abort()
         for channel in filter(None, self._channels):
             channel.abort()
 
@@ -265,4 +265,4 @@ class Group:
         scale: float | None = None,
         root: int = 0,
     ) -> None:
-        self._links.run((call, op, scale, root), (outputs, None), (inputs, None), self._limit(timeout))
+        self._native.run((call, op, scale, root), (outputs, None), (inputs, None), self._limit(timeout))

@@ -20,10 +20,10 @@ class _KernelEnd:
     def __init__(self, end: Sender | Receiver, device: Any, timeout: float | None) -> None:
         if not isinstance(end, (Sender, Receiver)):
             raise TypeError("use an end's `for_kernels`")
-        self._facts = end.facts
+        self._info = end.info
         self._gpu = (
-            self._facts.gpu
-            if device is None and self._facts.gpu >= 0
+            self._info.gpu
+            if device is None and self._info.gpu >= 0
             else ordinal_of("cuda" if device is None else device)
         )
         if self._gpu < 0:
@@ -35,15 +35,15 @@ class _KernelEnd:
 
     @property
     def name(self) -> str:
-        return self._facts.name
+        return self._info.name
 
     @property
     def slots(self) -> int:
-        return self._facts.slots
+        return self._info.slots
 
     @property
     def slot_bytes(self) -> int:
-        return self._facts.slot_bytes
+        return self._info.slot_bytes
 
     @property
     def device(self) -> str:
@@ -74,7 +74,7 @@ class _KernelEnd:
         raise TypeError(f"a {type(self).__name__} belongs to its process; pass the ring's name")
 
     def __repr__(self) -> str:
-        return f"<warpring.{type(self).__name__} on {self.device} of {self._facts.description}>"
+        return f"<warpring.{type(self).__name__} on {self.device} of {self._info.description}>"
 
 
 class KernelProducer(_KernelEnd):

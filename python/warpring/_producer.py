@@ -72,7 +72,7 @@ class Producer(End[Sender]):
         self, shape: int | Iterable[int], dtype: Any = None, tag: int | None = None, *, timeout: float | None = None
     ) -> AbstractContextManager[Any]:
         """Gives one slot to write in place, and sends it when the block ends without an exception."""
-        kind, name = ("plain", None) if dtype is None else parse_dtype(dtype, self._facts.gpu)
+        kind, name = ("plain", None) if dtype is None else parse_dtype(dtype, self._info.gpu)
         return Reservation(self._native, kind, name, dims_of(shape), tag, self._limit(timeout))
 
     def for_kernels(self, device: Any = None) -> KernelProducer:

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::group::{ByPeer, Collective, DeviceCollectives, HostCollectives, Member, Mesh, RmsNorm, Span};
-use crate::stream::{Capture, Hold};
+use crate::stream::{Capture, FailureHold};
 use crate::{Channel, Error, Gpu, RawBuffer, RawStream, Result, StreamGroup, Wait};
 
 pub struct Group {
@@ -146,7 +146,7 @@ impl Group {
     }
 
     /// Of its collectives.
-    pub fn hold(&self) -> Option<Arc<Hold>> {
+    pub fn hold(&self) -> Option<Arc<FailureHold>> {
         let Driver::Stream(group) = &self.driver else { return None };
         group.collectives.holding.as_ref().map(|holding| Arc::clone(holding))
     }

@@ -6,7 +6,7 @@ use super::exchange::{Collective, Span};
 use super::host::HostCollectives;
 use super::member::{ByPeer, Member};
 use super::mesh::Mesh;
-use super::tagged::Postbox;
+use super::tagged::Matcher;
 use super::{Number, Op, RmsNorm, StreamGroup};
 use crate::{Channel, DType, Gpu, Header, Result};
 
@@ -26,7 +26,7 @@ use crate::{Channel, DType, Gpu, Header, Result};
 /// ```
 pub struct Group {
     /// Made for the first tagged message. It closes before this rank leaves.
-    pub(super) postbox: Option<Postbox>,
+    pub(super) matcher: Option<Matcher>,
     pub(crate) collectives: HostCollectives,
     channels: ByPeer<Channel>,
 }
@@ -53,7 +53,7 @@ impl Group {
     fn on(mesh: Mesh, timeout: Duration) -> Result<Self> {
         let collectives = HostCollectives::on(mesh, timeout)?;
         let channels = collectives.mesh.finish_set_up(timeout, || collectives.make_channels(timeout))?;
-        Ok(Self { postbox: None, collectives, channels })
+        Ok(Self { matcher: None, collectives, channels })
     }
 
     /// Ends this group, and makes a new one of the ranks that are left, numbered in their old order.
@@ -81,7 +81,7 @@ impl Group {
     pub fn shrink_without(&mut self, stalled: &[usize], timeout: Duration) -> Result<Self> {
         let mesh = self.collectives.mesh.clone();
         mesh.end_for_shrink(stalled)?;
-        self.postbox.take().inspect(|postbox| postbox.abort());
+        self.matcher.take().inspect(|matcher| matcher.abort());
         self.channels.0.iter_mut().filter_map(Option::take).for_each(|channel| channel.split().0.abort());
         mesh.shrink(stalled, self.collectives.completed, timeout, |mesh| Self::on(mesh, timeout))
     }
@@ -98,7 +98,7 @@ impl Group {
     }
 
     pub(crate) fn without_channels(collectives: HostCollectives) -> Self {
-        Self { postbox: None, channels: ByPeer::none(collectives.mesh.member()), collectives }
+        Self { matcher: None, channels: ByPeer::none(collectives.mesh.member()), collectives }
     }
 
     /// This rank, counted from 0.

@@ -96,14 +96,14 @@ impl Collective<'_> {
     pub(super) const BARRIER: Self =
         Self { kind: Kind::Barrier, dtype: DType::U8, op: Op::Sum, root: 0, inputs: &[], outputs: &[] };
 
-    /// Its exchanges. From `halve_from` bytes an all-reduce scatters and then gathers, which moves less.
-    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<Plan> {
+    /// Its exchanges. From `two_shot_from` bytes an all-reduce scatters and then gathers, which moves less.
+    pub(super) fn plan(&self, rank: usize, size: usize, two_shot_from: usize) -> Result<Plan> {
         let exchange = self.exchange(rank, size).map_err(|error| match error {
             Error::Invalid { reason } => Error::invalid(format!("{}: {reason}", self.kind.name())),
             error => error,
         })?;
         let (input, output) = (exchange.sends[rank], exchange.receives[rank]);
-        if self.kind != Kind::AllReduce || size <= 2 || input.len < halve_from {
+        if self.kind != Kind::AllReduce || size <= 2 || input.len < two_shot_from {
             return Ok((exchange, None));
         }
         let (longest, inputs, outputs) = (Some(share_of(input, size)), shares(input, size), shares(output, size));

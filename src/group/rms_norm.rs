@@ -36,11 +36,11 @@ impl RmsNorm {
     }
 
     /// Checks every argument, and gives the exchanges that sum the inputs into `output`, under this call's own name.
-    pub(super) fn plan(&self, rank: usize, size: usize, halve_from: usize) -> Result<Plan> {
+    pub(super) fn plan(&self, rank: usize, size: usize, two_shot_from: usize) -> Result<Plan> {
         self.check()?;
         let (inputs, outputs) = (&[self.input], &[self.output]);
         let sum = Collective { kind: Kind::AllReduce, dtype: self.dtype, inputs, outputs, ..Collective::BARRIER };
-        let (first, second) = sum.plan(rank, size, halve_from)?;
+        let (first, second) = sum.plan(rank, size, two_shot_from)?;
         let calls = [Call::rms_norm(self.dtype, self.rows(), self.width()); _];
         let renamed = |exchange| Exchange { calls, expected: calls, ..exchange };
         Ok((renamed(first), second.map(renamed)))

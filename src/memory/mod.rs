@@ -8,13 +8,13 @@ mod device_body;
 mod events;
 mod gpu_region;
 mod guest_row;
+mod import_cache;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod part;
 mod previews;
 mod proof;
 mod region;
 mod setup;
-mod shelf;
 mod shield;
 mod view;
 
@@ -24,12 +24,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub(crate) use device_body::DeviceBody;
 pub(crate) use gpu_region::*;
 pub(crate) use guest_row::{gain_by_swapping_rows, swap_rows};
+pub(crate) use import_cache::{Borrowed, ImportCache};
 pub use part::Part;
 pub(crate) use previews::Glimpse;
 pub(crate) use region::{Region, RegionOffer};
 pub(crate) use setup::Offer;
 pub use setup::gpu_of;
-pub(crate) use shelf::{Borrowed, Shelf};
 pub(crate) use shield::shield;
 pub(crate) use view::GpuView;
 
@@ -59,7 +59,7 @@ pub(crate) struct RingMemory {
     /// A process of another user holds an end, or has held one.
     pub has_foreign_peer: AtomicBool,
     /// Rings on one connection have one between them.
-    pub shelf: Arc<Shelf>,
+    pub imports: Arc<ImportCache>,
 }
 
 // SAFETY: `base` points into `mapping`, whose contents the protocol guards.

@@ -109,7 +109,7 @@ impl RingMemory {
             wake_fd: OnceLock::new(),
             events: Default::default(),
             has_foreign_peer: false.into(),
-            shelf: Default::default(),
+            imports: Default::default(),
         }
     }
 }

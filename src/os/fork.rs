@@ -19,12 +19,12 @@ pub(super) struct Owned {
     pub estate: Estate,
 }
 
-type Held = MutexGuard<'static, Owned>;
+type ForkLock = MutexGuard<'static, Owned>;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static OWNED: Mutex<Owned> = Mutex::new(Owned { descriptors: BTreeSet::new(), estate: Estate::new() });
-thread_local!(static HELD_ACROSS_FORK: Cell<Option<Held>> = const { Cell::new(None) });
+thread_local!(static HELD_ACROSS_FORK: Cell<Option<ForkLock>> = const { Cell::new(None) });
 
 /// Changes in the child at every fork.
 #[inline]
@@ -38,7 +38,7 @@ pub(crate) fn count() -> u64 {
 }
 
 /// No fork happens while the guard lives.
-pub(super) fn hold() -> Held {
+pub(super) fn hold() -> ForkLock {
     extern "C" fn before() {
         let mut owned = super::lock(&OWNED);
         owned.estate.before_fork(FORKS.fetch_add(1, Relaxed) + 1);

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Holder;
+use super::QueueHandle;
 use super::list::{List, Word};
 use super::segments::{Kind, MOST_SEGMENTS, Segment};
 use crate::os::lock;
@@ -48,7 +48,7 @@ impl Claimed {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// The index of a segment for `len` bytes, which this process has until it lets go.
     pub(super) fn claim(&self, kind: Kind, len: usize) -> Result<usize> {
         let (file, writer, mut claims) = (self.file()?, self.own.number, lock(&self.own.claims.0));

@@ -48,11 +48,11 @@ pub(super) struct Page {
     pub scanned: AtomicU64,
     /// Where the last segment ends.
     end: AtomicU64,
-    /// The last number that was given to a process, a reader, a slab or a lap of the mailbox.
+    /// The last number that was given to a process, a reader, a slab or a lap of the store.
     numbers: AtomicU64,
     pub swept_at: AtomicU64,
     pub has_had_getter: AtomicU64,
-    pub mailbox_user: AtomicU64,
+    pub fd_store_user: AtomicU64,
     pub has_stale_posts: AtomicU64,
     head: Alone,
     tail: Alone,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::list::{Front, List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LargePart};
 use super::view::View;
-use super::{GETTERS, Holder, NAME, QueueFile};
+use super::{GETTERS, NAME, QueueFile, QueueHandle};
 use crate::memory::Part;
 use crate::message::Incoming;
 use crate::os::Presence;
@@ -25,8 +25,8 @@ pub struct Item {
     pub message: Incoming,
     /// The getter may keep the large parts where they lie.
     pub is_lent: bool,
-    /// It has the labels of parcels, which must be fetched before it is taken.
-    has_parcels: bool,
+    /// It has the labels of payloads, which must be fetched before it is taken.
+    has_payloads: bool,
     pub(super) front: Front,
     record: Record,
 }
@@ -58,7 +58,7 @@ impl Record {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// Putters go on waiting for room while some process has done this.
     #[inline]
     pub(super) fn enlist_as_getter(&self) -> Result<&QueueFile> {
@@ -102,7 +102,7 @@ impl Holder {
         let description: Description =
             unsafe { file.bytes(segment, offset, BODY_AT)?.add(DESCRIPTION_AT).cast::<Description>().read_volatile() };
         still_there()?;
-        let Description { label, large_parts, body_segment, body_offset, is_lent, has_parcels } = description;
+        let Description { label, large_parts, body_segment, body_offset, is_lent, has_payloads } = description;
         let list = file.bytes(body_segment, body_offset, large_parts.saturating_mul(size_of::<LargePart>()))?;
         // SAFETY: as above.
         let large = (0..large_parts).map(|at| unsafe { list.cast::<LargePart>().add(at).read_volatile() }).collect();
@@ -113,7 +113,7 @@ impl Holder {
         let peek =
             |to: &mut [u8]| unsafe { record.copy(file, 0, to.as_mut_ptr(), to.len()) }.and_then(|()| still_there());
         let message = Incoming::read(header, NAME, usize::MAX, peek)?;
-        Ok(Some(Item { message, is_lent: is_lent != 0, has_parcels: has_parcels != 0, front, record }))
+        Ok(Some(Item { message, is_lent: is_lent != 0, has_payloads: has_payloads != 0, front, record }))
     }
 
     /// The leaf at this offset of a lent item, where it lies. It shows the item only once `take` has succeeded.
@@ -157,7 +157,7 @@ impl Holder {
         if is_taken {
             self.file.page().item_taken.ring();
         }
-        if item.has_parcels
+        if item.has_payloads
             || item.message.header.len() >= WORTH_A_THREAD_BYTES
             || self.file.table().len() > FEW_SEGMENTS
         {

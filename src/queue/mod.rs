@@ -5,7 +5,7 @@ mod claims;
 mod file;
 mod get;
 mod gpu;
-mod holder;
+mod handle;
 mod list;
 #[cfg(test)]
 mod model;
@@ -18,8 +18,8 @@ mod view;
 
 pub use file::QueueFile;
 pub use get::Item;
-pub use gpu::{Mailbox, Parcel, PinnedView};
-pub use holder::Holder;
+pub use gpu::{FdStore, GpuPayload, PinnedView};
+pub use handle::QueueHandle;
 pub use public::Queue;
 pub use put::Room;
 pub use view::View;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Holder, Item, NAME, QueueFile};
+use super::{Item, NAME, QueueFile, QueueHandle};
 use crate::memory::Part;
 use crate::{Error, Header, Message, Readiness, Result, Value};
 
@@ -27,7 +27,7 @@ use crate::{Error, Header, Message, Readiness, Result, Value};
 /// assert_eq!(&*theirs.get(timeout)?, b"resize");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub struct Queue(Arc<Holder>);
+pub struct Queue(Arc<QueueHandle>);
 
 impl Queue {
     /// An empty queue, whose puts never wait.
@@ -49,7 +49,7 @@ impl Queue {
     }
 
     fn of(file: QueueFile) -> Result<Self> {
-        Holder::new(file.into(), None).map(|holder| Self(holder.into()))
+        QueueHandle::new(file.into(), None).map(|holder| Self(holder.into()))
     }
 
     /// How many items wait.

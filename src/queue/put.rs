@@ -8,7 +8,7 @@ use super::file::{NODE_ALIGNMENT, NODE_SEGMENT_BYTES};
 use super::list::{List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LARGE_BYTES, LargePart};
 use super::segments::Kind;
-use super::{GETTERS, Holder, NAME, Parcel, QueueFile};
+use super::{GETTERS, GpuPayload, NAME, QueueFile, QueueHandle};
 use crate::error::Id;
 use crate::memory::Part;
 use crate::message::Outgoing;
@@ -26,7 +26,7 @@ pub(super) struct Cursor {
 
 /// Memory in a queue. The first put that has it as a part hands it over with no copy.
 pub struct Room {
-    queue: Arc<Holder>,
+    queue: Arc<QueueHandle>,
     pub(super) segment: usize,
     /// Where it is.
     pub part: Part,
@@ -34,7 +34,7 @@ pub struct Room {
 
 impl Room {
     /// It takes over the claim on `segment`.
-    pub(super) fn of_segment(queue: &Arc<Holder>, segment: usize) -> Self {
+    pub(super) fn of_segment(queue: &Arc<QueueHandle>, segment: usize) -> Self {
         Self { queue: queue.clone(), segment, part: Part::Gap(0) }
     }
 }
@@ -50,21 +50,21 @@ impl Drop for Room {
 
 /// The segments of one put. Each call has its own, so threads and signal handlers wait for no lock.
 struct Draft<'a> {
-    queue: &'a Holder,
+    queue: &'a QueueHandle,
     cursor: Option<Cursor>,
     claimed: Vec<usize>,
     rooms: Vec<usize>,
     is_put: bool,
 }
 
-impl Holder {
-    /// Adds a copy of a message, which has the labels of `parcels`, once there is room. False if the time ran out.
+impl QueueHandle {
+    /// Adds a copy of a message, which has the labels of `payloads`, once there is room. False if the time ran out.
     ///
     /// # Safety
     /// The parts must be readable host memory.
-    pub unsafe fn put(&self, message: &Outgoing, parcels: &[&Parcel], timeout: Duration) -> Result<bool> {
+    pub unsafe fn put(&self, message: &Outgoing, payloads: &[&GpuPayload], timeout: Duration) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.put_within(self.file.most_items(), message, parcels, timeout) }
+        unsafe { self.put_within(self.file.most_items(), message, payloads, timeout) }
     }
 
     /// As `put`, for an item that was taken and could not be handed over. It may overfill the queue, and is no new
@@ -72,9 +72,9 @@ impl Holder {
     ///
     /// # Safety
     /// As for `put`.
-    pub unsafe fn put_back(&self, message: &Outgoing, parcels: &[&Parcel]) -> Result<bool> {
+    pub unsafe fn put_back(&self, message: &Outgoing, payloads: &[&GpuPayload]) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.put_within(None, message, parcels, Duration::ZERO) }.and_then(|_| self.finish_task())
+        unsafe { self.put_within(None, message, payloads, Duration::ZERO) }.and_then(|_| self.finish_task())
     }
 
     #[inline]
@@ -82,7 +82,7 @@ impl Holder {
         &self,
         most: Option<u64>,
         message: &Outgoing,
-        parcels: &[&Parcel],
+        payloads: &[&GpuPayload],
         timeout: Duration,
     ) -> Result<bool> {
         let (file, started) = (self.file()?, most.map(|_| Instant::now()));
@@ -91,10 +91,10 @@ impl Holder {
             return Ok(false);
         }
         let cursor = lock(&self.own.cursors).pop();
-        let rooms = parcels.iter().filter_map(|parcel| Some(parcel.room.as_ref()?.segment)).collect();
+        let rooms = payloads.iter().filter_map(|payload| Some(payload.room.as_ref()?.segment)).collect();
         let mut draft = Draft { queue: self, cursor, claimed: Vec::new(), rooms, is_put: false };
         // SAFETY: the caller's promise.
-        let address = unsafe { draft.write(message, !parcels.is_empty()) }?;
+        let address = unsafe { draft.write(message, !payloads.is_empty()) }?;
         while !file.append(address, most, |position| draft.announce(position))? {
             if !self.await_room(left())? {
                 return Ok(false);
@@ -149,7 +149,7 @@ impl Holder {
 
 impl Draft<'_> {
     /// Returns the node's address.
-    unsafe fn write(&mut self, message: &Outgoing, has_parcels: bool) -> Result<u32> {
+    unsafe fn write(&mut self, message: &Outgoing, has_payloads: bool) -> Result<u32> {
         let file = &*self.queue.file;
         let (mut large, mut start, mut skipped) = (Vec::new(), 0, 0);
         for &part in &message.parts {
@@ -173,7 +173,7 @@ impl Draft<'_> {
             body_segment,
             body_offset,
             is_lent: self.queue.own.lends.load(Relaxed).into(),
-            has_parcels: has_parcels.into(),
+            has_payloads: has_payloads.into(),
         };
         let small = message.parts.iter().copied().filter(|part| part.len() < LARGE_BYTES);
         // SAFETY: this process is the segments' writer, and they have that much room.

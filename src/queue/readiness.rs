@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use super::Holder;
+use super::QueueHandle;
 use super::list::List;
 use crate::readiness::{Obstacle, Waking};
 use crate::{Readiness, Result};
 
-struct NoItem(Weak<Holder>);
+struct NoItem(Weak<QueueHandle>);
 
 impl Obstacle for NoItem {
     fn arm(&self) -> Waking {
@@ -21,7 +21,7 @@ impl Obstacle for NoItem {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// As `Queue::readiness`.
     pub fn readiness(&self) -> Result<Readiness> {
         self.file()?;

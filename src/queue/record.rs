@@ -22,7 +22,7 @@ pub(super) struct Description {
     pub body_segment: usize,
     pub body_offset: usize,
     pub is_lent: u32,
-    pub has_parcels: u32,
+    pub has_payloads: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

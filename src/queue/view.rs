@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Holder;
+use super::QueueHandle;
 use super::list::{List, Word};
 use crate::Result;
 use crate::memory::Part;
@@ -19,7 +19,7 @@ pub(super) struct Reader {
 
 /// Memory in a queue that nobody reuses while this lives, here or in a forked child.
 pub struct View {
-    queue: Arc<Holder>,
+    queue: Arc<QueueHandle>,
     reader: Arc<Reader>,
     pub(super) segment: usize,
     /// Where it is.
@@ -28,7 +28,7 @@ pub struct View {
 
 impl View {
     /// `None` if another getter is trying for the same item.
-    pub(super) fn new(queue: &Arc<Holder>, segment: usize, len: usize) -> Result<Option<Self>> {
+    pub(super) fn new(queue: &Arc<QueueHandle>, segment: usize, len: usize) -> Result<Option<Self>> {
         let (file, forks) = (queue.file()?, fork::count());
         let part = Part::Host { address: file.bytes(segment, 0, len)? as usize, len };
         let mut latest = lock(&queue.own.reader);
@@ -56,7 +56,7 @@ impl Drop for View {
         if self.reader.forks != fork::count() {
             return;
         }
-        let Holder { file, own, .. } = &*self.queue;
+        let QueueHandle { file, own, .. } = &*self.queue;
         let segment = &file.table()[self.segment];
         segment.touch();
         segment.reader.set(0);

@@ -54,7 +54,7 @@ impl Attachment {
         !matches!(&self.link, Link::Creator(watch) if watch.with(|creator| creator.can_be_reached()) != Some(true))
     }
 
-    /// A consumer's step that does not lag with the monitor: afterwards all that was lent is on the shelf.
+    /// A consumer's step that does not lag with the monitor: afterwards all that was lent is in the cache.
     pub fn read_socket(&self) {
         match &self.link {
             Link::Creator(watch) => _ = watch.with(Creator::read_socket),

@@ -36,7 +36,7 @@ pub(crate) fn open(name: &str, role: Role, timeout: Duration) -> Result<Shared> 
         let mut answer = connector.ask(&socket, HandshakeMessage::Claim(role))?;
         // The regions that the producer has lent so far come first.
         while let Some(lent) = answer.take_if(|answer| matches!(answer, HandshakeMessage::Lend { .. })) {
-            lending::shelve(&memory.shelf, lent);
+            lending::cache(&memory.imports, lent);
             answer = connector.hear(&socket)?;
         }
         match answer {

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use super::attachment::Attachment;
 use super::{HandshakeMessage, Shared};
 use crate::layout::End;
-use crate::memory::{Offer, RegionOffer, RingMemory, Shelf};
+use crate::memory::{ImportCache, Offer, RegionOffer, RingMemory};
 use crate::os::fork::ParentOnly;
 use crate::os::{Fd, lock, socket};
 use crate::pool::{Borrower, Slab};
@@ -78,14 +78,14 @@ pub(super) fn send(name: &str, socket: &Fd, message: &HandshakeMessage<&Offer, &
 }
 
 /// Gives back a message that is about no pool.
-pub(super) fn shelve(shelf: &Shelf, message: HandshakeMessage) -> Option<HandshakeMessage> {
+pub(super) fn cache(imports: &ImportCache, message: HandshakeMessage) -> Option<HandshakeMessage> {
     match message {
         HandshakeMessage::Lend { id, origin, bytes, file }
             if (1..=2 * limits::POOL_BUFFER_BYTES.most).contains(&bytes) =>
         {
-            shelf.put(id, RegionOffer { origin, file }, bytes as usize);
+            imports.put(id, RegionOffer { origin, file }, bytes as usize);
         }
-        HandshakeMessage::Recall(id) => shelf.remove(id),
+        HandshakeMessage::Recall(id) => imports.remove(id),
         other => return Some(other),
     }
     None
@@ -105,12 +105,12 @@ pub(super) fn read_to_hang_up(socket: &Fd, memory: &RingMemory, [own, peer]: [En
                 if matches!(message, Ok(HandshakeMessage::Recall(_))) && memory.page(own).state.load(Relaxed) != 0 {
                     continue;
                 }
-                if let Ok(Some(HandshakeMessage::Event(event))) = message.map(|message| shelve(&memory.shelf, message))
+                if let Ok(Some(HandshakeMessage::Event(event))) = message.map(|message| cache(&memory.imports, message))
                 {
                     memory.adopt_event(own, peer, event);
                 }
             }
-            Err(errno @ Errno::EMFILE) => memory.shelf.note_loss(Error::os("receive a region of a pool", errno)),
+            Err(errno @ Errno::EMFILE) => memory.imports.note_loss(Error::os("receive a region of a pool", errno)),
             Err(Errno::EAGAIN | Errno::EINTR) => return false,
             _ if seems_over => return true,
             // Linux can report a hang-up or a reset ahead of a message that was sent before it.

@@ -14,8 +14,8 @@ pub use buffers::{AsStream, RawBuffer, RawStream, Source, Target};
 pub(crate) use buffers::{header_of, sealed};
 #[cfg(feature = "cudarc-019")]
 pub use cudarc_019::Element;
-pub use hold::{Hold, Holding, Release, Teller};
-pub(crate) use hold::{HoldSite, Owner, spoils};
+pub use hold::{FailureHold, Holding, Notifier, Release};
+pub(crate) use hold::{HoldSite, Owner, failure_epoch};
 pub(crate) use order::{Capture, Order};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::Hold;
+use super::FailureHold;
 use super::buffers::sealed::Stream;
 use super::hold::await_stream;
 use crate::cuda::reclaim::Activity;
@@ -42,7 +42,7 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// Keeps frees from waiting behind this work. Hold the result while it is queued.
+    /// Keeps frees from waiting behind this work. FailureHold the result while it is queued.
     #[inline]
     pub fn note<'a>(&self, activity: &'a Mutex<Activity>) -> MutexGuard<'a, Activity> {
         let mut activity = lock(activity);
@@ -128,7 +128,7 @@ impl Order {
     }
 
     /// Waits for the eager work. Every wait in it has a deadline. The caller then checks for a failure.
-    pub fn synchronize(&self, hold: Option<&Arc<Hold>>) -> Result<()> {
+    pub fn synchronize(&self, hold: Option<&Arc<FailureHold>>) -> Result<()> {
         self.eager.as_ref().map_or(Ok(()), |used| await_stream(used.handle, hold, || self.is_done()))
     }
 }

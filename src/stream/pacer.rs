@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Hold;
+use super::FailureHold;
 use super::hold::await_stream;
 use super::sealed::Stream;
 use crate::cuda::{Event, StreamHandle};
@@ -30,7 +30,7 @@ impl Pacer {
     pub fn admit(
         &mut self,
         stream: &dyn Stream,
-        hold: Option<&Arc<Hold>>,
+        hold: Option<&Arc<FailureHold>>,
         mark: impl FnOnce(&Event) -> Result<()>,
     ) -> Result<()> {
         if self.calls % CALLS_PER_EVENT == CALLS_PER_EVENT - 1 {

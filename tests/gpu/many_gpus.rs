@@ -1,7 +1,7 @@
 //! A GPU for each process, real or virtual. `WARPRING_TEST_GPUS` says how many there are.
 
 use cudarc::driver::sys;
-use warpring::bindings::tagged::{Buffer, Element, Postbox};
+use warpring::bindings::tagged::{Buffer, Element, Matcher};
 use warpring::bindings::{DynamicGroup, Member};
 use warpring::{Channel, DType, Handles, Op};
 
@@ -187,14 +187,14 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
         let (tools, rank, _) = (tools(), rank.parse().unwrap(), warnings::keep());
         let (group, _) =
             DynamicGroup::join_paced(Member::new(&scene.name("g"), rank, 2).unwrap(), None, false, LONG).unwrap();
-        let (postbox, values) = (Postbox::new(group.mesh().clone()), upload(&tools, BYTES, rank as u64));
+        let (matcher, values) = (Matcher::new(group.mesh().clone()), upload(&tools, BYTES, rank as u64));
         // SAFETY: the values and the toolbox outlive the transfer.
         let buffer = unsafe {
             let buffer = Buffer::new(tools.address(&values), BYTES, Element::of(DType::U8), Box::new(()));
             buffer.unwrap().on_gpu(tools.gpu, &tools.raw_stream()).unwrap()
         };
-        let transfer = if rank == 0 { postbox.recv(buffer, Some(1), 7, None) } else { postbox.send(buffer, 0, 7) };
-        assert!(postbox.wait(&transfer.unwrap(), LONG).unwrap() && is_filled(&download(&tools, &values), 1));
+        let transfer = if rank == 0 { matcher.recv(buffer, Some(1), 7, None) } else { matcher.send(buffer, 0, 7) };
+        assert!(matcher.wait(&transfer.unwrap(), LONG).unwrap() && is_filled(&download(&tools, &values), 1));
         let refusal = ring_refusal(Handles::Vmm);
         warnings::expect(refusal.filter(|_| rank == 1));
         if let (Some(records), None) = (records(), refusal) {

@@ -8,7 +8,7 @@ use warpring::{DType, Op};
 
 use super::*;
 
-/// `KEY` in cuda/kernels/collective/packets.cuh, which as a packet looks like none.
+/// `KEY` in cuda/kernels/collective/low_latency.cuh, which as a low-latency word looks empty.
 const KEY: u64 = 0xfff7_a5c3_ffd9_6e1b;
 const AWKWARD: [u64; 6] = [KEY, 0, !0, 0x8000_0000_8000_0000, 0x8000_8000_8000_8000, 0x7fc0_7fc0_7fc0_0001];
 /// An input starts with this many bytes of nothing else.

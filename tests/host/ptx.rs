@@ -82,16 +82,16 @@ fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
 }
 
 #[test]
-fn every_collective_in_bulk_stamps_and_waits_at_system_scope_and_packets_have_no_fence() {
+fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_have_no_fence() {
     let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
-    let mut in_bulk = 0;
+    let mut fenced = 0;
     for (name, body) in kernels(PTX[2]) {
-        let is_bulk = name.contains("_bulk_") || name.contains("_direct_");
-        assert_eq!(edges_in(body), if is_bulk { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
-        let has_packets = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
-        assert!(has_packets || !name.contains("_packets"), "{name}");
-        in_bulk += usize::from(is_bulk);
+        let is_fenced = name.contains("_pipelined_") || name.contains("_direct_");
+        assert_eq!(edges_in(body), if is_fenced { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
+        let polls_words = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
+        assert!(polls_words || !name.contains("_low_latency"), "{name}");
+        fenced += usize::from(is_fenced);
     }
-    assert_eq!(in_bulk, 8);
+    assert_eq!(fenced, 8);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

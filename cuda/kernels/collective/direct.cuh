@@ -1,9 +1,9 @@
 // An all-reduce in the ranks' own buffers, when all of them lie in registered pools. No rank knows where another's
 // lies, so a first round tells them. Each rank then reduces one part for everybody, and a second round ends the call.
 // If some buffer lies elsewhere, the call is staged instead: a medium one in the same kernel, and a large one by the
-// kernels in bulk that are queued behind these.
+// pipelined kernels that are queued behind these.
 #pragma once
-#include "small.cuh"
+#include "shots.cuh"
 #include "writers.cuh"
 
 namespace warpring::detail {
@@ -91,23 +91,23 @@ WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& dire
   WARPRING_NO_UNROLL
   for (u64 at = threadIdx.x * UNIT; !ok && at < direct.bytes; at += blockDim.x * UNIT)
     store_unit(direct.buffer + at, min(direct.bytes - at, u64(UNIT)), spoiled_unit());
-  if (threadIdx.x == 0) lane.end({round.counts, lane.before.packets}, ok);
+  if (threadIdx.x == 0) lane.end({round.counts, lane.before.low_latency}, ok);
 }
 
-// A medium sum of more than two ranks, on the grid of its round of packets. Every lane has both rounds.
-WARPRING_FN void reduce_in_place_or_in_packets(const Exchange& exchange, const Direct& direct) {
+// A medium sum of more than two ranks, on the grid of its low-latency round. Every lane has both rounds.
+WARPRING_FN void reduce_in_place_or_in_shots(const Exchange& exchange, const Direct& direct) {
   __shared__ u8* buffers[MOST_RANKS];
   follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
   const Round first(exchange, lane.before.rounds);
   const Vote result = vote(lane, first, direct, buffers, true);
-  // Otherwise the round of packets counts it.
+  // Otherwise the low-latency round counts it.
   if (threadIdx.x == 0 && (result.is_direct || !result.ok)) lane.count_call();
   if (!result.is_direct) {
-    // After a failure, the round of packets spoils the result and holds the stream.
-    if (threadIdx.x == 0) lane.end({first.counts, lane.before.packets}, true);
+    // After a failure, the low-latency round spoils the result and holds the stream.
+    if (threadIdx.x == 0) lane.end({first.counts, lane.before.low_latency}, true);
     Team::all(true);
-    return move_packets<MOST_RANKS, General>(exchange);
+    return move_in_shots<MOST_RANKS, General>(exchange);
   }
   const auto buffer_of = [&](u32 rank) { return buffers[rank]; };
   exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)
@@ -131,7 +131,7 @@ WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) 
   if (threadIdx.x != 0) return;
   exchange.state->is_direct = result.is_direct;
   lane.count_call();
-  lane.end({round.counts, lane.before.packets}, result.ok);
+  lane.end({round.counts, lane.before.low_latency}, result.ok);
 }
 
 // One thread of block 0 runs it.

@@ -8,7 +8,7 @@ namespace warpring::detail {
 
 constexpr u32 MOST_LANES = 128;
 constexpr u32 SEND = 1, RECEIVE = 2;
-// With packets, each rank then sends what it has reduced to all the others.
+// In a low-latency round, each rank then sends what it has reduced to all the others.
 constexpr u32 GATHER = 4;
 // The kernel does nothing if the call has been made in the ranks' own buffers.
 constexpr u32 UNLESS_DIRECT = 8;
@@ -18,9 +18,9 @@ constexpr u32 BEGINS = 16;
 constexpr u32 COLUMN = 640;
 
 struct alignas(16) LaneState {
-  u64 rounds;   // a byte for each rank: the rounds that this lane has had with it, modulo 128;
-                // its own byte counts those with outboxes
-  u64 packets;  // its rounds of packets
+  u64 rounds;       // a byte for each rank: the rounds that this lane has had with it, modulo 128;
+                    // its own byte counts those with outboxes
+  u64 low_latency;  // its low-latency rounds
 };
 
 // Private to one rank, in its own GPU's memory.
@@ -40,7 +40,7 @@ struct GroupState {
 // With outboxes, its own `outbound` is its outbox, and a peer's `source` is that peer's.
 struct PeerPart {
   u8* outbound;             // this rank's column of the peer's inbox
-  u32 slots_out, slots_in;  // from that column, and from the peer's column here, to their slots for bulk
+  u32 slots_out, slots_in;  // from that column, and from the peer's column here, to their pipelined slots
   u8 *source, *target;
   u64 sends, receives;
   u64 call, expected;
@@ -52,11 +52,11 @@ struct Exchange {
   GroupPage* page;
   u8* inbox;
   u64 timeout_ns;
-  u64 first_piece, end_piece;  // with packets, a piece is a unit for every mover of the grid
+  u64 first_piece, end_piece;  // in a low-latency round, a piece is a unit for every mover of the grid
   double factor;
-  u32 piece_bytes;  // with packets, from a place in the first step to the same in the second
-  u32 slot_stride;  // with packets, from one warp's row to the next in the same slot
-  u32 row_bytes, packets_at;
+  u32 piece_bytes;  // in a low-latency round, from a place in the first step to the same in the second
+  u32 slot_stride;  // in a low-latency round, from one warp's row to the next in the same slot
+  u32 row_bytes, low_latency_at;
   u32 rank, size;
   u32 all_peers;  // a bit for each
   u32 op, dtype, item_bytes;
@@ -67,7 +67,7 @@ struct Exchange {
   u32 compares;        // no kernel before it has compared the ranks' calls
   u32 has_one_source;  // every peer gets the same bytes
   u32 reduces;
-  u32 movers;  // with packets, the threads of a block that move data
+  u32 movers;  // in a low-latency round, the threads of a block that move data
   PeerPart peers[MOST_RANKS];
   u64* failures;  // `warpring_failures` of the stream kernels
 

@@ -50,7 +50,7 @@ struct Lane {
 
   // One thread calls it, once the team has agreed on `ok`.
   WARPRING_FN void end(LaneState now, bool ok) const {
-    __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.packets});
+    __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.low_latency});
     if (WARPRING_UNLIKELY(!ok)) hold_group(exchange);
   }
 };

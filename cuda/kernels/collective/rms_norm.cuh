@@ -3,7 +3,7 @@
 // the grid: within each strip, then over every 32nd strip, and then over those 32 sums.
 #pragma once
 #include "numbers.cuh"
-#include "packets.cuh"
+#include "low_latency.cuh"
 
 namespace warpring::detail {
 
@@ -135,10 +135,10 @@ struct StripSquares {
   }
 };
 
-// All of it in one round of packets, in which each row is padded to whole strips. A failure spreads as NaN.
+// All of it in one low-latency round, in which each row is padded to whole strips. A failure spreads as NaN.
 template <u32 N>
-struct NormMover : Packets<N> {
-  using Packets<N>::exchange, Packets<N>::ok;
+struct NormMover : LowLatency<N> {
+  using LowLatency<N>::exchange, LowLatency<N>::ok;
   const Norm& norm;
   u64 number;
 
@@ -147,7 +147,7 @@ struct NormMover : Packets<N> {
     NormUnit unit;
   };
 
-  WARPRING_FN NormMover(const Exchange& exchange, const Norm& norm) : Packets<N>(exchange), norm(norm) {}
+  WARPRING_FN NormMover(const Exchange& exchange, const Norm& norm) : LowLatency<N>(exchange), norm(norm) {}
 
   WARPRING_FN Piece piece_at(u32 index) const {
     const u32 strip = this->offset_of(index) / STRIP, row = strip / norm.strips;

@@ -28,7 +28,7 @@ struct Round {
     counts &= COUNTS;
   }
 
-  // A round of packets, in which every pair meets.
+  // A low-latency round, in which every pair meets.
   WARPRING_FN Round(const Exchange& exchange, u64 before) : exchange(exchange), at(0), uses_outboxes(false) {
     const u64 ranks = 0x0101010101010101ull >> 8 * (MOST_RANKS - exchange.size);
     counts = (before + (ranks ^ 1ull << 8 * exchange.rank)) & COUNTS;

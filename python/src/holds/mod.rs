@@ -16,7 +16,7 @@ use nix::unistd::getpid;
 use pyo3::prelude::*;
 use threads::{Thread, ThreadId};
 use warpring::Error;
-use warpring::bindings::{Hold, Release, Teller};
+use warpring::bindings::{FailureHold, Notifier, Release};
 
 use crate::arguments::stream_of;
 use crate::guarded::lock;
@@ -44,8 +44,8 @@ pub fn note_waiting() {
     waiting.push((me, Instant::now()));
 }
 
-fn reported_by(error: &Error, is_to_main: impl Fn() -> bool) -> Vec<Arc<Hold>> {
-    Hold::all().into_iter().filter(|hold| hold.is_reported_by(error, &is_to_main)).collect()
+fn reported_by(error: &Error, is_to_main: impl Fn() -> bool) -> Vec<Arc<FailureHold>> {
+    FailureHold::all().into_iter().filter(|hold| hold.is_reported_by(error, &is_to_main)).collect()
 }
 
 /// A call that failed behind another raises that one's error, if this thread is about to get it anyway.
@@ -72,8 +72,8 @@ pub fn note_raised(error: &Error) {
         if holds.iter().any(|hold| hold.is_stalled()) {
             _ = tell_other_threads(py, error, is_to_main());
         }
-        Hold::free_told(&holds);
-        for (hold, gpu) in Hold::all().iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
+        FailureHold::free_told(&holds);
+        for (hold, gpu) in FailureHold::all().iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
             let Ok(stream) = Streams::new(Some(gpu)).current(py) else { continue };
             // A context that refuses this runs no replay either.
             _ = py.detach(|| hold.catch_up(&stream_of(stream)));
@@ -82,12 +82,12 @@ pub fn note_raised(error: &Error) {
 }
 
 /// For a hold that is about to go with its group, though the program has not heard of its failure.
-pub fn tell_everyone(hold: &Hold) {
+pub fn tell_everyone(hold: &FailureHold) {
     let Some(cause) = hold.stalled_by() else { return };
     Python::try_attach(|py| {
         _ = tell_other_threads(py, &cause, true);
         raising::in_main(&cause, Vec::new());
-        Hold::free_told(&reported_by(&cause, || true));
+        FailureHold::free_told(&reported_by(&cause, || true));
     });
 }
 
@@ -155,7 +155,7 @@ impl Watcher {
     }
 }
 
-impl Teller for Watcher {
+impl Notifier for Watcher {
     fn tell(&mut self, cause: &Error, is_overdue: bool) -> bool {
         let (has_lock, blocked) = (self.take_census(), self.find_blocked());
         if blocked.is_empty() && !is_overdue {
@@ -167,7 +167,7 @@ impl Teller for Watcher {
             // which before Python 3.13 is what makes it look for the exception.
             let is_told = blocked.iter().any(|thread| thread.is_main())
                 && raising::in_main(cause, threads::in_driver(threads::named(|name| !name.starts_with("warpring"))));
-            Hold::free_told(if is_told { &holds } else { &[] });
+            FailureHold::free_told(if is_told { &holds } else { &[] });
             return is_told;
         }
         // Also those that have only just blocked.
@@ -178,7 +178,7 @@ impl Teller for Watcher {
             }
             raising::in_threads(py, &cause, &blocked)?;
             let is_told = raising::in_main(&cause, Vec::new());
-            Hold::free_told(if is_told { &holds } else { &[] });
+            FailureHold::free_told(if is_told { &holds } else { &[] });
             Ok(is_told)
         });
         told.recv_timeout(10 * LOCK_WITHIN).unwrap_or(false)
@@ -188,5 +188,5 @@ impl Teller for Watcher {
 /// For the end of the program, when nothing is left to read an output.
 #[pyfunction]
 pub fn free_held_streams() {
-    Hold::free_told(&Hold::all());
+    FailureHold::free_told(&FailureHold::all());
 }

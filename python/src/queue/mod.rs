@@ -11,7 +11,7 @@ use std::time::Instant;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 use warpring::bindings::{
-    self, ElementType, Holder, Item, Leaf, LeafKind, Mailbox, MappingGuard, Outgoing, Part, QueueFile,
+    self, ElementType, FdStore, Item, Leaf, LeafKind, MappingGuard, Outgoing, Part, QueueFile, QueueHandle,
 };
 use warpring::{Gpu, RawStream, Readiness};
 
@@ -26,14 +26,14 @@ type Prepare<'a, 'py> = &'a dyn Fn(Bound<'py, PyAny>) -> PyResult<Bound<'py, PyA
 
 /// What a queue's holders have in common. A forked child goes on with its parent's.
 #[pyclass(frozen, module = "warpring._native")]
-pub struct QueueFiles(Arc<QueueFile>, Arc<Mailbox>);
+pub struct QueueFiles(Arc<QueueFile>, Arc<FdStore>);
 
 #[pymethods]
 impl QueueFiles {
     /// Those of a new queue.
     #[new]
     fn new(maxsize: u64) -> Outcome<Self> {
-        Ok(Self(QueueFile::create(maxsize)?.into(), Mailbox::create()?.into()))
+        Ok(Self(QueueFile::create(maxsize)?.into(), FdStore::create()?.into()))
     }
 
     /// Takes over the copies of another process's `numbers`.
@@ -41,7 +41,7 @@ impl QueueFiles {
     fn adopt(numbers: [RawFd; 3]) -> Outcome<Self> {
         // SAFETY: the caller gives them up.
         let [file, posting, collecting] = numbers.map(|raw| unsafe { OwnedFd::from_raw_fd(raw) });
-        Ok(Self(QueueFile::open(file)?.into(), Mailbox { posting, collecting }.into()))
+        Ok(Self(QueueFile::open(file)?.into(), FdStore { posting, collecting }.into()))
     }
 
     fn numbers(&self) -> [RawFd; 3] {
@@ -51,7 +51,7 @@ impl QueueFiles {
 
 #[pyclass(frozen, module = "warpring._native")]
 pub struct QueueEnd {
-    queue: Arc<Holder>,
+    queue: Arc<QueueHandle>,
     forecast: Forecast,
     closing: AtomicBool,
     /// Made when a loop first asks.
@@ -62,7 +62,7 @@ pub struct QueueEnd {
 impl QueueEnd {
     #[new]
     fn new(files: &QueueFiles) -> Outcome<Self> {
-        let queue = Holder::new(files.0.clone(), Some(files.1.clone()))?.into();
+        let queue = QueueHandle::new(files.0.clone(), Some(files.1.clone()))?.into();
         Ok(Self { queue, forecast: Forecast::default(), closing: false.into(), readiness: OnceLock::new() })
     }
 
@@ -70,18 +70,18 @@ impl QueueEnd {
         Ok(self.queue.len()?)
     }
 
-    /// Its arrays are in host memory, and among them are the labels of the parcels. False if the queue stayed full.
-    #[pyo3(signature = (item, timeout, parcels = Vec::new(), /))]
-    fn put(&self, item: &Bound<PyAny>, timeout: Timeout, parcels: Vec<Bound<Parcel>>) -> Outcome<bool> {
+    /// Its arrays are in host memory, and among them are the labels of the payloads. False if the queue stayed full.
+    #[pyo3(signature = (item, timeout, payloads = Vec::new(), /))]
+    fn put(&self, item: &Bound<PyAny>, timeout: Timeout, payloads: Vec<Bound<GpuPayload>>) -> Outcome<bool> {
         // SAFETY: the arrays live through the call.
-        self.with_message(item, parcels, |queue, message, parcels| unsafe {
-            queue.put(message, parcels, timeout.on_cpu())
+        self.with_message(item, payloads, |queue, message, payloads| unsafe {
+            queue.put(message, payloads, timeout.on_cpu())
         })
     }
 
-    fn put_back(&self, item: &Bound<PyAny>, parcels: Vec<Bound<Parcel>>) -> Outcome<bool> {
+    fn put_back(&self, item: &Bound<PyAny>, payloads: Vec<Bound<GpuPayload>>) -> Outcome<bool> {
         // SAFETY: the arrays live through the call.
-        self.with_message(item, parcels, |queue, message, parcels| unsafe { queue.put_back(message, parcels) })
+        self.with_message(item, payloads, |queue, message, payloads| unsafe { queue.put_back(message, payloads) })
     }
 
     fn await_room(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
@@ -112,10 +112,10 @@ impl QueueEnd {
     }
 
     /// `None` if too many descriptors wait already.
-    fn enclose(&self, py: Python, descriptors: Vec<RawFd>) -> Outcome<Option<Parcel>> {
+    fn enclose(&self, py: Python, descriptors: Vec<RawFd>) -> Outcome<Option<GpuPayload>> {
         // SAFETY: the caller keeps them open.
         let descriptors = Vec::from_iter(descriptors.into_iter().map(|raw| unsafe { BorrowedFd::borrow_raw(raw) }));
-        Ok(self.run(py, |queue| queue.enclose(&descriptors))?.map(Parcel))
+        Ok(self.run(py, |queue| queue.enclose(&descriptors))?.map(GpuPayload))
     }
 
     /// The caller must close them.
@@ -132,10 +132,10 @@ impl QueueEnd {
         self.refuse_closed().map(|()| number)
     }
 
-    fn stow(&self, py: Python, gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome<Parcel> {
+    fn stow(&self, py: Python, gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome<GpuPayload> {
         // SAFETY: the tensors live through the call, which waits for the stream.
         let stow = |gpu, stream: &_, parts: &_| unsafe { self.queue.stow(gpu, stream, parts) };
-        self.on_gpu(py, gpu, &tensors, Access::Read, stow).map(Parcel)
+        self.on_gpu(py, gpu, &tensors, Access::Read, stow).map(GpuPayload)
     }
 
     /// The tensors are new.
@@ -175,19 +175,23 @@ impl QueueEnd {
 
 impl QueueEnd {
     #[inline]
-    fn run<R: Send>(&self, py: Python, work: impl FnOnce(&Arc<Holder>) -> warpring::Result<R> + Send) -> Outcome<R> {
+    fn run<R: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&Arc<QueueHandle>) -> warpring::Result<R> + Send,
+    ) -> Outcome<R> {
         waiting(py, &self.closing, || Ok(work(&self.queue)?))
     }
 
     fn with_message(
         &self,
         item: &Bound<PyAny>,
-        parcels: Vec<Bound<Parcel>>,
-        put: impl FnOnce(&Holder, &Outgoing, &[&bindings::Parcel]) -> warpring::Result<bool> + Send,
+        payloads: Vec<Bound<GpuPayload>>,
+        put: impl FnOnce(&QueueHandle, &Outgoing, &[&bindings::GpuPayload]) -> warpring::Result<bool> + Send,
     ) -> Outcome<bool> {
         let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
-        let parcels: Vec<_> = parcels.iter().map(|parcel| &parcel.get().0).collect();
-        self.run(item.py(), |queue| put(queue, &message, &parcels))
+        let payloads: Vec<_> = payloads.iter().map(|payload| &payload.get().0).collect();
+        self.run(item.py(), |queue| put(queue, &message, &payloads))
     }
 
     /// What `prepare` makes of the next item, which is taken only once that has succeeded. `None` after the timeout.
@@ -290,10 +294,10 @@ fn tensor_in<'py>(py: Python<'py>, part: Part, guard: MappingGuard, leaf: &Leaf)
 }
 
 #[pyclass(frozen, module = "warpring._native")]
-pub struct Parcel(bindings::Parcel);
+pub struct GpuPayload(bindings::GpuPayload);
 
 #[pymethods]
-impl Parcel {
+impl GpuPayload {
     #[getter]
     fn label(&self) -> &[u8] {
         &self.0.label
@@ -301,6 +305,6 @@ impl Parcel {
 
     #[staticmethod]
     fn gpu_of(label: &[u8]) -> Outcome<usize> {
-        Ok(bindings::Parcel::gpu_of(label)?.ordinal())
+        Ok(bindings::GpuPayload::gpu_of(label)?.ordinal())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use warpring::Gpu;
-use warpring::bindings::{Holder, Item, MappingGuard, Part, View};
+use warpring::bindings::{Item, MappingGuard, Part, QueueHandle, View};
 
 use crate::errors::Outcome;
 use crate::values::helper;
@@ -24,7 +24,7 @@ fn gpu_of_thread(py: Python) -> Outcome<Option<Gpu>> {
 }
 
 /// Where a view lies, and what keeps it.
-pub fn pinned_if_wanted(py: Python, queue: &Holder, item: &Item, view: View) -> Outcome<(Part, MappingGuard)> {
+pub fn pinned_if_wanted(py: Python, queue: &QueueHandle, item: &Item, view: View) -> Outcome<(Part, MappingGuard)> {
     let pinned = match gpu_of_thread(py)? {
         Some(gpu) => py.detach(|| queue.pin(item, view, gpu)),
         None => Err(view),

@@ -3,7 +3,7 @@
 An item is a CPU tensor, a pickle, (large bytes,) or [pickle, pieces, layouts, buffers]; `storages.py` explains pieces
 and layouts. If it has memory outside the queue's file, two more entries follow:
 
-- for each GPU, the label of its parcel, and then [place among the pieces, dtype, shape] for each piece that is there
+- for each GPU, the label of its payload, and then [place among the pieces, dtype, shape] for each piece that is there
 - the label of its enclosure if it has one, and then the length of each shared storage; or else a pickle of those
 """
 
@@ -12,7 +12,7 @@ import time
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-from .._native import Parcel, QueueEnd, is_plain_tensor
+from .._native import GpuPayload, QueueEnd, is_plain_tensor
 from . import pickling
 from .common import optional
 from .frameworks import tensors
@@ -49,38 +49,38 @@ def put(end: QueueEnd, item: Any, sharing: Sharing, timeout: float | None) -> bo
     started = time.monotonic()
     if not end.await_room(timeout):
         return False
-    packed, parcels = _stow(end, packed, shared)
-    return end.put(packed, timeout and max(started + timeout - time.monotonic(), 0), parcels)
+    packed, payloads = _stow(end, packed, shared)
+    return end.put(packed, timeout and max(started + timeout - time.monotonic(), 0), payloads)
 
 
 def put_back(end: QueueEnd, ready: Any) -> None:
     end.put_back(*(_stow(end, ready.packed, ready.shared) if type(ready) is _Ready else (ready, [])))
 
 
-def _stow(end: QueueEnd, packed: list[Any], shared: list[Any]) -> tuple[list[Any], list[Parcel]]:
-    (text, pieces, layouts, buffers), parcels, on_gpus = packed, [], []
+def _stow(end: QueueEnd, packed: list[Any], shared: list[Any]) -> tuple[list[Any], list[GpuPayload]]:
+    (text, pieces, layouts, buffers), payloads, on_gpus = packed, [], []
     for gpu in {piece.get_device() for piece in pieces} - {-1}:
         there = {at: piece for at, piece in enumerate(pieces) if piece.get_device() == gpu}
-        parcels.append(end.stow(gpu, list(there.values())))
+        payloads.append(end.stow(gpu, list(there.values())))
         contents = ([at, tensors().NAMES[piece.dtype], tuple(piece.shape)] for at, piece in there.items())
-        on_gpus.append([parcels[-1].label, *contents])
+        on_gpus.append([payloads[-1].label, *contents])
     enclosed: list[Any] | bytes = []
     if shared and type(shared[0]) is bytes:
         enclosed = shared[0]
     elif shared and (enclosure := end.enclose([storage._get_shared_fd() for storage in shared])):
-        parcels.append(enclosure)
+        payloads.append(enclosure)
         enclosed = [enclosure.label, *(storage.nbytes() for storage in shared)]
     elif shared:
         # This process then serves the descriptors, as it does for PyTorch's own queue.
         enclosed = bytes(ForkingPickler.dumps(shared))
-    return [text, [None if piece.is_cuda else piece for piece in pieces], layouts, buffers, on_gpus, enclosed], parcels
+    return [text, [None if piece.is_cuda else piece for piece in pieces], layouts, buffers, on_gpus, enclosed], payloads
 
 
 def prepare(end: QueueEnd, packed: list[Any]) -> _Ready:
     """All that needs memory. It runs before the item is taken, so that a failure leaves that in the queue."""
     (text, pieces, layouts, buffers), (on_gpus, enclosed) = packed[:4], packed[4:] or ([], [])
     for label, *contents in on_gpus:
-        gpu = Parcel.gpu_of(label)
+        gpu = GpuPayload.gpu_of(label)
         for at, dtype, shape in contents:
             pieces[at] = tensors().maker(dtype, gpu)(shape)
         end.fetch(label, gpu, [pieces[at] for at, _, _ in contents])

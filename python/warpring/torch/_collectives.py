@@ -49,7 +49,7 @@ class CpuCollectives(_Collectives):
         place, size, ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
         group = group or Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=ranks)
         super().__init__(group, layout, timeout, SlowPaths(layout), False)
-        self.roster = _native.Roster(group._links)
+        self.roster = _native.Roster(group._native)
         self.worker = Worker("collectives")
 
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
@@ -77,7 +77,7 @@ class GpuCollectives(_Collectives):
             functools.partial(cpu.all_gather, timeout=timeout),
             cpu.slow_paths,
         )
-        links = _native.Links.join_beside(cpu.roster, device.index, may_hold, timeout)
+        links = _native.NativeGroup.join_beside(cpu.roster, device.index, may_hold, timeout)
         group = Group(links, cpu.group.rank, [None] * cpu.group.size, device.index)
         super().__init__(group, layout, timeout, cpu.slow_paths, use_nccl)
         self.device, self.ordinal = device, device.index
@@ -92,9 +92,9 @@ class GpuCollectives(_Collectives):
         if get_ident() == self._main_thread or not self._must_keep_step():
             call(self.engine, timeout)
         else:
-            self.group._links.keep_step(True)
+            self.group._native.keep_step(True)
             call(self.engine, timeout)
-            self.group._links.keep_step(False)
+            self.group._native.keep_step(False)
         return finished(outputs)
 
     def _must_keep_step(self) -> bool:
@@ -105,7 +105,7 @@ class GpuCollectives(_Collectives):
 
     def close(self, timeout: float) -> Exception | None:
         """Gives only a failure that no call has raised."""
-        is_untold = self.group._links.is_untold()
+        is_unreported = self.group._native.is_unreported()
         failure = super().close(timeout)
         self._side.close()
-        return failure if is_untold else None
+        return failure if is_unreported else None

@@ -37,7 +37,7 @@ class Nccl:
         self._inner = inner
         self._cause: Exception | None = None
         self._closing, self._is_closed = threading.Lock(), threading.Event()
-        roster = _native.Roster(inner._links)
+        roster = _native.Roster(inner._native)
         self._watcher = threading.Thread(target=self._watch, args=(roster,), name="warpring nccl", daemon=True)
         self._watcher.start()
 
@@ -67,7 +67,7 @@ class Nccl:
         # A neighbour can reach the first and die while this rank's call still runs. It cannot have reached the second.
         self._inner.barrier(timeout)
         self._inner.barrier(timeout)
-        self._inner._links.accept_verdict(verdict)
+        self._inner._native.accept_verdict(verdict)
 
     def close(self, has_failed: bool) -> None:
         self._is_closed.set()

@@ -1,4 +1,4 @@
-"""Sends and receives: the native postbox inside an island, and Gloo between islands. The calls only post them."""
+"""Sends and receives: the native matcher inside an island, and Gloo between islands. The calls only post them."""
 
 import threading
 import time
@@ -24,8 +24,8 @@ class PointToPoint:
     def __init__(self, cpu: CpuCollectives, layout: Layout, timeout: float, abort_group: Callable[[], None]) -> None:
         self.timeout = timeout
         self._cpu, self._layout, self._abort_group = cpu, layout, abort_group
-        self._postbox = _native.Postbox(cpu.group._links)
-        # The postbox numbers ranks by their places in the island.
+        self._matcher = _native.Matcher(cpu.group._native)
+        # The matcher numbers ranks by their places in the island.
         self._places = {rank: place for place, rank in enumerate(layout.island)}
         self._threads: set[threading.Thread] = set()
         self._remote_sends: weakref.WeakSet[RemoteTransfer] = weakref.WeakSet()
@@ -39,7 +39,7 @@ class PointToPoint:
             self._remote_sends.add(remote)
             return remote
         dense = tensor if is_dense(tensor) else bytes_of(tensor)
-        native = self._postbox.send(_describe(dense, tensor.dtype), self._places[peer], tag)
+        native = self._matcher.send(_describe(dense, tensor.dtype), self._places[peer], tag)
         return Transfer(self, native, tensor, peer, None)
 
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
@@ -53,16 +53,16 @@ class PointToPoint:
         dense = None if is_dense(tensor) else torch.empty(tensor.nbytes, dtype=torch.uint8, device=tensor.device)
         own_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         target = _describe(tensor if dense is None else dense, tensor.dtype)
-        native = self._postbox.recv(target, None if peer is None else self._places[peer], tag, own_gpu)
+        native = self._matcher.recv(target, None if peer is None else self._places[peer], tag, own_gpu)
         return Transfer(self, native, tensor, peer, dense)
 
     def close(self, timeout: float, has_failed: bool) -> bool:
         """Gives queued sends `timeout` to finish, and says whether none had to be dropped after that."""
         deadline, is_drained = time.monotonic() + timeout, True
         if has_failed:
-            self._postbox.abort()
+            self._matcher.abort()
         else:
-            is_drained = self._postbox.close(timeout)
+            is_drained = self._matcher.close(timeout)
             is_drained &= all(send.has_finished_by(deadline) for send in list(self._remote_sends))
         # That was a cycle, which would keep the group's descriptors until the next garbage collection.
         self._abort_group = lambda: None
@@ -71,7 +71,7 @@ class PointToPoint:
         return is_drained
 
     def after_transfer(self, has_failed: bool) -> None:
-        if has_failed and self._postbox.has_failed():
+        if has_failed and self._matcher.has_failed():
             self._abort_group()
 
     def run_aside(self, job: Callable[[], None]) -> None:
@@ -98,7 +98,7 @@ class PointToPoint:
             raise unsupported(call, "in a CUDA graph")
 
     def _remote(self, tensor: torch.Tensor, peer: int) -> RemoteTransfer:
-        self._postbox.check()
+        self._matcher.check()
         engine = self._cpu.engine
         assert isinstance(engine, Hierarchy)
         if tensor.is_cuda:

@@ -78,7 +78,7 @@ class ProcessGroup(Calls):
             ranks = [rank for rank in range(old.size) if rank not in ranks_to_exclude]
             return meet(store, ranks.index(old.rank), global_ranks_of(ranks), self._timeout, None)
         island = Group._of_survivors(
-            _native.Links.of_survivors(self._roster, ranks_to_exclude, self._timeout), None, -1
+            _native.NativeGroup.of_survivors(self._roster, ranks_to_exclude, self._timeout), None, -1
         )
         everyone, global_ranks = list(range(island.size)), global_ranks_of(island.old_ranks)
         layout = replace(
@@ -115,8 +115,8 @@ class ProcessGroup(Calls):
 
     def shutdown(self) -> None:
         # The program may go on to save what a collective has spoiled, or as if its sends had arrived.
-        if untold := self._close(self._timeout, has_failed=False):
-            raise untold
+        if unreported := self._close(self._timeout, has_failed=False):
+            raise unreported
 
     def abort(self) -> None:
         self._close(0, has_failed=True)
@@ -221,8 +221,8 @@ class ProcessGroup(Calls):
         return PeerDied(f"{self._layout.describe(self._layout.rank)} failed or gave up") if has_failed else None
 
     def _end_unasked(self, has_failed: bool | None) -> None:
-        if (untold := self._close(_exit.GRACE, bool(has_failed))) and not has_failed:
-            _exit.report_loss(untold)
+        if (unreported := self._close(_exit.GRACE, bool(has_failed))) and not has_failed:
+            _exit.report_loss(unreported)
 
     def _close(self, timeout: float, has_failed: bool) -> Exception | None:
         """Gives a failure that no call has raised: one on the GPU, or that of calls which have been cut short."""
@@ -230,9 +230,12 @@ class ProcessGroup(Calls):
             return None
         self._is_closed = True
         _exit.forget(self)
-        workers, untold = (self._cpu.worker, self._barriers.worker), None
+        workers, unreported = (self._cpu.worker, self._barriers.worker), None
         if not has_failed and not all(worker.drain(timeout) for worker in workers):
-            has_failed, untold = True, TimeoutError(f"a collective had not finished after {timeout} s, and was ended")
+            has_failed, unreported = (
+                True,
+                TimeoutError(f"a collective had not finished after {timeout} s, and was ended"),
+            )
         everything = [each for each in (self._gpu, self._cpu) if each]
         # Other machines will see only that this rank's sockets have closed.
         cause = self._first_cause(has_failed)
@@ -243,12 +246,12 @@ class ProcessGroup(Calls):
             for collectives in everything:
                 collectives.engine.abort()
         if not self._peers.close(0 if has_failed else timeout, has_failed):
-            untold = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")
-        untold = (self._gpu.close(timeout) if self._gpu else None) or untold
+            unreported = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")
+        unreported = (self._gpu.close(timeout) if self._gpu else None) or unreported
         self._cpu.close(timeout)
         for worker in workers:
             worker.stop()
-        return untold
+        return unreported
 
 
 def _refuse(call: str) -> None:

@@ -23,18 +23,18 @@ def recorded(
     going, coming = _elements(inputs), _elements(outputs)
     dtype = next((str(tensor.dtype).removeprefix("torch.") for tensor in inputs + outputs), "")
     # The names are those of NCCL's `record_param_comms`, which trace tools look for.
-    facts = {
+    info = {
         "Collective name": call, "dtype": dtype, "In msg nelems": going, "Out msg nelems": coming,
         "Group size": layout.size, "Rank": layout.rank, "Process Group Name": group[0],
         "Process Group Description": group[1], "Process Group Ranks": str(layout.global_ranks),
     }  # fmt: skip
     size, partner = f" of {max(going, coming)} {dtype}" if dtype else "", ""
     if peer is not None:
-        facts["Dst Rank" if inputs else "Src Rank"] = peer
+        info["Dst Rank" if inputs else "Src Rank"] = peer
         partner = f" {'to' if inputs else 'from'} rank {peer}"
-    # The facts are kept only with `record_shapes`, so the inner record has the main ones in its name.
+    # The info are kept only with `record_shapes`, so the inner record has the main ones in its name.
     with (
-        _RecordFunctionFast(f"warpring:{call}", inputs or outputs, facts),
+        _RecordFunctionFast(f"warpring:{call}", inputs or outputs, info),
         torch.profiler.record_function(f"{call}{size}{partner} in group {group[0]} ({group[1]})"),
     ):
         yield

@@ -18,10 +18,10 @@ from ._work import Tensors, Work, seconds_of
 
 class SideStream:
     def __init__(self, group: Group, device: torch.device, check: Callable[[], None]) -> None:
-        self.links, self.device, self.check = group._links, device, check
+        self.group, self.device, self.check = group._native, device, check
         self._stream = stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         self._handle, self._identity = stream.cuda_stream, (stream.stream_id, stream.device_index, stream.device_type)
-        self._native = _native.SideStream(self.links, self._handle)
+        self._native = _native.SideStream(self.group, self._handle)
         self._takes_turns = group.wait_mode is not None and group.wait_mode[0] == "park"
         # The calls that may still be running, each with those of its tensors that no other stream protects yet.
         self._queued: deque[tuple[_native.Mark, Tensors]] = deque()
@@ -59,7 +59,7 @@ class SideStream:
             is_last = bool(self._queued) and self._queued[-1][0] is done
             stream = self._stream if is_last else self._spare if is_aside else None
             with torch.cuda.stream(stream):
-                done.precede(self.links, [])
+                done.precede(self.group, [])
                 future.set_result(outputs)
         return future
 
@@ -87,7 +87,7 @@ class StreamWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with NCCL, the CPU waits too only if there is a timeout."""
         side, done, kept, _ = self._call
-        done.precede(side.links, kept)
+        done.precede(side.group, kept)
         kept.clear()
         if timeout is not None and (seconds := seconds_of(timeout)):
             deadline = time.monotonic() + seconds

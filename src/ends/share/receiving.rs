@@ -174,12 +174,12 @@ impl Share {
 
 impl Lender {
     fn find(core: &EndCore, slab: u64, gpu: Option<Gpu>) -> Result<Self> {
-        let (shelf, name) = (&core.memory().shelf, &core.memory().info.name);
-        let region = shelf.get(slab).or_else(|| {
+        let (imports, name) = (&core.memory().imports, &core.memory().info.name);
+        let region = imports.get(slab).or_else(|| {
             core.attachment.read_socket();
-            shelf.get(slab)
+            imports.get(slab)
         });
-        let region = region.ok_or_else(|| shelf.why_missing(name))?;
+        let region = region.ok_or_else(|| imports.why_missing(name))?;
         let (base, gpu) = match (region.region(name)?, gpu) {
             (Region::Host(mapping), _) => (mapping.start() as u64, None),
             (Region::Gpu(_), Some(gpu)) => (region.address_on(name, gpu)?, Some(gpu)),

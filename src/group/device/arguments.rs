@@ -42,7 +42,7 @@ pub(super) struct Arguments {
     pub piece_bytes: u32,
     pub slot_stride: u32,
     pub row_bytes: u32,
-    pub packets_at: u32,
+    pub low_latency_at: u32,
     pub rank: u32,
     pub size: u32,
     pub all_peers: u32,

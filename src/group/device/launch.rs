@@ -12,8 +12,8 @@ use cudarc::driver::sys;
 use super::arguments::{Arguments, BEGINS, NormArguments, RECEIVE, SEND, STRIP, UNLESS_DIRECT};
 use super::memory::{GroupMemory, InboxLayout};
 use super::registry::Direct;
-use super::route::{Bulk, Packets, UNIT, WARP};
-use super::schedule::{PACKET_SLOT, Schedule};
+use super::route::{LowLatency, Pipeline, UNIT, WARP};
+use super::topology::{LOW_LATENCY_SLOT, Topology};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::RmsNorm;
 use crate::group::exchange::{Exchange, Plan};
@@ -29,12 +29,12 @@ const MOST_NORM_WARPS: u32 = 16;
 ///
 /// Each unsafe method needs the GPU's context to be current, and the spans to be valid on it until the work has run.
 pub(super) struct Launcher {
-    pub schedule: Schedule,
+    pub topology: Topology,
     kernels: &'static GroupKernels,
     layout: InboxLayout,
     /// What every launch has in common.
     common: Arguments,
-    /// By rank, if the schedule has them.
+    /// By rank, if the topology has them.
     outboxes: Vec<u64>,
     squares: u64,
     pub relay_scratch: u64,
@@ -43,13 +43,13 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(member: &Member, schedule: Schedule, kernels: &'static GroupKernels, memory: &GroupMemory) -> Self {
+    pub fn new(member: &Member, topology: Topology, kernels: &'static GroupKernels, memory: &GroupMemory) -> Self {
         let mut common = Arguments {
             state: memory.state_address(),
             page: memory.page_address(),
             inbox: memory.column_address(0, member.rank),
             row_bytes: memory.layout.row_bytes as u32,
-            packets_at: memory.layout.packets_at as u32,
+            low_latency_at: memory.layout.low_latency_at as u32,
             rank: member.rank as u32,
             size: member.size as u32,
             steps: SEND | RECEIVE,
@@ -63,10 +63,10 @@ impl Launcher {
             part.slots_out = memory.layout.slots_at(member.rank, peer) as u32;
             part.slots_in = memory.layout.slots_at(peer, member.rank) as u32;
         }
-        let owners = (0..member.size).filter(|_| schedule.outbox_slot_bytes > 0);
+        let owners = (0..member.size).filter(|_| topology.outbox_slot_bytes > 0);
         let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
         let (squares, relay_scratch) = (memory.squares_address(), memory.relay_address());
-        Self { schedule, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch, beginning: 0.into() }
+        Self { topology, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch, beginning: 0.into() }
     }
 
     #[inline]
@@ -96,17 +96,22 @@ impl Launcher {
     }
 
     pub unsafe fn launch(&self, stream: StreamHandle, (first, second): &Plan) -> Result<()> {
-        let (schedule, steps) = (&self.schedule, 1 + usize::from(second.is_some()));
+        let (topology, steps) = (&self.topology, 1 + usize::from(second.is_some()));
         // SAFETY: the caller's promise, and these exchanges have only parts of its spans.
         unsafe {
-            if let Some(packets) = first.longest.and_then(|len| schedule.packets(len, steps)) {
-                return self.launch_packets(stream, first, second.as_ref(), packets);
+            if let Some(packets) = first.longest.and_then(|len| topology.low_latency(len, steps)) {
+                return self.launch_low_latency(stream, first, second.as_ref(), packets);
             }
-            if first.longest.is_none() && schedule.packet_lanes > 0 {
-                let is_small = |len| len <= schedule.uneven_capacity();
+            if first.longest.is_none() && topology.low_latency_lanes > 0 {
+                let is_small = |len| len <= topology.uneven_capacity();
                 let (small, rest) = (first.only(is_small), first.only(|len| !is_small(len)));
                 let has_rest = rest.longest_here() > 0;
-                self.launch_packets(stream, &small, None, schedule.uneven_packets(small.longest_here(), has_rest))?;
+                self.launch_low_latency(
+                    stream,
+                    &small,
+                    None,
+                    topology.uneven_low_latency(small.longest_here(), has_rest),
+                )?;
                 return if has_rest { self.launch_bulk(stream, &rest, false, 0) } else { Ok(()) };
             }
             self.launch_in_bulk(stream, [*first].into_iter().chain(*second))
@@ -115,13 +120,13 @@ impl Launcher {
 
     /// The steps of one collective.
     pub unsafe fn launch_in_bulk(&self, stream: StreamHandle, steps: impl Iterator<Item = Exchange>) -> Result<()> {
-        let Schedule { has_gate, parks, .. } = self.schedule;
+        let Topology { has_entry_barrier, parks, .. } = self.topology;
         // SAFETY: the caller's promise.
         steps.enumerate().try_for_each(|(index, step)| unsafe {
-            if index == 0 && has_gate {
-                self.launch_packets(stream, &step.only(|_| false), None, Packets::GATE)?;
+            if index == 0 && has_entry_barrier {
+                self.launch_low_latency(stream, &step.only(|_| false), None, LowLatency::ENTRY_BARRIER)?;
             }
-            self.launch_bulk(stream, &step, if index == 0 { !has_gate } else { parks }, 0)
+            self.launch_bulk(stream, &step, if index == 0 { !has_entry_barrier } else { parks }, 0)
         })
     }
 
@@ -133,11 +138,11 @@ impl Launcher {
             self.start(kernel, stream, grid, is_early, &[argument(arguments), argument(&direct)])
         };
         if let Some(gather) = second.filter(|_| is_sum)
-            && let Some(packets) = first.longest.and_then(|len| self.schedule.packets(len, 2))
+            && let Some(packets) = first.longest.and_then(|len| self.topology.low_latency(len, 2))
         {
-            let mut arguments = self.packet_arguments(first, packets, first.longest_here());
+            let mut arguments = self.low_latency_arguments(first, packets, first.longest_here());
             arguments.gather_into(&gather.receives[..gather.size]);
-            return start(kernels.direct_packets, packets.grid(), packets.starts_early, &arguments);
+            return start(kernels.direct_low_latency, packets.grid(), packets.starts_early, &arguments);
         }
         let mut arguments = self.common;
         arguments.describe(first);
@@ -145,7 +150,7 @@ impl Launcher {
         start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &voting)?;
         if direct.is_pooled() {
             let kernel = if is_sum { kernels.direct_sum } else { kernels.direct_general };
-            start(kernel, self.schedule.direct_grid(direct.part_bytes()), true, &arguments)?;
+            start(kernel, self.topology.direct_grid(direct.part_bytes()), true, &arguments)?;
         }
         // SAFETY: the caller's promise.
         let stage = |step| unsafe { self.launch_bulk(stream, step, false, UNLESS_DIRECT) };
@@ -161,14 +166,14 @@ impl Launcher {
     /// `sum` is the norm's own plan.
     pub unsafe fn launch_norm(&self, stream: StreamHandle, norm: &RmsNorm, sum: &Plan) -> Result<()> {
         let rows = NormArguments::new(norm, self.squares);
-        if let Some(packets) = self.schedule.packets_with_norm(rows.padded_bytes()) {
+        if let Some(packets) = self.topology.low_latency_with_norm(rows.padded_bytes()) {
             // It finds its own way through the rows, and needs only the calls.
-            let arguments = self.packet_arguments(&sum.0, packets, rows.padded_bytes());
+            let arguments = self.low_latency_arguments(&sum.0, packets, rows.padded_bytes());
             let parameters = [argument(&arguments), argument(&rows)];
             // SAFETY: those are its parameters, and the caller vouches for the spans.
             return unsafe {
                 self.start(
-                    self.by_size(self.kernels.packets_with_norm),
+                    self.by_size(self.kernels.low_latency_with_norm),
                     stream,
                     packets.grid(),
                     packets.starts_early,
@@ -185,11 +190,11 @@ impl Launcher {
     }
 
     #[inline]
-    fn packet_arguments(&self, exchange: &Exchange, packets: Packets, longest: usize) -> Arguments {
+    fn low_latency_arguments(&self, exchange: &Exchange, packets: LowLatency, longest: usize) -> Arguments {
         let mut arguments = Arguments {
             end_piece: packets.pieces(longest) as u64,
-            piece_bytes: (PACKET_SLOT / STRIP / 2 * self.layout.packet_stride) as u32,
-            slot_stride: self.layout.packet_stride as u32,
+            piece_bytes: (LOW_LATENCY_SLOT / STRIP / 2 * self.layout.low_latency_stride) as u32,
+            slot_stride: self.layout.low_latency_stride as u32,
             overlaps: packets.overlaps.into(),
             movers: packets.movers as u32,
             steps: self.next_steps(SEND | RECEIVE),
@@ -199,21 +204,21 @@ impl Launcher {
         arguments
     }
 
-    unsafe fn launch_packets(
+    unsafe fn launch_low_latency(
         &self,
         stream: StreamHandle,
         exchange: &Exchange,
         gather: Option<&Exchange>,
-        packets: Packets,
+        packets: LowLatency,
     ) -> Result<()> {
-        let mut arguments = self.packet_arguments(exchange, packets, exchange.longest_here());
+        let mut arguments = self.low_latency_arguments(exchange, packets, exchange.longest_here());
         if let Some(gather) = gather {
             arguments.gather_into(&gather.receives[..gather.size]);
         }
         let is_plain = exchange.reduction.is_none_or(|sum| self.is_float_sum(sum) && sum.factor().is_none())
             && exchange.is_in_units_of(UNIT)
             && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
-        let kernel = if is_plain { self.by_size(self.kernels.packets) } else { self.kernels.packets_general };
+        let kernel = if is_plain { self.by_size(self.kernels.low_latency) } else { self.kernels.low_latency_general };
         // SAFETY: that is its parameter, and the caller vouches for the spans.
         unsafe { self.start(kernel, stream, packets.grid(), packets.starts_early, &[argument(&arguments)]) }
     }
@@ -226,12 +231,12 @@ impl Launcher {
         compares: bool,
         condition: u32,
     ) -> Result<()> {
-        let bulk = self.schedule.bulk(exchange);
-        let (kernel, pieces) = (self.bulk_kernel(exchange, &bulk), exchange.pieces(bulk.piece_bytes));
+        let bulk = self.topology.bulk(exchange);
+        let (kernel, pieces) = (self.pipelined_kernel(exchange, &bulk), exchange.pieces(bulk.piece_bytes));
         let mut arguments = Arguments {
             end_piece: pieces as u64,
             piece_bytes: bulk.piece_bytes as u32,
-            slot_stride: self.schedule.slot_bytes as u32,
+            slot_stride: self.topology.slot_bytes as u32,
             overlaps: bulk.overlaps.into(),
             compares: compares.into(),
             ..self.common
@@ -240,13 +245,13 @@ impl Launcher {
         if bulk.uses_outboxes {
             exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
             arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
-            arguments.outbox_stride = self.schedule.outbox_slot_bytes as u32;
+            arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
         }
         // SAFETY: that is its parameter, and the caller vouches for the spans.
         let start = |pieces, arguments: &Arguments| unsafe {
-            self.start(kernel, stream, bulk.grid(pieces), !self.schedule.parks, &[argument(arguments)])
+            self.start(kernel, stream, bulk.grid(pieces), !self.topology.parks, &[argument(arguments)])
         };
-        if !self.schedule.parks {
+        if !self.topology.parks {
             return start(pieces, &Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
         }
         for first in (0..pieces).step_by(bulk.lanes()) {
@@ -279,32 +284,32 @@ impl Launcher {
 
     #[inline]
     fn by_size(&self, kernels: [Kernel; 3]) -> Kernel {
-        kernels[usize::from(self.schedule.size > 2) + usize::from(self.schedule.size > 4)]
+        kernels[usize::from(self.topology.size > 2) + usize::from(self.topology.size > 4)]
     }
 
     /// `FloatSum` in the kernels. Of a power of two of ranks, a mean by a product has the same bits as by a division.
     #[inline]
     fn is_float_sum(&self, Reduction { dtype, op }: Reduction) -> bool {
-        self.schedule.size > 1
+        self.topology.size > 1
             && matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16)
-            && (matches!(op, Op::Sum | Op::PreMulSum(_)) || op == Op::Average && self.schedule.size.is_power_of_two())
+            && (matches!(op, Op::Sum | Op::PreMulSum(_)) || op == Op::Average && self.topology.size.is_power_of_two())
     }
 
-    fn bulk_kernel(&self, exchange: &Exchange, bulk: &Bulk) -> Kernel {
+    fn pipelined_kernel(&self, exchange: &Exchange, bulk: &Pipeline) -> Kernel {
         // The terms of `PairReducer` in the kernel.
         let is_pair = |sum: Reduction| {
             exchange.size == 2
-                && !self.schedule.parks
+                && !self.topology.parks
                 && bulk.holds_a_piece()
                 && (sum.dtype != DType::F64 && sum.factor().is_none())
                 && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
                 && exchange.is_in_units_of(UNIT)
         };
         match exchange.reduction {
-            None => self.kernels.bulk_copy,
-            Some(reduction) if !self.is_float_sum(reduction) => self.kernels.bulk_general,
-            Some(sum) if is_pair(sum) => self.kernels.bulk_pair,
-            Some(_) => self.kernels.bulk_sum,
+            None => self.kernels.pipelined_copy,
+            Some(reduction) if !self.is_float_sum(reduction) => self.kernels.pipelined_general,
+            Some(sum) if is_pair(sum) => self.kernels.pipelined_pair,
+            Some(_) => self.kernels.pipelined_sum,
         }
     }
 

@@ -1,7 +1,7 @@
 //! What the large collectives put on each GPU's link, counted from the steps that the ranks would launch.
 
-use super::schedule::Schedule;
-use super::schedule::tests::schedule;
+use super::topology::Topology;
+use super::topology::tests::topology;
 use crate::DType;
 use crate::group::exchange::Exchange;
 use crate::group::{Collective, Kind, Op, Span};
@@ -12,13 +12,13 @@ const KINDS: [Kind; 8] = {
 };
 
 /// `len` is the call's larger buffer.
-fn steps(schedule: &Schedule, kind: Kind, rank: usize, root: usize, len: usize) -> Vec<Exchange> {
-    let part_if = |is_part| if is_part { len / schedule.size } else { len };
+fn steps(topology: &Topology, kind: Kind, rank: usize, root: usize, len: usize) -> Vec<Exchange> {
+    let part_if = |is_part| if is_part { len / topology.size } else { len };
     let inputs = &[Span { address: 1 << 40, len: part_if(matches!(kind, Kind::AllGather | Kind::Gather)) }];
     let outputs = &[Span { address: 2 << 40, len: part_if(matches!(kind, Kind::ReduceScatter | Kind::Scatter)) }];
     let call = Collective { kind, dtype: DType::BF16, op: Op::Sum, root, inputs, outputs };
-    let (first, second) = call.plan(rank, schedule.size, schedule.halve_from()).unwrap();
-    schedule
+    let (first, second) = call.plan(rank, topology.size, topology.two_shot_from()).unwrap();
+    topology
         .relay(&call, &first, 3 << 40)
         .map_or([first].into_iter().chain(second).collect(), |relay| relay.steps().collect())
 }
@@ -45,13 +45,13 @@ fn busiest(ranks: &[Vec<Exchange>]) -> impl Iterator<Item = usize> {
 #[test]
 fn no_link_carries_much_more_than_the_collective_needs() {
     for (size, through_host) in (2..=8).flat_map(|size| [(size, false), (size, true)]) {
-        let schedule = schedule(&Vec::from_iter(0..size as u8), 0, through_host);
+        let topology = topology(&Vec::from_iter(0..size as u8), 0, through_host);
         for (kind, about) in
             KINDS.into_iter().flat_map(|kind| [8 << 20, 17_000_001, 128 << 20, 2 << 30].map(|len| (kind, len)))
         {
             let (len, root) = (usize::next_multiple_of(about, 2 * size), about % size);
-            let ranks: Vec<_> = (0..size).map(|rank| steps(&schedule, kind, rank, root, len)).collect();
-            assert!(ranks.iter().flatten().all(|step| !schedule.bulk(step).uses_outboxes), "a link would carry loads");
+            let ranks: Vec<_> = (0..size).map(|rank| steps(&topology, kind, rank, root, len)).collect();
+            assert!(ranks.iter().flatten().all(|step| !topology.bulk(step).uses_outboxes), "a link would carry loads");
             let ratio = busiest(&ranks).sum::<usize>() as f64 / least(kind, size, len) as f64;
             assert!((0.999..=1.15).contains(&ratio), "{size} ranks, {kind:?} of {len} bytes: {ratio}");
         }

@@ -6,7 +6,7 @@
 //! peer's bulk, and last the rank's *outbox*, if it has one.
 
 use super::arguments::STRIP;
-use super::schedule::{MOST_LANES, PACKET_SLOT, Schedule};
+use super::topology::{LOW_LATENCY_SLOT, MOST_LANES, Topology};
 use crate::cuda::{Pinned, Scratch};
 use crate::group::MOST_RANKS;
 use crate::group::member::section_of;
@@ -25,9 +25,9 @@ const COLUMN: usize = 640;
 pub(super) struct InboxLayout {
     pub row_bytes: usize,
     /// From the first row.
-    pub packets_at: usize,
+    pub low_latency_at: usize,
     /// A lane's slots for packets have one row in this many bytes.
-    pub packet_stride: usize,
+    pub low_latency_stride: usize,
     sections_at: usize,
     section_bytes: usize,
     outbox_at: usize,
@@ -35,14 +35,15 @@ pub(super) struct InboxLayout {
 }
 
 impl InboxLayout {
-    pub fn new(schedule: &Schedule) -> Self {
-        let row_bytes = schedule.size * COLUMN;
-        let (packets_at, packet_stride) = (schedule.lanes * row_bytes, 2 * schedule.packet_lanes * row_bytes);
-        let sections_at = (packets_at + PACKET_SLOT / STRIP * packet_stride).next_multiple_of(4096);
-        let section_bytes = 2 * schedule.lanes * schedule.slot_bytes;
-        let outbox_at = sections_at + (schedule.size - 1) * section_bytes;
-        let bytes = outbox_at + 2 * schedule.lanes * schedule.outbox_slot_bytes;
-        Self { row_bytes, packets_at, packet_stride, sections_at, section_bytes, outbox_at, bytes }
+    pub fn new(topology: &Topology) -> Self {
+        let row_bytes = topology.size * COLUMN;
+        let (low_latency_at, low_latency_stride) =
+            (topology.lanes * row_bytes, 2 * topology.low_latency_lanes * row_bytes);
+        let sections_at = (low_latency_at + LOW_LATENCY_SLOT / STRIP * low_latency_stride).next_multiple_of(4096);
+        let section_bytes = 2 * topology.lanes * topology.slot_bytes;
+        let outbox_at = sections_at + (topology.size - 1) * section_bytes;
+        let bytes = outbox_at + 2 * topology.lanes * topology.outbox_slot_bytes;
+        Self { row_bytes, low_latency_at, low_latency_stride, sections_at, section_bytes, outbox_at, bytes }
     }
 
     /// From the column of `sender` in the inbox of `owner` to its section there.
@@ -65,14 +66,14 @@ pub(super) struct GroupMemory {
 }
 
 impl GroupMemory {
-    pub fn new(mesh: &Mesh, gpu: Gpu, schedule: &Schedule, inboxes: Vec<GpuView>) -> Result<Self> {
+    pub fn new(mesh: &Mesh, gpu: Gpu, topology: &Topology, inboxes: Vec<GpuView>) -> Result<Self> {
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
-        let squares_bytes = schedule.packet_lanes * PACKET_SLOT / STRIP * 16;
+        let squares_bytes = topology.low_latency_lanes * LOW_LATENCY_SLOT / STRIP * 16;
         let failed_and_seen = [0, gpu.failures()?];
         let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&failed_and_seen))?;
-        let relay = schedule.relays(usize::MAX).then(|| Scratch::blank(gpu, relay::SCRATCH_BYTES)).transpose()?;
+        let relay = topology.relays(usize::MAX).then(|| Scratch::blank(gpu, relay::SCRATCH_BYTES)).transpose()?;
         Ok(Self {
-            layout: InboxLayout::new(schedule),
+            layout: InboxLayout::new(topology),
             failures_address: gpu.kernels()?.failures,
             state,
             page,
@@ -81,7 +82,7 @@ impl GroupMemory {
         })
     }
 
-    /// Zero if the schedule relays nothing.
+    /// Zero if the topology relays nothing.
     pub fn relay_address(&self) -> u64 {
         self.relay.as_ref().map_or(0, |relay| relay.address)
     }

@@ -9,8 +9,8 @@ mod memory;
 mod path;
 mod registry;
 mod route;
-mod schedule;
 mod step;
+mod topology;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -21,8 +21,8 @@ use memory::GroupMemory;
 #[cfg(feature = "internals")]
 pub(crate) use path::FORCE_HOST_PATH;
 use registry::Registry;
-use schedule::{Facts, Schedule};
 use step::Step;
+use topology::{RankInfo, Topology};
 
 use super::exchange::Collective;
 use super::host::HostCollectives;
@@ -75,17 +75,17 @@ impl DeviceCollectives {
     pub fn join(host: &mut HostCollectives, gpu: Gpu, timeout: Duration) -> Result<Self> {
         // The stream kernels too: loading them for a first message would stall behind a pending collective.
         let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
-        let own = Facts { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
+        let own = RankInfo { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
         let ranks = host.all_gather(own, timeout)?;
         let mesh = host.mesh.duplicate("", timeout)?;
         mesh.set_up(|| {
-            let (schedule, inboxes) = path::share_inboxes(&mesh, gpu, &ranks, timeout)?;
-            schedule.room.inspect(|&room| gpu.limit_room(room as u32));
-            let (order, memory) = (Order::new(gpu)?, GroupMemory::new(&mesh, gpu, &schedule, inboxes)?);
-            let mut launcher = Launcher::new(mesh.member(), schedule, kernels, &memory);
+            let (topology, inboxes) = path::share_inboxes(&mesh, gpu, &ranks, timeout)?;
+            topology.room.inspect(|&room| gpu.limit_room(room as u32));
+            let (order, memory) = (Order::new(gpu)?, GroupMemory::new(&mesh, gpu, &topology, inboxes)?);
+            let mut launcher = Launcher::new(mesh.member(), topology, kernels, &memory);
             launcher.set_timeout(timeout);
             let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
-            let _park_watch = schedule.parks.then(|| ParkWatch::start(sites)).transpose()?;
+            let _park_watch = topology.parks.then(|| ParkWatch::start(sites)).transpose()?;
             let resources = ParentOnly::new(Some(Resources {
                 _park_watch,
                 memory,
@@ -110,7 +110,7 @@ impl DeviceCollectives {
     /// A step of the set-up, for a group that has `send` and `recv`.
     pub fn make_channels(&self, timeout: Duration) -> Result<ByPeer<Channel>> {
         let spec = RingSpec::new().slots(CHANNEL_SLOTS).slot_bytes(CHANNEL_SLOT_BYTES);
-        let Schedule { through_host, handles, .. } = self.launcher.schedule;
+        let Topology { through_host, handles, .. } = self.launcher.topology;
         let mut spec = if through_host { spec } else { spec.gpu(self.order.gpu.ordinal()) };
         spec.handles = handles;
         self.mesh.make_channels(spec, timeout)
@@ -124,7 +124,7 @@ impl DeviceCollectives {
             return Err(Error::invalid(format!("register: this rank is on {gpu:?}, and this is a {pool:?}")));
         }
         let registry = &mut self.resources.as_mut().expect("only `drop` takes them").registry;
-        let added = match self.launcher.schedule.why_not_direct() {
+        let added = match self.launcher.topology.why_not_direct() {
             Some(why) => Err(why),
             None => mesh.set_up(|| registry.add(mesh, gpu, pool, timeout))?,
         };
@@ -142,8 +142,8 @@ impl DeviceCollectives {
     }
 
     pub fn wait_mode(&self) -> (Wait, &'static str) {
-        let schedule = &self.launcher.schedule;
-        (if schedule.parks { Wait::Park } else { Wait::Spin }, schedule.reason)
+        let topology = &self.launcher.topology;
+        (if topology.parks { Wait::Park } else { Wait::Spin }, topology.reason)
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
@@ -189,10 +189,10 @@ impl DeviceCollectives {
         collective: &Collective,
     ) -> Result<()> {
         self.check()?;
-        let (member, schedule) = (self.mesh.member(), &self.launcher.schedule);
-        let plan = collective.plan(member.rank, member.size, schedule.halve_from())?;
+        let (member, topology) = (self.mesh.member(), &self.launcher.topology);
+        let plan = collective.plan(member.rank, member.size, topology.two_shot_from())?;
         if let (Some(resources), [input], [output]) = (&*self.resources, collective.inputs, collective.outputs)
-            && schedule.may_be_direct(collective, input.len)
+            && topology.may_be_direct(collective, input.len)
             && let Some(direct) = resources.registry.describe(member, *input, *output)
         {
             // SAFETY: the caller's promise, and the context is current.
@@ -201,7 +201,7 @@ impl DeviceCollectives {
         }
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, stream| unsafe {
-            match launcher.schedule.relay(collective, &plan.0, launcher.relay_scratch) {
+            match launcher.topology.relay(collective, &plan.0, launcher.relay_scratch) {
                 Some(relay) => launcher.launch_in_bulk(stream, relay.steps()),
                 None => launcher.launch(stream, &plan),
             }
@@ -218,7 +218,7 @@ impl DeviceCollectives {
     ) -> Result<()> {
         self.check()?;
         let member = self.mesh.member();
-        let sum = norm.plan(member.rank, member.size, self.launcher.schedule.halve_from())?;
+        let sum = norm.plan(member.rank, member.size, self.launcher.topology.two_shot_from())?;
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, stream| unsafe { launcher.launch_norm(stream, norm, &sum) })
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::memory::InboxLayout;
-use super::schedule::{Facts, Schedule};
+use super::topology::{RankInfo, Topology};
 use crate::cuda::topology::{NoLink, warn_of_taking_turns};
 use crate::group::mesh::Mesh;
 use crate::memory::{GpuRegion, GpuView, Region, RegionOffer};
@@ -24,30 +24,30 @@ const BY_LEGACY_IPC: &str = "the driver will not map some rank's GPU memory by V
 pub(super) fn share_inboxes(
     mesh: &Mesh,
     gpu: Gpu,
-    ranks: &[Facts],
+    ranks: &[RankInfo],
     timeout: Duration,
-) -> Result<(Schedule, Vec<GpuView>)> {
-    let (attempt, best) = (Attempt { mesh, gpu, timeout }, Schedule::new(ranks, false));
+) -> Result<(Topology, Vec<GpuView>)> {
+    let (attempt, best) = (Attempt { mesh, gpu, timeout }, Topology::new(ranks, false));
     if best.parks {
         warn_of_taking_turns(&mesh.member().name);
     }
-    let legacy = Schedule { handles: Some(Handles::Ipc), reason: BY_LEGACY_IPC, ..best };
-    let (mut schedule, mut outcome) = (best, attempt.on_gpus(&best)?);
+    let legacy = Topology { handles: Some(Handles::Ipc), reason: BY_LEGACY_IPC, ..best };
+    let (mut topology, mut outcome) = (best, attempt.on_gpus(&best)?);
     if matches!(outcome, Err((why, _)) if why.depends_on_handles()) {
-        (schedule, outcome) = (legacy, attempt.on_gpus(&legacy)?);
+        (topology, outcome) = (legacy, attempt.on_gpus(&legacy)?);
     }
     let name = &mesh.member().name;
     match outcome {
         Ok(inboxes) => {
-            if schedule != best {
+            if topology != best {
                 tracing::warn!("group `{name}`: {BY_LEGACY_IPC}");
             }
-            Ok((schedule, inboxes))
+            Ok((topology, inboxes))
         }
         Err((why, rank)) => {
-            let schedule = Schedule { reason: through_host_because(why), ..Schedule::new(ranks, true) };
-            tracing::warn!("group `{name}` is slower: {}; {} found so", schedule.reason, mesh.member().describe(rank));
-            Ok((schedule, attempt.on_host(&schedule)?))
+            let topology = Topology { reason: through_host_because(why), ..Topology::new(ranks, true) };
+            tracing::warn!("group `{name}` is slower: {}; {} found so", topology.reason, mesh.member().describe(rank));
+            Ok((topology, attempt.on_host(&topology)?))
         }
     }
 }
@@ -69,9 +69,9 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// The inner error is the same in every rank: the worst trouble, and the first rank that had it.
-    fn on_gpus(&self, schedule: &Schedule) -> Result<Result<Vec<GpuView>, (NoLink, usize)>> {
-        let (name, bytes) = (&self.mesh.member().name, InboxLayout::new(schedule).bytes);
-        let (own, offer) = GpuRegion::create(self.gpu, schedule.handles, bytes)?;
+    fn on_gpus(&self, topology: &Topology) -> Result<Result<Vec<GpuView>, (NoLink, usize)>> {
+        let (name, bytes) = (&self.mesh.member().name, InboxLayout::new(topology).bytes);
+        let (own, offer) = GpuRegion::create(self.gpu, topology.handles, bytes)?;
         let (mut views, mut trouble) = (Vec::new(), FORCE_HOST_PATH.load(Relaxed).then_some(NoLink::NoPeerAccess));
         // They last until the vote, since legacy IPC memory must outlive the peers' proofs.
         let regions = self.share((Region::Gpu(own), offer), bytes)?;
@@ -90,8 +90,8 @@ impl Attempt<'_> {
         Ok(NoLink::ALL.into_iter().rev().find_map(first_with).map_or(Ok(views), Err))
     }
 
-    fn on_host(&self, schedule: &Schedule) -> Result<Vec<GpuView>> {
-        let (name, bytes) = (&self.mesh.member().name, InboxLayout::new(schedule).bytes);
+    fn on_host(&self, topology: &Topology) -> Result<Vec<GpuView>> {
+        let (name, bytes) = (&self.mesh.member().name, InboxLayout::new(topology).bytes);
         self.share(Region::on_host(bytes)?, bytes)?.iter().map(|region| GpuView::new(name, region, self.gpu)).collect()
     }
 

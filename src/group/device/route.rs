@@ -1,7 +1,7 @@
 //! Which way an exchange goes, and how its grid shares it out. The two ranks of a pair must choose alike, so a choice
-//! rests only on the schedule and on what their calls prove equal.
+//! rests only on the topology and on what their calls prove equal.
 
-use super::schedule::{MOST_LANES, MOST_TEAMS, PACKET_SLOT, Schedule};
+use super::topology::{LOW_LATENCY_SLOT, MOST_LANES, MOST_TEAMS, Topology};
 use crate::Op;
 use crate::cuda::Grid;
 use crate::group::call::Kind;
@@ -18,9 +18,9 @@ const MOST_NORM_MOVERS: usize = 256;
 const CHUNK: usize = 4 << 10;
 /// A thread holds this much of a two-rank reduction in its registers while it waits.
 const HELD_BYTES: usize = 4 * UNIT;
-const HALVE_THROUGH_HOST_FROM: usize = 256 << 10;
+const TWO_SHOT_THROUGH_HOST_FROM: usize = 256 << 10;
 /// Of all the ranks' inputs together.
-const HALVE_FROM: usize = 1 << 20;
+const TWO_SHOT_FROM: usize = 1 << 20;
 /// Below this, the two rounds of a call in the ranks' own buffers cost more than the copies that they save.
 const DIRECT_FROM: usize = 1 << 20;
 /// What a rank may take from its peers in a norm's own kernel.
@@ -28,10 +28,10 @@ const MOST_WITH_NORM: usize = 1 << 20;
 /// Fewer to a block only add blocks to launch.
 const LEAST_UNITS: usize = 128;
 
-/// One round of packets, in which a piece is a unit for every mover of the grid. Only the blocks must be the same in
+/// One low-latency round, in which a piece is a unit for every mover of the grid. Only the blocks must be the same in
 /// every rank.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Packets {
+pub(super) struct LowLatency {
     pub blocks: usize,
     /// The threads of a block that move data.
     pub movers: usize,
@@ -41,9 +41,9 @@ pub(super) struct Packets {
     pub overlaps: bool,
 }
 
-impl Packets {
+impl LowLatency {
     /// It moves nothing, and shows that every rank has come.
-    pub const GATE: Self = Self { blocks: 1, movers: WARP, starts_early: true, overlaps: false };
+    pub const ENTRY_BARRIER: Self = Self { blocks: 1, movers: WARP, starts_early: true, overlaps: false };
 
     /// One more warp keeps the stamps.
     pub fn grid(&self) -> Grid {
@@ -57,7 +57,7 @@ impl Packets {
 
 /// Rounds with a fence, in which a piece is what one lane moves for one peer.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Bulk {
+pub(super) struct Pipeline {
     blocks: usize,
     teams: usize,
     threads: usize,
@@ -66,7 +66,7 @@ pub(super) struct Bulk {
     pub overlaps: bool,
 }
 
-impl Bulk {
+impl Pipeline {
     pub fn lanes(&self) -> usize {
         self.blocks * self.teams
     }
@@ -83,21 +83,21 @@ impl Bulk {
     }
 }
 
-impl Schedule {
+impl Topology {
     /// From this many bytes an all-reduce scatters and then gathers.
-    pub fn halve_from(&self) -> usize {
+    pub fn two_shot_from(&self) -> usize {
         match (self.parks, self.outbox_slot_bytes > 0) {
             // A second exchange pays only if it saves a window.
             (true, true) => usize::MAX,
             (true, false) => 2 * self.lanes * self.slot_bytes,
-            _ if self.through_host => HALVE_THROUGH_HOST_FROM,
-            _ => HALVE_FROM / self.size.next_power_of_two(),
+            _ if self.through_host => TWO_SHOT_THROUGH_HOST_FROM,
+            _ => TWO_SHOT_FROM / self.size.next_power_of_two(),
         }
     }
 
     /// Whether the other ranks share a root's work on that many bytes, so that its own link carries them only once.
     pub fn relays(&self, len: usize) -> bool {
-        let least = if self.packet_lanes > 0 { self.packet_capacity() + 1 } else { self.halve_from() };
+        let least = if self.low_latency_lanes > 0 { self.low_latency_capacity() + 1 } else { self.two_shot_from() };
         self.size > 2 && !self.parks && self.outbox_slot_bytes == 0 && len >= least
     }
 
@@ -117,7 +117,7 @@ impl Schedule {
     #[inline]
     pub fn may_be_direct(&self, collective: &Collective, len: usize) -> bool {
         // Two ranks' packets make no more copies than that would.
-        let least = if self.size == 2 { self.packet_capacity() + 1 } else { DIRECT_FROM };
+        let least = if self.size == 2 { self.low_latency_capacity() + 1 } else { DIRECT_FROM };
         collective.kind == Kind::AllReduce
             && self.size > 1
             && len >= least
@@ -130,50 +130,53 @@ impl Schedule {
         Grid { blocks: blocks as u32, teams: 1, threads: MOST_THREADS as u32 }
     }
 
-    /// The longest part that a round of packets can take.
-    fn packet_capacity(&self) -> usize {
-        self.packet_lanes * PACKET_SLOT
+    /// The longest part that a low-latency round can take.
+    fn low_latency_capacity(&self) -> usize {
+        self.low_latency_lanes * LOW_LATENCY_SLOT
     }
 
     /// `None` unless the slots can take `steps` parts of `longest` bytes.
     #[inline]
-    pub fn packets(&self, longest: usize, steps: usize) -> Option<Packets> {
-        let fits = self.packet_lanes > 0 && longest * steps <= self.packet_capacity();
-        fits.then(|| self.packets_within(longest, MOST_THREADS))
+    pub fn low_latency(&self, longest: usize, steps: usize) -> Option<LowLatency> {
+        let fits = self.low_latency_lanes > 0 && longest * steps <= self.low_latency_capacity();
+        fits.then(|| self.low_latency_within(longest, MOST_THREADS))
     }
 
     /// `None` unless a norm's rows, padded to `len` bytes in all, go in the all-reduce's own kernel.
-    pub fn packets_with_norm(&self, len: usize) -> Option<Packets> {
+    pub fn low_latency_with_norm(&self, len: usize) -> Option<LowLatency> {
         let pays = self.size > 1 && (self.size - 1) * len <= MOST_WITH_NORM;
-        self.packets(len, 1).filter(|_| pays).map(|_| self.packets_within(len, MOST_NORM_MOVERS))
+        self.low_latency(len, 1).filter(|_| pays).map(|_| self.low_latency_within(len, MOST_NORM_MOVERS))
     }
 
     /// Where only the two ranks of a pair know its lengths, a part goes in packets if it is no longer than this.
     pub fn uneven_capacity(&self) -> usize {
-        self.overlapping_blocks.max(1) * PACKET_SLOT
+        self.overlapping_blocks.max(1) * LOW_LATENCY_SLOT
     }
 
     /// `longest` is this rank's own. If bulk follows, these packets are its gate.
-    pub fn uneven_packets(&self, longest: usize, is_gate: bool) -> Packets {
-        let packets = self.spread(longest, self.uneven_capacity() / PACKET_SLOT, MOST_THREADS);
-        Packets { overlaps: packets.overlaps && !(is_gate && self.has_gate), ..packets }
+    pub fn uneven_low_latency(&self, longest: usize, is_entry_barrier: bool) -> LowLatency {
+        let packets = self.spread(longest, self.uneven_capacity() / LOW_LATENCY_SLOT, MOST_THREADS);
+        LowLatency { overlaps: packets.overlaps && !(is_entry_barrier && self.has_entry_barrier), ..packets }
     }
 
     /// It keeps to a grid that can overlap its neighbours, as long as that needs only one piece.
     #[inline]
-    fn packets_within(&self, len: usize, most_movers: usize) -> Packets {
+    fn low_latency_within(&self, len: usize, most_movers: usize) -> LowLatency {
         let units = len.div_ceil(UNIT).next_power_of_two();
-        let most_blocks =
-            if units <= self.overlapping_blocks * most_movers { self.overlapping_blocks } else { self.packet_lanes };
+        let most_blocks = if units <= self.overlapping_blocks * most_movers {
+            self.overlapping_blocks
+        } else {
+            self.low_latency_lanes
+        };
         self.spread(len, (units / LEAST_UNITS).clamp(1, most_blocks), most_movers)
     }
 
     #[inline]
-    fn spread(&self, len: usize, blocks: usize, most_movers: usize) -> Packets {
+    fn spread(&self, len: usize, blocks: usize, most_movers: usize) -> LowLatency {
         let movers = (len.div_ceil(UNIT).next_power_of_two() / blocks).clamp(WARP, most_movers);
         // Under MPS, a block that finds no room holds up every rank's later launches.
         let overlaps = blocks <= self.overlapping_blocks;
-        Packets { blocks, movers, starts_early: overlaps, overlaps }
+        LowLatency { blocks, movers, starts_early: overlaps, overlaps }
     }
 
     /// Blocks, teams in each, and the most in a piece, where the ranks run together. All slots in use should stay in L2.
@@ -193,11 +196,14 @@ impl Schedule {
     }
 
     #[inline]
-    pub fn bulk(&self, exchange: &Exchange) -> Bulk {
+    pub fn bulk(&self, exchange: &Exchange) -> Pipeline {
         let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.sends_all_the_same;
         let room = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
-        let (blocks, teams, most) =
-            if self.packet_lanes > 0 { self.spinning_bulk(exchange, uses_outboxes) } else { (self.blocks, 1, room) };
+        let (blocks, teams, most) = if self.low_latency_lanes > 0 {
+            self.spinning_bulk(exchange, uses_outboxes)
+        } else {
+            (self.blocks, 1, room)
+        };
         let most = most.min(room);
         let share = exchange.longest.map_or(most, |len| len.div_ceil(blocks * teams).next_power_of_two());
         let piece_bytes = share.clamp(CHUNK.min(most), most);
@@ -206,14 +212,14 @@ impl Schedule {
                 .clamp(WARP, MOST_THREADS),
             _ => MOST_THREADS / teams,
         };
-        let overlaps = !self.parks && !self.has_gate;
-        Bulk { blocks, teams, threads, piece_bytes, uses_outboxes, overlaps }
+        let overlaps = !self.parks && !self.has_entry_barrier;
+        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes, overlaps }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::schedule::tests::schedule;
+    use super::super::topology::tests::topology;
     use super::*;
     use crate::group::Span;
 
@@ -222,9 +228,9 @@ mod tests {
         let bucket = [Span { address: 256, len: 30 << 20 }];
         let call = Collective { kind: Kind::AllReduce, inputs: &bucket, outputs: &bucket, ..Collective::BARRIER };
         for size in 2..=8 {
-            let schedule = schedule(&vec![1; size], 0, false);
-            let (exchange, second) = call.plan(0, size, schedule.halve_from()).unwrap();
-            let bulk = schedule.bulk(&exchange);
+            let topology = topology(&vec![1; size], 0, false);
+            let (exchange, second) = call.plan(0, size, topology.two_shot_from()).unwrap();
+            let bulk = topology.bulk(&exchange);
             assert!(second.is_none() && exchange.pieces(bulk.piece_bytes) <= bulk.lanes(), "{size} ranks");
         }
     }
@@ -232,12 +238,17 @@ mod tests {
     #[test]
     fn any_two_grids_that_may_be_resident_together_leave_room_for_a_late_rank() {
         for size in 2..=8 {
-            let schedule = schedule(&vec![1; size], 1, false);
+            let topology = topology(&vec![1; size], 1, false);
             let routes = |len| {
-                [schedule.packets(len, 1), schedule.packets_with_norm(len), Some(schedule.uneven_packets(len, false))]
+                [
+                    topology.low_latency(len, 1),
+                    topology.low_latency_with_norm(len),
+                    Some(topology.uneven_low_latency(len, false)),
+                ]
             };
             let grids: Vec<_> = (0..23).flat_map(|bits| routes(1 << bits)).flatten().collect();
-            let most = |may: fn(&Packets) -> bool| grids.iter().filter(|grid| may(grid)).map(|grid| grid.blocks).max();
+            let most =
+                |may: fn(&LowLatency) -> bool| grids.iter().filter(|grid| may(grid)).map(|grid| grid.blocks).max();
             let resident = most(|grid| grid.overlaps).unwrap() + most(|grid| grid.starts_early).unwrap();
             assert!((size - 1) * resident < 132, "{size} ranks of {resident} blocks");
         }
@@ -248,13 +259,16 @@ mod tests {
         let lengths = (0..23).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1, 3 << bits]);
         for (size, len) in (1..=8).flat_map(|size| lengths.clone().map(move |len| (size, len))) {
             for (gpus, steps) in [(vec![1; size], 1), (vec![1; size], 2), ((0..size as u8).collect(), 2)] {
-                let schedule = schedule(&gpus, 1, false);
-                let Some(packets) = schedule.packets(len, steps) else {
+                let topology = topology(&gpus, 1, false);
+                let Some(packets) = topology.low_latency(len, steps) else {
                     assert!(len * steps > 512 << 10);
                     continue;
                 };
-                assert!(packets.blocks <= schedule.packet_lanes && packets.movers.is_multiple_of(WARP));
-                assert!(steps * packets.pieces(len) * packets.movers * UNIT <= PACKET_SLOT, "{len} bytes: {packets:?}");
+                assert!(packets.blocks <= topology.low_latency_lanes && packets.movers.is_multiple_of(WARP));
+                assert!(
+                    steps * packets.pieces(len) * packets.movers * UNIT <= LOW_LATENCY_SLOT,
+                    "{len} bytes: {packets:?}"
+                );
             }
         }
     }

@@ -22,7 +22,7 @@ use crate::wait::{self, Interrupted};
 use crate::{Channel, Error, Result, RingSpec};
 
 /// `benches/all_reduce.py` set it.
-const HALVE_FROM: usize = 32 << 10;
+const TWO_SHOT_FROM: usize = 32 << 10;
 /// Some 10 µs of polling before the clock is read, as for a ring.
 const SPINS: u32 = 256;
 const CHANNEL_SLOTS: usize = 16;
@@ -71,7 +71,7 @@ impl HostCollectives {
     pub unsafe fn run(&mut self, collective: &Collective, timeout: Duration) -> Result<()> {
         self.mesh.check()?;
         let &Member { rank, size, .. } = self.mesh.member();
-        let (first, second) = collective.plan(rank, size, HALVE_FROM)?;
+        let (first, second) = collective.plan(rank, size, TWO_SHOT_FROM)?;
         // SAFETY: the caller's promise.
         unsafe { self.carry_out(&first, second.as_ref(), timeout) }
     }
@@ -81,7 +81,7 @@ impl HostCollectives {
     pub unsafe fn run_rms_norm(&mut self, norm: &RmsNorm, timeout: Duration) -> Result<()> {
         self.mesh.check()?;
         let &Member { rank, size, .. } = self.mesh.member();
-        let (first, second) = norm.plan(rank, size, HALVE_FROM)?;
+        let (first, second) = norm.plan(rank, size, TWO_SHOT_FROM)?;
         // SAFETY: the caller's promise.
         unsafe { self.carry_out(&first, second.as_ref(), timeout) }?;
         // SAFETY: the caller's promise, and the plan has passed.

@@ -1,4 +1,4 @@
 //! loom's checks of the collectives' protocols, for two ranks. They are models of the code, not the code.
 
-mod packets;
+mod low_latency;
 mod rounds;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Buffer, Element, Postbox, Transfer};
+use super::{Buffer, Element, Matcher, Transfer};
 use crate::{Group, Number, Result};
 
 /// Stopping inside a message ends the group, so a busy machine must not be enough to cause it.
@@ -18,8 +18,8 @@ impl Group {
         let (address, len) = (values.as_ptr() as u64, size_of_val(values));
         // SAFETY: `values` is borrowed until the transfer has finished.
         let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE), Box::new(())) }?;
-        let postbox = self.postbox()?;
-        Posted(postbox, postbox.send(buffer, to, tag)?).finish(timeout).map(drop)
+        let matcher = self.matcher()?;
+        Borrowing(matcher, matcher.send(buffer, to, tag)?).finish(timeout).map(drop)
     }
 
     /// Receives the oldest message with this `tag` from the rank `from`, or from any if that is `None`, and
@@ -56,25 +56,25 @@ impl Group {
         let (len, address) = (size_of_val(values), values.as_mut_ptr() as u64);
         // SAFETY: `values` is borrowed until the transfer has finished, and any bits are a valid `T`.
         let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE), Box::new(())) }?;
-        let postbox = self.postbox()?;
-        Posted(postbox, postbox.recv(buffer, from, tag, None)?).finish(timeout)
+        let matcher = self.matcher()?;
+        Borrowing(matcher, matcher.recv(buffer, from, tag, None)?).finish(timeout)
     }
 
-    fn postbox(&mut self) -> Result<&Postbox> {
+    fn matcher(&mut self) -> Result<&Matcher> {
         let mesh = &self.collectives.mesh;
         mesh.check()?;
-        Ok(self.postbox.get_or_insert_with(|| Postbox::new(mesh.clone())))
+        Ok(self.matcher.get_or_insert_with(|| Matcher::new(mesh.clone())))
     }
 }
 
 /// A transfer on borrowed memory. It has finished by the time this is dropped, whatever happens.
-struct Posted<'a>(&'a Postbox, Arc<Transfer>);
+struct Borrowing<'a>(&'a Matcher, Arc<Transfer>);
 
-impl Posted<'_> {
+impl Borrowing<'_> {
     fn finish(self, timeout: Duration) -> Result<usize> {
-        let Self(postbox, transfer) = &self;
-        if !postbox.wait(transfer, timeout)? {
-            postbox.withdraw(transfer, timeout);
+        let Self(matcher, transfer) = &self;
+        if !matcher.wait(transfer, timeout)? {
+            matcher.withdraw(transfer, timeout);
         }
         let patience = timeout.max(LEAST_PATIENCE_INSIDE_A_MESSAGE);
         loop {
@@ -82,14 +82,14 @@ impl Posted<'_> {
                 return outcome.clone();
             }
             let pieces_moved = transfer.pieces_moved();
-            if !postbox.wait(transfer, patience)? && transfer.pieces_moved() == pieces_moved {
-                postbox.time_out(transfer, patience)?;
+            if !matcher.wait(transfer, patience)? && transfer.pieces_moved() == pieces_moved {
+                matcher.time_out(transfer, patience)?;
             }
         }
     }
 }
 
-impl Drop for Posted<'_> {
+impl Drop for Borrowing<'_> {
     fn drop(&mut self) {
         if self.1.outcome().is_none() {
             self.0.abort();

@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::copier::Location;
 use crate::cuda::{Event, StreamHandle};
+use crate::stream::failure_epoch;
 use crate::stream::sealed::Stream;
-use crate::stream::spoils;
 use crate::{DType, Error, Gpu, Header, RawStream, Result, limits, wait};
 
 /// The type of a message's values. All zeros is plain bytes, which match any type.
@@ -59,7 +59,7 @@ pub struct Buffer {
     pub(super) element: Element,
     /// Follows the GPU work that the caller had queued when it posted the transfer.
     ready: Option<(Gpu, Event)>,
-    spoils_at_post: u64,
+    epoch_at_post: u64,
     pub(super) owner: Mutex<Option<Box<dyn Send + Sync>>>,
 }
 
@@ -76,7 +76,7 @@ impl Buffer {
             len,
             element,
             ready: None,
-            spoils_at_post: spoils(),
+            epoch_at_post: failure_epoch(),
             owner: Some(owner).into(),
         })
     }
@@ -97,7 +97,7 @@ impl Buffer {
 
     /// Whether that work may have been behind a call that failed. Ask once it is ready.
     pub(super) fn may_be_spoiled(&self) -> bool {
-        self.ready.is_some() && spoils() != self.spoils_at_post
+        self.ready.is_some() && failure_epoch() != self.epoch_at_post
     }
 
     /// Whether the caller's earlier work is done with the memory.

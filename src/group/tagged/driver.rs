@@ -7,8 +7,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::bell::{Bell, UntilRung};
-use super::board::Route;
-use super::postbox::Office;
+use super::matcher::Shared;
+use super::posted::Route;
 use super::record::SLOTS;
 use super::transfer::Transfer;
 use crate::os::{lock, spawn};
@@ -24,10 +24,10 @@ const TICK: Duration = Duration::from_millis(1);
 
 pub(super) trait Mover: Send {
     /// Moves at most one piece, and says whether it got anywhere within `patience`. An error ends the route.
-    fn step(&mut self, office: &Arc<Office>, patience: Duration) -> Result<bool>;
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool>;
 
     /// Leaves the rings, and fails the transfer that it holds. The peer hears of a failure unless `is_orderly`.
-    fn stop(&mut self, office: &Office, error: &Error, is_orderly: bool);
+    fn stop(&mut self, shared: &Shared, error: &Error, is_orderly: bool);
 }
 
 pub(super) struct Driver {
@@ -53,110 +53,110 @@ impl Driver {
     /// Makes steps on this thread for as long as `transfer` needs them, up to `budget`, unless another thread
     /// is making them. Whatever is left goes to the route's thread.
     #[inline]
-    pub fn help(&self, office: &Arc<Office>, transfer: &Transfer, budget: Duration) {
+    pub fn help(&self, shared: &Arc<Shared>, transfer: &Transfer, budget: Duration) {
         let Some(mut mover) = self.try_take() else { return };
         // What the ring holds already is worth taking even with no time left.
         let (started, mut steps_overdue) = (Instant::now(), 0);
         // A signal handler may close the group, so none may run while this thread holds the mover.
         uninterrupted(|| {
-            while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(office) {
+            while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(shared) {
                 let left = budget.saturating_sub(started.elapsed());
                 steps_overdue += usize::from(left.is_zero());
-                if !self.step(office, &mut **mover, left) {
+                if !self.step(shared, &mut **mover, left) {
                     break;
                 }
             }
         });
         drop(mover);
-        if self.has_work(office) {
-            self.wake(office);
+        if self.has_work(shared) {
+            self.wake(shared);
         }
     }
 
     /// For work that its poster is likely to do itself. The thread takes it on within a `TICK` otherwise.
     #[inline]
-    pub fn mention(&self, office: &Arc<Office>) {
+    pub fn mention(&self, shared: &Arc<Shared>) {
         self.is_in_use.store(true, Relaxed);
-        // The board's lock orders this with the thread: either it sees the work, or we see that it sleeps.
+        // The table's lock orders this with the thread: either it sees the work, or we see that it sleeps.
         if !self.is_ticking.load(SeqCst) {
-            self.wake(office);
+            self.wake(shared);
         }
     }
 
-    pub fn wake(&self, office: &Arc<Office>) {
+    pub fn wake(&self, shared: &Arc<Shared>) {
         let mut thread = lock(&self.thread);
-        if thread.is_none() && !lock(&office.board).is_stopped {
-            let (shared, route) = (office.clone(), self.route);
-            match spawn("warpring tagged", move || shared.driver(route).serve(&shared)) {
+        if thread.is_none() && !lock(&shared.posted).is_stopped {
+            let (kept, route) = (shared.clone(), self.route);
+            match spawn("warpring tagged", move || kept.driver(route).serve(&kept)) {
                 Ok(started) => *thread = Some(started),
-                Err(error) => self.stop(office, &error, false),
+                Err(error) => self.stop(shared, &error, false),
             }
         }
         self.bell.ring();
     }
 
     /// Runs `action` while no step is in progress. Only one thread may do so at a time.
-    pub fn between_steps(&self, office: &Arc<Office>, action: impl FnOnce()) {
+    pub fn between_steps(&self, shared: &Arc<Shared>, action: impl FnOnce()) {
         self.is_paused.store(true, SeqCst);
         let mover = lock(&self.mover);
         action();
         self.is_paused.store(false, SeqCst);
         drop(mover);
-        self.wake(office);
+        self.wake(shared);
     }
 
     /// Waits for a step in progress. Then no transfer is left on the route.
-    pub fn stop(&self, office: &Office, error: &Error, is_orderly: bool) {
-        self.stop_held(office, &mut **lock(&self.mover), error, is_orderly);
+    pub fn stop(&self, shared: &Shared, error: &Error, is_orderly: bool) {
+        self.stop_held(shared, &mut **lock(&self.mover), error, is_orderly);
     }
 
-    /// Comes after the board has been stopped.
+    /// Comes after the table has been stopped.
     pub fn join(&self) {
         self.bell.ring();
         let thread = lock(&self.thread).take();
         thread.into_iter().for_each(|thread| _ = thread.join());
     }
 
-    fn serve(&self, office: &Arc<Office>) {
+    fn serve(&self, shared: &Arc<Shared>) {
         loop {
             let mut idle = Idle { driver: self, until_rung: self.bell.sleeper() };
             let taken = wait::until(&mut idle, Duration::MAX, |_| {
-                if lock(&office.board).is_stopped {
+                if lock(&shared.posted).is_stopped {
                     return Err(Interrupted);
                 }
                 // A caller that holds the mover wakes this thread if it leaves any work.
-                Ok(self.has_work(office).then(|| self.try_take()).flatten())
+                Ok(self.has_work(shared).then(|| self.try_take()).flatten())
             });
             let Ok(Some(mut mover)) = taken else { return };
-            while self.has_work(office) {
-                self.step(office, &mut **mover, PATIENCE);
+            while self.has_work(shared) {
+                self.step(shared, &mut **mover, PATIENCE);
             }
         }
     }
 
     #[inline]
-    fn step(&self, office: &Arc<Office>, mover: &mut dyn Mover, patience: Duration) -> bool {
-        mover.step(office, patience).unwrap_or_else(|error| {
-            let why_stopped = lock(&office.board).why_stopped();
+    fn step(&self, shared: &Arc<Shared>, mover: &mut dyn Mover, patience: Duration) -> bool {
+        mover.step(shared, patience).unwrap_or_else(|error| {
+            let why_stopped = lock(&shared.posted).why_stopped();
             let error = match (why_stopped, self.route) {
                 // The ring's error only follows from it.
                 (Some(cause), _) => cause,
-                (None, Route::To(peer) | Route::From(peer)) => office.peers.explain(peer, error),
-                (None, Route::Aside) => error,
+                (None, Route::To(peer) | Route::From(peer)) => shared.peers.explain(peer, error),
+                (None, Route::Unexpected) => error,
             };
-            self.stop_held(office, mover, &error, matches!(error, Error::Closed { .. }));
+            self.stop_held(shared, mover, &error, matches!(error, Error::Closed { .. }));
             false
         })
     }
 
-    fn stop_held(&self, office: &Office, mover: &mut dyn Mover, error: &Error, is_orderly: bool) {
-        mover.stop(office, error, is_orderly);
-        lock(&office.board).end(self.route, error);
+    fn stop_held(&self, shared: &Shared, mover: &mut dyn Mover, error: &Error, is_orderly: bool) {
+        mover.stop(shared, error, is_orderly);
+        lock(&shared.posted).end(self.route, error);
     }
 
     #[inline]
-    fn has_work(&self, office: &Office) -> bool {
-        !self.is_paused.load(SeqCst) && lock(&office.board).has_work(self.route)
+    fn has_work(&self, shared: &Shared) -> bool {
+        !self.is_paused.load(SeqCst) && lock(&shared.posted).has_work(self.route)
     }
 
     #[inline]

@@ -16,7 +16,7 @@ use crate::{Consumer, Error, Gpu, Producer, Result};
 
 pub(super) struct Peers {
     pub member: Member,
-    /// `None` once the postbox has closed, so that a handle that outlives it holds no socket.
+    /// `None` once the matcher has closed, so that a handle that outlives it holds no socket.
     mesh: Mutex<Option<Mesh>>,
 }
 

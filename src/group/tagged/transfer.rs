@@ -36,7 +36,7 @@ impl Transfer {
         self.outcome.get()
     }
 
-    /// Says whether it has finished. Unlike `Postbox::wait`, this moves nothing and watches no other rank.
+    /// Says whether it has finished. Unlike `Matcher::wait`, this moves nothing and watches no other rank.
     #[inline]
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         Ok(self.outcome().is_some()

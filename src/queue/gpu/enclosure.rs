@@ -1,24 +1,24 @@
-//! An *enclosure* is the descriptors of the shared memory that an item names. They wait in the mailbox as a slab's
+//! An *enclosure* is the descriptors of the shared memory that an item names. They wait in the store as a slab's
 //! does, under a segment that has no memory. Its `committed` counts them.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use super::Parcel;
+use super::GpuPayload;
 use crate::error::During;
 use crate::os::Fd;
 use crate::queue::list::Word;
 use crate::queue::segments::{Kind, Segment};
-use crate::queue::{Holder, Room};
+use crate::queue::{QueueHandle, Room};
 use crate::{Error, Result};
 
 pub(super) const ENCLOSURE: Kind = Kind::Gpu(0);
 /// One post takes no more, and the kernel limits those that wait in a user's sockets.
 const MOST_DESCRIPTORS: u64 = 253;
 
-impl Holder {
-    /// The parcel's label is the enclosure's number. `None` if too many wait already.
-    pub fn enclose(self: &Arc<Self>, descriptors: &[BorrowedFd]) -> Result<Option<Parcel>> {
+impl QueueHandle {
+    /// The payload's label is the enclosure's number. `None` if too many wait already.
+    pub fn enclose(self: &Arc<Self>, descriptors: &[BorrowedFd]) -> Result<Option<GpuPayload>> {
         let room = Room::of_segment(self, self.claim(ENCLOSURE, 0)?);
         let (table, count) = (self.file.table(), descriptors.len() as u64);
         table[room.segment].committed.set(count);
@@ -29,7 +29,7 @@ impl Holder {
         };
         let waiting: u64 = table.iter().filter(is_enclosure).map(|segment| segment.committed.get()).sum();
         match (waiting <= MOST_DESCRIPTORS).then(post) {
-            Some(Ok(number)) => Ok(Some(Parcel { label: number.to_le_bytes().into(), room: Some(room) })),
+            Some(Ok(number)) => Ok(Some(GpuPayload { label: number.to_le_bytes().into(), room: Some(room) })),
             Some(Err(error @ Error::Interrupted)) => Err(error),
             _ => {
                 table[room.segment].committed.set(0);

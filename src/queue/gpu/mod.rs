@@ -2,13 +2,13 @@
 //! views that are pinned for uploads.
 
 mod enclosure;
-mod mailbox;
-mod parcel;
+mod fd_store;
+mod payload;
 mod pins;
 mod slabs;
 
-pub use mailbox::Mailbox;
-pub use parcel::Parcel;
+pub use fd_store::FdStore;
+pub use payload::GpuPayload;
 pub use pins::PinnedView;
 pub(super) use pins::Pins;
 pub(super) use slabs::Slabs;

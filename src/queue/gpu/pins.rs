@@ -13,7 +13,7 @@ use crate::memory::Part;
 use crate::os::fork::ParentOnly;
 use crate::os::{Mapping, lock};
 use crate::queue::list::{List, Word};
-use crate::queue::{Holder, Item, View};
+use crate::queue::{Item, QueueHandle, View};
 use crate::{Gpu, Result};
 
 /// With this many dropped views that wait for a capture to end, no more are pinned.
@@ -30,13 +30,13 @@ struct Pin {
     _pinned: Pinned,
 }
 
-type Held = (View, Arc<Pin>);
+type KeepAlive = (View, Arc<Pin>);
 
 /// Its memory is reused only after the GPUs have done what was queued when it was dropped.
 pub struct PinnedView {
     /// Where it is.
     pub part: Part,
-    held: ParentOnly<Option<Arc<Held>>>,
+    held: ParentOnly<Option<Arc<KeepAlive>>>,
 }
 
 impl Drop for PinnedView {
@@ -55,7 +55,7 @@ impl Drop for PinnedView {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// The same bytes, pinned for every GPU. The view comes back if they cannot be.
     pub fn pin(&self, item: &Item, view: View, gpu: Gpu) -> Result<PinnedView, View> {
         if reclaim::unfenced() >= MOST_UNFENCED {

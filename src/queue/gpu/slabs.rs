@@ -1,4 +1,4 @@
-//! A *slab* is the GPU memory of one segment. The segment's `version` is its number, and the mailbox has its
+//! A *slab* is the GPU memory of one segment. The segment's `version` is its number, and the store has its
 //! descriptor.
 
 use std::collections::{HashMap, HashSet};
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::Mailbox;
+use super::FdStore;
 use super::enclosure::ENCLOSURE;
 use crate::cuda::reclaim::{self, Until};
 use crate::layout::{IN_VMM, Origin};
@@ -17,12 +17,12 @@ use crate::memory::{GRANULE, GpuRegion, GpuView, RegionOffer, size_filling};
 use crate::os::{Fd, lock};
 use crate::queue::list::Word;
 use crate::queue::segments::{Kind, Segment};
-use crate::queue::{Holder, NAME, Room};
+use crate::queue::{NAME, QueueHandle, Room};
 use crate::{Error, Gpu, Handles, Result, wait};
 
 /// The kernel limits the descriptors that wait in a user's sockets.
 const MOST_SLABS: usize = 128;
-/// How long to wait for the mailbox, which a stopped process may have. A putter has another way.
+/// How long to wait for the store, which a stopped process may have. A putter has another way.
 const PUTTERS_PATIENCE: Duration = Duration::from_millis(100);
 const GETTERS_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -71,7 +71,7 @@ impl Slabs {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// A segment on `gpu` for `len` bytes, with its slab. The inner error says why there is none to be had.
     pub(super) fn claim_slab(self: &Arc<Self>, gpu: Gpu, len: usize) -> Result<Result<(Room, Use), String>> {
         let (file, bytes, mut kind) = (self.file()?, slab_bytes(len), DefaultHasher::new());
@@ -102,20 +102,20 @@ impl Holder {
         Ok(self.keep_slab((segment, self.post(segment, &[offer.file])?), view))
     }
 
-    /// Gives a claimed segment a new number, under which the mailbox has the descriptors.
+    /// Gives a claimed segment a new number, under which the store has the descriptors.
     pub(super) fn post(&self, segment: usize, descriptors: &[Fd]) -> Result<u64> {
         let (number, version) = (self.file.new_number(), &self.file.table()[segment].version);
-        self.with_mailbox(PUTTERS_PATIENCE, |mailbox| {
+        self.with_fd_store(PUTTERS_PATIENCE, |fd_store| {
             version.set(0);
-            self.go_round(mailbox, 0)?;
+            self.go_round(fd_store, 0)?;
             version.set(number);
-            mailbox.post(number, 0, descriptors).inspect_err(|_| version.set(0)).map(|()| number)
+            fd_store.post(number, 0, descriptors).inspect_err(|_| version.set(0)).map(|()| number)
         })
     }
 
     /// `None` if they have gone.
     pub(super) fn collect(&self, number: u64) -> Result<Option<Vec<Fd>>> {
-        self.with_mailbox(GETTERS_PATIENCE, |mailbox| self.go_round(mailbox, number))
+        self.with_fd_store(GETTERS_PATIENCE, |fd_store| self.go_round(fd_store, number))
     }
 
     /// The slab that holds `len` bytes of an item, as `gpu` sees it. `None` if it has gone.
@@ -136,7 +136,7 @@ impl Holder {
             return Ok(Some(slab.begin_use()));
         }
         drop(slabs);
-        let found = self.with_mailbox(patience, |mailbox| self.go_round(mailbox, number))?;
+        let found = self.with_fd_store(patience, |fd_store| self.go_round(fd_store, number))?;
         let Some(file) = found.and_then(|mut found| found.pop()) else { return Ok(None) };
         let offer = RegionOffer { origin: Origin { place: IN_VMM, gpu: *owner, ..Origin::zeroed() }, file };
         let view = GpuRegion::offered(offer, slab_bytes(len)).view_from(NAME, gpu)?;
@@ -157,29 +157,29 @@ impl Holder {
             lock(&self.own.slabs.0).extract_if(|number, slab| is_stale(number, slab) && !slab.is_in_use()).collect();
         let has_stale_posts = &self.file.page().has_stale_posts;
         if has_stale_posts.swap(0, SeqCst) != 0
-            && self.with_mailbox(Duration::ZERO, |mailbox| self.go_round(mailbox, 0)).is_err()
+            && self.with_fd_store(Duration::ZERO, |fd_store| self.go_round(fd_store, 0)).is_err()
         {
             has_stale_posts.set(1);
         }
     }
 
-    /// A slab gets its number only while its maker has the mailbox, so none comes to life meanwhile.
-    fn go_round(&self, mailbox: &Mailbox, wanted: u64) -> Result<Option<Vec<Fd>>> {
+    /// A slab gets its number only while its maker has the store, so none comes to life meanwhile.
+    fn go_round(&self, fd_store: &FdStore, wanted: u64) -> Result<Option<Vec<Fd>>> {
         let on_gpus = self.file.table().iter().filter(|segment| segment.is_on_gpu());
         let live: HashSet<_> = on_gpus.map(|segment| segment.version.get()).filter(|&number| number != 0).collect();
-        mailbox.go_round(self.file.new_number(), |number| live.contains(&number), wanted)
+        fd_store.go_round(self.file.new_number(), |number| live.contains(&number), wanted)
     }
 
-    /// Runs `work` while nobody else has the mailbox.
-    fn with_mailbox<T>(&self, patience: Duration, work: impl FnOnce(&Mailbox) -> Result<T>) -> Result<T> {
-        let mailbox = self.mailbox.as_ref().ok_or_else(|| Error::no_gpu("this queue carries only host memory"))?;
-        let user = &self.file.page().mailbox_user;
+    /// Runs `work` while nobody else has the store.
+    fn with_fd_store<T>(&self, patience: Duration, work: impl FnOnce(&FdStore) -> Result<T>) -> Result<T> {
+        let fd_store = self.fd_store.as_ref().ok_or_else(|| Error::no_gpu("this queue carries only host memory"))?;
+        let user = &self.file.page().fd_store_user;
         let take_over = |last| (last == 0 || !self.file.is_present(last)) && user.replace(last, self.own.number);
         if wait::poll_until(patience, || Ok(take_over(user.get()).then_some(())))?.is_none() {
             let detail = "waiting for a process that has stopped while it had the descriptors of the queue's items";
             return Err(Error::timed_out(NAME, patience, detail));
         }
-        let done = work(mailbox);
+        let done = work(fd_store);
         user.set(0);
         done
     }

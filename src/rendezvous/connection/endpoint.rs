@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 
 use crate::error::Id;
-use crate::memory::{Offer, Shelf};
+use crate::memory::{ImportCache, Offer};
 use crate::os::{Fd, futex, socket};
 use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher, lending};
 use crate::{Error, Result};
@@ -37,14 +37,14 @@ pub(super) struct Endpoint {
     subscribers: Vec<(u64, Subscriber)>,
     next_id: u64,
     events: Arc<AtomicU32>,
-    shelf: Arc<Shelf>,
+    imports: Arc<ImportCache>,
 }
 
 impl Endpoint {
-    pub fn new(name: &str, socket: Watched, events: Arc<AtomicU32>, shelf: Arc<Shelf>) -> Self {
+    pub fn new(name: &str, socket: Watched, events: Arc<AtomicU32>, imports: Arc<ImportCache>) -> Self {
         let (offers, subscribers) = Default::default();
         let (name, socket) = (name.into(), Some(socket));
-        Self { name, socket, has_hung_up: false, offers, obstacle: None, subscribers, next_id: 0, events, shelf }
+        Self { name, socket, has_hung_up: false, offers, obstacle: None, subscribers, next_id: 0, events, imports }
     }
 
     pub fn has_hung_up(&self) -> bool {
@@ -99,7 +99,7 @@ impl Endpoint {
         let Some(socket) = self.socket.take() else { return };
         let was_obstructed = self.obstacle.take().is_some();
         let is_at_end = self.read_offers(&socket).unwrap_or_else(|obstacle| {
-            self.shelf.note_loss(obstacle.clone());
+            self.imports.note_loss(obstacle.clone());
             self.obstacle = Some(obstacle);
             false
         });
@@ -127,7 +127,7 @@ impl Endpoint {
                 Received::Nothing => return Ok(false),
                 Received::HangUp => return Ok(true),
             };
-            let Some(message) = lending::shelve(&self.shelf, message) else {
+            let Some(message) = lending::cache(&self.imports, message) else {
                 socket::discard(socket);
                 continue;
             };

@@ -20,7 +20,7 @@ pub(crate) use listener::ConnectionListener;
 use super::attachment::Link;
 use super::{Attachment, Connector, HandshakeMessage, Shared, Watch};
 use crate::layout::End;
-use crate::memory::{Offer, Region, RegionOffer, RingMemory, Shelf};
+use crate::memory::{ImportCache, Offer, Region, RegionOffer, RingMemory};
 use crate::os::fork::ParentOnly;
 use crate::os::{Fd, futex};
 use crate::protocol::report_hang_up;
@@ -34,7 +34,7 @@ pub(crate) struct Connection {
     endpoint: ParentOnly<Watch<Endpoint>>,
     /// A futex that changes with every event.
     events: Arc<AtomicU32>,
-    shelf: Arc<Shelf>,
+    imports: Arc<ImportCache>,
 }
 
 impl Connection {
@@ -58,10 +58,10 @@ impl Connection {
     }
 
     fn over(name: &str, socket: Fd) -> Result<Arc<Self>> {
-        let (events, shelf): (Arc<AtomicU32>, Arc<Shelf>) = Default::default();
+        let (events, imports): (Arc<AtomicU32>, Arc<ImportCache>) = Default::default();
         let endpoint =
-            Watch::start(|token| Ok(Endpoint::new(name, token.watch_edges(socket)?, events.clone(), shelf.clone())))?;
-        Ok(Arc::new(Self { name: name.into(), endpoint: ParentOnly::new(endpoint), events, shelf }))
+            Watch::start(|token| Ok(Endpoint::new(name, token.watch_edges(socket)?, events.clone(), imports.clone())))?;
+        Ok(Arc::new(Self { name: name.into(), endpoint: ParentOnly::new(endpoint), events, imports }))
     }
 
     /// Offers the first `bytes` of a region. It never waits, and a peer that has hung up is no error.
@@ -130,7 +130,7 @@ impl Connection {
     }
 
     fn attach(self: &Arc<Self>, mut memory: RingMemory, end: End) -> Result<Shared> {
-        memory.shelf = self.shelf.clone();
+        memory.imports = self.imports.clone();
         let memory = Arc::new(memory);
         let watched = memory.clone();
         let subscription = self.subscribe(move |event| {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::{Hold, Release, Stall};
+use super::{FailureHold, Release, Stall};
 use crate::os::spawn;
 use crate::stream::tick::TICK;
 
-impl Hold {
+impl FailureHold {
     /// The monitor's job.
     pub(super) fn look(self: &Arc<Self>) {
         let is_stalled = self.site.try_read().is_ok_and(|site| site.as_deref().and_then(Self::stall_at).is_some());

@@ -8,19 +8,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::{Hold, NO_STREAM, Owner, Release};
+use super::{FailureHold, NO_STREAM, Owner, Release};
 use crate::RawStream;
 use crate::cuda::reclaim::Activity;
 use crate::os::lock;
 
-static SPOILS: AtomicU64 = AtomicU64::new(0);
+static FAILURE_EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// For sends that the CPU makes. It changes before any work on spoiled values can run.
-pub(crate) fn spoils() -> u64 {
-    SPOILS.load(SeqCst)
+pub(crate) fn failure_epoch() -> u64 {
+    FAILURE_EPOCH.load(SeqCst)
 }
 
-impl Hold {
+impl FailureHold {
     /// Frees those whose failure the program is being told, or that are about to go.
     pub fn free_told(told: &[Arc<Self>]) {
         let can_hold = || told.iter().filter(|hold| hold.owner != Owner::Producer);
@@ -29,7 +29,7 @@ impl Hold {
         let sends = |hold: &Arc<Self>| !matches!(hold.owner, Owner::Consumer(_)) && !hold.has_spoiled();
         let mut marked = if news.is_empty() { Vec::new() } else { Self::all() };
         marked.retain(sends);
-        SPOILS.fetch_add(news.iter().any(|hold| hold.has_spoiled()).into(), SeqCst);
+        FAILURE_EPOCH.fetch_add(news.iter().any(|hold| hold.has_spoiled()).into(), SeqCst);
         marked.iter().for_each(|hold| hold.free());
         can_hold().for_each(|hold| hold.free());
         news.iter().for_each(|hold| hold.catch_up_on_own_stream(&marked));

@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
-pub(crate) use downstream::spoils;
+pub(crate) use downstream::failure_epoch;
 pub(crate) use release::await_stream;
-pub use release::{Release, Teller};
+pub use release::{Notifier, Release};
 
 use super::RawStream;
 use super::sealed::Stream;
@@ -31,7 +31,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 const REPLAYED: u32 = u32::MAX;
 const NO_STREAM: usize = usize::MAX;
 
-static HOLDS: PerProcess<Mutex<Vec<Weak<Hold>>>> = PerProcess::new();
+static HOLDS: PerProcess<Mutex<Vec<Weak<FailureHold>>>> = PerProcess::new();
 
 /// An end or a group. The monitor asks it, so it may only read host memory.
 pub(crate) trait HoldSite: Send + Sync + 'static {
@@ -55,7 +55,7 @@ pub(crate) enum Owner {
 }
 
 /// The state of one end's or group's holds.
-pub struct Hold {
+pub struct FailureHold {
     /// `None` once its owner has gone.
     site: RwLock<Option<Box<dyn HoldSite>>>,
     /// And where that GPU finds the words.
@@ -78,7 +78,7 @@ struct Stall {
     patience: Duration,
 }
 
-impl Hold {
+impl FailureHold {
     /// Every one of this process.
     pub fn all() -> Vec<Arc<Self>> {
         lock(HOLDS.get()).iter().filter_map(Weak::upgrade).collect()
@@ -131,7 +131,7 @@ impl Hold {
     }
 
     /// Whether the program has been told of its failure.
-    pub fn was_told(&self) -> bool {
+    pub fn was_reported(&self) -> bool {
         self.has_reported.load(Relaxed)
     }
 
@@ -165,7 +165,7 @@ impl Hold {
 pub struct Holding(ParentOnly<Started>);
 
 struct Started {
-    hold: Arc<Hold>,
+    hold: Arc<FailureHold>,
     _tick: Option<Tick>,
 }
 
@@ -173,7 +173,8 @@ impl Holding {
     pub(crate) fn start(site: impl HoldSite, gpu: Option<(Gpu, u64)>, release: Release, owner: Owner) -> Result<Self> {
         let (site, stream) = (RwLock::new(Some(Box::new(site) as _)), NO_STREAM.into());
         let (told, has_reported, is_in_graph, has_keeper) = Default::default();
-        let hold = Arc::new(Hold { site, gpu, release, owner, told, stream, has_reported, is_in_graph, has_keeper });
+        let hold =
+            Arc::new(FailureHold { site, gpu, release, owner, told, stream, has_reported, is_in_graph, has_keeper });
         let watched = hold.clone();
         let _tick = (owner != Owner::Producer).then(|| Tick::start(move || watched.look())).transpose()?;
         let mut all = lock(HOLDS.get());
@@ -184,10 +185,10 @@ impl Holding {
 }
 
 impl std::ops::Deref for Holding {
-    type Target = Arc<Hold>;
+    type Target = Arc<FailureHold>;
 
     #[inline]
-    fn deref(&self) -> &Arc<Hold> {
+    fn deref(&self) -> &Arc<FailureHold> {
         &self.0.hold
     }
 }
@@ -195,7 +196,7 @@ impl std::ops::Deref for Holding {
 impl Drop for Started {
     fn drop(&mut self) {
         // First, since a `catch_up` that has the lock may be waiting for room on the held stream.
-        Hold::free_told(std::slice::from_ref(&self.hold));
+        FailureHold::free_told(std::slice::from_ref(&self.hold));
         let site = self.hold.site.write().unwrap_or_else(PoisonError::into_inner).take();
         site.inspect(|site| site.words().told.store(u64::MAX, Relaxed));
     }
@@ -249,7 +250,7 @@ mod tests {
     fn a_binding_is_asked_while_a_stream_is_held_and_alone_frees_it() {
         static ASKED: AtomicU64 = AtomicU64::new(0);
         struct Counting;
-        impl Teller for Counting {
+        impl Notifier for Counting {
             fn tell(&mut self, _: &Error, _: bool) -> bool {
                 ASKED.fetch_add(1, Relaxed);
                 true

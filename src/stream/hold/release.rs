@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Hold;
+use super::FailureHold;
 use crate::cuda::StreamHandle;
 use crate::{Error, Result, wait};
 
@@ -16,12 +16,12 @@ const LOOK_AROUND_AFTER: Duration = Duration::from_millis(2);
 pub enum Release {
     /// Any call that returns the error.
     ByError,
-    /// A language that can also raise the error in a thread that makes no call. This makes its `Teller`.
-    ByBinding(fn() -> Box<dyn Teller>),
+    /// A language that can also raise the error in a thread that makes no call. This makes its `Notifier`.
+    ByBinding(fn() -> Box<dyn Notifier>),
 }
 
 /// Lives for as long as one stream is held, and is asked again and again.
-pub trait Teller {
+pub trait Notifier {
     /// Tells the program and frees the stream, if it must and can. Failing when `is_overdue` ends the process.
     fn tell(&mut self, cause: &Error, is_overdue: bool) -> bool;
 }
@@ -50,7 +50,7 @@ impl Release {
     }
 }
 
-impl Hold {
+impl FailureHold {
     /// Its owner is returning the error.
     pub(crate) fn note_error(self: &Arc<Self>) {
         if matches!(self.release, Release::ByError) {
@@ -82,14 +82,18 @@ impl Hold {
 /// Waits for work on `stream`, or until `own` holds it. The caller then checks for a failure of its own.
 pub(crate) fn await_stream(
     stream: StreamHandle,
-    own: Option<&Arc<Hold>>,
+    own: Option<&Arc<FailureHold>>,
     mut is_done: impl FnMut() -> Result<bool>,
 ) -> Result<()> {
     let started = Instant::now();
     wait::for_gpu(|| {
-        if is_done()? || own.is_some_and(Hold::ends_wait) {
+        if is_done()? || own.is_some_and(FailureHold::ends_wait) {
             return Ok(true);
         }
-        if started.elapsed() < LOOK_AROUND_AFTER { Ok(false) } else { Hold::report_other(own, stream).map(|()| false) }
+        if started.elapsed() < LOOK_AROUND_AFTER {
+            Ok(false)
+        } else {
+            FailureHold::report_other(own, stream).map(|()| false)
+        }
     })
 }

@@ -1,4 +1,4 @@
-//! A *parcel* is the parts of one item that lie on one GPU. The item carries its *label*, which says where they wait.
+//! A *GPU payload* is the parts of one item that lie on one GPU. The item carries its *label*, which says where they wait.
 //!
 //! Small ones wait in the label itself. On a GPU that processes share, that is faster than any way between its
 //! contexts.
@@ -13,7 +13,7 @@ use crate::cuda::{StreamHandle, call};
 use crate::memory::Part;
 use crate::os::Presence;
 use crate::queue::list::Word;
-use crate::queue::{Holder, NAME, QueueFile, Room};
+use crate::queue::{NAME, QueueFile, QueueHandle, Room};
 use crate::stream::sealed::Stream;
 use crate::{Error, Gpu, RawStream, Result, wait};
 
@@ -43,20 +43,20 @@ fn garbled() -> Error {
 }
 
 /// Its item must be put while it lives.
-pub struct Parcel {
+pub struct GpuPayload {
     /// What the item must carry.
     pub label: Vec<u8>,
     pub(in crate::queue) room: Option<Room>,
 }
 
-impl Parcel {
+impl GpuPayload {
     /// The GPU on which this process should have the parts.
     pub fn gpu_of(label: &[u8]) -> Result<Gpu> {
         Gpu::same_or_nearest(&Label::read(label)?.0.gpu)
     }
 }
 
-/// Each part's offset in a parcel, its address and its length. The parcel's length too.
+/// Each part's offset in a GPU payload, its address and its length. The payload's length too.
 fn lay_out(parts: &[Part]) -> (Vec<(u64, u64, usize)>, usize) {
     let mut end = 0usize;
     let place = |part: &Part| {
@@ -92,12 +92,12 @@ impl Drop for Reading {
     }
 }
 
-impl Holder {
+impl QueueHandle {
     /// Waits for `stream`, and copies the parts to where they outlive this process.
     ///
     /// # Safety
     /// The parts must be readable on `gpu`.
-    pub unsafe fn stow(self: &Arc<Self>, gpu: Gpu, stream: &RawStream, parts: &[Part]) -> Result<Parcel> {
+    pub unsafe fn stow(self: &Arc<Self>, gpu: Gpu, stream: &RawStream, parts: &[Part]) -> Result<GpuPayload> {
         let (file, _entered, (places, len)) = (self.file()?, gpu.enter()?, lay_out(parts));
         let stream = outside_capture(stream)?;
         // Only this wait may be interrupted, since no copy may outlast the claim on its target.
@@ -116,7 +116,7 @@ impl Holder {
                 segment.committed.set(len as u64);
                 self.keep_tidying();
                 (label.segment, label.slab) = (room.segment, segment.version.get());
-                return Ok(Parcel { label: bytemuck::bytes_of(&label).into(), room: Some(room) });
+                return Ok(GpuPayload { label: bytemuck::bytes_of(&label).into(), room: Some(room) });
             }
             Some(Err(why)) => {
                 static WARNING: Once = Once::new();
@@ -129,7 +129,7 @@ impl Holder {
             |_| Error::OutOfMemory { bytes: len as u64, kind: "host", reason: "the allocator refused".into() };
         label.try_reserve_exact(len).map_err(lacking)?;
         label.resize(size_of::<Label>() + len, 0);
-        copy_to(label[size_of::<Label>()..].as_mut_ptr() as u64).map(|()| Parcel { label, room: None })
+        copy_to(label[size_of::<Label>()..].as_mut_ptr() as u64).map(|()| GpuPayload { label, room: None })
     }
 
     /// Fills the parts in `stream`'s order. It comes before `take`, and they are right only if that succeeds.

@@ -158,7 +158,7 @@ WARPRING_FN void move_pieces(const Exchange& exchange) {
     ok ? mover.receive() : spoil(round);
     counts = round.counts;
   }
-  if (threadIdx.x == 0) lane.count_call(), lane.end({counts, lane.before.packets}, ok);
+  if (threadIdx.x == 0) lane.count_call(), lane.end({counts, lane.before.low_latency}, ok);
 }
 
 }  // namespace warpring::detail

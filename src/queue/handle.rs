@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use super::claims::Claims;
-use super::gpu::{Mailbox, Pins, Slabs};
+use super::gpu::{FdStore, Pins, Slabs};
 use super::list::{List, Word};
 use super::segments::{Segment, is_due};
 use super::{QueueFile, put, view};
@@ -18,10 +18,10 @@ use crate::os::{Presence, lock};
 use crate::{Error, Readiness, Result};
 
 /// The threads of a process share it.
-pub struct Holder {
+pub struct QueueHandle {
     pub(super) file: Arc<QueueFile>,
     /// `None` in a queue that carries nothing on a GPU.
-    pub(super) mailbox: Option<Arc<Mailbox>>,
+    pub(super) fd_store: Option<Arc<FdStore>>,
     pub(super) own: ParentOnly<Own>,
 }
 
@@ -47,12 +47,12 @@ pub(super) struct Own {
 }
 
 #[allow(clippy::len_without_is_empty)]
-impl Holder {
+impl QueueHandle {
     /// A forked child makes its own from the same files.
-    pub fn new(file: Arc<QueueFile>, mailbox: Option<Arc<Mailbox>>) -> Result<Self> {
+    pub fn new(file: Arc<QueueFile>, fd_store: Option<Arc<FdStore>>) -> Result<Self> {
         let number = file.new_number();
         let presence = Some(Presence::of_process(file.as_fd(), number)?.into());
-        Ok(Self { file, mailbox, own: ParentOnly::new(Own { number, presence, ..Own::default() }) })
+        Ok(Self { file, fd_store, own: ParentOnly::new(Own { number, presence, ..Own::default() }) })
     }
 
     #[inline]

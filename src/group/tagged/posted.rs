@@ -19,11 +19,11 @@ pub(super) enum Route {
     To(usize),
     From(usize),
     /// From the messages that were set aside, into GPU memory.
-    Aside,
+    Unexpected,
 }
 
 /// A whole message in this process's own memory.
-pub(super) struct SetAside {
+pub(super) struct Unexpected {
     pub source: usize,
     pub tag: u64,
     pub element: Element,
@@ -31,12 +31,12 @@ pub(super) struct SetAside {
 }
 
 /// A queue for each key. Every value has a ticket, so that the oldest under several keys can be found.
-struct Queues<K, V> {
+struct Keyed<K, V> {
     by_key: HashMap<K, VecDeque<(u64, V)>>,
     tickets: u64,
 }
 
-impl<K: Hash + Eq + Copy, V> Queues<K, V> {
+impl<K: Hash + Eq + Copy, V> Keyed<K, V> {
     fn new() -> Self {
         Self { by_key: HashMap::new(), tickets: 0 }
     }
@@ -75,14 +75,14 @@ struct Peer {
     why_receiving_ended: Option<Error>,
 }
 
-pub(super) struct Board {
+pub(super) struct Posted {
     peers: Vec<Peer>,
     /// By source, where `None` is any, and tag.
-    receives: Queues<(Option<usize>, u64), Arc<Transfer>>,
+    receives: Keyed<(Option<usize>, u64), Arc<Transfer>>,
     receives_from_any: usize,
-    set_aside: Queues<(usize, u64), SetAside>,
+    unexpected: Keyed<(usize, u64), Unexpected>,
     /// Receives into GPU memory whose messages had been set aside.
-    pub unloads: VecDeque<(Arc<Transfer>, Arc<SetAside>)>,
+    pub unloads: VecDeque<(Arc<Transfer>, Arc<Unexpected>)>,
     /// Why nothing more can be posted or received.
     pub why_closed: Option<Error>,
     /// Not even the queued sends go on.
@@ -91,13 +91,13 @@ pub(super) struct Board {
     pub gpu: Option<usize>,
 }
 
-impl Board {
+impl Posted {
     pub fn new(size: usize) -> Self {
         Self {
             peers: (0..size).map(|_| Peer::default()).collect(),
-            receives: Queues::new(),
+            receives: Keyed::new(),
             receives_from_any: 0,
-            set_aside: Queues::new(),
+            unexpected: Keyed::new(),
             unloads: VecDeque::new(),
             why_closed: None,
             is_stopped: false,
@@ -118,7 +118,7 @@ impl Board {
                 peer.why_receiving_ended.is_none()
                     && (peer.is_mid_message || peer.receives + self.receives_from_any > 0)
             }
-            Route::Aside => !self.unloads.is_empty(),
+            Route::Unexpected => !self.unloads.is_empty(),
         }
     }
 
@@ -139,12 +139,12 @@ impl Board {
     }
 
     /// Gives its message if that has been set aside. Otherwise the receive now waits.
-    pub fn post_receive(&mut self, peers: &Peers, receive: &Arc<Transfer>) -> Result<Option<SetAside>, Error> {
+    pub fn post_receive(&mut self, peers: &Peers, receive: &Arc<Transfer>) -> Result<Option<Unexpected>, Error> {
         self.why_closed.clone().map_or(Ok(()), Err)?;
         let sources = receive.peer.map_or(0..self.peers.len(), |source| source..source + 1);
-        if let Some((key, message)) = self.set_aside.oldest(sources.map(|source| (source, receive.tag))) {
+        if let Some((key, message)) = self.unexpected.oldest(sources.map(|source| (source, receive.tag))) {
             peers.require_fit(receive, message.source, &message.element, message.bytes.len())?;
-            return Ok(self.set_aside.remove_first(key, |_| true));
+            return Ok(self.unexpected.remove_first(key, |_| true));
         }
         self.why_hopeless(receive.peer).map_or(Ok(()), Err)?;
         self.receives.push((receive.peer, receive.tag), receive.clone());
@@ -172,11 +172,11 @@ impl Board {
     }
 
     /// Gives the message back with its receive, if one was posted while it was being copied.
-    pub fn keep(&mut self, peers: &Peers, message: SetAside) -> Option<(Arc<Transfer>, SetAside)> {
+    pub fn keep(&mut self, peers: &Peers, message: Unexpected) -> Option<(Arc<Transfer>, Unexpected)> {
         if let Some(receive) = self.claim(peers, (message.source, message.tag), &message.element, message.bytes.len()) {
             return Some((receive, message));
         }
-        self.set_aside.push((message.source, message.tag), message);
+        self.unexpected.push((message.source, message.tag), message);
         None
     }
 
@@ -207,7 +207,7 @@ impl Board {
                 self.peers[peer].why_receiving_ended.get_or_insert_with(|| error.clone());
                 self.fail_hopeless_receives();
             }
-            Route::Aside => self.unloads.drain(..).for_each(|(receive, _)| receive.finish(Err(error.clone()))),
+            Route::Unexpected => self.unloads.drain(..).for_each(|(receive, _)| receive.finish(Err(error.clone()))),
         }
     }
 
@@ -215,7 +215,7 @@ impl Board {
     pub fn close(&mut self, error: Error) -> Error {
         let error = self.why_closed.get_or_insert(error).clone();
         self.fail_hopeless_receives();
-        self.set_aside = Queues::new();
+        self.unexpected = Keyed::new();
         error
     }
 

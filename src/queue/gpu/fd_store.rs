@@ -12,14 +12,14 @@ use crate::os::{Fd, socket};
 use crate::{Error, Result};
 
 /// The socket's two ends. Unlike the library's other descriptors, they pass to children.
-pub struct Mailbox {
+pub struct FdStore {
     /// Where descriptors go in.
     pub posting: OwnedFd,
     /// Where they come out.
     pub collecting: OwnedFd,
 }
 
-impl Mailbox {
+impl FdStore {
     /// An empty one.
     pub fn create() -> Result<Self> {
         let (posting, collecting) = socket::pair().during("create a socket pair")?;
@@ -64,18 +64,18 @@ mod tests {
 
     #[test]
     fn a_lap_finds_any_post_and_keeps_one_of_each_that_is_live() {
-        let (mailbox, events) = (Mailbox::create().unwrap(), [(); 4].map(|()| Fd::new_event().unwrap()));
+        let (fd_store, events) = (FdStore::create().unwrap(), [(); 4].map(|()| Fd::new_event().unwrap()));
         // As a caller leaves it that died between posting 1 again and dropping the first.
         for (number, lap) in [(1, 0), (2, 0), (3, 0), (1, 7)] {
-            mailbox.post(number, lap, &events[number as usize..][..1]).unwrap();
+            fd_store.post(number, lap, &events[number as usize..][..1]).unwrap();
         }
         events[3].raise_event();
-        let found = mailbox.go_round(8, |number| number != 2, 3).unwrap().unwrap();
+        let found = fd_store.go_round(8, |number| number != 2, 3).unwrap().unwrap();
         assert!(found[0].wait_readable(Default::default()));
-        assert!(mailbox.go_round(9, |_| true, 2).unwrap().is_none());
+        assert!(fd_store.go_round(9, |_| true, 2).unwrap().is_none());
         let left = std::iter::from_fn(|| {
             let mut words = [0u64; 2];
-            socket::recv(&mailbox.collecting, bytemuck::bytes_of_mut(&mut words)).ok().map(|_| words)
+            socket::recv(&fd_store.collecting, bytemuck::bytes_of_mut(&mut words)).ok().map(|_| words)
         });
         assert_eq!(Vec::from_iter(left), [[1, 9], [3, 9]]);
     }

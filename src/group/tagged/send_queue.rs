@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use super::buffer::Buffer;
 use super::copier::{Copier, Location};
 use super::driver::{Mover, in_time};
-use super::postbox::Office;
+use super::matcher::Shared;
 use super::record::*;
 use crate::memory::{GpuView, Part};
 use crate::os::lock;
@@ -25,7 +25,7 @@ enum GpuRing {
 }
 
 #[derive(Default)]
-pub(super) struct Outlet {
+pub(super) struct SendQueue {
     peer: usize,
     /// Made for the first send.
     ring: Option<Producer>,
@@ -39,45 +39,45 @@ pub(super) struct Outlet {
     staged: Vec<u8>,
 }
 
-impl Outlet {
+impl SendQueue {
     pub fn to(peer: usize) -> Self {
         Self { peer, ..Self::default() }
     }
 
-    fn ring(&mut self, office: &Office) -> Result<&mut Producer> {
+    fn ring(&mut self, shared: &Shared) -> Result<&mut Producer> {
         Ok(match &mut self.ring {
             Some(ring) => ring,
-            none => none.insert(office.peers.create_ring(self.peer)?),
+            none => none.insert(shared.peers.create_ring(self.peer)?),
         })
     }
 
     /// Says whether there was room in time.
-    fn publish(&mut self, office: &Office, envelope: &Envelope, rest: Part, patience: Duration) -> Result<bool> {
+    fn publish(&mut self, shared: &Shared, envelope: &Envelope, rest: Part, patience: Duration) -> Result<bool> {
         let parts = [Part::Host { address: std::ptr::from_ref(envelope) as usize, len: ENVELOPE_BYTES }, rest];
         // SAFETY: the envelope is borrowed, and `rest` is in a send that has not finished or in `staged`.
-        let sent = unsafe { self.ring(office)?.send_parts(&Header::bytes(envelope.record_bytes()), &parts, patience) };
+        let sent = unsafe { self.ring(shared)?.send_parts(&Header::bytes(envelope.record_bytes()), &parts, patience) };
         Ok(in_time(sent)?.inspect(|()| self.position += envelope.slots() as u64).is_some())
     }
 
     /// One step towards knowing whether there is a GPU ring.
     #[cold]
-    fn seek_gpu_ring(&mut self, office: &Office, gpu: Gpu, patience: Duration) -> Result<bool> {
+    fn seek_gpu_ring(&mut self, shared: &Shared, gpu: Gpu, patience: Duration) -> Result<bool> {
         if let GpuRing::NotAskedFor = self.gpu_ring {
             let request = Envelope { kind: ASKS_FOR_GPU_RING, ..Envelope::zeroed() };
-            let has_asked = self.publish(office, &request, Part::Gap(0), patience)?;
+            let has_asked = self.publish(shared, &request, Part::Gap(0), patience)?;
             self.gpu_ring = if has_asked { GpuRing::AskedFor } else { GpuRing::NotAskedFor };
             return Ok(has_asked);
         }
-        if in_time(self.ring(office)?.flush(patience))?.is_none() {
+        if in_time(self.ring(shared)?.flush(patience))?.is_none() {
             return Ok(false);
         }
-        self.gpu_ring = match office.peers.open_gpu_ring(self.peer, gpu) {
+        self.gpu_ring = match shared.peers.open_gpu_ring(self.peer, gpu) {
             Ok(view) => GpuRing::Open(view),
             Err(gone @ Error::PeerDied { .. }) => return Err(gone),
             Err(why) => {
                 tracing::warn!(
                     "GPU memory sent to {} will go through host memory: {why}",
-                    office.peers.member.describe(self.peer)
+                    shared.peers.member.describe(self.peer)
                 );
                 GpuRing::Unavailable
             }
@@ -88,7 +88,7 @@ impl Outlet {
     /// Gives the piece's envelope, or `None` if there was no room in time.
     fn send_piece(
         &mut self,
-        office: &Office,
+        shared: &Shared,
         buffer: &Buffer,
         tag: u64,
         patience: Duration,
@@ -114,7 +114,7 @@ impl Outlet {
         if from.gpu.is_some() {
             let position = self.position;
             // DRAINED: once the record's slots are released, the receiver has copied out of their GPU slots.
-            if in_time(self.ring(office)?.core().wait_for_room(position, envelope.record_bytes(), patience))?.is_none()
+            if in_time(self.ring(shared)?.core().wait_for_room(position, envelope.record_bytes(), patience))?.is_none()
             {
                 return Ok(None);
             }
@@ -132,36 +132,36 @@ impl Outlet {
             unsafe { self.copier.copy(runner, to, from, len) }?;
         }
         // FILLED: the copy is done before the record's stamp moves.
-        Ok(self.publish(office, &envelope, rest, patience)?.then_some(envelope))
+        Ok(self.publish(shared, &envelope, rest, patience)?.then_some(envelope))
     }
 }
 
-impl Mover for Outlet {
-    fn step(&mut self, office: &Arc<Office>, patience: Duration) -> Result<bool> {
-        let Some(send) = lock(&office.board).next_send(self.peer) else { return Ok(false) };
+impl Mover for SendQueue {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool> {
+        let Some(send) = lock(&shared.posted).next_send(self.peer) else { return Ok(false) };
         // A rank that never opened the ring cannot say there that it has left.
-        office.peers.departure_of(self.peer).map_or(Ok(()), Err)?;
+        shared.peers.departure_of(self.peer).map_or(Ok(()), Err)?;
         if let (Some(gpu), GpuRing::NotAskedFor | GpuRing::AskedFor) = (send.buffer.start.gpu, &self.gpu_ring) {
-            return self.seek_gpu_ring(office, gpu, patience);
+            return self.seek_gpu_ring(shared, gpu, patience);
         }
         if self.offset == 0 && !send.buffer.wait_until_ready(patience)? {
             return Ok(false);
         }
         if self.offset == 0 && send.buffer.may_be_spoiled() {
-            return Err(office.peers.give_up());
+            return Err(shared.peers.give_up());
         }
-        let Some(envelope) = self.send_piece(office, &send.buffer, send.tag, patience)? else { return Ok(false) };
+        let Some(envelope) = self.send_piece(shared, &send.buffer, send.tag, patience)? else { return Ok(false) };
         self.offset += envelope.piece_bytes;
         send.count_piece();
         if envelope.is_last() {
             self.offset = 0;
-            lock(&office.board).retire_send(self.peer);
+            lock(&shared.posted).retire_send(self.peer);
             send.finish(Ok(self.peer));
         }
         Ok(true)
     }
 
-    fn stop(&mut self, _: &Office, _: &Error, is_orderly: bool) {
+    fn stop(&mut self, _: &Shared, _: &Error, is_orderly: bool) {
         if let Some(ring) = self.ring.take_if(|_| !is_orderly) {
             ring.abort();
         }

@@ -1,8 +1,8 @@
-// Small and medium calls, as one round of packets. A medium all-reduce has two steps: each rank reduces its share, and
+// Small and medium calls, as one low-latency round. A medium all-reduce has two steps: each rank reduces its share, and
 // sends the result to all the others through the second half of their slots.
 #pragma once
 #include "numbers.cuh"
-#include "packets.cuh"
+#include "low_latency.cuh"
 
 namespace warpring::detail {
 
@@ -12,7 +12,7 @@ struct Plain : FloatSum {
   static WARPRING_FN void store(u8* to, u32, uint4 unit) { __stcg((uint4*)to, unit); }
 };
 
-// Any other call. Its packets are the same, so the ranks of a call need not choose alike.
+// Any other call. Its words are the same, so the ranks of a call need not choose alike.
 struct General : AnyReduction {
   static __device__ __noinline__ uint4 load(const Exchange& exchange, const u8* from, u32 bytes) {
     return contribution(exchange, load_unit(from, bytes));
@@ -21,13 +21,13 @@ struct General : AnyReduction {
 };
 
 template <u32 N, class Way>
-struct PacketMover : Packets<N> {
-  using Packets<N>::exchange, Packets<N>::ok, Packets<N>::offset_of, Packets<N>::place_of;
+struct ShotMover : LowLatency<N> {
+  using LowLatency<N>::exchange, LowLatency<N>::ok, LowLatency<N>::offset_of, LowLatency<N>::place_of;
   const PeerPart own_part;
   const u32 own_bytes;
 
-  WARPRING_FN PacketMover(const Exchange& exchange)
-      : Packets<N>(exchange),
+  WARPRING_FN ShotMover(const Exchange& exchange)
+      : LowLatency<N>(exchange),
         own_part(exchange.peers[exchange.rank]),
         own_bytes(exchange.reduces || own_part.source != own_part.target ? own_part.receives : 0) {}
 
@@ -140,8 +140,8 @@ struct PacketMover : Packets<N> {
 };
 
 template <u32 N, class Way>
-WARPRING_FN void move_packets(const Exchange& exchange) {
-  WARPRING_LIKELY(!keeps_stamps(exchange)) ? PacketMover<N, Way>(exchange).move() : keep_stamps(exchange);
+WARPRING_FN void move_in_shots(const Exchange& exchange) {
+  WARPRING_LIKELY(!keeps_stamps(exchange)) ? ShotMover<N, Way>(exchange).move() : keep_stamps(exchange);
 }
 
 }  // namespace warpring::detail

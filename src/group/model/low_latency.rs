@@ -1,4 +1,4 @@
-//! One word of one lane of cuda/kernels/collective/packets.cuh. Only rank 0 sends it, as in a broadcast, so nothing
+//! One word of one lane of cuda/kernels/collective/low_latency.cuh. Only rank 0 sends it, as in a broadcast, so nothing
 //! but the stamps holds that rank back.
 
 use std::sync::Arc;

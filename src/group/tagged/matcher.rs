@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::board::{Board, Route, SetAside};
 use super::buffer::Buffer;
 use super::copier::{Copier, Location};
 use super::driver::{Driver, PATIENCE};
-use super::inlet::Inlet;
-use super::outlet::Outlet;
 use super::peers::Peers;
+use super::posted::{Posted, Route, Unexpected};
 use super::record::{HOST_PIECE_BYTES, SLOTS};
+use super::recv_queue::RecvQueue;
+use super::send_queue::SendQueue;
 use super::transfer::Transfer;
 use super::unloader::{Unloader, deliver, zeroed_bytes};
 use crate::group::Mesh;
@@ -22,68 +22,68 @@ use crate::{Error, Result, wait};
 const GLANCE: Duration = Duration::from_millis(50);
 
 /// What the callers and the routes' threads share.
-pub(super) struct Office {
+pub(super) struct Shared {
     pub peers: Peers,
-    pub board: Mutex<Board>,
+    pub posted: Mutex<Posted>,
     /// By rank. Those of this rank are never used.
-    outlets: Vec<Driver>,
-    inlets: Vec<Driver>,
+    send_queues: Vec<Driver>,
+    recv_queues: Vec<Driver>,
     unloader: Driver,
     failure: OnceLock<Error>,
 }
 
-impl Office {
+impl Shared {
     pub fn driver(&self, route: Route) -> &Driver {
         match route {
-            Route::To(peer) => &self.outlets[peer],
-            Route::From(peer) => &self.inlets[peer],
-            Route::Aside => &self.unloader,
+            Route::To(peer) => &self.send_queues[peer],
+            Route::From(peer) => &self.recv_queues[peer],
+            Route::Unexpected => &self.unloader,
         }
     }
 
     /// The routes on which a message from `source`, or from any rank, can come.
-    fn inlets_from(&self, source: Option<usize>) -> impl Iterator<Item = &Driver> {
+    fn recv_queues_from(&self, source: Option<usize>) -> impl Iterator<Item = &Driver> {
         self.peers
             .member
             .peers()
             .filter(move |&peer| source.is_none_or(|source| source == peer))
-            .map(|peer| &self.inlets[peer])
+            .map(|peer| &self.recv_queues[peer])
     }
 
     fn stop_receiving(&self, error: &Error, is_orderly: bool) {
-        self.inlets_from(None).chain([&self.unloader]).for_each(|driver| driver.stop(self, error, is_orderly));
+        self.recv_queues_from(None).chain([&self.unloader]).for_each(|driver| driver.stop(self, error, is_orderly));
     }
 
     /// Every transfer has finished when this returns.
     fn stop(&self, error: Error, is_orderly: bool) {
-        let mut board = lock(&self.board);
-        let was_stopped = std::mem::replace(&mut board.is_stopped, true);
-        let error = board.close(error);
-        drop(board);
+        let mut posted = lock(&self.posted);
+        let was_stopped = std::mem::replace(&mut posted.is_stopped, true);
+        let error = posted.close(error);
+        drop(posted);
         if !(is_orderly || was_stopped) {
             // First, so that a rank that finds a ring abandoned also finds the cause.
             self.peers.give_up();
         }
         self.stop_receiving(&error, is_orderly);
-        self.peers.member.peers().for_each(|peer| self.outlets[peer].stop(self, &error, is_orderly));
-        self.outlets.iter().chain(&self.inlets).chain([&self.unloader]).for_each(Driver::join);
+        self.peers.member.peers().for_each(|peer| self.send_queues[peer].stop(self, &error, is_orderly));
+        self.send_queues.iter().chain(&self.recv_queues).chain([&self.unloader]).for_each(Driver::join);
         self.peers.let_go();
     }
 }
 
 /// Any thread may use it. It makes a ring or a thread only when a route first needs one.
-pub struct Postbox(ParentOnly<Arc<Office>>);
+pub struct Matcher(ParentOnly<Arc<Shared>>);
 
-impl Postbox {
+impl Matcher {
     /// A mesh must have only one.
     pub fn new(mesh: Mesh) -> Self {
         let peers = Peers::new(mesh);
         let ranks = || 0..peers.member.size;
-        Self(ParentOnly::new(Arc::new(Office {
-            board: Mutex::new(Board::new(peers.member.size)),
-            outlets: ranks().map(|peer| Driver::new(Route::To(peer), Outlet::to(peer))).collect(),
-            inlets: ranks().map(|peer| Driver::new(Route::From(peer), Inlet::from(peer))).collect(),
-            unloader: Driver::new(Route::Aside, Unloader::default()),
+        Self(ParentOnly::new(Arc::new(Shared {
+            posted: Mutex::new(Posted::new(peers.member.size)),
+            send_queues: ranks().map(|peer| Driver::new(Route::To(peer), SendQueue::to(peer))).collect(),
+            recv_queues: ranks().map(|peer| Driver::new(Route::From(peer), RecvQueue::from(peer))).collect(),
+            unloader: Driver::new(Route::Unexpected, Unloader::default()),
             failure: OnceLock::new(),
             peers,
         })))
@@ -91,21 +91,21 @@ impl Postbox {
 
     /// Posts a send. It waits for no other rank. A send to this rank is copied before this returns.
     pub fn send(&self, buffer: Buffer, to: usize, tag: u64) -> Result<Arc<Transfer>> {
-        let (office, send) = (self.enter(Some(to))?, Transfer::new(buffer, Some(to), tag, true));
-        if to == office.peers.member.rank {
+        let (shared, send) = (self.enter(Some(to))?, Transfer::new(buffer, Some(to), tag, true));
+        if to == shared.peers.member.rank {
             send.finish(self.send_to_self(&send.buffer, tag)?.map(|()| to));
             return Ok(send);
         }
         let is_short = send.buffer.start.gpu.is_none() && send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
-        let posted = lock(&office.board).post_send(to, &send);
-        match posted {
+        let outcome = lock(&shared.posted).post_send(to, &send);
+        match outcome {
             Err(error) => send.finish(Err(error)),
             Ok(is_first) => {
                 if is_first && is_short {
-                    office.outlets[to].help(office, &send, Duration::ZERO);
+                    shared.send_queues[to].help(shared, &send, Duration::ZERO);
                 }
                 if send.outcome().is_none() {
-                    office.outlets[to].wake(office);
+                    shared.send_queues[to].wake(shared);
                 }
             }
         }
@@ -115,19 +115,19 @@ impl Postbox {
     /// Posts a receive from one rank, or from any. A message from a GPU comes through a ring on the buffer's
     /// GPU, or else on the one with the ordinal `own_gpu`.
     pub fn recv(&self, buffer: Buffer, from: Option<usize>, tag: u64, own_gpu: Option<usize>) -> Result<Arc<Transfer>> {
-        let (office, receive) = (self.enter(from)?, Transfer::new(buffer, from, tag, false));
+        let (shared, receive) = (self.enter(from)?, Transfer::new(buffer, from, tag, false));
         let gpu = receive.buffer.start.gpu.map(|gpu| gpu.ordinal());
-        let mut board = lock(&office.board);
-        board.gpu = gpu.or(own_gpu).or(board.gpu);
-        let posted = board.post_receive(&office.peers, &receive);
-        drop(board);
-        match posted {
+        let mut posted = lock(&shared.posted);
+        posted.gpu = gpu.or(own_gpu).or(posted.gpu);
+        let outcome = posted.post_receive(&shared.peers, &receive);
+        drop(posted);
+        match outcome {
             Err(error) => receive.finish(Err(error)),
-            Ok(Some(message)) => deliver(office, receive.clone(), message),
+            Ok(Some(message)) => deliver(shared, receive.clone(), message),
             Ok(None) if gpu.is_none() && receive.buffer.len <= HOST_PIECE_BYTES => {
-                office.inlets_from(from).for_each(|inlet| inlet.mention(office));
+                shared.recv_queues_from(from).for_each(|queue| queue.mention(shared));
             }
-            Ok(None) => office.inlets_from(from).for_each(|inlet| inlet.wake(office)),
+            Ok(None) => shared.recv_queues_from(from).for_each(|queue| queue.wake(shared)),
         }
         Ok(receive)
     }
@@ -137,13 +137,13 @@ impl Postbox {
         if transfer.outcome().is_some() {
             return Ok(true);
         }
-        let (office, started) = (self.office()?, Instant::now());
+        let (shared, started) = (self.shared()?, Instant::now());
         match (transfer.is_send, transfer.peer) {
-            (true, Some(to)) => office.outlets[to].help(office, transfer, timeout.min(PATIENCE)),
+            (true, Some(to)) => shared.send_queues[to].help(shared, transfer, timeout.min(PATIENCE)),
             (_, from) => {
                 // One thread cannot sleep on several rings.
                 let budget = from.map_or(Duration::ZERO, |_| timeout.min(PATIENCE));
-                office.inlets_from(from).for_each(|inlet| inlet.help(office, transfer, budget));
+                shared.recv_queues_from(from).for_each(|queue| queue.help(shared, transfer, budget));
             }
         }
         let mut pieces_moved = transfer.pieces_moved();
@@ -154,7 +154,7 @@ impl Postbox {
             }
             // What a rank sent before it died still arrives.
             let is_moving = std::mem::replace(&mut pieces_moved, transfer.pieces_moved()) != pieces_moved;
-            if let Some(cause) = office.peers.first_cause().filter(|_| !is_moving && transfer.outcome().is_none()) {
+            if let Some(cause) = shared.peers.first_cause().filter(|_| !is_moving && transfer.outcome().is_none()) {
                 self.fail(cause);
             }
         }
@@ -163,23 +163,23 @@ impl Postbox {
     /// For a transfer that has outlasted the group's `timeout`. It ends everything, so that nothing touches the
     /// transfer's memory afterwards.
     pub fn time_out(&self, transfer: &Transfer, timeout: Duration) -> Result<()> {
-        let office = self.office()?;
+        let shared = self.shared()?;
         if transfer.outcome().is_none() {
-            self.fail(office.peers.first_cause().unwrap_or_else(|| office.peers.timed_out(transfer, timeout)));
+            self.fail(shared.peers.first_cause().unwrap_or_else(|| shared.peers.timed_out(transfer, timeout)));
         }
         Ok(())
     }
 
     /// Makes a transfer time out if its message has not begun to move, which harms nothing.
     pub(super) fn withdraw(&self, transfer: &Arc<Transfer>, timeout: Duration) {
-        let office = &*self.0;
+        let shared = &*self.0;
         let withdraw = || {
-            if transfer.pieces_moved() == 0 && lock(&office.board).withdraw(transfer) {
-                transfer.finish(Err(office.peers.timed_out(transfer, timeout)));
+            if transfer.pieces_moved() == 0 && lock(&shared.posted).withdraw(transfer) {
+                transfer.finish(Err(shared.peers.timed_out(transfer, timeout)));
             }
         };
         match transfer.peer.filter(|_| transfer.is_send) {
-            Some(to) => office.outlets[to].between_steps(office, withdraw),
+            Some(to) => shared.send_queues[to].between_steps(shared, withdraw),
             None => withdraw(),
         }
     }
@@ -187,29 +187,29 @@ impl Postbox {
     /// Fails once a wait has ended everything, as each later posting does.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.office()?.failure.get().cloned().map_or(Ok(()), Err)
+        self.shared()?.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts and says
     /// no.
     pub fn close(&self, timeout: Duration) -> bool {
-        let Ok(office) = self.office() else { return true };
-        let error = lock(&office.board).close(office.peers.closed_here());
+        let Ok(shared) = self.shared() else { return true };
+        let error = lock(&shared.posted).close(shared.peers.closed_here());
         let is_drained = wait::poll_until(timeout, || {
             // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
-            office.stop_receiving(&error, true);
-            let board = lock(&office.board);
-            Ok(office.peers.member.peers().all(|peer| !board.has_work(Route::To(peer))).then_some(()))
+            shared.stop_receiving(&error, true);
+            let posted = lock(&shared.posted);
+            Ok(shared.peers.member.peers().all(|peer| !posted.has_work(Route::To(peer))).then_some(()))
         });
         let is_drained = matches!(is_drained, Ok(Some(())));
-        office.stop(error, is_drained);
+        shared.stop(error, is_drained);
         is_drained
     }
 
     /// Ends every transfer now. That ends the group as a failure.
     pub fn abort(&self) {
-        if let Ok(office) = self.office() {
-            office.stop(office.peers.closed_here(), false);
+        if let Ok(shared) = self.shared() {
+            shared.stop(shared.peers.closed_here(), false);
         }
     }
 
@@ -219,16 +219,16 @@ impl Postbox {
     }
 
     #[inline]
-    fn office(&self) -> Result<&Arc<Office>> {
+    fn shared(&self) -> Result<&Arc<Shared>> {
         if self.0.is_inherited() { Err(Error::Forked) } else { Ok(&self.0) }
     }
 
     #[inline]
-    fn enter(&self, peer: Option<usize>) -> Result<&Arc<Office>> {
-        let office = self.check().map(|()| &*self.0)?;
-        match (peer, office.peers.member.size) {
+    fn enter(&self, peer: Option<usize>) -> Result<&Arc<Shared>> {
+        let shared = self.check().map(|()| &*self.0)?;
+        match (peer, shared.peers.member.size) {
             (Some(peer), size) if peer >= size => Err(Error::invalid(format!("a group of {size} has no rank {peer}"))),
-            _ => Ok(office),
+            _ => Ok(shared),
         }
     }
 
@@ -238,19 +238,19 @@ impl Postbox {
         buffer.wait_until_ready(Duration::MAX)?;
         // SAFETY: the send has not finished, and `bytes` is as long as it.
         unsafe { Copier::default().copy(buffer.start.gpu, Location::of_mut(&mut bytes), buffer.start, buffer.len) }?;
-        let mut board = lock(&self.0.board);
-        if let Some(error) = &board.why_closed {
+        let mut posted = lock(&self.0.posted);
+        if let Some(error) = &posted.why_closed {
             return Ok(Err(error.clone()));
         }
-        let met = board
-            .keep(&self.0.peers, SetAside { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
-        drop(board);
+        let met = posted
+            .keep(&self.0.peers, Unexpected { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
+        drop(posted);
         met.into_iter().for_each(|(receive, message)| deliver(&self.0, receive, message));
         Ok(Ok(()))
     }
 }
 
-impl Drop for Postbox {
+impl Drop for Matcher {
     fn drop(&mut self) {
         if std::thread::panicking() { self.abort() } else { _ = self.close(Duration::ZERO) }
     }

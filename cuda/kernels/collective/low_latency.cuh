@@ -13,17 +13,17 @@ namespace warpring::detail {
 constexpr u64 KEY = 0xfff7a5c3ffd96e1bull;
 
 // A column has a unit for each thread of a warp, and then their escape bytes.
-WARPRING_FN volatile u8* escapes_of(u8* packet) { return packet + WARP * UNIT - threadIdx.x % WARP * (UNIT - 2); }
+WARPRING_FN volatile u8* escapes_of(u8* words_at) { return words_at + WARP * UNIT - threadIdx.x % WARP * (UNIT - 2); }
 
 // Ends when each word from the `wanted` ranks has come or is escaped.
-__device__ __noinline__ bool await_packets(const Exchange& exchange, u32 wanted, u32 place) {
+__device__ __noinline__ bool await_words(const Exchange& exchange, u32 wanted, u32 place) {
   WARPRING_NO_UNROLL
   for (; wanted; wanted &= wanted - 1) {
     const u32 peer = lowest_bit(wanted);
-    u8* packet = exchange.inbound(peer) + place;
-    volatile u8* escapes = escapes_of(packet);
+    u8* words_at = exchange.inbound(peer) + place;
+    volatile u8* escapes = escapes_of(words_at);
     const Status status = wait_for_peer(exchange, peer, [&] {
-      const Pair words = load_pair_relaxed((u64*)packet);
+      const Pair words = load_pair_relaxed((u64*)words_at);
       return (words.first || escapes[0]) && (words.second || escapes[1]);
     });
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
@@ -53,7 +53,7 @@ WARPRING_FN void store_pair_if(u32 is_wanted, u8* to, Pair words) {
       : "memory");
 }
 
-WARPRING_FN Pair packet_of(uint4 unit) { return {words_of(unit).first ^ KEY, words_of(unit).second ^ KEY}; }
+WARPRING_FN Pair encoded(uint4 unit) { return {words_of(unit).first ^ KEY, words_of(unit).second ^ KEY}; }
 
 // `words` has two bits for each rank.
 __device__ __noinline__ void post_escapes(const Exchange& exchange, u32 peers, u32 words, u32 place) {
@@ -63,26 +63,26 @@ __device__ __noinline__ void post_escapes(const Exchange& exchange, u32 peers, u
 }
 
 // Before a wait starts to keep its deadline.
-constexpr u32 PACKET_POLLS = 128;
+constexpr u32 QUICK_POLLS = 128;
 
-// A mover's part in a round of packets, in a group of up to N ranks. It keeps to the same places in every step.
+// A mover's part in a low-latency round, in a group of up to N ranks. It keeps to the same places in every step.
 // Warps are dealt to the lanes in turn, so a unit's lane and place do not depend on how many movers a rank has.
 template <u32 N>
-struct Packets {
+struct LowLatency {
   const Exchange& exchange;
   u32 first_offset, first_place;
   bool ok;
 
-  WARPRING_FN Packets(const Exchange& exchange) : exchange(exchange) {
+  WARPRING_FN LowLatency(const Exchange& exchange) : exchange(exchange) {
     const u32 warp = threadIdx.x / WARP, in_warp = threadIdx.x % WARP * UNIT;
     first_offset = (warp * gridDim.x + blockIdx.x) * WARP * UNIT + in_warp;
-    first_place = exchange.packets_at + warp * exchange.slot_stride + 2 * blockIdx.x * exchange.row_bytes + in_warp;
+    first_place = exchange.low_latency_at + warp * exchange.slot_stride + 2 * blockIdx.x * exchange.row_bytes + in_warp;
   }
 
   // Comes before any post. Loads that come before it are on their way meanwhile.
   WARPRING_FN void start() {
     const u32 failed = __ldcg((const u32*)&exchange.state->failed);
-    first_place += __ldcg((const u32*)&exchange.state->lanes[blockIdx.x].packets) % 2 * exchange.row_bytes;
+    first_place += __ldcg((const u32*)&exchange.state->lanes[blockIdx.x].low_latency) % 2 * exchange.row_bytes;
     ok = !failed;
   }
 
@@ -97,10 +97,10 @@ struct Packets {
   WARPRING_FN void post(u32 peers, u32 place, Source unit_for) const {
     u32 escaped = 0;
     each_of<N>(~0u, [&](u32 peer) {
-      store_pair_if(peers & 1 << peer, exchange.peers[peer].outbound + place, packet_of(unit_for(peer)));
+      store_pair_if(peers & 1 << peer, exchange.peers[peer].outbound + place, encoded(unit_for(peer)));
     });
     each_of<N>(~0u, [&](u32 peer) {
-      const Pair words = packet_of(unit_for(peer));
+      const Pair words = encoded(unit_for(peer));
       escaped |= ((words.first ? 0 : 1) | (words.second ? 0 : 2)) << 2 * peer;
     });
     if (WARPRING_UNLIKELY(escaped)) post_escapes(exchange, peers, escaped, place);
@@ -114,15 +114,15 @@ struct Packets {
   WARPRING_FN void collect(u32 wanted, u32 place, uint4 own, uint4 (&units)[N]) {
     u8* row = exchange.inbox + place;
     Pair words[N];
-    each_of<N>(~0u, [&](u32 peer) { words[peer] = packet_of(own); });
+    each_of<N>(~0u, [&](u32 peer) { words[peer] = encoded(own); });
     WARPRING_NO_UNROLL
     for (u32 polls = 0;; polls++) {
       u32 least = ~0u;
       each_of<N>(~0u, [&](u32 peer) { load_pair_if(wanted & 1 << peer, row + peer * COLUMN, words[peer]); });
       each_of<N>(~0u,
                  [&](u32 peer) { least = zero_if_empty(zero_if_empty(least, words[peer].first), words[peer].second); });
-      if (WARPRING_LIKELY(least != 0 | polls > PACKET_POLLS)) break;
-      if (!WARPRING_LIKELY(polls < PACKET_POLLS)) ok &= await_packets(exchange, wanted, place);
+      if (WARPRING_LIKELY(least != 0 | polls > QUICK_POLLS)) break;
+      if (!WARPRING_LIKELY(polls < QUICK_POLLS)) ok &= await_words(exchange, wanted, place);
     }
     each_of<N>(~0u, [&](u32 peer) { store_pair_if(wanted & 1 << peer, row + peer * COLUMN, {}); });
     each_of<N>(~0u, [&](u32 peer) { units[peer] = unit_of(words[peer].first ^ KEY, words[peer].second ^ KEY); });
@@ -164,7 +164,7 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
     for (u32 polls = 0;; polls++) {
       const Pair seen = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), count));
       if (WARPRING_LIKELY(seen.first == awaited.first & seen.second == awaited.second)) break;
-      if (WARPRING_LIKELY(polls < PACKET_POLLS)) continue;
+      if (WARPRING_LIKELY(polls < QUICK_POLLS)) continue;
       ok = await_late_stamp(exchange, lane.before.rounds, peer);
       break;
     }
@@ -172,7 +172,7 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
   // By a thread that has no peer to wait for.
   if (peer == WARP - 1) lane.count_call();
   ok = all_agree(ok);
-  if (peer == 0) lane.end({round.counts, lane.before.packets + 1}, ok);
+  if (peer == 0) lane.end({round.counts, lane.before.low_latency + 1}, ok);
 }
 
 }  // namespace warpring::detail

@@ -15,13 +15,13 @@ use crate::{Error, Gpu, Result};
 
 /// The monitor fills it, so nothing that it does to it makes a CUDA call.
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct ImportCache {
     regions: Mutex<HashMap<u64, Arc<Borrowed>>>,
     /// Why a region may be missing.
     loss: Mutex<Option<Error>>,
 }
 
-impl Shelf {
+impl ImportCache {
     pub fn put(&self, id: u64, offer: RegionOffer, bytes: usize) {
         let mapped = || {
             ParentOnly::new(Mapped { state: Mutex::new((State::Offered(offer), Vec::new())), is_exposed: false.into() })

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::board::{Route, SetAside};
 use super::copier::{Copier, Location};
 use super::driver::{Mover, in_time};
-use super::postbox::Office;
+use super::matcher::Shared;
+use super::posted::{Route, Unexpected};
 use super::record::*;
 use super::transfer::Transfer;
 use super::unloader::{deliver, zeroed_bytes};
@@ -19,7 +19,7 @@ use crate::{Consumer, Error, Gpu, Header, Result};
 /// Where a message goes.
 enum Sink {
     Receive(Arc<Transfer>),
-    Aside(SetAside),
+    Unexpected(Unexpected),
 }
 
 struct Incoming {
@@ -30,7 +30,7 @@ struct Incoming {
 }
 
 #[derive(Default)]
-pub(super) struct Inlet {
+pub(super) struct RecvQueue {
     peer: usize,
     /// The sender makes it for its first send.
     ring: Option<Consumer>,
@@ -43,15 +43,15 @@ pub(super) struct Inlet {
     staged: Vec<u8>,
 }
 
-impl Inlet {
+impl RecvQueue {
     pub fn from(peer: usize) -> Self {
         Self { peer, ..Self::default() }
     }
 
     /// Waits for the next record, and leaves it in the ring.
-    fn peek(&mut self, office: &Office, patience: Duration) -> Result<Option<Envelope>> {
+    fn peek(&mut self, shared: &Shared, patience: Duration) -> Result<Option<Envelope>> {
         if self.ring.is_none() {
-            self.ring = office.peers.open_ring(self.peer, patience)?;
+            self.ring = shared.peers.open_ring(self.peer, patience)?;
         }
         let Some(ring) = &mut self.ring else { return Ok(None) };
         let Some(header) = in_time(ring.peek(patience))? else { return Ok(None) };
@@ -112,68 +112,70 @@ impl Inlet {
     }
 
     /// Chooses where a new message goes. `None` if no receive is waiting any more.
-    fn begin(&self, office: &Office, envelope: &Envelope) -> Result<Option<Incoming>> {
+    fn begin(&self, shared: &Shared, envelope: &Envelope) -> Result<Option<Incoming>> {
         let Envelope { tag, element, message_bytes, .. } = *envelope;
-        let mut board = lock(&office.board);
-        let receive = board.claim(&office.peers, (self.peer, tag), &element, message_bytes);
-        if receive.is_none() && !board.has_work(Route::From(self.peer)) {
+        let mut posted = lock(&shared.posted);
+        let receive = posted.claim(&shared.peers, (self.peer, tag), &element, message_bytes);
+        if receive.is_none() && !posted.has_work(Route::From(self.peer)) {
             return Ok(None);
         }
-        board.set_mid_message(self.peer, true);
-        drop(board);
+        posted.set_mid_message(self.peer, true);
+        drop(posted);
         let sink = match receive {
-            None => Sink::Aside(SetAside { source: self.peer, tag, element, bytes: zeroed_bytes(message_bytes)? }),
+            None => {
+                Sink::Unexpected(Unexpected { source: self.peer, tag, element, bytes: zeroed_bytes(message_bytes)? })
+            }
             Some(receive) => Sink::Receive(receive),
         };
         Ok(Some(Incoming { sink, message_bytes, offset: 0 }))
     }
 
-    fn complete(&mut self, office: &Arc<Office>) {
-        let mut board = lock(&office.board);
-        board.set_mid_message(self.peer, false);
+    fn complete(&mut self, shared: &Arc<Shared>) {
+        let mut posted = lock(&shared.posted);
+        posted.set_mid_message(self.peer, false);
         match self.incoming.take().map(|incoming| incoming.sink) {
             Some(Sink::Receive(receive)) => receive.finish(Ok(self.peer)),
-            Some(Sink::Aside(message)) => {
-                let met = board.keep(&office.peers, message);
-                drop(board);
-                met.into_iter().for_each(|(receive, message)| deliver(office, receive, message));
+            Some(Sink::Unexpected(message)) => {
+                let met = posted.keep(&shared.peers, message);
+                drop(posted);
+                met.into_iter().for_each(|(receive, message)| deliver(shared, receive, message));
             }
             None => {}
         }
     }
 
     #[cold]
-    fn offer_gpu_ring(&mut self, office: &Office) {
+    fn offer_gpu_ring(&mut self, shared: &Shared) {
         // With no GPU there is nothing to be gained, and the sender says that it goes through the host.
-        let Some(ordinal) = lock(&office.board).gpu.filter(|_| self.gpu_ring.is_none()) else { return };
-        match Gpu::new(ordinal).and_then(|gpu| office.peers.create_gpu_ring(self.peer, gpu)) {
+        let Some(ordinal) = lock(&shared.posted).gpu.filter(|_| self.gpu_ring.is_none()) else { return };
+        match Gpu::new(ordinal).and_then(|gpu| shared.peers.create_gpu_ring(self.peer, gpu)) {
             Ok(ring) => self.gpu_ring = Some(ring),
             Err(why) => tracing::warn!(
                 "GPU memory from {} will come through host memory: {why}",
-                office.peers.member.describe(self.peer)
+                shared.peers.member.describe(self.peer)
             ),
         }
     }
 }
 
-impl Mover for Inlet {
-    fn step(&mut self, office: &Arc<Office>, patience: Duration) -> Result<bool> {
+impl Mover for RecvQueue {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool> {
         // A rank that never made a ring cannot say there that it has left. What it did send comes first.
-        let departure = office.peers.departure_of(self.peer);
-        let Some(envelope) = self.peek(office, if departure.is_some() { Duration::ZERO } else { patience })? else {
+        let departure = shared.peers.departure_of(self.peer);
+        let Some(envelope) = self.peek(shared, if departure.is_some() { Duration::ZERO } else { patience })? else {
             return departure.map_or(Ok(false), Err);
         };
         if envelope.kind == ASKS_FOR_GPU_RING {
             // The receive that this step waited for may have been met elsewhere, and a later one may bring a GPU.
-            if !lock(&office.board).has_work(Route::From(self.peer)) {
+            if !lock(&shared.posted).has_work(Route::From(self.peer)) {
                 return Ok(false);
             }
-            self.offer_gpu_ring(office);
+            self.offer_gpu_ring(shared);
             // SAFETY: it writes nothing.
             return unsafe { self.release(&envelope, None, patience) };
         }
         if self.incoming.is_none() {
-            self.incoming = self.begin(office, &envelope)?;
+            self.incoming = self.begin(shared, &envelope)?;
         }
         let start = match self.incoming.as_mut().map(|incoming| &mut incoming.sink) {
             None => return Ok(false),
@@ -181,7 +183,7 @@ impl Mover for Inlet {
                 return Ok(false);
             }
             Some(Sink::Receive(receive)) => receive.buffer.start,
-            Some(Sink::Aside(message)) => Location::of_mut(&mut message.bytes),
+            Some(Sink::Unexpected(message)) => Location::of_mut(&mut message.bytes),
         };
         // SAFETY: the sink is as long as the message, a sound piece lies inside that, and a receive finishes
         // only after this step.
@@ -195,14 +197,14 @@ impl Mover for Inlet {
                     receive.count_piece();
                 }
             }
-            _ => self.complete(office),
+            _ => self.complete(shared),
         }
         Ok(true)
     }
 
-    fn stop(&mut self, office: &Office, error: &Error, is_orderly: bool) {
+    fn stop(&mut self, shared: &Shared, error: &Error, is_orderly: bool) {
         // The sender hears only through a ring that this side has opened.
-        let ring = self.ring.take().or_else(|| office.peers.open_ring(self.peer, Duration::ZERO).ok()?);
+        let ring = self.ring.take().or_else(|| shared.peers.open_ring(self.peer, Duration::ZERO).ok()?);
         if let (Some(ring), false) = (&ring, is_orderly) {
             ring.core().give_up();
         }

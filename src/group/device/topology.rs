@@ -8,8 +8,8 @@ use crate::layout::Identity;
 
 /// A lane is one team of threads in each rank, with two slots for each peer to itself.
 pub(super) const MOST_LANES: usize = 128;
-/// What a lane can take from one peer in a round of packets.
-pub(super) const PACKET_SLOT: usize = 32 << 10;
+/// What a lane can take from one peer in a low-latency round.
+pub(super) const LOW_LATENCY_SLOT: usize = 32 << 10;
 pub(super) const MOST_TEAMS: usize = 4;
 const SPINNING_SLOT: usize = 64 << 10;
 /// A piece for every lane is a window, and each window needs every rank to be scheduled. The peers share this
@@ -21,13 +21,13 @@ const BLOCKS_THROUGH_HOST: usize = 16;
 /// What a rank tells the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Facts {
+pub(super) struct RankInfo {
     pub identity: Identity,
     pub multiprocessors: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Schedule {
+pub(super) struct Topology {
     pub size: usize,
     pub parks: bool,
     /// The inboxes are in host memory.
@@ -35,7 +35,7 @@ pub(super) struct Schedule {
     /// Of the inboxes on GPUs, if the best would not do.
     pub handles: Option<Handles>,
     /// Some ranks spin on one GPU, so a grid that fills it must wait until they have all come.
-    pub has_gate: bool,
+    pub has_entry_barrier: bool,
     pub reason: &'static str,
     /// Where more than two ranks spin on one GPU, the blocks that each may have resident.
     pub room: Option<usize>,
@@ -43,7 +43,7 @@ pub(super) struct Schedule {
     pub blocks: usize,
     pub lanes: usize,
     /// Zero where packets would not pay.
-    pub packet_lanes: usize,
+    pub low_latency_lanes: usize,
     /// A grid of this many blocks may be resident beside the one before it.
     pub overlapping_blocks: usize,
     pub slot_bytes: usize,
@@ -55,8 +55,8 @@ fn power_of_two_within(most: usize) -> usize {
     1 << most.clamp(1, MOST_LANES).ilog2()
 }
 
-impl Schedule {
-    pub fn new(ranks: &[Facts], through_host: bool) -> Self {
+impl Topology {
+    pub fn new(ranks: &[RankInfo], through_host: bool) -> Self {
         let size = ranks.len();
         let others = |rank: usize| ranks.iter().enumerate().filter(move |&(other, _)| other != rank);
         let mut pairs = (0..size).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
@@ -74,8 +74,9 @@ impl Schedule {
             (.., 0) => BLOCKS_BETWEEN_GPUS.min(room),
             _ => room,
         };
-        let has_packets = !parks && !through_host;
-        let packet_lanes = if has_packets { room.min(MOST_LANES / size.next_power_of_two().max(2)) } else { 0 };
+        let has_low_latency = !parks && !through_host;
+        let low_latency_lanes =
+            if has_low_latency { room.min(MOST_LANES / size.next_power_of_two().max(2)) } else { 0 };
         let reason = match (parks, neighbours) {
             (true, _) => "some ranks share a GPU without MPS",
             (_, 0) => "each rank has a GPU of its own",
@@ -93,13 +94,13 @@ impl Schedule {
             parks,
             through_host,
             handles: None,
-            has_gate: has_packets && neighbours > 0,
+            has_entry_barrier: has_low_latency && neighbours > 0,
             reason,
             room: (!parks && neighbours > 1).then_some(room),
             blocks,
-            lanes: if has_packets { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
-            packet_lanes,
-            overlapping_blocks: if has_packets { (room / 2).min(packet_lanes) } else { blocks },
+            lanes: if has_low_latency { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
+            low_latency_lanes,
+            overlapping_blocks: if has_low_latency { (room / 2).min(low_latency_lanes) } else { blocks },
             slot_bytes,
             outbox_slot_bytes: usize::from(has_outboxes) * if parks { PARKED_SLOT } else { SPINNING_SLOT },
         }
@@ -110,25 +111,25 @@ impl Schedule {
 pub(super) mod tests {
     use super::*;
 
-    pub fn schedule(gpus: &[u8], mps: u64, through_host: bool) -> Schedule {
-        let facts = |(process, &gpu): (usize, &u8)| Facts {
+    pub fn topology(gpus: &[u8], mps: u64, through_host: bool) -> Topology {
+        let facts = |(process, &gpu): (usize, &u8)| RankInfo {
             identity: Identity { process: process as u64, mps, gpu: [gpu; 16] },
             multiprocessors: 132,
         };
-        Schedule::new(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
+        Topology::new(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
     }
 
     #[test]
     fn a_group_parks_if_any_two_ranks_take_turns() {
-        assert!(schedule(&[1, 2, 3, 1], 0, false).parks);
-        assert!(!schedule(&[1, 2, 3, 1], 1, false).parks);
-        assert!(!schedule(&[1, 2, 3, 4], 0, false).parks);
-        assert!(!schedule(&[1], 0, false).parks);
+        assert!(topology(&[1, 2, 3, 1], 0, false).parks);
+        assert!(!topology(&[1, 2, 3, 1], 1, false).parks);
+        assert!(!topology(&[1, 2, 3, 4], 0, false).parks);
+        assert!(!topology(&[1], 0, false).parks);
     }
 
     #[test]
     fn only_ranks_on_one_gpu_read_each_other_s_memory() {
-        let has_outboxes = |gpus: &[u8], mps| schedule(gpus, mps, false).outbox_slot_bytes > 0;
+        let has_outboxes = |gpus: &[u8], mps| topology(gpus, mps, false).outbox_slot_bytes > 0;
         assert!(has_outboxes(&[1, 1, 1], 0) && has_outboxes(&[1, 1, 1], 1));
         assert!(!has_outboxes(&[1, 1, 2], 0) && !has_outboxes(&[1, 2, 3], 0));
     }
@@ -136,8 +137,9 @@ pub(super) mod tests {
     #[test]
     fn ranks_that_spin_on_one_gpu_leave_room_for_the_last() {
         for (size, through_host) in (2..=8).flat_map(|size| [(size, false), (size, true)]) {
-            let Schedule { blocks, packet_lanes, overlapping_blocks, .. } = schedule(&vec![1; size], 1, through_host);
-            for resident in [blocks, packet_lanes, 2 * overlapping_blocks] {
+            let Topology { blocks, low_latency_lanes, overlapping_blocks, .. } =
+                topology(&vec![1; size], 1, through_host);
+            for resident in [blocks, low_latency_lanes, 2 * overlapping_blocks] {
                 assert!((size - 1) * resident < 132 && size * resident <= 2 * 132, "{size} ranks of {resident} blocks");
             }
         }
