@@ -1,6 +1,7 @@
 //! Linux, with one rule added: a forked child inherits none of our descriptors or mappings, except a queue's.
 //! It gets a private view of a pool's.
 
+mod bell;
 pub(crate) mod chores;
 mod fd;
 pub(crate) mod fork;
@@ -12,6 +13,7 @@ mod presence;
 pub(crate) mod socket;
 mod thread;
 
+pub(crate) use bell::{Bell, UntilRung};
 pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
 pub(crate) use mapping::{Bequest, Mapping, commit, private_view, require_headroom};

@@ -12,11 +12,11 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::NAME;
-use super::bell::Bell;
 use super::list::{List, Node, Word, link};
 use super::segments::{MOST_SEGMENTS, Segment};
 use crate::error::During;
 use crate::layout::LAYOUT_VERSION;
+use crate::os::Bell;
 use crate::os::{Mapping, Presence};
 use crate::{Error, Result};
 
@@ -33,7 +33,7 @@ const CONTROL_BYTES: usize = TABLE_START + MOST_SEGMENTS * size_of::<Segment>();
 const _: () = assert!(size_of::<Page>() <= TABLE_START);
 
 #[repr(C, align(128))]
-pub(super) struct Alone(pub AtomicU64);
+pub(super) struct Alone<T = AtomicU64>(pub T);
 
 /// Only CPUs touch it, so its words may have many writers.
 #[repr(C)]
@@ -57,9 +57,9 @@ pub(super) struct Page {
     head: Alone,
     tail: Alone,
     pub finished: Alone,
-    pub item_put: Bell,
-    pub item_taken: Bell,
-    pub task_done: Bell,
+    pub item_put: Alone<Bell>,
+    pub item_taken: Alone<Bell>,
+    pub task_done: Alone<Bell>,
 }
 
 /// The memory of a queue.

@@ -80,7 +80,7 @@ impl QueueHandle {
             }
             std::hint::spin_loop();
         }
-        file.page().item_put.wait(timeout, || self.tidy_if_due().and_then(|()| self.oldest()))
+        file.page().item_put.0.wait(timeout, || self.tidy_if_due().and_then(|()| self.oldest()))
     }
 
     #[inline]
@@ -155,7 +155,7 @@ impl QueueHandle {
     pub fn take(self: &Arc<Self>, item: &Item) -> bool {
         let is_taken = self.file.take(item.front);
         if is_taken {
-            self.file.page().item_taken.ring();
+            self.file.page().item_taken.0.ring();
         }
         if item.has_payloads
             || item.message.header.len() >= WORTH_A_THREAD_BYTES

@@ -74,7 +74,7 @@ impl QueueHandle {
     pub fn finish_task(&self) -> Result<bool> {
         let (page, put) = (self.file.page(), self.file.last()?.1);
         let is_counted = page.finished.0.fetch_update(SeqCst, SeqCst, |done| (done < put).then_some(done + 1)).is_ok();
-        page.task_done.ring();
+        page.task_done.0.ring();
         Ok(is_counted)
     }
 
@@ -82,7 +82,7 @@ impl QueueHandle {
     pub fn await_tasks(&self) -> Result<()> {
         let page = self.file.page();
         let all_done = || Ok((page.finished.0.get() >= self.file.last()?.1).then_some(()));
-        page.task_done.wait(Duration::MAX, all_done).map(drop)
+        page.task_done.0.wait(Duration::MAX, all_done).map(drop)
     }
 
     /// Once in a while, frees what the dead held and gives idle memory back.

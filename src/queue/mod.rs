@@ -1,6 +1,5 @@
 //! A queue into which any process may put, and from which any may get. docs/protocol.md says how.
 
-mod bell;
 mod claims;
 mod file;
 mod get;

@@ -101,7 +101,7 @@ impl QueueHandle {
             }
         }
         draft.is_put = true;
-        file.page().item_put.ring();
+        file.page().item_put.0.ring();
         drop(draft);
         // The item is in, whatever becomes of this.
         _ = self.tidy_if_due();
@@ -117,7 +117,7 @@ impl QueueHandle {
         }
         let (started, mut absent_since) = (Instant::now(), None);
         while let Some(left) = timeout.checked_sub(started.elapsed()) {
-            if self.file.page().item_taken.wait(left.min(GETTERS_MAY_BE_ABSENT / 10), room)?.is_some() {
+            if self.file.page().item_taken.0.wait(left.min(GETTERS_MAY_BE_ABSENT / 10), room)?.is_some() {
                 return Ok(true);
             }
             absent_since = self.getters_have_gone().then(|| absent_since.unwrap_or_else(Instant::now));

@@ -11,7 +11,7 @@ struct NoItem(Weak<QueueHandle>);
 
 impl Obstacle for NoItem {
     fn arm(&self) -> Waking {
-        let bell = self.0.upgrade().map(|holder| holder.file.page().item_put.arm_among_others());
+        let bell = self.0.upgrade().map(|holder| holder.file.page().item_put.0.arm_among_others());
         bell.map_or(Waking::Nothing, Waking::WakesFutex)
     }
 

@@ -1,14 +1,12 @@
 //! One thread for the process, which watches for news that raises no descriptor, such as a GPU's.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::{Obstacle, Signal, Waking};
 use crate::Result;
 use crate::os::fork::PerProcess;
-use crate::os::{futex, lock, spawn};
+use crate::os::{Bell, futex, lock, spawn};
 use crate::wait::{blind_nap, thrifty};
 
 /// For a futex, whose waker can die between making news and waking.
@@ -31,8 +29,8 @@ pub(super) struct Watch {
 struct Poller {
     /// `None` until the thread runs.
     newcomers: Mutex<Option<Vec<Weak<Signal>>>>,
-    /// A futex that changes with every new watch.
-    changes: AtomicU32,
+    /// Rung for every new watch.
+    changes: Bell,
 }
 
 pub(super) fn watch(signal: &Arc<Signal>, slot: &mut Slot, obstacle: Box<dyn Obstacle>) -> Result<()> {
@@ -46,8 +44,7 @@ pub(super) fn watch(signal: &Arc<Signal>, slot: &mut Slot, obstacle: Box<dyn Obs
         newcomers.get_or_insert_default().push(Arc::downgrade(signal));
     }
     *slot = Slot { watch: Some(Watch { obstacle, since: now, rest: (now, Duration::ZERO) }), is_listed: true };
-    poller.changes.fetch_add(1, Release);
-    futex::wake(&poller.changes);
+    poller.changes.ring();
     Ok(())
 }
 
@@ -62,7 +59,7 @@ impl Poller {
     fn run(&self) {
         let mut signals = Vec::new();
         loop {
-            let changes = futex::Awaited::new(&self.changes, self.changes.load(Acquire));
+            let changes = self.changes.arm_among_others();
             signals.append(lock(&self.newcomers).get_or_insert_default());
             let mut sweep = Sweep { watched: signals.len() as u32, futexes: vec![changes], nap: Duration::MAX };
             signals.retain(|signal| signal.upgrade().is_some_and(|signal| sweep.visit(&signal)));

@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::bell::{Bell, UntilRung};
 use super::matcher::Shared;
 use super::posted::Route;
 use super::record::SLOTS;
 use super::transfer::Transfer;
-use crate::os::{lock, spawn};
+use crate::os::{Bell, UntilRung, lock, spawn};
 use crate::wait::interrupt::uninterrupted;
 use crate::wait::{self, Interrupted, Sleeper};
 use crate::{Error, Result};

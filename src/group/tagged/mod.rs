@@ -9,7 +9,6 @@
 //! - A mover's lock is taken before the table's, and nothing waits or copies under the table's.
 //! - Nothing waits on a GPU. A copy is queued only when both of its sides are ready.
 
-mod bell;
 mod blocking;
 mod buffer;
 mod copier;

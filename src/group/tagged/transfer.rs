@@ -5,9 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::bell::Bell;
 use super::buffer::Buffer;
-use crate::os::lock;
+use crate::os::{Bell, lock};
 use crate::{Result, wait};
 
 /// A send or a receive that has been posted.

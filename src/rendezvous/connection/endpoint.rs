@@ -2,12 +2,10 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Release;
 
 use crate::error::Id;
 use crate::memory::{ImportCache, Offer};
-use crate::os::{Fd, futex, socket};
+use crate::os::{Bell, Fd, socket};
 use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher, lending};
 use crate::{Error, Result};
 
@@ -36,12 +34,12 @@ pub(super) struct Endpoint {
     obstacle: Option<Error>,
     subscribers: Vec<(u64, Subscriber)>,
     next_id: u64,
-    events: Arc<AtomicU32>,
+    events: Arc<Bell>,
     imports: Arc<ImportCache>,
 }
 
 impl Endpoint {
-    pub fn new(name: &str, socket: Watched, events: Arc<AtomicU32>, imports: Arc<ImportCache>) -> Self {
+    pub fn new(name: &str, socket: Watched, events: Arc<Bell>, imports: Arc<ImportCache>) -> Self {
         let (offers, subscribers) = Default::default();
         let (name, socket) = (name.into(), Some(socket));
         Self { name, socket, has_hung_up: false, offers, obstacle: None, subscribers, next_id: 0, events, imports }
@@ -142,8 +140,7 @@ impl Endpoint {
 
     fn announce(&self, event: ConnectionEvent) {
         self.subscribers.iter().for_each(|(_, tell)| tell(event));
-        self.events.fetch_add(1, Release);
-        futex::wake(&self.events);
+        self.events.ring();
     }
 }
 

@@ -9,8 +9,6 @@ mod listener;
 mod tests;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 pub(crate) use endpoint::ConnectionEvent;
@@ -22,18 +20,16 @@ use super::{Attachment, Connector, HandshakeMessage, Shared, Watch};
 use crate::layout::End;
 use crate::memory::{ImportCache, Offer, Region, RegionOffer, RingMemory};
 use crate::os::fork::ParentOnly;
-use crate::os::{Fd, futex};
+use crate::os::{Bell, Fd};
 use crate::protocol::report_hang_up;
-use crate::wait::{self, Sleeper};
-use crate::{Error, Result, RingSpec, limits};
+use crate::{Error, Result, RingSpec, limits, wait};
 
 /// It hangs up when it and every ring on it have been dropped. Any thread may use it.
 pub(crate) struct Connection {
     /// For errors, and the name of each ring on it.
     name: String,
     endpoint: ParentOnly<Watch<Endpoint>>,
-    /// A futex that changes with every event.
-    events: Arc<AtomicU32>,
+    events: Arc<Bell>,
     imports: Arc<ImportCache>,
 }
 
@@ -58,7 +54,7 @@ impl Connection {
     }
 
     fn over(name: &str, socket: Fd) -> Result<Arc<Self>> {
-        let (events, imports): (Arc<AtomicU32>, Arc<ImportCache>) = Default::default();
+        let (events, imports): (Arc<Bell>, Arc<ImportCache>) = Default::default();
         let endpoint =
             Watch::start(|token| Ok(Endpoint::new(name, token.watch_edges(socket)?, events.clone(), imports.clone())))?;
         Ok(Arc::new(Self { name: name.into(), endpoint: ParentOnly::new(endpoint), events, imports }))
@@ -146,8 +142,7 @@ impl Connection {
     }
 
     fn take(&self, purpose: u64, timeout: Duration) -> Result<Option<HandshakeMessage>> {
-        let mut sleeper = UntilEvent { events: &self.events, seen: 0 };
-        wait::until(&mut sleeper, timeout, |_| self.with_endpoint(|endpoint| endpoint.take(purpose)))
+        wait::until(&mut self.events.sleeper(), timeout, |_| self.with_endpoint(|endpoint| endpoint.take(purpose)))
     }
 
     fn with_endpoint<T>(&self, action: impl FnOnce(&mut Endpoint) -> Result<T>) -> Result<T> {
@@ -168,24 +163,5 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         // What the subscriber owns goes outside the lock, since that may free GPU memory.
         drop(self.connection.with_endpoint(|endpoint| Ok(endpoint.unsubscribe(self.id))));
-    }
-}
-
-struct UntilEvent<'a> {
-    events: &'a AtomicU32,
-    seen: u32,
-}
-
-impl Sleeper for UntilEvent<'_> {
-    fn pace(&mut self, waited: Duration) -> Option<Duration> {
-        wait::back_off(waited, true)
-    }
-
-    fn arm(&mut self) {
-        self.seen = self.events.load(Acquire);
-    }
-
-    fn sleep(&mut self, limit: Duration) {
-        futex::wait(self.events, self.seen, limit);
     }
 }
