@@ -1,8 +1,10 @@
 //! Hooks for this repository's Python package and C library. They may change in any release.
 
 pub use crate::cuda::reclaim::{note_capture, watch_captures};
-pub use crate::dynamic::{Consumer, Drive, Driven, Group as DynamicGroup, Producer, Slot};
-pub use crate::group::{Collective, Kind, Member, Mesh, RmsNorm, Span, tagged};
+pub use crate::dynamic::{Consumer, Drive, Driven, Producer, Slot};
+pub use crate::group::{
+    Collective, Communicator, Kind, Member, Mesh, Options as GroupOptions, PairRings, RmsNorm, Span, Task, tagged,
+};
 pub use crate::memory::{MappingGuard, Part, gpu_of};
 pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
 pub use crate::os::chores::Chore;

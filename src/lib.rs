@@ -81,7 +81,7 @@ pub use ends::{Consumer, Lease, Loan, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
 pub use error::{Error, Result};
-pub use group::{Group, Number, Op, StreamGroup};
+pub use group::{Group, GroupHandle, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
 pub use message::Value;

@@ -38,6 +38,9 @@
 // In an event's `kind`: the client's next receive will find a message, or that it has left.
 #define WARPRING_EVENT_READY 2
 
+// For `color` in warpring_group_split.
+#define WARPRING_NO_COLOR 4294967295
+
 // For `from` in warpring_group_recv_tagged.
 #define WARPRING_ANY_RANK 4294967295
 
@@ -49,6 +52,10 @@ typedef struct warpring_consumer warpring_consumer;
 // Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
 // terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
 typedef struct warpring_group warpring_group;
+
+// Lets any number of threads check or abort a group, even while another is inside one of its calls. It may outlive
+// the group.
+typedef struct warpring_group_handle warpring_group_handle;
 
 // A message that is read in place. Leases may be held together, released in any order, and outlive
 // their consumer.
@@ -72,17 +79,6 @@ typedef struct warpring_producer warpring_producer;
 
 // WARPRING_OK, or why a call failed. Later releases may add codes.
 typedef int32_t warpring_status;
-
-// What a group from warpring_group_shrink is made of.
-typedef struct warpring_survivors {
-  // This rank, and the number of ranks.
-  uint32_t rank;
-  uint32_t size;
-  // Each rank's number in the old group. The `size` of them last until this group is freed.
-  const size_t *old_ranks;
-  // The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
-  uint64_t last_completed;
-} warpring_survivors;
 
 // Where a ring is.
 typedef uint32_t warpring_memory;
@@ -161,6 +157,17 @@ typedef struct warpring_event {
 
 // How a reduction combines values.
 typedef uint32_t warpring_op;
+
+// What a group from warpring_group_shrink or warpring_group_split is made of.
+typedef struct warpring_survivors {
+  // This rank, and the number of ranks.
+  uint32_t rank;
+  uint32_t size;
+  // Each rank's number in the old group. The `size` of them last until this group is freed.
+  const size_t *old_ranks;
+  // The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
+  uint64_t last_completed;
+} warpring_survivors;
 
 #define WARPRING_OK 0
 
@@ -298,19 +305,6 @@ typedef uint32_t warpring_op;
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
-
-// Ends the group, and makes a new one of the ranks that are left, numbered in their old order. Every survivor calls it,
-// and all get the same members. Free the old group afterwards.
-//
-// It waits for each rank that is alive and has not freed the group, unless some survivor names it among the
-// `stalled_count` ranks in `stalled`. After WARPRING_TIMED_OUT it may be called again.
-warpring_status warpring_group_shrink(struct warpring_group *group,
-                                      const uint32_t *stalled,
-                                      uint32_t stalled_count,
-                                      struct warpring_group **shrunk);
-
-// Describes a group from warpring_group_shrink.
-warpring_status warpring_group_survivors(struct warpring_group *group, struct warpring_survivors *survivors);
 
 // Why this thread's latest failed call failed, in UTF-8, or "" if none has. The text is valid until
 // the thread's next call into the library.
@@ -589,6 +583,24 @@ warpring_status warpring_group_recv(struct warpring_group *group,
                                     uint32_t from,
                                     void *stream);
 
+// Waits for everything that a group on a GPU has enqueued, and reports its first failure.
+//
+// A collective or a receive that fails holds its stream, so that no later work can use its output. The stream goes on
+// once a call on the group has returned the error, or the group is freed. If neither happens within the call's
+// timeout, or 10 s if that is longer, the process ends and prints the cause. So wait here, and not in
+// cudaStreamSynchronize.
+warpring_status warpring_group_synchronize(struct warpring_group *group);
+
+// Makes a collective or a receive that fails hold its stream, even under WARPRING_ON_FAILURE=fill.
+warpring_status warpring_group_hold_on_failure(struct warpring_group *group);
+
+// Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools
+// have now. Every rank calls it, with a pool on its own GPU. Call it again after a pool has grown.
+warpring_status warpring_group_register(struct warpring_group *group, struct warpring_pool *pool);
+
+// Leaves the group, and fails the work that it still has queued. The handle may be NULL.
+void warpring_group_free(struct warpring_group *group);
+
 // Waits, or holds the stream, until every rank has come this far.
 warpring_status warpring_barrier(struct warpring_group *group, void *stream);
 
@@ -599,6 +611,15 @@ warpring_status warpring_broadcast(struct warpring_group *group,
                                    warpring_dtype dtype,
                                    uint32_t root,
                                    void *stream);
+
+// The same, but leaves the root's input as it is. Other ranks' inputs may be NULL.
+warpring_status warpring_broadcast_into(struct warpring_group *group,
+                                        void *output,
+                                        const void *input,
+                                        size_t count,
+                                        warpring_dtype dtype,
+                                        uint32_t root,
+                                        void *stream);
 
 // Gives every rank the reduction of the inputs' `count` elements.
 warpring_status warpring_all_reduce(struct warpring_group *group,
@@ -681,23 +702,38 @@ warpring_status warpring_all_to_all(struct warpring_group *group,
                                     warpring_dtype dtype,
                                     void *stream);
 
-// Waits for everything that a group on a GPU has enqueued, and reports its first failure.
+// Makes a handle of the group.
+warpring_status warpring_group_get_handle(struct warpring_group *group, struct warpring_group_handle **made);
+
+// Reports the group's first failure so far, without waiting for the GPU. An error lets its held streams go.
+warpring_status warpring_group_check(const struct warpring_group_handle *handle);
+
+// Ends the group as a failure of this rank. Every call of it that waits, on the CPU or on the GPU, then fails. The
+// group must still be freed, and can be shrunk first.
+warpring_status warpring_group_abort(const struct warpring_group_handle *handle);
+
+// The handle may be NULL.
+void warpring_group_handle_free(struct warpring_group_handle *handle);
+
+// Ends the group, and makes a new one of the ranks that are left, numbered in their old order. Every survivor calls it,
+// and all get the same members. Free the old group afterwards.
 //
-// A collective or a receive that fails holds its stream, so that no later work can use its output. The stream goes on
-// once a call on the group has returned the error, or the group is freed. If neither happens within the call's
-// timeout, or 10 s if that is longer, the process ends and prints the cause. So wait here, and not in
-// cudaStreamSynchronize.
-warpring_status warpring_group_synchronize(struct warpring_group *group);
+// It waits for each rank that is alive and has not freed the group, unless some survivor names it among the
+// `stalled_count` ranks in `stalled`. After WARPRING_TIMED_OUT it may be called again.
+warpring_status warpring_group_shrink(struct warpring_group *group,
+                                      const uint32_t *stalled,
+                                      uint32_t stalled_count,
+                                      struct warpring_group **shrunk);
 
-// Makes a collective or a receive that fails hold its stream, even under WARPRING_ON_FAILURE=fill.
-warpring_status warpring_group_hold_on_failure(struct warpring_group *group);
+// Makes a group of the ranks that give the same `color`, numbered in the order of their keys, and then of their ranks
+// here. A rank that gives WARPRING_NO_COLOR gets NULL. Every rank calls it, and this group goes on.
+warpring_status warpring_group_split(struct warpring_group *group,
+                                     uint32_t color,
+                                     int64_t key,
+                                     struct warpring_group **part);
 
-// Lets a large all-reduce in place work in the ranks' own buffers, when all of them lie in the memory that their pools
-// have now. Every rank calls it, with a pool on its own GPU. Call it again after a pool has grown.
-warpring_status warpring_group_register(struct warpring_group *group, struct warpring_pool *pool);
-
-// Leaves the group, and fails the work that it still has queued. The handle may be NULL.
-void warpring_group_free(struct warpring_group *group);
+// Describes a group from warpring_group_shrink or warpring_group_split.
+warpring_status warpring_group_survivors(struct warpring_group *group, struct warpring_survivors *survivors);
 
 // Sends `length` bytes to any rank of a group on the CPU, this one included, for a receive with the same `tag`.
 // It waits only once 1 MiB or 16 tagged messages to that rank are unread.

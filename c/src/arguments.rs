@@ -5,6 +5,9 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 use std::{ptr, slice};
 
+use warpring::DType;
+use warpring::bindings::Span;
+
 use crate::status::{Result, invalid};
 
 /// A larger `size` is far more likely to be uninitialised than to come from a later header.
@@ -133,4 +136,9 @@ pub(crate) unsafe fn write_growing<T: Growing>(to: *mut T, value: &T, what: &str
     known[size_of::<u32>()..].copy_from_slice(&value[size_of::<u32>()..]);
     later.fill(0);
     Ok(())
+}
+
+pub(crate) fn elements(start: *const c_void, count: usize, dtype: DType, what: &str) -> Result<Span> {
+    let len = count.saturating_mul(dtype.size());
+    Ok(Span { address: span(start, len, what)? as u64, len })
 }

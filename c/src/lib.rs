@@ -7,7 +7,6 @@
 
 mod arguments;
 mod end;
-mod shrink;
 mod status;
 
 // The header lists the calls in this order, which the blank lines keep from rustfmt.
@@ -30,4 +29,9 @@ mod device;
 mod channel;
 
 mod group;
+
+mod collectives;
+
+mod group_handle;
+mod subgroups;
 mod tagged;

@@ -3,9 +3,12 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
+use warpring::bindings::Communicator;
+use warpring::bindings::tagged::Matcher;
+
 use crate::arguments::{bytes, bytes_mut, required};
 use crate::group::warpring_group;
-use crate::status::{guard, warpring_status};
+use crate::status::{Result, guard, invalid, warpring_status};
 
 /// For `from` in warpring_group_recv_tagged.
 pub const WARPRING_ANY_RANK: u32 = 0xFFFF_FFFF;
@@ -24,7 +27,7 @@ pub unsafe extern "C" fn warpring_group_send_tagged(
         let warpring_group { group, timeout } = required(group, "group")?;
         // SAFETY: the caller passes that many bytes.
         let data = unsafe { bytes(data, length, "data") }?;
-        Ok(group.on_cpu("a tagged message")?.send_tagged(to as usize, tag, data, *timeout)?)
+        Ok(matcher_of(group)?.send_slice(to as usize, tag, data, *timeout)?)
     })
 }
 
@@ -47,10 +50,17 @@ pub unsafe extern "C" fn warpring_group_recv_tagged(
         // SAFETY: the caller passes room for that many bytes.
         let buffer = unsafe { bytes_mut(buffer, length, "buffer") }?;
         let from = (from != WARPRING_ANY_RANK).then_some(from as usize);
-        let sender = group.on_cpu("a tagged message")?.recv_tagged(from, tag, buffer, *timeout)?;
+        let sender = matcher_of(group)?.recv_slice(from, tag, buffer, *timeout)?;
         if let Some(source) = source {
             source.write(sender as u32);
         }
         Ok(())
     })
+}
+
+fn matcher_of(group: &mut Communicator) -> Result<&Matcher> {
+    match group.gpu() {
+        None => Ok(group.matcher()?),
+        Some(_) => Err(invalid("a tagged message needs a group on the CPU, and this one is on a GPU")),
+    }
 }

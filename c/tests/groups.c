@@ -3,6 +3,26 @@
 
 static uint32_t rank;
 
+// Ranks 2 and 0, in that order.
+static void split_and_abort(warpring_group* group) {
+  warpring_group* part;
+  warpring_group_handle* handle;
+  warpring_survivors place;
+  OK(warpring_group_split(group, rank == 1 ? WARPRING_NO_COLOR : 5, -(int64_t)rank, &part));
+  CHECK((part == NULL) == (rank == 1));
+  if (part == NULL) return;
+  OK(warpring_group_survivors(part, &place));
+  CHECK(place.size == 2 && place.old_ranks[0] == 2 && place.old_ranks[place.rank] == rank);
+  OK(warpring_group_get_handle(part, &handle));
+  OK(warpring_group_check(handle));
+  if (rank == 0) OK(warpring_group_abort(handle));
+  FAILS(warpring_barrier(part, NULL), WARPRING_PEER_DIED, "rank 1 (global rank 0) failed");
+  warpring_group_free(part);
+  FAILS(warpring_group_check(handle), WARPRING_PEER_DIED, "rank 1 (global rank 0) failed");
+  FAILS(warpring_group_abort(NULL), WARPRING_INVALID, "`handle`");
+  warpring_group_handle_free(handle);
+}
+
 static void play(void) {
   warpring_group* group;
   OK(warpring_group_join("group", rank, 3, PATIENCE, &group));
@@ -67,6 +87,10 @@ static void play(void) {
   OK(warpring_group_set_timeout(group, PATIENCE));
   OK(warpring_barrier(group, NULL));
   OK(warpring_group_synchronize(group));
+
+  OK(warpring_broadcast_into(group, &one, rank == 1 ? &own : NULL, 1, WARPRING_F32, 1, NULL));
+  CHECK(one == 2);
+  split_and_abort(group);
 
   FAILS(warpring_broadcast(group, &one, 1, WARPRING_F32, rank == 2, NULL), WARPRING_MISMATCH, "rank 2 called");
   warpring_group_free(group);

@@ -16,8 +16,8 @@ use crate::guarded::lock;
 /// One of the program's own exit handlers may be waiting for a consumer.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
 
-/// With how long it waits for a consumer, and whether it has sent anything.
-type Left = (Producer, Duration, bool);
+/// It is told whether the process has succeeded.
+type Left = Box<dyn FnOnce(bool) + Send>;
 
 static LEFT: PerProcess<Mutex<Vec<Left>>> = PerProcess::new();
 static HAS_LOST: PerProcess<AtomicBool> = PerProcess::new();
@@ -27,10 +27,24 @@ unsafe extern "C" {
 }
 
 /// Closes `end` as the process exits, or aborts it unless the status is zero. `kept` is never dropped.
-pub fn end_with_process(end: Producer, grace: Duration, has_sent: bool, kept: impl Send) -> Outcome {
-    static HANDLER: Once = Once::new();
+pub fn close_with_process(end: Producer, grace: Duration, has_sent: bool, kept: impl Send) -> Outcome {
     std::mem::forget(kept);
-    lock(LEFT.get()).push((end, grace, has_sent));
+    end_with_process(move |has_succeeded| {
+        if !has_succeeded {
+            end.abort();
+        } else if let (Err(error), true) = (end.close(grace), has_sent) {
+            eprintln!("warpring: messages were not delivered: {error}");
+            // A consumer that has closed did not want them.
+            HAS_LOST.get().fetch_or(!matches!(error, Error::Closed { .. }), Relaxed);
+        }
+    });
+    Ok(())
+}
+
+/// `ending` is told whether the status is zero.
+pub fn end_with_process(ending: impl FnOnce(bool) + Send + 'static) {
+    static HANDLER: Once = Once::new();
+    lock(LEFT.get()).push(Box::new(ending));
     HANDLER.call_once(|| {
         watch_status();
         _ = std::thread::Builder::new().name("warpring exit".into()).spawn(|| {
@@ -41,7 +55,6 @@ pub fn end_with_process(end: Producer, grace: Duration, has_sent: bool, kept: im
             }
         });
     });
-    Ok(())
 }
 
 /// A status of zero becomes 1.
@@ -66,13 +79,6 @@ fn watch_status() {
 }
 
 fn end_rings(has_succeeded: bool) {
-    for (end, grace, has_sent) in std::mem::take(&mut *lock(LEFT.get())) {
-        if !has_succeeded {
-            end.abort();
-        } else if let (Err(error), true) = (end.close(grace), has_sent) {
-            eprintln!("warpring: messages were not delivered: {error}");
-            // A consumer that has closed did not want them.
-            HAS_LOST.get().fetch_or(!matches!(error, Error::Closed { .. }), Relaxed);
-        }
-    }
+    let endings = std::mem::take(&mut *lock(LEFT.get()));
+    endings.into_iter().for_each(|ending| ending(has_succeeded));
 }

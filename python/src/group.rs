@@ -1,59 +1,82 @@
-//! A group's collectives. Its pairs' own channels go to Python as ordinary ends.
+//! A group. A pair's own channel goes to Python as two ordinary ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::bindings::{DynamicGroup, FailureHold, Member, Release};
-use warpring::{Channel, Gpu};
+use warpring::Gpu;
+use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRings, Task};
 
-use crate::arguments::{Place, Timeout, describe_wait};
-use crate::channel::{Ends, ends_of};
+use crate::arguments::{Timeout, describe_wait};
 use crate::collective::{Call, Operands, Side, operand, span_of};
 use crate::errors::Outcome;
-use crate::guarded::{Guarded, waiting, within};
-use crate::tagged::Roster;
+use crate::guarded::{Guarded, closed_here, lock, waiting, within};
+use crate::receiver::Receiver;
+use crate::roster::Roster;
+use crate::sender::Sender;
 use crate::values::{Access, Streams};
-use crate::{holds, rms_norm};
+use crate::{exit, holds, rms_norm};
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
 const ABORTS_WITHIN: Duration = Duration::from_millis(100);
 
+type Ends = (Py<Sender>, Py<Receiver>);
+
 #[pyclass(frozen, module = "warpring._native")]
-pub struct NativeGroup(pub Guarded<DynamicGroup>, pub Streams, Option<Arc<FailureHold>>);
+pub struct NativeGroup {
+    pub group: Guarded<Communicator>,
+    pub streams: Streams,
+    hold: Option<Arc<FailureHold>>,
+    member: Member,
+    /// Apart from `group`, since channels are independent of the collectives. `None` once they have been ended.
+    channels: Mutex<Option<(Arc<PairRings>, Vec<Ends>)>>,
+}
 
 impl NativeGroup {
-    fn new(mut group: DynamicGroup, gpu: Option<Gpu>, holds: bool) -> Outcome<Self> {
-        holds.then(|| group.hold_on_failure()).transpose()?;
-        let hold = group.hold();
-        Ok(Self(Guarded::abandoned_by(group, DynamicGroup::abort).on(gpu), Streams::new(gpu), hold))
+    fn new(group: Communicator) -> Self {
+        let (gpu, hold, member) = (group.gpu(), group.hold(), group.member().clone());
+        let channels = Some((group.rings().clone(), Vec::new())).into();
+        let group = Guarded::abandoned_by(group, |mut group| group.abort()).on(gpu);
+        Self { group, streams: Streams::new(gpu), hold, member, channels }
     }
 
-    /// `gpu` is -1 for the CPU.
-    fn with_ends(
-        gpu: i32,
-        make: impl FnOnce(Option<Gpu>) -> warpring::Result<(DynamicGroup, Vec<Option<Channel>>)>,
-    ) -> Outcome<(Self, Vec<Option<Ends>>)> {
-        let (place, gpu) = (Place::new(Some(gpu))?, usize::try_from(gpu).ok().map(Gpu::new).transpose()?);
-        let holds = gpu.is_some() && Release::by_default()?.is_some();
-        let (group, channels) = make(gpu)?;
-        let links = Self::new(group, gpu, holds)?;
-        let ends = channels.into_iter().map(|channel| channel.map(|channel| ends_of(channel, place)).transpose());
-        Ok((links, ends.collect::<Outcome<_>>()?))
+    fn rings(&self) -> Option<Arc<PairRings>> {
+        lock(&self.channels).as_ref().map(|(rings, _)| rings.clone())
+    }
+
+    fn ends(&self, py: Python) -> Vec<Ends> {
+        let channels = lock(&self.channels);
+        channels.iter().flat_map(|(_, ends)| ends).map(|(to, from)| (to.clone_ref(py), from.clone_ref(py))).collect()
+    }
+
+    fn abort_channels(&self, py: Python) -> Outcome {
+        let channels = self.group.refuse_forked().ok().and_then(|()| lock(&self.channels).take());
+        let Some((rings, ends)) = channels else { return Ok(()) };
+        py.detach(move || rings.end(true));
+        ends.iter().try_for_each(|ends| abort_ends(py, ends))
+    }
+
+    /// Ends the collectives as a failure, and waits a moment for those that are queued. Reporting the failure tells the
+    /// threads that are blocked behind it.
+    fn give_up(group: &mut Communicator) {
+        group.mesh().give_up();
+        _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
     }
 
     /// Of each wait for another rank.
     #[inline]
     fn limit(&self, timeout: Timeout) -> Duration {
-        if self.1.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() }
+        if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() }
     }
 
     #[inline]
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
         let limit = self.limit(timeout);
-        operands.run(call, &self.1, |collective, stream| {
+        operands.run(call, &self.streams, |collective, stream| {
             // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
-            self.0.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.run(collective, stream, limit) }?))
+            self.group.run(py, timeout.on_cpu(), |group| {
+                Ok(unsafe { group.submit(&[Task::Collective(*collective)], stream, limit) }?)
+            })
         })
     }
 }
@@ -68,62 +91,101 @@ impl NativeGroup {
         place: (usize, usize),
         global_ranks: Vec<usize>,
         gpu: i32,
-        with_channels: bool,
         timeout: Timeout,
-    ) -> Outcome<(Self, Vec<Option<Ends>>)> {
+    ) -> Outcome<Self> {
         waiting(py, &false.into(), || {
             let member = Member::new(name, place.0, place.1)?.with_global_ranks(global_ranks);
+            let options = GroupOptions::on(usize::try_from(gpu).ok().map(Gpu::new).transpose()?)?;
             // A rank that never starts cannot be seen to die.
-            Self::with_ends(gpu, |gpu| DynamicGroup::join_paced(member, gpu, with_channels, timeout.on_gpu()))
+            Ok(Self::new(Communicator::join(member, options, timeout.on_gpu())?))
         })
     }
 
-    /// The first step of a shrink, which checks its arguments. The caller then aborts the group's channels.
-    fn end_for_shrink(&self, py: Python, stalled: Vec<usize>, _timeout: Timeout) -> Outcome {
-        self.0.run(py, Duration::MAX, |group| {
-            group.mesh().end_for_shrink(&stalled)?;
-            // Reporting the failure tells the threads that are blocked behind it.
-            _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
-            Ok(())
-        })
-    }
-
-    fn shrink(&self, py: Python, stalled: Vec<usize>, timeout: Timeout) -> Outcome<(Self, Vec<Option<Ends>>)> {
-        let gpu = self.1.ordinal();
-        self.0.run(py, Duration::MAX, |group| Self::with_ends(gpu, |_| group.shrink_paced(&stalled, timeout.on_gpu())))
-    }
-
-    /// A group on the CPU, with no channels.
-    #[staticmethod]
-    fn of_survivors(py: Python, roster: &Roster, stalled: Vec<usize>, timeout: Timeout) -> Outcome<Self> {
-        waiting(py, &false.into(), || {
-            Self::new(DynamicGroup::of_survivors(&roster.0, &stalled, timeout.on_gpu())?, None, false)
-        })
-    }
-
-    /// This rank, the ranks in the group that it was shrunk from, and the last collective that they completed there.
-    fn origin(&self, py: Python) -> Outcome<(usize, Vec<usize>, u64)> {
-        self.0.run(py, Duration::MAX, |group| {
-            let Member { old_ranks, last_completed, .. } = group.mesh().member();
-            Ok((group.rank(), old_ranks.clone(), *last_completed))
-        })
-    }
-
-    /// The same ranks on a GPU. It needs no more descriptors, and takes no place among that group's collectives.
+    /// The same ranks on a GPU, with no channels. It takes no place among that group's collectives.
     #[staticmethod]
     fn join_beside(py: Python, roster: &Roster, gpu: usize, may_hold: bool, timeout: Timeout) -> Outcome<Self> {
         waiting(py, &false.into(), || {
-            let (gpu, holds) = (Gpu::new(gpu)?, Release::by_default()?.is_some() && may_hold);
-            Self::new(DynamicGroup::join_beside(&roster.0, gpu, timeout.on_gpu())?, Some(gpu), holds)
+            let usual = GroupOptions::on(Some(Gpu::new(gpu)?))?;
+            let options = GroupOptions { holds: usual.holds && may_hold, has_channels: false, ..usual };
+            Ok(Self::new(Communicator::beside(&roster.0, "-gpu", options, timeout.on_gpu())?))
         })
     }
 
+    /// A group on the CPU.
+    #[staticmethod]
+    fn of_survivors(py: Python, roster: &Roster, stalled: Vec<usize>, timeout: Timeout) -> Outcome<Self> {
+        waiting(py, &false.into(), || {
+            Ok(Self::new(Communicator::of_survivors(
+                &roster.0,
+                &stalled,
+                0,
+                GroupOptions::on(None)?,
+                timeout.on_gpu(),
+            )?))
+        })
+    }
+
+    fn shrink(&self, py: Python, stalled: Vec<usize>, timeout: Timeout) -> Outcome<Self> {
+        self.group.run(py, Duration::MAX, |group| {
+            Ok(group.mesh().end_for_shrink(&stalled).map(|()| Self::give_up(group))?)
+        })?;
+        // The shrink waits for the stream, which may be behind one of their receives.
+        self.abort_channels(py)?;
+        let shrunk =
+            self.group.run(py, Duration::MAX, |group| Ok(Self::new(group.shrink(&stalled, timeout.on_gpu())?)))?;
+        self.abort(py).map(|()| shrunk)
+    }
+
+    fn split(&self, py: Python, color: Option<u32>, key: i64, timeout: Timeout) -> Outcome<Option<Self>> {
+        self.group.run(py, timeout.on_cpu(), |group| Ok(group.split(color, key, timeout.on_gpu())?.map(Self::new)))
+    }
+
+    /// This rank, the number of ranks, and its GPU or -1.
+    #[getter]
+    fn place(&self) -> (usize, usize, i32) {
+        (self.member.rank, self.member.size, self.streams.ordinal())
+    }
+
+    /// The ranks in the group that it was made from, and the last collective that they completed there.
+    #[getter]
+    fn origin(&self) -> (Vec<usize>, u64) {
+        (self.member.old_ranks.clone(), self.member.last_completed)
+    }
+
+    /// It works once for each peer.
+    fn channel(&self, py: Python, peer: usize, timeout: Timeout) -> Outcome<Ends> {
+        self.group.refuse_forked()?;
+        let (rings, gpu) = (self.rings().ok_or_else(closed_here)?, self.streams.gpu());
+        let (to, from) = waiting(py, &false.into(), move || {
+            Ok(rings.lend(peer, timeout.on_cpu(), |channel| {
+                let (to, from) = channel.split();
+                Ok((Sender::on(to, gpu)?, Receiver::on(from, gpu)?))
+            })?)
+        })?;
+        let ends = (Py::new(py, to)?, Py::new(py, from)?);
+        let listed =
+            lock(&self.channels).as_mut().map(|(_, all)| all.push((ends.0.clone_ref(py), ends.1.clone_ref(py))));
+        listed.map_or_else(|| abort_ends(py, &ends), Ok).map(|()| ends)
+    }
+
+    /// For a program that ends without closing the group. `None` leaves it to the exit status.
+    fn end_unused_channels(&self, py: Python, has_failed: Option<bool>) {
+        let Some(rings) = self.group.refuse_forked().ok().and_then(|()| self.rings()) else { return };
+        match has_failed {
+            Some(has_failed) => py.detach(move || rings.end(has_failed)),
+            None => {
+                rings.put_off_ending();
+                exit::end_with_process(move |has_succeeded| rings.end(!has_succeeded));
+            }
+        }
+    }
+
     fn run<'py>(&self, py: Python, call: Call, outputs: Side<'py>, inputs: Side<'py>, timeout: Timeout) -> Outcome {
-        self.perform(py, call, Operands::new(outputs, inputs, &self.1)?, timeout)
+        self.perform(py, call, Operands::new(outputs, inputs, &self.streams)?, timeout)
     }
 
     fn run_in_place(&self, call: Call, value: &Bound<PyAny>, is_written: bool, timeout: Timeout) -> Outcome {
-        self.perform(value.py(), call, Operands::in_place(value, is_written, &self.1)?, timeout)
+        self.perform(value.py(), call, Operands::in_place(value, is_written, &self.streams)?, timeout)
     }
 
     fn all_reduce_rms_norm<'py>(
@@ -135,75 +197,100 @@ impl NativeGroup {
         timeout: Timeout,
     ) -> Outcome<Bound<'py, PyAny>> {
         let limit = self.limit(timeout);
-        rms_norm::run([x, residual, weight], eps, &self.1, |norm, stream| {
+        rms_norm::run([x, residual, weight], eps, &self.streams, |norm, stream| {
             // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
-            self.0.run(x.py(), timeout.on_cpu(), |group| Ok(unsafe { group.run_rms_norm(norm, stream, limit) }?))
+            self.group.run(x.py(), timeout.on_cpu(), |group| {
+                Ok(unsafe { group.submit(&[Task::RmsNorm(*norm)], stream, limit) }?)
+            })
         })
     }
 
     fn register(&self, py: Python, pool: &crate::pool::Pool, timeout: Timeout) -> Outcome {
-        self.0.run(py, timeout.on_cpu(), |group| Ok(group.register(&pool.pool, timeout.on_gpu())?))
+        self.group.run(py, timeout.on_cpu(), |group| Ok(group.register(&pool.pool, timeout.on_gpu())?))
     }
 
     /// `verdict` is two 64-bit words, which the current stream has written.
     fn accept_verdict(&self, verdict: &Bound<PyAny>) -> Outcome {
-        let (py, arrays) = (verdict.py(), [operand(verdict, Access::Read, &self.1)?]);
+        let (py, arrays) = (verdict.py(), [operand(verdict, Access::Read, &self.streams)?]);
         let span = span_of(&arrays[0]);
-        self.1.run(py, &arrays, |stream| {
+        self.streams.run(py, &arrays, |stream| {
             // SAFETY: `Streams::run` keeps the array in stream order.
-            self.0.run(py, Duration::MAX, |group| Ok(unsafe { group.accept_verdict(span, stream) }?))
+            self.group.run(py, Duration::MAX, |group| Ok(unsafe { group.accept_verdict(span, stream) }?))
         })
+    }
+
+    fn roster(&self, py: Python) -> Outcome<Roster> {
+        self.group.run(py, Duration::MAX, |group| Ok(Roster(group.mesh().clone())))
     }
 
     fn keep_step(&self, py: Python, is_before: bool) -> Outcome {
-        self.0.run(py, Duration::MAX, |group| Ok(group.keep_step(is_before)?))
+        self.group.run(py, Duration::MAX, |group| Ok(group.keep_step(is_before)?))
     }
 
     fn wait_mode(&self, py: Python) -> Outcome<Option<(String, &'static str)>> {
-        self.0.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe_wait)))
+        self.group.run(py, Duration::MAX, |group| Ok(group.wait_mode().map(describe_wait)))
     }
 
     fn check(&self, py: Python) -> Outcome {
-        self.0.run(py, Duration::MAX, |group| Ok(group.check()?))
+        self.group.run(py, Duration::MAX, |group| Ok(group.check()?))
     }
 
     fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
-        let waited = self.0.run(py, timeout.on_cpu(), |group| drain(group, timeout).and_then(|()| Ok(group.check()?)));
-        self.1.let_go();
-        waited
+        let waited =
+            self.group.run(py, timeout.on_cpu(), |group| drain(group, timeout).and_then(|()| Ok(group.check()?)));
+        self.streams.let_go();
+        waited?;
+        let (ends, is_open) = (self.ends(py), |(_, from): &&Ends| !from.get().is_closed());
+        ends.iter().filter(is_open).try_for_each(|(to, from)| {
+            to.get().synchronize(py, timeout).and_then(|()| from.get().synchronize(py, timeout))
+        })
     }
 
     fn close(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.0.close(py, |mut group| drain(&mut group, timeout).inspect_err(|_| group.abort()))
+        let closed = self
+            .group
+            .close(py, |mut group| drain(&mut group, timeout).inspect_err(|_| group.abort()))
+            .and_then(|()| {
+                self.group
+                    .refuse_forked()
+                    .map_or(Ok(()), |()| self.ends(py).iter().try_for_each(|(to, _)| to.get().close(py, timeout)))
+            });
+        closed.and(self.abort(py))
     }
 
     fn abort(&self, py: Python) -> Outcome {
-        self.0.close(py, |mut group| {
-            group.mesh().give_up();
+        let aborted = self.group.close(py, |mut group| {
             // A thread that is blocked behind one of its calls must hear of this before the stream goes on.
-            if let Some(hold) = &self.2 {
-                _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
+            if let Some(hold) = &self.hold {
+                Self::give_up(&mut group);
                 holds::tell_everyone(hold);
             }
+            group.abort();
             Ok(())
-        })
+        });
+        aborted.and(self.abort_channels(py))
     }
 
     /// Whether a failure would be news to the program.
     fn is_unreported(&self) -> bool {
-        self.2.as_ref().is_some_and(|hold| !hold.was_reported())
+        self.hold.as_ref().is_some_and(|hold| !hold.was_reported())
     }
 
     /// For tests with no GPU. Gives the address of the words on which they play the kernel's part.
     #[cfg(debug_assertions)]
     fn rehearse_holding(&self, py: Python) -> Outcome<Option<usize>> {
-        let Some(release) = Release::by_default()? else { return Ok(None) };
-        let (holding, words) = self.0.run(py, Duration::MAX, |group| Ok(group.mesh().rehearse_holding(release)?))?;
+        let Some(release) = warpring::bindings::Release::by_default()? else { return Ok(None) };
+        let (holding, words) =
+            self.group.run(py, Duration::MAX, |group| Ok(group.mesh().rehearse_holding(release)?))?;
         std::mem::forget(holding);
         Ok(Some(words))
     }
 }
 
-fn drain(group: &mut DynamicGroup, timeout: Timeout) -> Outcome {
+fn drain(group: &mut Communicator, timeout: Timeout) -> Outcome {
     within(timeout.on_cpu(), "queued collectives", || group.synchronize())
+}
+
+fn abort_ends(py: Python, (to, from): &Ends) -> Outcome {
+    to.get().abort(py).and(from.get().close(py))
 }

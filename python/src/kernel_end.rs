@@ -119,7 +119,7 @@ impl KernelEnd {
 
     /// As `Sender::close_at_exit`.
     fn close_at_exit(&self, py: Python, timeout: Timeout) -> Outcome {
-        self.finish(py, timeout, |end| crate::exit::end_with_process(end, timeout.on_close(), true, ()))
+        self.finish(py, timeout, |end| crate::exit::close_with_process(end, timeout.on_close(), true, ()))
     }
 
     fn abort(&self, py: Python) -> Outcome {

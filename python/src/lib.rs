@@ -16,6 +16,7 @@ mod queue;
 mod readiness;
 mod receiver;
 mod rms_norm;
+mod roster;
 mod sender;
 mod side_stream;
 mod slot;
@@ -49,7 +50,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(arguments::whole_number, module)?)?;
     module.add_function(wrap_pyfunction!(values::is_plain_tensor, module)?)?;
     module.add_function(wrap_pyfunction!(channel::open_channel, module)?)?;
-    module.add_function(wrap_pyfunction!(tagged::folder_of_names, module)?)?;
+    module.add_function(wrap_pyfunction!(roster::folder_of_names, module)?)?;
     let free_held_streams = wrap_pyfunction!(holds::free_held_streams, module)?;
     module.py().import("atexit")?.call_method1("register", (free_held_streams,))?;
     module.add_function(wrap_pyfunction!(exit::note_loss, module)?)?;
@@ -59,7 +60,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<side_stream::SideStream>()?;
     module.add_class::<side_stream::Mark>()?;
     module.add_class::<tagged::Matcher>()?;
-    module.add_class::<tagged::Roster>()?;
+    module.add_class::<roster::Roster>()?;
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
     module.add_class::<arguments::EndInfo>()?;

@@ -107,6 +107,10 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(end: warpring::Consumer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
+        Ok(Self::on(end, gpu)?)
+    }
+
+    pub fn on(end: warpring::Consumer, gpu: Option<warpring::Gpu>) -> warpring::Result<Self> {
         let info = EndInfo::new(end.info(), gpu);
         let end = Consumer::new(end, drive_on(gpu))?;
         let state = Guarded::new(State { end, borrowed_on: None }).on(gpu);
@@ -333,7 +337,7 @@ impl Receiver {
         turn.run(|state| Ok(state.unborrowed(timeout)?.skip_to_newest(&stream)?))
     }
 
-    fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
+    pub fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
         let wait = |state: &mut State| within(timeout.on_cpu(), "queued receives", || state.end.synchronize());
         let waited = self.state.run(py, timeout.on_cpu(), wait);
         self.streams.let_go();
@@ -349,11 +353,11 @@ impl Receiver {
         KernelEnd::take(py, (&self.state, gpu), prepare, |state, gpu| state.end.for_kernels(gpu).map(End::Consumer))
     }
 
-    fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.state.is_closed()
     }
 
-    fn close(&self, py: Python) -> Outcome {
+    pub fn close(&self, py: Python) -> Outcome {
         let closed = self.state.close(py, |_| Ok(()));
         self.streams.let_go();
         closed

@@ -59,6 +59,10 @@ pub struct Sender {
 impl Sender {
     pub fn new(end: warpring::Producer, place: Place) -> Outcome<Self> {
         let gpu = place.gpu_for(end.info())?;
+        Ok(Self::on(end, gpu)?)
+    }
+
+    pub fn on(end: warpring::Producer, gpu: Option<warpring::Gpu>) -> warpring::Result<Self> {
         let info = EndInfo::new(end.info(), gpu);
         let state = State { end: Producer::new(end, drive_on(gpu))?, reserved: None };
         let state = Guarded::abandoned_by(state, |state| state.end.abort()).on(gpu);
@@ -194,7 +198,7 @@ impl Sender {
         self.state.run(py, timeout.on_cpu(), |state| Ok(state.end.wait_for_consumers(count, timeout.on_cpu())?))
     }
 
-    fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
+    pub fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
         let waited = self.state.run(py, timeout.on_cpu(), |state| synchronize(&mut state.end, timeout));
         self.streams.let_go();
         waited
@@ -209,7 +213,7 @@ impl Sender {
         self.state.run(py, Duration::MAX, |state| Ok(state.end.wait_mode().map(describe_wait)))
     }
 
-    fn close(&self, py: Python, timeout: Timeout) -> Outcome {
+    pub fn close(&self, py: Python, timeout: Timeout) -> Outcome {
         let closed = self.state.close(py, |State { mut end, .. }| match synchronize(&mut end, timeout) {
             Ok(()) => Ok(end.close(timeout.on_close())?),
             // Some message did not go, so the consumer must not take this for the end.
@@ -226,12 +230,12 @@ impl Sender {
         let has_sent = sender.has_sent();
         sender.state.close(py, |State { mut end, .. }| match synchronize(&mut end, timeout) {
             // The end may still use one of its streams.
-            Ok(()) => exit::end_with_process(end, timeout.on_close(), has_sent, kept),
+            Ok(()) => exit::close_with_process(end, timeout.on_close(), has_sent, kept),
             failed => failed.inspect_err(|_| end.abort()),
         })
     }
 
-    fn abort(&self, py: Python) -> Outcome {
+    pub fn abort(&self, py: Python) -> Outcome {
         self.state.close(py, |state| {
             state.end.abort();
             Ok(())

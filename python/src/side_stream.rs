@@ -23,8 +23,8 @@ impl SideStream {
     /// The caller keeps the stream, and every tensor that `group` uses on it until its call has run.
     #[new]
     fn new(group: &NativeGroup, handle: usize) -> Outcome<Self> {
-        let gpu = group.1.gpu().ok_or_else(|| invalid("only a group on a GPU has streams"))?;
-        group.1.leave_to_caller(handle);
+        let gpu = group.streams.gpu().ok_or_else(|| invalid("only a group on a GPU has streams"))?;
+        group.streams.leave_to_caller(handle);
         Ok(Self { gpu, handle, start: Progress::record(gpu, &stream_of(handle))? })
     }
 
@@ -48,12 +48,12 @@ impl Mark {
     /// Puts the current stream's next work behind it. From then on that stream protects `tensors`.
     fn precede(&self, py: Python, group: &NativeGroup, tensors: Vec<Bound<PyAny>>) -> Outcome {
         // The call has used dense tensors in place of any that cannot be read, such as a sparse one.
-        let read = |tensor| match Array::read(tensor, Class::Tensor, Access::Read, &group.1) {
+        let read = |tensor| match Array::read(tensor, Class::Tensor, Access::Read, &group.streams) {
             Err(error) if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyValueError>(py) => None,
             array => Some(array),
         };
         let arrays = tensors.iter().filter_map(read).collect::<PyResult<Vec<_>>>()?;
-        group.1.run(py, &arrays, |stream| Ok(py.detach(|| self.0.precede(stream))?))
+        group.streams.run(py, &arrays, |stream| Ok(py.detach(|| self.0.precede(stream))?))
     }
 
     fn has_passed(&self) -> bool {

@@ -1,25 +1,18 @@
-//! For the torch.distributed backend: tagged messages, news of its ranks, and the folder in which they meet.
+//! For the torch.distributed backend: tagged messages.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use warpring::Gpu;
-use warpring::bindings::{Mesh, Name, tagged};
+use warpring::bindings::tagged;
 
 use crate::arguments::{Timeout, stream_of};
-use crate::errors::{Failure, Outcome};
+use crate::errors::Outcome;
 use crate::group::NativeGroup;
 use crate::guarded::{waiting, waiting_on};
 use crate::pool::{self, LentArrays};
-
-/// Where names without a `/` live. It is made if it is missing.
-#[pyfunction]
-pub fn folder_of_names() -> Outcome<PathBuf> {
-    Ok(Name::directory()?)
-}
 
 /// A dense tensor's storage, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
 type Tensor = (Py<PyAny>, u64, usize, PyBackedStr, Option<(usize, usize)>);
@@ -42,46 +35,14 @@ fn post(
     })
 }
 
-/// What any thread may ask of a group, even while another is in a collective. It keeps the connections open.
-#[pyclass(frozen, module = "warpring._native")]
-pub struct Roster(pub Mesh);
-
-#[pymethods]
-impl Roster {
-    #[new]
-    fn new(py: Python, links: &NativeGroup) -> Outcome<Self> {
-        links.0.run(py, Duration::MAX, |group| Ok(Self(group.mesh().clone())))
-    }
-
-    /// Raises the first failure or death that any rank has seen.
-    fn check(&self) -> Outcome {
-        self.0.first_cause().map_or(Ok(()), |error| Err(Failure::unheard(error)))
-    }
-
-    /// Raises the first cause if that rank is no longer in the group.
-    fn check_member(&self, rank: usize) -> Outcome {
-        self.0.departure_of(rank).map_or(Ok(()), |error| Err(Failure::unheard(error)))
-    }
-
-    /// Raises the first cause if that rank's process has ended.
-    fn check_process(&self, py: Python, rank: usize) -> Outcome {
-        py.detach(|| self.0.exit_of(rank)).map_or(Ok(()), |error| Err(Failure::unheard(error)))
-    }
-
-    /// It takes no place in the order of the collectives.
-    fn barrier(&self, py: Python, timeout: Timeout) -> Outcome {
-        waiting(py, &false.into(), || Ok(self.0.barrier_apart(timeout.on_cpu())?))
-    }
-}
-
 #[pyclass(frozen, module = "warpring._native")]
 pub struct Matcher(Arc<tagged::Matcher>);
 
 #[pymethods]
 impl Matcher {
     #[new]
-    fn new(py: Python, links: &NativeGroup) -> Outcome<Self> {
-        links.0.run(py, Duration::MAX, |group| Ok(Self(tagged::Matcher::new(group.mesh().clone()).into())))
+    fn new(py: Python, group: &NativeGroup) -> Outcome<Self> {
+        group.group.run(py, Duration::MAX, |group| Ok(Self(group.matcher()?.clone())))
     }
 
     fn send(&self, py: Python, tensor: Tensor, to: usize, tag: i64) -> Outcome<Transfer> {

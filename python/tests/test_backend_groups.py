@@ -22,7 +22,7 @@ FOR_EVER = datetime.timedelta(minutes=10)
 BRIEF = datetime.timedelta(seconds=0.2)
 STEPS = {
     "roll call": (_layout._RollCall, "_sign"),
-    "joining": (warpring.Group, "_join"),
+    "joining": (warpring._native.NativeGroup, "join"),
     "gloo": (_hierarchy, "Gloo"),
 }
 

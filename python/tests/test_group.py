@@ -120,3 +120,43 @@ def test_a_bad_argument_names_itself_and_a_disagreement_names_the_rank():
             group.all_reduce(ones[:2] if group.rank == 2 else ones)
 
     on_three_ranks(play)
+
+
+def test_a_split_gives_groups_of_their_own(device):
+    def play(group):
+        with pytest.raises(ValueError, match="color"):
+            group.split(1 << 32)
+        part = group.split(None if group.rank == 1 else 0, -group.rank)
+        assert (part is None) == (group.rank == 1)
+        if part:
+            with part:
+                assert (part.old_ranks, part.size, part.device, part.timeout) == ((2, 0), 2, group.device, 10)
+                part.send(group.rank, 1 - part.rank)
+                assert part.recv(1 - part.rank) == 2 - group.rank
+        group.barrier()
+
+    on_three_ranks(play, device)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "error"),
+    [
+        ("1 / 0", 1, warpring.PeerDied),
+        ("group.abort()", 0, warpring.PeerDied),
+        ("sys.exit('disk full')", 1, warpring.PeerDied),
+        ("def main(own): sys.exit(3)\nmain(globals().pop('group'))", 3, warpring.PeerDied),
+        ("group.close()", 0, warpring.Closed),
+        ("del group", 0, warpring.Closed),
+        ("pass", 0, warpring.Closed),
+    ],
+)
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_a_rank_that_never_used_a_channel_ends_it_as_its_program_ends(peer, ending, status, error, asks_first):
+    other = peer(f'group = warpring.Group.join("g", 1, 2); group.barrier()\n{ending}')
+    with warpring.Group.join("g", 0, 2, LONG) as group:
+        if asks_first:
+            group.channel(1)
+        group.barrier()
+        other.finish(status)
+        with pytest.raises(error):
+            group.recv(1, timeout=LONG)

@@ -4,9 +4,12 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
+from types import FrameType
 
 from . import _native
 from ._native import Closed, Error, KernelEnd, Sender
@@ -29,6 +32,46 @@ def end_at_exit(owner: object, ending: Callable[[bool | None], object]) -> None:
 
 def forget(owner: object) -> None:
     _endings.pop(owner, None)
+
+
+class EndsUnasked:
+    """What a peer takes for complete when it ends in good order. So if its program neither closes nor aborts it, it
+    must end as that program does."""
+
+    _is_watched = False
+
+    def _watch_for_the_end(self) -> None:
+        self._is_watched = True
+        _living.add(self)
+        end_at_exit(EndsUnasked, _end_the_living)
+
+    def _end_unasked(self, has_failed: bool | None) -> None:
+        raise NotImplementedError
+
+    def __del__(self) -> None:
+        if not self._is_watched or sys.is_finalizing():
+            return
+        frame = sys._getframe().f_back
+        if frame is None and threading.current_thread() is threading.main_thread() and not hasattr(sys, "ps1"):
+            # The program is over, and a `SystemExit` may have carried this here.
+            end_at_exit(self, self._end_unasked)
+        else:
+            self._end_unasked(_is_cleaning_up_after_a_crash(frame))
+
+
+_living: weakref.WeakSet[EndsUnasked] = weakref.WeakSet()
+
+
+def _end_the_living(has_failed: bool | None) -> None:
+    for each in list(_living):
+        each._end_unasked(has_failed)
+
+
+def _is_cleaning_up_after_a_crash(frame: FrameType | None) -> bool:
+    """A process's or thread's own values die in its bootstrap code only if an exception carried them there."""
+    if frame is None or frame.f_code.co_name not in ("_bootstrap", "_bootstrap_inner"):
+        return False
+    return bool(frame.f_locals.get("exitcode", 1))
 
 
 def end_unasked(producer: Sender | KernelEnd, has_sent: bool, has_failed: bool | None) -> None:

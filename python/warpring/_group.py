@@ -1,11 +1,13 @@
 """Ranks and collectives."""
 
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from ._channel import Channel
 from ._end import Name, ordinal_of
+from ._exit import EndsUnasked
 from ._native import NativeGroup, whole_number
 from ._pool import MemoryPool
 
@@ -16,7 +18,7 @@ _NOTHING: tuple[Sequence[Any], Counts] = ((), None)
 _LIST_FORMS = {"all_gather": " into a list", "gather": " into a list", "scatter": " from a list", "all_to_all": ""}
 
 
-class Group:
+class Group(EndsUnasked):
     """Up to 8 ranks on one machine. All make the same collectives in the same order.
 
     On a GPU each call is queued on the current stream, and a failure comes from a later call or wait.
@@ -25,35 +27,20 @@ class Group:
     timeout: float | None
     """Seconds, for calls that give none. None waits for as long as the ranks live, but 10 minutes on a GPU."""
 
-    def __init__(self, native: NativeGroup, rank: int, channels: list[Channel | None], gpu: int) -> None:
+    def __init__(self, native: NativeGroup) -> None:
         if not isinstance(native, NativeGroup):
             raise TypeError("use Group.join")
-        self._native, self._rank, self._channels, self._gpu = native, rank, channels, gpu
+        self._native, (self._rank, self._size, self._gpu) = native, native.place
+        self._channels: dict[int, Channel] = {}
+        self._opening = threading.Lock()
         self.timeout = None
-        self._old_ranks: tuple[int, ...] = ()
-        self._last_completed = 0
+        self._watch_for_the_end()
 
     @classmethod
     def join(cls, name: Name, rank: int, size: int, timeout: float | None = None, *, device: Any = "cpu") -> Self:
         """Waits, 10 minutes by default, until all `size` ranks have joined under `name`."""
-        return cls._join(name, rank, size, timeout, device, with_channels=True)
-
-    @classmethod
-    def _join(
-        cls,
-        name: Name,
-        rank: int,
-        size: int,
-        timeout: float | None,
-        device: Any,
-        *,
-        with_channels: bool,
-        global_ranks: Sequence[int] = (),
-    ) -> Self:
-        """For the backend. Without channels there is no `send` or `recv`. Errors give each rank's global rank too."""
-        gpu, place = ordinal_of(device), (whole_number("rank", rank), whole_number("size", size))
-        native, ends = NativeGroup.join(os.fspath(name), place, list(global_ranks), gpu, with_channels, timeout)
-        return cls(native, place[0], [Channel(pair) if pair else None for pair in ends], gpu)
+        place = whole_number("rank", rank), whole_number("size", size)
+        return cls(NativeGroup.join(os.fspath(name), place, [], ordinal_of(device), timeout))
 
     def shrink(self, timeout: float | None = None, *, drop: Iterable[int] = ()) -> Self:
         """Ends this group, and returns a new one of the ranks that are left, numbered in their old order.
@@ -61,32 +48,30 @@ class Group:
         Every survivor calls it, and all get the same members. It waits for each rank that is alive and has not closed
         the group, unless some survivor names it in `drop`. After a timeout it may be called again.
         """
-        stalled, timeout = [whole_number("rank", rank) for rank in drop], self._limit(timeout)
-        self._native.end_for_shrink(stalled, timeout)
-        for channel in filter(None, self._channels):
-            channel.abort()
-        native, ends = self._native.shrink(stalled, timeout)
-        self.abort()
-        group = self._of_survivors(native, [Channel(pair) if pair else None for pair in ends], self._gpu)
-        group.timeout = self.timeout
-        return group
+        return self._like_this(self._native.shrink([whole_number("rank", rank) for rank in drop], self._limit(timeout)))
 
-    @classmethod
-    def _of_survivors(cls, native: NativeGroup, channels: list[Channel | None] | None, gpu: int) -> Self:
-        rank, old_ranks, last_completed = native.origin()
-        group = cls(native, rank, channels or [None] * len(old_ranks), gpu)
-        group._old_ranks, group._last_completed = tuple(old_ranks), last_completed
+    def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Self | None:
+        """A new group of the ranks that give the same `color`, numbered in the order of their keys and then of their
+        ranks here. A rank that gives None gets None. Every rank calls it, and this group goes on."""
+        if color is not None and whole_number("color", color) >> 32:
+            raise ValueError(f"color must fit 32 bits, and {color} does not")
+        native = self._native.split(color, key, self._limit(timeout))
+        return None if native is None else self._like_this(native)
+
+    def _like_this(self, native: NativeGroup) -> Self:
+        group = type(self)(native)
+        group.timeout = self.timeout
         return group
 
     @property
     def old_ranks(self) -> tuple[int, ...]:
-        """Each rank's number in the group that this one was shrunk from. It is empty for a group that was joined."""
-        return self._old_ranks
+        """Each rank's number in the group that this one was shrunk or split from. It is empty after a join."""
+        return tuple(self._native.origin[0])
 
     @property
     def last_completed(self) -> int:
         """The last collective of that group which all of these ranks completed, counted from 1, or else 0."""
-        return self._last_completed
+        return self._native.origin[1]
 
     @property
     def rank(self) -> int:
@@ -94,7 +79,7 @@ class Group:
 
     @property
     def size(self) -> int:
-        return len(self._channels)
+        return self._size
 
     @property
     def device(self) -> str:
@@ -114,19 +99,19 @@ class Group:
 
     def channel(self, rank: int) -> Channel:
         """This rank's own channel to another. It is independent of the collectives."""
-        channel = self._channels[rank] if whole_number("rank", rank) < self.size else None
-        if channel is None:
-            raise ValueError(f"{rank} is not another rank of this group of {self.size}")
-        return channel
+        return self._channel(rank, self.timeout)
 
     def send(self, value: Any, to: int, tag: int | None = None, *, timeout: float | None = None) -> None:
-        self.channel(to).send(value, tag, timeout=self._limit(timeout))
+        timeout = self._limit(timeout)
+        self._channel(to, timeout).send(value, tag, timeout=timeout)
 
     def recv(self, source: int, *, tag: int | None = None, timeout: float | None = None) -> Any:
-        return self.channel(source).recv(self._limit(timeout), tag=tag)
+        timeout = self._limit(timeout)
+        return self._channel(source, timeout).recv(timeout, tag=tag)
 
     def recv_into(self, target: Any, source: int, *, tag: int | None = None, timeout: float | None = None) -> None:
-        self.channel(source).recv_into(target, self._limit(timeout), tag=tag)
+        timeout = self._limit(timeout)
+        self._channel(source, timeout).recv_into(target, timeout, tag=tag)
 
     def barrier(self, timeout: float | None = None) -> None:
         self._native.run(("barrier", "sum", None, 0), _NOTHING, _NOTHING, self._limit(timeout))
@@ -215,24 +200,14 @@ class Group:
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for the calls that this rank has queued on a GPU, and raises their first failure."""
         self._native.synchronize(self._limit(timeout))
-        for channel in filter(None, self._channels):
-            if not channel.consumer._native.is_closed():
-                channel.synchronize(self._limit(timeout))
 
     def close(self, timeout: float | None = None) -> None:
         """Leaves the group after this rank's queued calls. It waits for no other rank's."""
-        try:
-            self._native.close(self._limit(timeout))
-            for channel in filter(None, self._channels):
-                channel.close(self._limit(timeout))
-        finally:
-            self.abort()
+        self._native.close(self._limit(timeout))
 
     def abort(self) -> None:
         """Leaves the group as a failure. A call that waits on another thread ends with `Closed`."""
         self._native.abort()
-        for channel in filter(None, self._channels):
-            channel.abort()
 
     def __enter__(self) -> Self:
         return self
@@ -245,6 +220,16 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<warpring.Group rank {self.rank} of {self.size} on {self.device}>"
+
+    def _channel(self, rank: int, timeout: float | None) -> Channel:
+        if (rank := whole_number("rank", rank)) not in self._channels:
+            with self._opening:
+                if rank not in self._channels:
+                    self._channels[rank] = Channel(self._native.channel(rank, timeout))
+        return self._channels[rank]
+
+    def _end_unasked(self, has_failed: bool | None) -> None:
+        self._native.end_unused_channels(has_failed)
 
     def _limit(self, timeout: float | None) -> float | None:
         return self.timeout if timeout is None else timeout

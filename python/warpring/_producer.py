@@ -1,14 +1,10 @@
 import os
-import sys
-import threading
-import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any, Self
 
 from ._end import End, Handles, Name, dims_of, ordinal_of, spec_of
-from ._exit import end_at_exit, end_unasked
+from ._exit import EndsUnasked, end_unasked
 from ._kernel_ends import KernelProducer
 from ._native import Closed, PeerDied, Reservation, Sender, whole_number
 from ._pool import Loan
@@ -16,13 +12,12 @@ from ._values.frameworks import parse_dtype
 from ._waiting import NOT_YET
 
 
-class Producer(End[Sender]):
+class Producer(End[Sender], EndsUnasked):
     """The sending end of a ring. Leaving its `with` block closes it, or aborts it on an exception."""
 
     def __init__(self, native: Sender) -> None:
         super().__init__(native)
-        _open.add(self)
-        end_at_exit(Producer, _end_open_producers)
+        self._watch_for_the_end()
 
     @classmethod
     def create(
@@ -107,12 +102,10 @@ class Producer(End[Sender]):
 
     def close(self, timeout: float | None = None) -> None:
         """Ends the ring after the last message. It waits, a minute by default, for a consumer yet to come."""
-        _open.discard(self)
         self._native.close(self._limit(timeout))
 
     def abort(self) -> None:
         """Ends the ring as a failure: the consumer gets `PeerDied` after the whole messages."""
-        _open.discard(self)
         self._native.abort()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -121,30 +114,5 @@ class Producer(End[Sender]):
         else:
             self.abort()
 
-    def __del__(self) -> None:
-        if not hasattr(self, "timeout") or sys.is_finalizing():
-            return
-        frame = sys._getframe().f_back
-        if frame is None and threading.current_thread() is threading.main_thread() and not hasattr(sys, "ps1"):
-            # The program is over, and a `SystemExit` may have carried this here.
-            end_at_exit(self, self._end_unasked)
-        else:
-            self._end_unasked(_is_cleaning_up_after_a_crash(frame))
-
     def _end_unasked(self, has_failed: bool | None) -> None:
         end_unasked(self._native, self._native.has_sent, self._native.has_failed or has_failed)
-
-
-def _is_cleaning_up_after_a_crash(frame: FrameType | None) -> bool:
-    """A process's or thread's own values die in its bootstrap code only if an exception carried them there."""
-    if frame is None or frame.f_code.co_name not in ("_bootstrap", "_bootstrap_inner"):
-        return False
-    return bool(frame.f_locals.get("exitcode", 1))
-
-
-_open: weakref.WeakSet[Producer] = weakref.WeakSet()
-
-
-def _end_open_producers(has_failed: bool | None) -> None:
-    for producer in list(_open):
-        producer._end_unasked(has_failed)

@@ -44,22 +44,23 @@ enum Kind {
     },
 }
 
-fn vmm_properties(gpu: Gpu, bytes: usize) -> Result<(sys::CUmemAllocationProp, usize)> {
+fn vmm_properties(location: sys::CUmemLocation, bytes: usize) -> Result<(sys::CUmemAllocationProp, usize)> {
     // SAFETY: it is plain data, and zero is a value of each of its enums.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = POSIX_FD;
-    properties.location = gpu.location();
+    properties.location = location;
     let (mut granule, minimum) = (1, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     // SAFETY: both pointers outlive the call.
     unsafe { call!(cuMemGetAllocationGranularity(&mut granule, &properties, minimum)) }?;
     Ok((properties, bytes.next_multiple_of(granule)))
 }
 
-fn explain_shortage(gpu: Gpu, bytes: usize) -> impl Fn(Error) -> Error {
+fn explain_shortage(gpu: Gpu, place: usize, bytes: usize) -> impl Fn(Error) -> Error {
     move |error| match error {
         Error::Cuda { code: 2, .. } => {
-            Error::OutOfMemory { bytes: bytes as u64, kind: "GPU", reason: format!("{gpu:?} has less than that free") }
+            let gpu = if place == gpu.ordinal() { format!("{gpu:?}") } else { format!("GPU {place}") };
+            Error::OutOfMemory { bytes: bytes as u64, kind: "GPU", reason: format!("{gpu} has less than that free") }
         }
         error => error,
     }
@@ -67,24 +68,26 @@ fn explain_shortage(gpu: Gpu, bytes: usize) -> impl Fn(Error) -> Error {
 
 impl Allocation {
     /// The GPU's context must be current. It gives the rounded length too.
-    fn create_handle(gpu: Gpu, bytes: usize) -> Result<(sys::CUmemGenericAllocationHandle, usize)> {
+    fn create_handle(gpu: Gpu, place: usize, bytes: usize) -> Result<(sys::CUmemGenericAllocationHandle, usize)> {
         reclaim::before_allocating();
-        let ((properties, bytes), mut handle) = (vmm_properties(gpu, bytes)?, 0);
+        let ((properties, bytes), mut handle) = (vmm_properties(gpu.location_at(place)?, bytes)?, 0);
         // SAFETY: both pointers outlive the call.
-        unsafe { call!(cuMemCreate(&mut handle, bytes, &properties, 0)) }.map_err(explain_shortage(gpu, bytes))?;
+        unsafe { call!(cuMemCreate(&mut handle, bytes, &properties, 0)) }
+            .map_err(explain_shortage(gpu, place, bytes))?;
         Ok((handle, bytes))
     }
 
     /// Unlike the driver's usual memory, it can be freed while the GPU is busy.
     pub(super) fn create_private(gpu: Gpu, bytes: usize) -> Result<Arc<Self>> {
         let _entered = gpu.enter_aside()?;
-        Self::create_handle(gpu, bytes).and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE))
+        Self::create_handle(gpu, gpu.ordinal(), bytes)
+            .and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE))
     }
 
-    /// Returns the shareable handle too.
-    pub fn create_vmm(gpu: Gpu, bytes: usize) -> Result<(Arc<Self>, Fd)> {
+    /// Memory of the GPU with the ordinal `place`, mapped for `gpu`. Returns the shareable handle too.
+    pub fn create_vmm(gpu: Gpu, place: usize, bytes: usize) -> Result<(Arc<Self>, Fd)> {
         let _entered = gpu.enter_aside()?;
-        let (handle, bytes) = Self::create_handle(gpu, bytes)?;
+        let (handle, bytes) = Self::create_handle(gpu, place, bytes)?;
         let shareable = Fd::open(|| {
             let mut raw: i32 = -1;
             // SAFETY: for this handle type the driver stores one new descriptor.
@@ -99,7 +102,7 @@ impl Allocation {
 
     pub fn import_vmm(gpu: Gpu, shareable: &Fd, bytes: usize) -> Result<Arc<Self>> {
         let _entered = gpu.enter_aside()?;
-        let (_, bytes) = vmm_properties(gpu, bytes)?;
+        let (_, bytes) = vmm_properties(gpu.location(), bytes)?;
         let mut handle = 0;
         // SAFETY: for this handle type the pointer argument is the descriptor's number.
         unsafe { call!(cuMemImportFromShareableHandle(&mut handle, shareable.raw() as usize as *mut _, POSIX_FD)) }?;
@@ -151,7 +154,7 @@ impl Allocation {
         let (importers, lease) = socket::pair().during("create a socket pair")?;
         let (mut address, mut handle) = (0, sys::CUipcMemHandle { reserved: [0; 64] });
         // SAFETY: `address` outlives the call.
-        unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(explain_shortage(gpu, bytes))?;
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(explain_shortage(gpu, gpu.ordinal(), bytes))?;
         let allocation = Arc::new(Self { gpu, address, bytes, kind: Kind::IpcExport { importers: Some(importers) } });
         // SAFETY: it is the start of an allocation of this context.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) }?;

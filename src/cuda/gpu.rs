@@ -78,9 +78,14 @@ impl Gpu {
         self.0.mps
     }
 
+    /// It makes no context.
+    pub(crate) fn uuid_at(ordinal: usize) -> Result<[u8; 16]> {
+        uuid_of(handle_of(ordinal)?)
+    }
+
     /// `None` if this process cannot see that GPU. It makes no context.
     pub(crate) fn ordinal_of(uuid: &[u8; 16]) -> Result<Option<usize>> {
-        let visible = (0..Self::count()?).map(|ordinal| uuid_of(handle_of(ordinal)?)).collect::<Result<Vec<_>>>()?;
+        let visible = (0..Self::count()?).map(Self::uuid_at).collect::<Result<Vec<_>>>()?;
         Ok(visible.iter().position(|visible| visible == uuid))
     }
 
@@ -149,10 +154,12 @@ impl Gpu {
         can_access(self.ordinal(), other)
     }
 
-    /// A `CUmemLocation`, whose field names differ between cudarc's CUDA versions.
     pub(super) fn location(&self) -> sys::CUmemLocation {
-        // SAFETY: in every version it is a 32-bit kind, where 1 is a device, and then the device.
-        unsafe { std::mem::transmute([1, self.0.handle]) }
+        location_of(self.0.handle)
+    }
+
+    pub(super) fn location_at(&self, ordinal: usize) -> Result<sys::CUmemLocation> {
+        if ordinal == self.ordinal() { Ok(self.location()) } else { handle_of(ordinal).map(location_of) }
     }
 
     pub(crate) fn context(&self) -> sys::CUcontext {
@@ -263,6 +270,12 @@ fn handle_of(ordinal: usize) -> Result<sys::CUdevice> {
     // SAFETY: `handle` outlives the call.
     unsafe { call!(cuDeviceGet(&mut handle, ordinal as i32)) }?;
     Ok(handle)
+}
+
+/// Its fields' names differ between cudarc's CUDA versions.
+fn location_of(device: sys::CUdevice) -> sys::CUmemLocation {
+    // SAFETY: in every version it is a 32-bit kind, where 1 is a device, and then the device.
+    unsafe { std::mem::transmute([1, device]) }
 }
 
 fn can_access(from: usize, to: usize) -> bool {

@@ -19,6 +19,15 @@ pub(super) fn failure_of(memory: &RingMemory, end: End) -> Option<Error> {
     Some(describe(memory, end, &memory.page(end).failure()?))
 }
 
+/// The same, but the close that ends a loop of receives is no failure.
+pub(crate) fn spoiling_failure_of(memory: &RingMemory, end: End) -> Option<Error> {
+    failure_of(memory, end).filter(|error| !is_harmless(memory, end, error))
+}
+
+pub(super) fn is_harmless(memory: &RingMemory, end: End, error: &Error) -> bool {
+    matches!(error, Error::Closed { .. }) && memory.page(end).fails_harmlessly.load(Relaxed) != 0
+}
+
 #[cold]
 fn describe(memory: &RingMemory, end: End, failure: &Failure) -> Error {
     let ring = memory.info.name.clone();

@@ -25,6 +25,7 @@ pub use consumer::Consumer;
 #[cfg(feature = "internals")]
 pub(crate) use device::{Handover, config_for};
 pub(crate) use end_core::EndCore;
+pub(crate) use failure::spoiling_failure_of;
 pub use kernel::{KernelConsumer, KernelProducer};
 pub use lease::Lease;
 pub use listener::{Event, Listener};

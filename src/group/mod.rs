@@ -1,49 +1,32 @@
-//! Ranks and collectives. Every pair of ranks has one connection, over which they share memory: a page of
-//! control words for the whole group, an inbox for each rank, and any rings.
+//! Ranks and collectives. A `Communicator` owns all that one rank has of a group, and its parts are in layers.
+//! From the lowest:
 //!
-//! A collective is one or two *exchanges*. In an exchange each pair of ranks moves its data piece by piece,
-//! one in each *round*, and has at least one round. Every piece carries the sender's `Call`, so a rank that
-//! disagrees is caught before its data is used.
+//! - `plan` turns a task into what each pair of ranks moves, and chooses the algorithm. It is pure data.
+//! - `control` is what the ranks' CPUs share: connections, one page of words, first causes, meetings and new groups.
+//! - `window` is memory that every rank has mapped.
+//! - `engine` runs a plan, on the CPU or with kernels.
+//! - `p2p` is messages between two ranks.
+//! - `comm` is the owner, and `public` its typed fronts.
 
-mod call;
-mod connect;
-mod cpu;
-mod device;
-mod exchange;
-mod fault;
-mod fp8;
-mod gate;
-mod hold;
-mod host;
 #[allow(missing_docs, reason = "only the bindings export it")]
-mod member;
+mod comm;
 #[allow(missing_docs, reason = "only the bindings export it")]
-mod mesh;
-#[cfg(test)]
-mod model;
-mod op;
-mod page;
-mod reduce;
-mod relay;
-mod rms_norm;
-mod roster;
+mod control;
+mod engine;
+mod handle;
 #[allow(missing_docs, reason = "only the bindings export it")]
-mod shrink;
-mod stream;
-pub mod tagged;
+mod p2p;
+mod plan;
+mod public;
+mod window;
 
-pub use call::Kind;
-pub use cpu::Group;
-pub(crate) use device::DeviceCollectives;
+pub use comm::{Communicator, Options};
+pub use control::{Member, Mesh};
 #[cfg(feature = "internals")]
-pub(crate) use device::FORCE_HOST_PATH;
-pub use exchange::{Collective, Span};
-pub(crate) use host::HostCollectives;
-pub(crate) use member::ByPeer;
-pub use member::Member;
-pub use mesh::Mesh;
-pub use op::{Number, Op};
-pub use rms_norm::RmsNorm;
-pub use stream::StreamGroup;
+pub(crate) use engine::FORCE_HOST_PATH;
+pub use handle::GroupHandle;
+pub use p2p::{PairRings, tagged};
+pub use plan::{Collective, Kind, Number, Op, RmsNorm, Span, Task};
+pub use public::{Group, StreamGroup};
 
 const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

@@ -46,10 +46,22 @@ enum State {
 impl GpuRegion {
     /// Zeroed memory. Unless `handles` says otherwise it is shared by VMM, wherever the GPU has that.
     pub fn create(gpu: Gpu, handles: Option<Handles>, bytes: usize) -> Result<(Arc<Self>, RegionOffer)> {
+        Self::create_on(gpu, gpu.ordinal(), handles, bytes)
+    }
+
+    /// By VMM it lies on the GPU with the ordinal `place`, which must have a proven link to `gpu`. That opens no context
+    /// there.
+    pub fn create_on(
+        gpu: Gpu,
+        place: usize,
+        handles: Option<Handles>,
+        bytes: usize,
+    ) -> Result<(Arc<Self>, RegionOffer)> {
         let (mut origin, whole) = (Origin { place: IN_VMM, gpu: gpu.uuid(), ..Origin::zeroed() }, proof::with(bytes));
         let (allocation, file);
         if choose_handles(gpu, handles)? == Handles::Vmm {
-            (allocation, file) = Allocation::create_vmm(gpu, whole)?;
+            origin.gpu = if place == gpu.ordinal() { gpu.uuid() } else { Gpu::uuid_at(place)? };
+            (allocation, file) = Allocation::create_vmm(gpu, place, whole)?;
         } else {
             origin.place = IN_IPC;
             (allocation, origin.ipc_handle, file) = Allocation::create_ipc(gpu, whole)?;
@@ -61,7 +73,7 @@ impl GpuRegion {
         unsafe { proof::mark(gpu, allocation.address, bytes) }?;
         gpu.utility().synchronize()?;
         let cpu_view = GpuView::of_gpu_memory(gpu, allocation.clone()).into();
-        let region = Self { owner: gpu.uuid(), bytes, state: Mutex::new(State::Mapped(allocation)), cpu_view };
+        let region = Self { owner: origin.gpu, bytes, state: Mutex::new(State::Mapped(allocation)), cpu_view };
         Ok((region.into(), RegionOffer { origin, file }))
     }
 

@@ -44,6 +44,11 @@ fn gpu_bytes(geometry: &Geometry) -> usize {
 
 impl RingMemory {
     pub fn create(name: &str, spec: &RingSpec) -> Result<(Self, Offer)> {
+        Self::create_on(name, spec, None)
+    }
+
+    /// The spec's GPU makes a ring that lies on the GPU with the ordinal `place`, as in `GpuRegion::create_on`.
+    pub fn create_on(name: &str, spec: &RingSpec, place: Option<usize>) -> Result<(Self, Offer)> {
         let geometry = spec.geometry()?;
         let mut description = Description {
             version: LAYOUT_VERSION.into(),
@@ -54,7 +59,9 @@ impl RingMemory {
             ..Description::zeroed()
         };
         let (body, body_offer) = match (spec.gpu, spec.handles) {
-            (Some(ordinal), handles) => Some(GpuRegion::create(Gpu::new(ordinal)?, handles, gpu_bytes(&geometry))?),
+            (Some(ordinal), handles) => {
+                Some(GpuRegion::create_on(Gpu::new(ordinal)?, place.unwrap_or(ordinal), handles, gpu_bytes(&geometry))?)
+            }
             (None, Some(_)) => return Err(Error::invalid("`handles` is for GPU rings, and this spec names no GPU")),
             (None, None) => None,
         }

@@ -52,6 +52,8 @@ pub trait Target: Source + sealed::BufferMut {}
 pub struct RawStream(*mut c_void);
 
 impl RawStream {
+    pub(crate) const DEFAULT: Self = Self(std::ptr::null_mut());
+
     /// # Safety
     /// `handle` must be null (the default stream) or a stream in the primary context of the end's
     /// GPU. It must live until the end is dropped, or has had an uncaptured call on another stream.

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use half::{bf16, f16};
-use warpring::{DType, Group, Number, Op, RawBuffer, Result, StreamGroup};
+use warpring::{DType, Group, GroupHandle, Number, Op, RawBuffer, Result, StreamGroup};
 
 use super::*;
 use crate::fails;
@@ -13,6 +13,7 @@ use crate::fails;
 pub enum Call {
     Barrier,
     Broadcast(usize),
+    BroadcastInto(usize),
     AllReduce(Op),
     Reduce(usize, Op),
     ReduceScatter(Op),
@@ -66,6 +67,17 @@ impl Rank {
         (self.host.rank(), self.host.size())
     }
 
+    pub fn handle(&self) -> GroupHandle {
+        self.gpu.as_ref().map_or_else(|| self.host.handle(), |(group, _)| group.handle())
+    }
+
+    pub fn split(&mut self, color: Option<u32>, key: i64) -> Option<Self> {
+        let host = self.host.split(color, key, LONG).unwrap();
+        let gpu = self.gpu.as_mut().and_then(|(group, _)| group.split(color, key, LONG).unwrap());
+        let gpu = gpu.map(|group| (group, Toolbox::new(machine::own_gpu()).unwrap()));
+        host.map(|host| Self { host, gpu, ..*self })
+    }
+
     /// A call in place works on `output`.
     pub fn call<T: Value>(&mut self, call: Call, mut output: Vec<T>, input: &[T]) -> Result<Vec<T>> {
         if self.gpu.is_some() {
@@ -75,6 +87,7 @@ impl Rank {
         match call {
             Call::Barrier => group.barrier(timeout),
             Call::Broadcast(root) => group.broadcast(to, root, timeout),
+            Call::BroadcastInto(root) => group.broadcast_into(to, input, root, timeout),
             Call::AllReduce(op) => group.all_reduce(to, op, timeout),
             Call::Reduce(root, op) => group.reduce(to, root, op, timeout),
             Call::ReduceScatter(op) => group.reduce_scatter(to, input, op, timeout),
@@ -106,6 +119,7 @@ impl Rank {
         match call {
             Call::Barrier => group.barrier(stream),
             Call::Broadcast(root) => group.broadcast(stream, &mut to, root),
+            Call::BroadcastInto(root) => group.broadcast_into(stream, &mut to, &from, root),
             Call::AllReduce(op) => group.all_reduce(stream, &mut to, op),
             Call::Reduce(root, op) => group.reduce(stream, &mut to, root, op),
             Call::ReduceScatter(op) => group.reduce_scatter(stream, &mut to, &from, op),
@@ -170,6 +184,7 @@ pub fn moves(group: &mut Rank, len: usize) {
     );
     group.expect(Call::AllReduce(Op::Sum), own.clone(), &[], &sum);
     group.expect(Call::Broadcast(root), own.clone(), &[], &floats(root, len));
+    group.expect(Call::BroadcastInto(root), blank(len), if rank == root { &own } else { &[] }, &floats(root, len));
     group.expect(Call::Reduce(root, Op::Sum), own.clone(), &[], if rank == root { &sum } else { &own });
     group.expect(Call::AllGather, blank(size * len), &own, &all);
     let on_root = if rank == root { &all[..] } else { &[] };

@@ -3,6 +3,7 @@
 
 pub mod chaos;
 pub mod collectives;
+pub mod communicators;
 pub mod conformance;
 pub mod machine;
 mod scene;

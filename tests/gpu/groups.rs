@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use warpring::bindings::{Collective, DynamicGroup, Kind, Member, Span};
+use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, Span, Task};
 use warpring::{DType, Op, RawBuffer};
 
 use super::collectives::*;
@@ -175,8 +175,8 @@ fn a_paced_rank_stays_a_bounded_number_of_calls_ahead_of_a_late_one() {
     let scene = Scene::new();
     let role = scene.role(|rank| {
         let (tools, member) = (tools(), Member::new(&scene.name("g"), rank.parse().unwrap(), 2).unwrap());
-        let (mut group, _) = DynamicGroup::join_paced(member, Some(tools.gpu), false, LONG).unwrap();
-        let values = tools.stream.clone_htod(&[1u32 << group.rank()]).unwrap();
+        let mut group = Communicator::join(member, GroupOptions::on(Some(tools.gpu)).unwrap(), LONG).unwrap();
+        let values = tools.stream.clone_htod(&[1u32 << group.member().rank]).unwrap();
         let spans = &[Span { address: tools.address(&values), len: 4 }];
         let call =
             Collective { kind: Kind::AllReduce, dtype: DType::U32, op: Op::Or, root: 0, inputs: spans, outputs: spans };
@@ -188,7 +188,7 @@ fn a_paced_rank_stays_a_bounded_number_of_calls_ahead_of_a_late_one() {
         }
         for number in 0..3 * MOST_AHEAD {
             // SAFETY: the values are kept until the group has been synchronised.
-            unsafe { group.run(&call, &stream, LONG) }.unwrap();
+            unsafe { group.submit(&[Task::Collective(call)], &stream, LONG) }.unwrap();
             assert!(number < MOST_AHEAD || scene.folder().join("late rank starts").exists(), "call {number} ran ahead");
         }
         group.synchronize().unwrap();

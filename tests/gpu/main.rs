@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod communicators;
 mod groups;
 mod hidden_sync;
 mod holds;

@@ -1,8 +1,8 @@
 //! A GPU for each process, real or virtual. `WARPRING_TEST_GPUS` says how many there are.
 
 use cudarc::driver::sys;
-use warpring::bindings::tagged::{Buffer, Element, Matcher};
-use warpring::bindings::{DynamicGroup, Member};
+use warpring::bindings::tagged::{Buffer, Element};
+use warpring::bindings::{Communicator, GroupOptions, Member};
 use warpring::{Channel, DType, Handles, Op};
 
 use super::collectives::*;
@@ -185,9 +185,10 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
     let scene = Scene::new();
     let role = scene.role(|rank| {
         let (tools, rank, _) = (tools(), rank.parse().unwrap(), warnings::keep());
-        let (group, _) =
-            DynamicGroup::join_paced(Member::new(&scene.name("g"), rank, 2).unwrap(), None, false, LONG).unwrap();
-        let (matcher, values) = (Matcher::new(group.mesh().clone()), upload(&tools, BYTES, rank as u64));
+        let mut group =
+            Communicator::join(Member::new(&scene.name("g"), rank, 2).unwrap(), GroupOptions::on(None).unwrap(), LONG)
+                .unwrap();
+        let (matcher, values) = (group.matcher().unwrap().clone(), upload(&tools, BYTES, rank as u64));
         // SAFETY: the values and the toolbox outlive the transfer.
         let buffer = unsafe {
             let buffer = Buffer::new(tools.address(&values), BYTES, Element::of(DType::U8), Box::new(()));

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use warpring::bindings::{Collective, DynamicGroup, Kind, Span};
+use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, Span, Task};
 use warpring::{DType, Op};
 
 use super::*;
@@ -89,7 +89,7 @@ impl Draw {
 }
 
 struct Rank {
-    group: DynamicGroup,
+    group: Communicator,
     tools: Toolbox,
     place: UserKernel,
     check: UserKernel,
@@ -109,7 +109,10 @@ impl Rank {
             inputs: tools.stream.clone_htod(&(0..size).flat_map(input_of).collect::<Vec<_>>()).unwrap(),
             outputs: tools.stream.clone_htod(&vec![0x5a; BURST * OUTPUT_BYTES]).unwrap(),
             first_wrong: tools.stream.clone_htod(&[u64::MAX]).unwrap(),
-            group: DynamicGroup::join(name, rank, size, LONG).unwrap().for_streams(tools.gpu, LONG).unwrap(),
+            group: Communicator::join(Member::new(name, rank, size).unwrap(), GroupOptions::on(None).unwrap(), LONG)
+                .unwrap()
+                .for_streams(tools.gpu, LONG)
+                .unwrap(),
             tools,
         }
     }
@@ -119,7 +122,7 @@ impl Rank {
     }
 
     fn output(&self, draw: &Draw, number: usize) -> u64 {
-        let skew = draw.skews.to_le_bytes()[self.group.rank()];
+        let skew = draw.skews.to_le_bytes()[self.group.member().rank];
         self.tools.address(&self.outputs) + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
     }
 
@@ -128,7 +131,7 @@ impl Rank {
     }
 
     fn call(&mut self, draw: &Draw, number: usize) {
-        let (&Draw { kind, root, bytes, .. }, rank, size) = (draw, self.group.rank(), self.group.size());
+        let (&Draw { kind, root, bytes, .. }, rank, size) = (draw, self.group.member().rank, self.group.member().size);
         let (mut input, output) = (self.input(draw, rank), self.output(draw, number));
         if draw.is_in_place {
             self.run(&self.place, bytes, &[output, input, bytes as u64]);
@@ -146,12 +149,12 @@ impl Rank {
         let (dtype, op) = draw.combine.checked_sub(1).map_or((DType::U8, Op::Sum), |at| REDUCTIONS[at]);
         let call = Collective { kind, dtype, op, root, inputs, outputs };
         // SAFETY: the buffers and the toolbox outlive the work.
-        unsafe { self.group.run(&call, &self.tools.raw_stream(), LONG) }
+        unsafe { self.group.submit(&[Task::Collective(call)], &self.tools.raw_stream(), LONG) }
             .unwrap_or_else(|error| panic!("{draw:?}: {error}"));
     }
 
     fn check(&self, draw: &Draw, number: usize) {
-        let (&Draw { kind, root, .. }, rank, size) = (draw, self.group.rank(), self.group.size());
+        let (&Draw { kind, root, .. }, rank, size) = (draw, self.group.member().rank, self.group.member().size);
         let bytes = if matches!(kind, Kind::Reduce | Kind::Gather) && rank != root { 0 } else { draw.bytes };
         let (first, ranks) = if matches!(kind, Kind::Broadcast | Kind::Scatter) { (root, 1) } else { (0, size) };
         let part = if matches!(kind, Kind::ReduceScatter | Kind::Scatter | Kind::AllToAll) { rank } else { 0 };
@@ -166,7 +169,7 @@ impl Rank {
     }
 
     fn play(&mut self, calls: usize) {
-        let (rank, size) = (self.group.rank(), self.group.size());
+        let (rank, size) = (self.group.member().rank, self.group.member().size);
         let mut random = fastrand::Rng::with_seed(size as u64);
         let draws: Vec<_> = (0..calls).map(|_| Draw::new(&mut random, size)).collect();
         let numbered: Vec<_> = draws.iter().enumerate().collect();
@@ -201,7 +204,7 @@ impl Rank {
         let draws: Vec<_> = pairs.flatten().collect();
         for first in (0..draws.len()).step_by(2) {
             self.group.synchronize().unwrap();
-            std::thread::sleep(Duration::from_millis(if self.group.rank() == 0 { 20 } else { 0 }));
+            std::thread::sleep(Duration::from_millis(if self.group.member().rank == 0 { 20 } else { 0 }));
             (first..first + 2).for_each(|number| self.call(&draws[number], number));
             (first..first + 2).for_each(|number| self.check(&draws[number], number));
         }
@@ -211,7 +214,7 @@ impl Rank {
     fn finish(&mut self, draws: &[Draw]) {
         self.group.synchronize().unwrap();
         let first_wrong = self.tools.stream.clone_dtoh(&self.first_wrong).unwrap()[0] as usize;
-        let (rank, size) = (self.group.rank(), self.group.size());
+        let (rank, size) = (self.group.member().rank, self.group.member().size);
         assert!(first_wrong == usize::MAX, "rank {rank} of {size}, call {first_wrong}: {:?}", draws[first_wrong]);
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use warpring::bindings::{DynamicGroup, Member};
+use warpring::bindings::{Communicator, GroupOptions, Member};
 use warpring::{Error, Group, Op};
 
 use crate::common::collectives::*;
@@ -151,7 +151,8 @@ fn a_group_of_eight_costs_a_rank_seven_descriptors_and_gives_all_back() {
         assert_eq!(open_descriptors(), before + 8);
         let mut second = join();
         assert_eq!(open_descriptors(), before + 15);
-        // No rank leaves before all have counted, since a hang-up closes a descriptor.
+        // No rank offers a ring or leaves before all have counted.
+        second.host.barrier(LONG).unwrap();
         [&mut first, &mut second].into_iter().for_each(sends);
         drop((first, second));
         assert_eq!((open_descriptors(), ring_resources()), (before + 1, (0, 0)));
@@ -200,16 +201,16 @@ fn a_failed_collective_leaves_send_and_recv_working() {
 }
 
 #[test]
-fn a_group_without_channels_maps_no_ring_and_its_errors_give_global_ranks() {
+fn a_new_group_maps_no_ring_and_its_errors_give_global_ranks() {
     let scene = Scene::new();
     let join = |rank| {
         let member = Member::new(&scene.name("g"), rank, 2).unwrap().with_global_ranks(vec![0, 5]);
-        DynamicGroup::join_paced(member, None, false, LONG).unwrap()
+        Communicator::join(member, GroupOptions::on(None).unwrap(), LONG).unwrap()
     };
     let role = scene.role(|rank| {
-        let (group, channels) = join(rank.parse().unwrap());
+        let mut group = join(rank.parse().unwrap());
         // The page and two inboxes.
-        assert!(channels.iter().all(Option::is_none) && ring_resources().1 == 3);
+        assert_eq!(ring_resources().1, 3);
         if rank == "1" {
             return group.abort();
         }

@@ -6,6 +6,7 @@ mod channels;
 mod cli;
 #[path = "../common/mod.rs"]
 mod common;
+mod communicators;
 mod faults;
 mod groups;
 mod layers;

@@ -1,7 +1,7 @@
 //! The all-reduce that is fused with RMSNorm, on the CPU.
 
 use half::{bf16, f16};
-use warpring::bindings::{DynamicGroup, RmsNorm, Span};
+use warpring::bindings::{Communicator, GroupOptions, Member, RmsNorm, Span, Task};
 use warpring::{DType, Group, Op, RawStream, Result};
 
 use crate::common::collectives::*;
@@ -70,13 +70,17 @@ fn bad_arguments_are_named_and_harm_nothing() {
 #[test]
 fn only_the_output_may_lie_on_the_input_and_items_are_whole_and_aligned() {
     let scene = Scene::new();
-    let (mut group, mut memory) = (DynamicGroup::join(&scene.name("g"), 0, 1, LONG).unwrap(), [1f32; 16]);
+    let (mut group, mut memory) = (
+        Communicator::join(Member::new(&scene.name("g"), 0, 1).unwrap(), GroupOptions::on(None).unwrap(), LONG)
+            .unwrap(),
+        [1f32; 16],
+    );
     let base = memory.as_mut_ptr() as u64;
     let mut run = |offsets: [u64; 4], len| {
         let [output, input, residual, weight] = offsets.map(|at| Span { address: base + at, len });
         let norm = RmsNorm { dtype: DType::F32, output, input, residual, weight, eps: 0.0 };
         // SAFETY: every span lies in `memory`, and the CPU uses no stream.
-        unsafe { group.run_rms_norm(&norm, &RawStream::new(std::ptr::null_mut()), LONG) }
+        unsafe { group.submit(&[Task::RmsNorm(norm)], &RawStream::new(std::ptr::null_mut()), LONG) }
     };
     for (offsets, names) in [
         ([0, 4, 16, 32], "input and the output"),

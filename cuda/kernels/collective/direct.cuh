@@ -8,7 +8,7 @@
 
 namespace warpring::detail {
 
-// Mirrors src/group/device/registry.rs.
+// Mirrors src/group/engine/kernel/registry.rs.
 struct Direct {
   static constexpr u32 MOST_SLABS = 256, SLAB_SHIFT = 48;
   u64 place;         // one more than a slab's index, above an offset in it; zero for a buffer that lies elsewhere

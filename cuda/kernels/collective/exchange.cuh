@@ -14,7 +14,7 @@ constexpr u32 GATHER = 4;
 constexpr u32 UNLESS_DIRECT = 8;
 // It is the first kernel of its collective to end a round.
 constexpr u32 BEGINS = 16;
-// An inbox starts with rows that have a column for each sender. src/group/device/memory.rs has the layout.
+// An inbox starts with rows that have a column for each sender. src/group/engine/kernel/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
 struct alignas(16) LaneState {
@@ -46,7 +46,7 @@ struct PeerPart {
   u64 call, expected;
 };
 
-// Mirrors `Arguments` in src/group/device/arguments.rs.
+// Mirrors `Arguments` in src/group/engine/kernel/arguments.rs.
 struct Exchange {
   GroupState* state;
   GroupPage* page;

@@ -56,7 +56,7 @@ struct Lane {
 };
 
 // Ends a call that another library has carried between machines. Its ranks have added up two words: the first is zero
-// unless one of them had failed, and the second unless their calls differed. src/group/fault.rs has the kinds.
+// unless one of them had failed, and the second unless their calls differed. src/group/control/fault.rs has the kinds.
 WARPRING_FN void accept_verdict(const Exchange& exchange, const u64* verdict) {
   follow_last_kernel(false);
   if (verdict[0] | verdict[1])

@@ -1,4 +1,4 @@
-// A round with no fence: the receiver polls the payload itself. src/group/model/ checks it with loom.
+// A round with no fence: the receiver polls the payload itself. src/group/engine/model/ checks it with loom.
 // An empty word of a slot is zero, and whoever reads a word empties it. A value travels xored with `KEY`, so only `KEY`
 // itself looks empty. For that one the sender also sets the word's escape byte, which a receiver tries once it has
 // waited. A lane has one such round in a kernel. So a kernel's end lies between the emptying and the next stamp, and

@@ -1,4 +1,4 @@
-// How values combine. src/group/reduce.rs has the same rules.
+// How values combine. src/group/engine/cpu/reduce.rs has the same rules.
 #pragma once
 #include "units.cuh"
 
@@ -113,7 +113,7 @@ struct Floats {
   static WARPRING_FN double times(double a, double b) { return __dmul_rn(a, b); }
 };
 
-// The two floats of one byte, which accumulate in f32. src/group/fp8.rs has the same steps.
+// The two floats of one byte, which accumulate in f32. src/group/engine/cpu/fp8.rs has the same steps.
 struct ByteFloats {
   u32 fraction, bias;
   u32 beyond;  // the first code that is no finite number

@@ -1,4 +1,5 @@
-// A group's control words, in host memory. src/group/page.rs asserts the same offsets, and says who writes each.
+// A group's control words, in host memory. src/group/control/page.rs asserts the same offsets, and says who writes
+// each.
 #pragma once
 #include "../../warpring.cuh"
 
@@ -16,10 +17,10 @@ struct PeerWords {
 };
 
 struct RankPage {
-  u64 asleep;
+  u64 unused;
   HoldWords hold;
   u64 spare0[12];
-  u64 has_left, abort, first_death, is_ready, spare1[12];
+  u64 has_left, abort, first_death, spare1[13];
   FaultRecord host_fault, device_fault;
   PeerWords peers[MOST_RANKS];
 };

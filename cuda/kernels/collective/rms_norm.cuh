@@ -9,7 +9,7 @@ namespace warpring::detail {
 
 constexpr u32 STRIP = WARP * UNIT;
 
-// Mirrors `NormArguments` in src/group/device/arguments.rs.
+// Mirrors `NormArguments` in src/group/engine/kernel/arguments.rs.
 struct Norm {
   u8 *input, *output, *residual, *weight;
   Pair* squares;  // one for each strip, private to this rank

@@ -1,7 +1,7 @@
 // The rounds of a group's kernels. A lane is one team of each rank, with two slots for every peer to itself.
 // In a round, each pair's blocks fill a slot for each other, stamp it, and wait for the other's stamp.
 // A stamp also frees the slot of the round before, which its sender has finished reading, so there is
-// no gating. src/group/model/ checks that with loom.
+// no gating. src/group/engine/model/ checks that with loom.
 // Where all peers get the same bytes, a rank may instead fill a slot of its own outbox, which they all read.
 // Every pair meets in such a round, so the stamps of the next such round free that slot.
 #pragma once

@@ -4,7 +4,7 @@
 
 namespace warpring::detail {
 
-// Ends the group. src/group/roster.rs follows the record back to the first cause.
+// Ends the group. src/group/control/roster.rs follows the record back to the first cause.
 __device__ __noinline__ void fail_group(const Exchange& exchange, Status status, u32 culprit, u64 found) {
   if (!replace(&exchange.state->failed, 0, u64(status))) return;
   RankPage& page = exchange.own_page();

@@ -24,10 +24,10 @@ use crate::tidying;
 const FEW_ARRAYS: usize = 8;
 
 /// Arrays that PyTorch's allocator does not own, and the point until which queued work uses them.
-type FailureHold = (Progress, Vec<Py<PyAny>>);
+type KeepAlive = (Progress, Vec<Py<PyAny>>);
 
 /// The holds of ends and groups that have gone.
-static ORPHANS: PerProcess<Mutex<Vec<FailureHold>>> = PerProcess::new();
+static ORPHANS: PerProcess<Mutex<Vec<KeepAlive>>> = PerProcess::new();
 
 /// The state of every end and group on a GPU.
 static HOLDERS: PerProcess<Mutex<Vec<Weak<Mutex<State>>>>> = PerProcess::new();
@@ -47,7 +47,7 @@ struct State {
     torch_streams: HashMap<usize, Py<PyAny>>,
     /// A CuPy stream goes with its last reference, and the end may come back to it.
     cupy_streams: HashMap<usize, Py<PyAny>>,
-    holds: VecDeque<FailureHold>,
+    holds: VecDeque<KeepAlive>,
     /// A graph may be replayed at any time.
     captured: Vec<Py<PyAny>>,
 }

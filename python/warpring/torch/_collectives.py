@@ -47,9 +47,9 @@ class CpuCollectives(_Collectives):
     def __init__(self, layout: Layout, timeout: float, group: Group | None) -> None:
         """Without the island's `group`, it joins one."""
         place, size, ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
-        group = group or Group._join(layout.name, place, size, timeout, "cpu", with_channels=False, global_ranks=ranks)
+        group = group or Group(_native.NativeGroup.join(layout.name, (place, size), ranks, -1, timeout))
         super().__init__(group, layout, timeout, SlowPaths(layout), False)
-        self.roster = _native.Roster(group._native)
+        self.roster = group._native.roster()
         self.worker = Worker("collectives")
 
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:
@@ -77,8 +77,7 @@ class GpuCollectives(_Collectives):
             functools.partial(cpu.all_gather, timeout=timeout),
             cpu.slow_paths,
         )
-        links = _native.NativeGroup.join_beside(cpu.roster, device.index, may_hold, timeout)
-        group = Group(links, cpu.group.rank, [None] * cpu.group.size, device.index)
+        group = Group(_native.NativeGroup.join_beside(cpu.roster, device.index, may_hold, timeout))
         super().__init__(group, layout, timeout, cpu.slow_paths, use_nccl)
         self.device, self.ordinal = device, device.index
         self._main_thread = main_thread().ident

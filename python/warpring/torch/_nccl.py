@@ -37,7 +37,7 @@ class Nccl:
         self._inner = inner
         self._cause: Exception | None = None
         self._closing, self._is_closed = threading.Lock(), threading.Event()
-        roster = _native.Roster(inner._native)
+        roster = inner._native.roster()
         self._watcher = threading.Thread(target=self._watch, args=(roster,), name="warpring nccl", daemon=True)
         self._watcher.start()
 

@@ -77,9 +77,7 @@ class ProcessGroup(Calls):
         if len(old.islands) > 1:
             ranks = [rank for rank in range(old.size) if rank not in ranks_to_exclude]
             return meet(store, ranks.index(old.rank), global_ranks_of(ranks), self._timeout, None)
-        island = Group._of_survivors(
-            _native.NativeGroup.of_survivors(self._roster, ranks_to_exclude, self._timeout), None, -1
-        )
+        island = Group(_native.NativeGroup.of_survivors(self._roster, ranks_to_exclude, self._timeout))
         everyone, global_ranks = list(range(island.size)), global_ranks_of(island.old_ranks)
         layout = replace(
             old, rank=island.rank, global_ranks=global_ranks, islands=[everyone], island=everyone, store=store

@@ -59,6 +59,15 @@ pub(super) fn is_sweeping() -> bool {
     IS_SWEEPING.get()
 }
 
+/// Frees nothing and makes no fence during `work`, which may so allocate inside a capture that nobody has reported.
+pub(crate) fn put_off<T>(work: impl FnOnce() -> T) -> T {
+    let was_sweeping = IS_SWEEPING.replace(true);
+    let done = work();
+    IS_SWEEPING.set(was_sweeping);
+    sweep(false);
+    done
+}
+
 /// Drops what has passed, and says whether more is on its way. It never waits.
 pub(super) fn sweep(presumes_no_capture: bool) -> bool {
     if IS_SWEEPING.replace(true) {

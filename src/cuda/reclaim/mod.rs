@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 pub use captures::{note_capture, watch_captures};
-pub(crate) use deferred::{Until, unfenced};
+pub(crate) use deferred::{Until, put_off, unfenced};
 
 use super::{Event, Gpu, StreamHandle};
 use crate::os::fork::PerProcess;

@@ -11,6 +11,7 @@ use super::StreamConsumer;
 use super::end::{ON_CPU, StreamEnd};
 use crate::cuda::StreamHandle;
 use crate::ends::end_core::EndCore;
+use crate::ends::failure::is_harmless;
 use crate::layout::End;
 use crate::protocol::{Memory, Stop, is_released, peer_status, poll_slot, wait_at_pace, wake_sleepers};
 use crate::stream::AsStream;
@@ -74,7 +75,7 @@ impl StreamEnd {
     #[inline]
     pub fn after_ending(&self, checked: Result<()>) -> Result<()> {
         match checked {
-            Err(Error::Closed { .. }) if self.device.core().page().fails_harmlessly.load(Relaxed) != 0 => Ok(()),
+            Err(error) if is_harmless(self.device.core().memory(), self.device.core().end(), &error) => Ok(()),
             _ => checked.and_then(|()| self.death.as_deref().cloned().map_or(Ok(()), Err)),
         }
     }

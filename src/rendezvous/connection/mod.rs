@@ -85,8 +85,17 @@ impl Connection {
             return Err(Error::invalid("a ring between two peers cannot be a broadcast"));
         }
         let (memory, offer) = RingMemory::create(&self.name, spec)?;
+        self.offer_ring(purpose, memory, &offer, end)
+    }
+
+    /// The same for a ring that has been made under this connection's name.
+    pub fn offer_ring(self: &Arc<Self>, purpose: u64, memory: RingMemory, offer: &Offer, end: End) -> Result<Shared> {
         let attachment = self.attach(memory, end)?;
-        self.send(HandshakeMessage::Ring { purpose, offer: &offer }).map(|()| attachment)
+        self.send(HandshakeMessage::Ring { purpose, offer }).map(|()| attachment)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// Takes `end` of the peer's ring, or gives `None` if none has come within `timeout`, which may be zero.

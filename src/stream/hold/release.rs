@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::FailureHold;
+use super::{FailureHold, Owner};
 use crate::cuda::StreamHandle;
+use crate::error::Id;
 use crate::{Error, Result, wait};
 
 /// A shorter wait does not look for other ends' holds, which takes a lock.
@@ -56,6 +57,12 @@ impl FailureHold {
         if matches!(self.release, Release::ByError) {
             Self::free_told(std::slice::from_ref(self));
         }
+    }
+
+    /// The same for the consumer or the group that has this id.
+    pub(crate) fn note_error_of(id: Id) {
+        let is_its = |hold: &&Arc<Self>| matches!(hold.owner, Owner::Consumer(own) | Owner::Group(own, _) if own == id);
+        Self::all().iter().filter(is_its).for_each(Self::note_error);
     }
 
     /// Whether a wait for the stream must end now. The waiter then returns the error, whatever this says.

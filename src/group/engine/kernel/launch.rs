@@ -1,0 +1,339 @@
+//! What one collective puts on its stream: kernels and parks.
+
+use std::ffi::c_void;
+use std::mem::offset_of;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use cudarc::driver::sys;
+
+use super::arguments::{Arguments, BEGINS, NormArguments, RECEIVE, SEND, UNLESS_DIRECT};
+use super::memory::{GroupMemory, InboxLayout};
+use super::registry::{Direct, Registry};
+use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
+use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
+use crate::group::plan::{
+    Algorithm, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Reduction, Relay, RmsNorm, STRIP, Topology,
+    UNIT, WARP,
+};
+use crate::{DType, Result};
+
+const MOST_NORM_BLOCKS: u64 = 1 << 16;
+const MOST_NORM_WARPS: u32 = 16;
+
+/// Its addresses are valid while the `GroupMemory` that gave them lives.
+///
+/// Each unsafe method needs the GPU's context to be current, and the spans to be valid on it until the work has run.
+pub(super) struct Launcher {
+    topology: Topology,
+    kernels: &'static GroupKernels,
+    layout: InboxLayout,
+    /// What every launch has in common.
+    common: Arguments,
+    /// By rank, if the topology has them.
+    outboxes: Vec<u64>,
+    squares: u64,
+    relay_scratch: u64,
+    /// `BEGINS`, until a kernel of the call in hand has had it.
+    beginning: AtomicU32,
+}
+
+impl Launcher {
+    pub fn new(member: &Member, topology: Topology, kernels: &'static GroupKernels, memory: &GroupMemory) -> Self {
+        let mut common = Arguments {
+            state: memory.state_address(),
+            page: memory.page_address(),
+            inbox: memory.column_address(0, member.rank),
+            row_bytes: memory.layout.row_bytes as u32,
+            low_latency_at: memory.layout.low_latency_at as u32,
+            rank: member.rank as u32,
+            size: member.size as u32,
+            steps: SEND | RECEIVE,
+            failures: memory.failures_address,
+            ..Arguments::zeroed()
+        };
+        for peer in member.peers() {
+            common.all_peers |= 1 << peer;
+            let part = &mut common.peers[peer];
+            part.outbound = memory.column_address(member.rank, peer);
+            part.slots_out = memory.layout.slots_at(member.rank, peer) as u32;
+            part.slots_in = memory.layout.slots_at(peer, member.rank) as u32;
+        }
+        let owners = (0..member.size).filter(|_| topology.outbox_slot_bytes > 0);
+        let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
+        let (squares, relay_scratch) = (memory.squares_address(), memory.relay_address());
+        Self { topology, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch, beginning: 0.into() }
+    }
+
+    #[inline]
+    pub fn begin_call(&mut self) {
+        *self.beginning.get_mut() = BEGINS;
+    }
+
+    /// The `steps` of the next kernel that ends a round.
+    #[inline]
+    fn next_steps(&self, steps: u32) -> u32 {
+        let beginning = self.beginning.load(Relaxed);
+        self.beginning.store(0, Relaxed);
+        steps | beginning
+    }
+
+    #[inline]
+    pub fn set_hold_mark(&mut self, mark: u32) {
+        self.common.hold = mark;
+    }
+
+    pub fn hold_address(&self) -> u64 {
+        self.own_word(offset_of!(RankPage, hold))
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.common.timeout_ns = timeout.as_nanos().try_into().unwrap_or(u64::MAX);
+    }
+
+    #[inline]
+    pub unsafe fn launch(&self, stream: StreamHandle, plan: &Plan, registry: &Registry) -> Result<()> {
+        let Plan { first, second, norm, .. } = plan;
+        // SAFETY: the caller's promise, and these exchanges have only parts of the plan's spans.
+        unsafe {
+            match (plan.algorithm, norm) {
+                (Algorithm::FusedNorm(shape), Some(norm)) => return self.launch_fused_norm(stream, first, norm, shape),
+                (Algorithm::LowLatency(shape), _) => self.launch_low_latency(stream, first, second.as_ref(), shape),
+                (Algorithm::Uneven, _) => self.launch_uneven(stream, first),
+                (Algorithm::Relayed { root }, _) => {
+                    self.launch_pipelines(stream, Relay::new(first, root, self.relay_scratch).steps())
+                }
+                (Algorithm::InPools { input, output, staged }, _) => {
+                    self.launch_direct(stream, registry.describe(first, input, output), plan, staged)
+                }
+                _ => self.launch_pipelines(stream, plan.exchanges().copied()),
+            }?;
+            norm.as_ref().map_or(Ok(()), |norm| self.launch_norm(stream, norm))
+        }
+    }
+
+    unsafe fn launch_uneven(&self, stream: StreamHandle, exchange: &Exchange) -> Result<()> {
+        let is_short = |len| len <= self.topology.uneven_capacity();
+        let (short, rest) = (exchange.only(is_short), exchange.only(|len| !is_short(len)));
+        let has_rest = rest.longest_here() > 0;
+        let shape = self.topology.uneven_low_latency(short.longest_here(), has_rest);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.launch_low_latency(stream, &short, None, shape)?;
+            if has_rest { self.launch_pipeline(stream, &rest, false, 0) } else { Ok(()) }
+        }
+    }
+
+    /// The steps of one collective.
+    unsafe fn launch_pipelines(&self, stream: StreamHandle, steps: impl Iterator<Item = Exchange>) -> Result<()> {
+        let Topology { has_entry_barrier, parks, .. } = self.topology;
+        // SAFETY: the caller's promise.
+        steps.enumerate().try_for_each(|(index, step)| unsafe {
+            if index == 0 && has_entry_barrier {
+                self.launch_low_latency(stream, &step.only(|_| false), None, LowLatency::ENTRY_BARRIER)?;
+            }
+            self.launch_pipeline(stream, &step, if index == 0 { !has_entry_barrier } else { parks }, 0)
+        })
+    }
+
+    /// An all-reduce that may run in the ranks' own buffers. The plan's exchanges are what runs otherwise.
+    unsafe fn launch_direct(
+        &self,
+        stream: StreamHandle,
+        direct: Direct,
+        plan: &Plan,
+        staged: Option<LowLatency>,
+    ) -> Result<()> {
+        let (Plan { first, second, .. }, kernels) = (plan, self.kernels);
+        // SAFETY: those are the parameters of each of these kernels, and the caller vouches for the spans.
+        let start = |kernel, grid, is_early, arguments: &Arguments| unsafe {
+            self.start(kernel, stream, grid, is_early, &[argument(arguments), argument(&direct)])
+        };
+        if let (Some(gather), Some(shape)) = (second, staged) {
+            let mut arguments = self.low_latency_arguments(first, shape, first.longest_here());
+            arguments.gather_into(&gather.receives[..gather.size]);
+            return start(kernels.direct_low_latency, shape.grid(), shape.starts_early, &arguments);
+        }
+        let mut arguments = self.common;
+        arguments.describe(first);
+        let voting = Arguments { steps: self.next_steps(SEND | RECEIVE), ..arguments };
+        start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &voting)?;
+        if direct.is_pooled() {
+            let is_sum = first.reduction.is_some_and(|sum| sum.is_float_sum(first.size));
+            let kernel = if is_sum { kernels.direct_sum } else { kernels.direct_general };
+            start(kernel, self.topology.direct_grid(direct.part_bytes()), true, &arguments)?;
+        }
+        // SAFETY: the caller's promise.
+        let stage = |step| unsafe { self.launch_pipeline(stream, step, false, UNLESS_DIRECT) };
+        plan.exchanges().try_for_each(stage)
+    }
+
+    pub unsafe fn launch_verdict(&self, stream: StreamHandle, verdict: u64) -> Result<()> {
+        let parameters = [argument(&self.common), argument(&verdict)];
+        // SAFETY: those are its parameters, and the caller vouches for the address.
+        unsafe { self.start(self.kernels.verdict, stream, Grid::ONE_THREAD, false, &parameters) }
+    }
+
+    /// The kernel finds its own way through the rows, and needs only the calls of `sum`.
+    unsafe fn launch_fused_norm(
+        &self,
+        stream: StreamHandle,
+        sum: &Exchange,
+        norm: &RmsNorm,
+        shape: LowLatency,
+    ) -> Result<()> {
+        let (arguments, rows) =
+            (self.low_latency_arguments(sum, shape, norm.padded_bytes()), NormArguments::new(norm, self.squares));
+        let (kernel, parameters) =
+            (self.by_size(self.kernels.low_latency_with_norm), [argument(&arguments), argument(&rows)]);
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
+        unsafe { self.start(kernel, stream, shape.grid(), shape.starts_early, &parameters) }
+    }
+
+    unsafe fn launch_norm(&self, stream: StreamHandle, norm: &RmsNorm) -> Result<()> {
+        let rows = NormArguments::new(norm, self.squares);
+        let threads = rows.strips.min(MOST_NORM_WARPS).next_power_of_two() * WARP as u32;
+        let grid = Grid { blocks: rows.rows.clamp(1, MOST_NORM_BLOCKS) as u32, teams: 1, threads };
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        unsafe { self.start(self.kernels.norm, stream, grid, false, &[argument(&rows)]) }
+    }
+
+    #[inline]
+    fn low_latency_arguments(&self, exchange: &Exchange, shape: LowLatency, longest: usize) -> Arguments {
+        let mut arguments = Arguments {
+            end_piece: shape.pieces(longest) as u64,
+            piece_bytes: (LOW_LATENCY_SLOT / STRIP / 2 * self.layout.low_latency_stride) as u32,
+            slot_stride: self.layout.low_latency_stride as u32,
+            overlaps: shape.overlaps.into(),
+            movers: shape.movers as u32,
+            steps: self.next_steps(SEND | RECEIVE),
+            ..self.common
+        };
+        arguments.describe(exchange);
+        arguments
+    }
+
+    unsafe fn launch_low_latency(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        gather: Option<&Exchange>,
+        shape: LowLatency,
+    ) -> Result<()> {
+        let mut arguments = self.low_latency_arguments(exchange, shape, exchange.longest_here());
+        if let Some(gather) = gather {
+            arguments.gather_into(&gather.receives[..gather.size]);
+        }
+        let is_plain = exchange.reduction.is_none_or(|sum| sum.is_float_sum(exchange.size) && sum.factor().is_none())
+            && exchange.is_in_units_of(UNIT)
+            && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
+        let kernel = if is_plain { self.by_size(self.kernels.low_latency) } else { self.kernels.low_latency_general };
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        unsafe { self.start(kernel, stream, shape.grid(), shape.starts_early, &[argument(&arguments)]) }
+    }
+
+    /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
+    unsafe fn launch_pipeline(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        compares: bool,
+        condition: u32,
+    ) -> Result<()> {
+        let pipeline = self.topology.pipeline(exchange);
+        let (kernel, pieces) = (self.pipelined_kernel(exchange, &pipeline), exchange.pieces(pipeline.piece_bytes));
+        let mut arguments = Arguments {
+            end_piece: pieces as u64,
+            piece_bytes: pipeline.piece_bytes as u32,
+            slot_stride: self.topology.slot_bytes as u32,
+            overlaps: pipeline.overlaps.into(),
+            compares: compares.into(),
+            ..self.common
+        };
+        arguments.describe(exchange);
+        if pipeline.uses_outboxes {
+            exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
+            arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
+            arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
+        }
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        let start = |pieces, arguments: &Arguments| unsafe {
+            self.start(kernel, stream, pipeline.grid(pieces), !self.topology.parks, &[argument(arguments)])
+        };
+        if !self.topology.parks {
+            return start(pieces, &Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
+        }
+        for first in (0..pieces).step_by(pipeline.lanes()) {
+            let end = pieces.min(first + pipeline.lanes());
+            (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
+            start(end - first, &Arguments { steps: SEND, ..arguments })?;
+            let meets =
+                |&peer: &usize| pipeline.uses_outboxes || first < exchange.pieces_with(peer, pipeline.piece_bytes);
+            exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
+            start(end - first, &Arguments { steps: self.next_steps(RECEIVE), ..arguments })?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn start(
+        &self,
+        kernel: Kernel,
+        stream: StreamHandle,
+        grid: Grid,
+        is_early: bool,
+        parameters: &[*mut c_void],
+    ) -> Result<()> {
+        match is_early && self.kernels.can_overlap {
+            // SAFETY: the caller's promise, and every kernel of a group begins with `follow_last_kernel`.
+            true => unsafe { kernel.launch_early(stream, grid, parameters) },
+            // SAFETY: the caller's promise.
+            false => unsafe { kernel.launch(stream, grid, parameters) },
+        }
+    }
+
+    #[inline]
+    fn by_size(&self, kernels: [Kernel; 3]) -> Kernel {
+        kernels[usize::from(self.topology.size > 2) + usize::from(self.topology.size > 4)]
+    }
+
+    fn pipelined_kernel(&self, exchange: &Exchange, pipeline: &Pipeline) -> Kernel {
+        // The terms of `PairReducer` in the kernel.
+        let is_pair = |sum: Reduction| {
+            exchange.size == 2
+                && !self.topology.parks
+                && pipeline.holds_a_piece()
+                && (sum.dtype != DType::F64 && sum.factor().is_none())
+                && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
+                && exchange.is_in_units_of(UNIT)
+        };
+        match exchange.reduction {
+            None => self.kernels.pipelined_copy,
+            Some(reduction) if !reduction.is_float_sum(exchange.size) => self.kernels.pipelined_general,
+            Some(sum) if is_pair(sum) => self.kernels.pipelined_pair,
+            Some(_) => self.kernels.pipelined_sum,
+        }
+    }
+
+    /// Holds the stream until `peer` has rung.
+    fn park(&self, stream: StreamHandle, peer: usize) -> Result<()> {
+        let words = offset_of!(RankPage, peers) + peer * size_of::<PeerWords>();
+        let doorbell = self.own_word(words + offset_of!(PeerWords, doorbell));
+        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        // SAFETY: the page stays pinned until queued work is done.
+        unsafe { call!(cuStreamWaitValue64_v2(stream.0, doorbell, 1, at_least)) }
+    }
+
+    /// Tells the other ranks that this one has left, after the work that is queued on `stream`.
+    pub fn leave(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the page stays pinned until queued work is done.
+        // CLOSED: with no flags, the write is preceded by a memory barrier.
+        unsafe { call!(cuStreamWriteValue64_v2(stream.0, self.own_word(offset_of!(RankPage, has_left)), 1, 0)) }
+    }
+
+    fn own_word(&self, field: usize) -> u64 {
+        self.common.page + GroupPage::offset_of(self.common.rank as usize, field)
+    }
+}

@@ -1,0 +1,115 @@
+//! The memory that a rank's kernels touch.
+//!
+//! A rank's *inbox* is one region on its own GPU. The peers store into it and the rank polls it, so a link between two
+//! GPUs carries only stores. It starts with *rows* that have a column for each sender, so that a small call touches
+//! little of it: a row of stamps for each lane, and then the low-latency rows. Then comes a *section* of slots for each
+//! peer's pipelined pieces, and last the rank's *outbox*, if it has one.
+
+use crate::cuda::{Pinned, Scratch};
+use crate::group::MOST_RANKS;
+use crate::group::control::{Mesh, section_of};
+use crate::group::plan::{LOW_LATENCY_SLOT, MOST_LANES, RELAY_BYTES, STRIP, Topology};
+use crate::memory::GpuView;
+use crate::{Gpu, Result};
+
+/// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
+const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
+const BEGUN_WORD: usize = 5 + MOST_RANKS;
+/// `COLUMN` there. It takes two stamps, or a strip of low-latency words and their escape bytes.
+const COLUMN: usize = 640;
+
+#[derive(Clone, Copy)]
+pub(super) struct InboxLayout {
+    pub row_bytes: usize,
+    /// From the first row.
+    pub low_latency_at: usize,
+    /// A lane's low-latency slots have one row in this many bytes.
+    pub low_latency_stride: usize,
+    sections_at: usize,
+    section_bytes: usize,
+    outbox_at: usize,
+    pub bytes: usize,
+}
+
+impl InboxLayout {
+    pub fn new(topology: &Topology) -> Self {
+        let row_bytes = topology.size * COLUMN;
+        let (low_latency_at, low_latency_stride) =
+            (topology.lanes * row_bytes, 2 * topology.low_latency_lanes * row_bytes);
+        let sections_at = (low_latency_at + LOW_LATENCY_SLOT / STRIP * low_latency_stride).next_multiple_of(4096);
+        let section_bytes = 2 * topology.lanes * topology.slot_bytes;
+        let outbox_at = sections_at + (topology.size - 1) * section_bytes;
+        let bytes = outbox_at + 2 * topology.lanes * topology.outbox_slot_bytes;
+        Self { row_bytes, low_latency_at, low_latency_stride, sections_at, section_bytes, outbox_at, bytes }
+    }
+
+    /// From the column of `sender` in the inbox of `owner` to its section there.
+    pub fn slots_at(&self, sender: usize, owner: usize) -> usize {
+        self.sections_at + section_of(sender, owner) * self.section_bytes - sender * COLUMN
+    }
+}
+
+/// Its holder drops it only when no queued work can touch it.
+pub(super) struct GroupMemory {
+    pub layout: InboxLayout,
+    pub failures_address: u64,
+    /// After `GroupState` come two words for each strip of a norm.
+    state: Scratch,
+    page: Pinned,
+    /// By rank, this one's too.
+    inboxes: Vec<GpuView>,
+    /// For the sums that a relayed reduction passes on.
+    relay: Option<Scratch>,
+}
+
+impl GroupMemory {
+    pub fn new(mesh: &Mesh, gpu: Gpu, topology: &Topology, inboxes: Vec<GpuView>) -> Result<Self> {
+        let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
+        let squares_bytes = topology.low_latency_lanes * LOW_LATENCY_SLOT / STRIP * 16;
+        let failed_and_seen = [0, gpu.failures()?];
+        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&failed_and_seen))?;
+        let relay = topology.relays(usize::MAX).then(|| Scratch::blank(gpu, RELAY_BYTES)).transpose()?;
+        Ok(Self {
+            layout: InboxLayout::new(topology),
+            failures_address: gpu.kernels()?.failures,
+            state,
+            page,
+            inboxes,
+            relay,
+        })
+    }
+
+    /// Zero if the topology relays nothing.
+    pub fn relay_address(&self) -> u64 {
+        self.relay.as_ref().map_or(0, |relay| relay.address)
+    }
+
+    pub fn state_address(&self) -> u64 {
+        self.state.address
+    }
+
+    /// `begun` and `failed` of the state, as they are now.
+    pub fn progress(&self) -> Result<(u64, bool)> {
+        let mut words = [0u64; BEGUN_WORD + 1];
+        // SAFETY: the state is longer.
+        unsafe { self.state.gpu.read(self.state.address, bytemuck::bytes_of_mut(&mut words)) }?;
+        Ok((words[BEGUN_WORD], words[0] != 0))
+    }
+
+    pub fn squares_address(&self) -> u64 {
+        self.state.address + STATE_BYTES as u64
+    }
+
+    pub fn page_address(&self) -> u64 {
+        self.page.address
+    }
+
+    pub fn outbox_address(&self, owner: usize) -> u64 {
+        self.column_address(0, owner) + self.layout.outbox_at as u64
+    }
+
+    /// The column that `sender` fills in the inbox of `owner`.
+    pub fn column_address(&self, sender: usize, owner: usize) -> u64 {
+        self.inboxes[owner].address + (sender * COLUMN) as u64
+    }
+}

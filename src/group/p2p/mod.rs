@@ -1,0 +1,8 @@
+//! Messages between two ranks. A pair's rings are made when it first needs them.
+
+mod channels;
+mod rings;
+pub mod tagged;
+
+pub use channels::Channels;
+pub use rings::PairRings;

@@ -1,0 +1,111 @@
+//! What tagged messages need of the group: rings to and from each rank, and errors that name the right one.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::buffer::Element;
+use super::record::{GPU_RING_BYTES, host_ring};
+use super::transfer::Transfer;
+use crate::error::Id;
+use crate::group::control::{Member, Mesh, Purpose};
+use crate::layout::End;
+use crate::memory::{GpuRegion, GpuView, Region};
+use crate::os::lock;
+use crate::{Consumer, Error, Gpu, Producer, Result};
+
+pub(super) struct Peers {
+    pub member: Member,
+    /// `None` once the matcher has closed, so that a handle that outlives it holds no socket.
+    mesh: Mutex<Option<Mesh>>,
+}
+
+impl Peers {
+    pub fn new(mesh: Mesh) -> Self {
+        Self { member: mesh.member().clone(), mesh: Mutex::new(Some(mesh)) }
+    }
+
+    pub fn let_go(&self) {
+        let mesh = lock(&self.mesh).take();
+        drop(mesh);
+    }
+
+    pub fn create_ring(&self, peer: usize) -> Result<Producer> {
+        let mesh = self.mesh()?;
+        let ring = mesh.connection(peer)?.create_ring(mesh.purpose(Purpose::TaggedRing), &host_ring(), End::PRODUCER);
+        ring.map(Producer::new)
+    }
+
+    /// `None` if the peer has sent nothing within `timeout`.
+    pub fn open_ring(&self, peer: usize, timeout: Duration) -> Result<Option<Consumer>> {
+        let mesh = self.mesh()?;
+        let ring = mesh.connection(peer)?.open_ring(mesh.purpose(Purpose::TaggedRing), End::CONSUMER, timeout)?;
+        Ok(ring.map(Consumer::new))
+    }
+
+    /// Makes the ring for what `peer` sends from its GPU, and offers it.
+    pub fn create_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
+        let (mesh, (region, offer)) = (self.mesh()?, GpuRegion::create(gpu, None, GPU_RING_BYTES)?);
+        let view = region.view_from(&self.member.name, gpu)?;
+        mesh.connection(peer)?.send_region(mesh.purpose(Purpose::TaggedGpuRing), &offer, GPU_RING_BYTES).map(|()| view)
+    }
+
+    /// Comes after the peer has made its offer, or has chosen not to.
+    pub fn open_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
+        let (mesh, name) = (self.mesh()?, &self.member.name);
+        match mesh.connection(peer)?.recv_region(mesh.purpose(Purpose::TaggedGpuRing), Duration::ZERO)? {
+            Some((Region::Gpu(region), GPU_RING_BYTES)) => region.view_from(name, gpu),
+            Some(_) => Err(Error::corrupt(name, "an offer that is no GPU ring")),
+            None => Err(Error::no_gpu("that rank has not used a GPU, or could not make a ring on it")),
+        }
+    }
+
+    /// Why `peer` is no longer in the group. All that it sent is visible afterwards.
+    #[inline]
+    pub fn departure_of(&self, peer: usize) -> Option<Error> {
+        lock(&self.mesh).as_ref()?.departure_of(peer)
+    }
+
+    pub fn first_cause(&self) -> Option<Error> {
+        lock(&self.mesh).as_ref()?.first_cause()
+    }
+
+    /// Ends the group, so that no rank goes on waiting for this one.
+    pub fn give_up(&self) -> Error {
+        self.mesh().map_or_else(|closed| closed, |mesh| mesh.give_up())
+    }
+
+    /// Turns the error of a ring to or from `peer` into the group's.
+    #[cold]
+    pub fn explain(&self, peer: usize, error: Error) -> Error {
+        let (Ok(mesh), Error::Closed { .. } | Error::PeerDied { .. }) = (self.mesh(), &error) else { return error };
+        mesh.departure_of(peer).or_else(|| mesh.first_cause()).unwrap_or_else(|| mesh.roster().explain(peer, error))
+    }
+
+    #[inline]
+    pub fn require_fit(&self, receive: &Transfer, source: usize, element: &Element, len: usize) -> Result<()> {
+        let (wanted, tag) = (&receive.buffer, receive.tag);
+        if wanted.len == len && wanted.element.matches(element) {
+            return Ok(());
+        }
+        let group = self.member.name.clone();
+        if let (Some(expected), Some(found)) = (wanted.element.header(wanted.len), element.header(len)) {
+            let [expected, found] = [expected, found].map(|header| header.with_tag(tag).into());
+            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE });
+        }
+        let (source, found, expected) =
+            (self.member.describe(source), element.describe(len), wanted.element.describe(wanted.len));
+        let detail = format!("{source} sent {found} with tag {}, but the receive is for {expected}", tag as i64);
+        Err(Error::Disagreement { group, detail, id: Id::NONE })
+    }
+
+    pub fn timed_out(&self, transfer: &Transfer, timeout: Duration) -> Error {
+        let peer = transfer.peer.map_or("any rank".into(), |peer| self.member.describe(peer));
+        // PyTorch's tags are signed.
+        let detail = format!("waiting for {peer} with tag {}", transfer.tag as i64);
+        Error::timed_out(&self.member.name, timeout, detail)
+    }
+
+    fn mesh(&self) -> Result<Mesh> {
+        lock(&self.mesh).clone().ok_or_else(|| self.member.closed_here())
+    }
+}

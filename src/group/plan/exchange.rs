@@ -1,0 +1,66 @@
+use super::{Call, Reduction, Span};
+use crate::group::MOST_RANKS;
+
+pub(crate) type Parts = [Span; MOST_RANKS];
+
+/// Each array is by rank. This rank's own entries are its own contribution and where that goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Exchange {
+    pub rank: usize,
+    pub size: usize,
+    pub sends: Parts,
+    /// In a reduction they are all the same.
+    pub receives: Parts,
+    pub calls: [Call; MOST_RANKS],
+    pub expected: [Call; MOST_RANKS],
+    pub reduction: Option<Reduction>,
+    /// The longest part of any rank, where the calls prove that all ranks know it.
+    pub longest: Option<usize>,
+    /// Every rank sends all of its peers the same bytes.
+    pub sends_all_the_same: bool,
+    /// It belongs to a collective with a root, so most pairs move nothing.
+    pub is_sparse: bool,
+}
+
+impl Exchange {
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.size).filter(move |&peer| peer != rank)
+    }
+
+    #[inline]
+    pub fn has_one_source(&self) -> bool {
+        self.sends[1..self.size].iter().all(|&part| part == self.sends[0])
+    }
+
+    /// Whether every part is whole units of that many bytes, and aligned to them.
+    #[inline]
+    pub fn is_in_units_of(&self, unit: usize) -> bool {
+        let is_whole = |part: &Span| part.len == 0 || (part.address | part.len as u64).is_multiple_of(unit as u64);
+        self.sends[..self.size].iter().chain(&self.receives[..self.size]).all(is_whole)
+    }
+
+    /// The longest part that this rank sends or receives.
+    #[inline]
+    pub fn longest_here(&self) -> usize {
+        (0..self.size).map(|peer| self.sends[peer].len.max(self.receives[peer].len)).max().unwrap_or(0)
+    }
+
+    /// The same calls, with only the parts whose length is `wanted`.
+    pub fn only(&self, wanted: impl Fn(usize) -> bool) -> Self {
+        let keep = |part: Span| if wanted(part.len) { part } else { Span::default() };
+        Self { sends: self.sends.map(keep), receives: self.receives.map(keep), ..*self }
+    }
+
+    /// Both ranks of a pair count the same, or else their calls differ.
+    #[inline]
+    pub fn pieces_with(&self, peer: usize, piece_bytes: usize) -> usize {
+        self.sends[peer].len.max(self.receives[peer].len).div_ceil(piece_bytes).max(1)
+    }
+
+    #[inline]
+    pub fn pieces(&self, piece_bytes: usize) -> usize {
+        (0..self.size).map(|peer| self.pieces_with(peer, piece_bytes)).max().unwrap_or(1)
+    }
+}

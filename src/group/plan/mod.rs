@@ -1,0 +1,32 @@
+//! From a task to a plan. Nothing here touches memory or a GPU.
+//!
+//! A collective is one or two *exchanges*. In an exchange each pair of ranks moves its data piece by piece, one in each
+//! *round*, and has at least one round. Every piece carries the sender's `Call`, so a rank that disagrees is caught
+//! before its data is used.
+
+mod call;
+mod collective;
+mod exchange;
+#[cfg(test)]
+mod link_loads;
+mod op;
+mod relay;
+mod rms_norm;
+mod select;
+mod span;
+mod topology;
+mod tuning;
+
+pub use call::Kind;
+pub(super) use call::{Call, Topic};
+pub use collective::Collective;
+pub(super) use exchange::{Exchange, Parts};
+pub(super) use op::Reduction;
+pub use op::{Number, Op};
+pub(super) use relay::{RELAY_BYTES, Relay};
+pub use rms_norm::RmsNorm;
+pub use select::Task;
+pub(super) use select::{Algorithm, Plan, select};
+pub use span::Span;
+pub(super) use topology::{LOW_LATENCY_SLOT, MOST_LANES, RankInfo, Topology};
+pub(super) use tuning::{LowLatency, Pipeline, STRIP, UNIT, WARP};

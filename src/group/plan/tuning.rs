@@ -1,0 +1,263 @@
+//! The sizes at which one algorithm gives way to another, and how a grid shares an exchange out.
+
+use super::topology::MOST_TEAMS;
+use super::{Exchange, LOW_LATENCY_SLOT, MOST_LANES, Topology};
+use crate::cuda::Grid;
+
+/// What a thread moves at once.
+pub(crate) const UNIT: usize = 16;
+pub(crate) const WARP: usize = 32;
+/// A norm's rows are cut into strips.
+pub(crate) const STRIP: usize = WARP * UNIT;
+const MOST_THREADS: usize = 512;
+/// The launch bounds in cuda/kernels/group.cu say why.
+const MOST_NORM_MOVERS: usize = 256;
+/// What a warp has in flight in a pipeline.
+const CHUNK: usize = 4 << 10;
+/// A thread holds this much of a two-rank reduction in its registers while it waits.
+const HELD_BYTES: usize = 4 * UNIT;
+/// `benches/all_reduce.py` set it.
+const TWO_SHOT_ON_CPUS_FROM: usize = 32 << 10;
+const TWO_SHOT_THROUGH_HOST_FROM: usize = 256 << 10;
+/// Of all the ranks' inputs together.
+const TWO_SHOT_FROM: usize = 1 << 20;
+/// Below this, the two rounds of a call in the ranks' own buffers cost more than the copies that they save.
+const DIRECT_FROM: usize = 1 << 20;
+/// What a rank may take from its peers in a norm's own kernel.
+const MOST_WITH_NORM: usize = 1 << 20;
+/// Fewer to a block only add blocks to launch.
+const LEAST_UNITS: usize = 128;
+
+/// One low-latency round, in which a piece is a unit for every mover of the grid. Only the blocks must be the same in
+/// every rank.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct LowLatency {
+    pub blocks: usize,
+    /// The threads of a block that move data.
+    pub movers: usize,
+    /// It may be resident beside the grid before it.
+    pub starts_early: bool,
+    /// The next grid may be resident beside it.
+    pub overlaps: bool,
+}
+
+impl LowLatency {
+    /// It moves nothing, and shows that every rank has come.
+    pub const ENTRY_BARRIER: Self = Self { blocks: 1, movers: WARP, starts_early: true, overlaps: false };
+
+    /// One more warp keeps the stamps.
+    pub fn grid(&self) -> Grid {
+        Grid { blocks: self.blocks as u32, teams: 1, threads: (self.movers + WARP) as u32 }
+    }
+
+    pub fn pieces(&self, len: usize) -> usize {
+        len.div_ceil(self.blocks * self.movers * UNIT).max(1)
+    }
+}
+
+/// Rounds with a fence, in which a piece is what one lane moves for one peer.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pipeline {
+    blocks: usize,
+    teams: usize,
+    threads: usize,
+    pub piece_bytes: usize,
+    pub uses_outboxes: bool,
+    pub overlaps: bool,
+}
+
+impl Pipeline {
+    pub fn lanes(&self) -> usize {
+        self.blocks * self.teams
+    }
+
+    /// It leaves out only lanes that get no piece, so each piece keeps its lane.
+    pub fn grid(&self, pieces: usize) -> Grid {
+        let blocks = self.blocks.min(pieces);
+        let teams = self.teams.min(pieces.div_ceil(blocks));
+        Grid { blocks: blocks as u32, teams: teams as u32, threads: self.threads as u32 }
+    }
+
+    pub fn holds_a_piece(&self) -> bool {
+        self.piece_bytes <= self.threads * HELD_BYTES
+    }
+}
+
+impl Topology {
+    /// From this many bytes an all-reduce scatters and then gathers.
+    pub fn two_shot_from(&self) -> usize {
+        match (self.parks, self.outbox_slot_bytes > 0) {
+            _ if !self.is_on_gpus => TWO_SHOT_ON_CPUS_FROM,
+            // A second exchange pays only if it saves a window.
+            (true, true) => usize::MAX,
+            (true, false) => 2 * self.lanes * self.slot_bytes,
+            _ if self.through_host => TWO_SHOT_THROUGH_HOST_FROM,
+            _ => TWO_SHOT_FROM / self.size.next_power_of_two(),
+        }
+    }
+
+    /// Whether the other ranks share a root's work on that many bytes, so that its own link carries them only once.
+    pub fn relays(&self, len: usize) -> bool {
+        let least = if self.low_latency_lanes > 0 { self.low_latency_capacity() + 1 } else { self.two_shot_from() };
+        self.is_on_gpus && self.size > 2 && !self.parks && self.outbox_slot_bytes == 0 && len >= least
+    }
+
+    /// Whether a collective can work in the ranks' own buffers.
+    pub fn can_use_pools(&self) -> bool {
+        !(self.parks || self.through_host)
+    }
+
+    /// Whether an all-reduce of that many bytes looks for a way to work in the ranks' own buffers.
+    #[inline]
+    pub fn tries_pools(&self, len: usize) -> bool {
+        // Two ranks' low-latency round makes no more copies than that would.
+        let least = if self.size == 2 { self.low_latency_capacity() + 1 } else { DIRECT_FROM };
+        self.has_pools && self.size > 1 && len >= least
+    }
+
+    /// For `len` bytes of this rank's part. Its blocks do not wait, so they need not all be resident.
+    pub fn direct_grid(&self, len: usize) -> Grid {
+        let blocks = len.div_ceil(MOST_THREADS * UNIT).clamp(1, (2 * self.blocks).min(MOST_LANES));
+        Grid { blocks: blocks as u32, teams: 1, threads: MOST_THREADS as u32 }
+    }
+
+    /// The longest part that a low-latency round can take.
+    fn low_latency_capacity(&self) -> usize {
+        self.low_latency_lanes * LOW_LATENCY_SLOT
+    }
+
+    /// `None` unless the slots can take `steps` parts of `longest` bytes.
+    #[inline]
+    pub fn low_latency(&self, longest: usize, steps: usize) -> Option<LowLatency> {
+        let fits = self.low_latency_lanes > 0 && longest * steps <= self.low_latency_capacity();
+        fits.then(|| self.low_latency_within(longest, MOST_THREADS))
+    }
+
+    /// `None` unless a norm's rows, padded to `len` bytes in all, go in the all-reduce's own kernel.
+    pub fn low_latency_with_norm(&self, len: usize) -> Option<LowLatency> {
+        let pays = self.size > 1 && (self.size - 1) * len <= MOST_WITH_NORM;
+        self.low_latency(len, 1).filter(|_| pays).map(|_| self.low_latency_within(len, MOST_NORM_MOVERS))
+    }
+
+    /// Where only the two ranks of a pair know its lengths, a part has a low-latency round if it is no longer than this.
+    pub fn uneven_capacity(&self) -> usize {
+        self.overlapping_blocks.max(1) * LOW_LATENCY_SLOT
+    }
+
+    /// `longest` is this rank's own. If a pipeline follows, this round is its entry barrier.
+    pub fn uneven_low_latency(&self, longest: usize, is_entry_barrier: bool) -> LowLatency {
+        let shape = self.spread(longest, self.uneven_capacity() / LOW_LATENCY_SLOT, MOST_THREADS);
+        LowLatency { overlaps: shape.overlaps && !(is_entry_barrier && self.has_entry_barrier), ..shape }
+    }
+
+    /// It keeps to a grid that can overlap its neighbours, as long as that needs only one piece.
+    #[inline]
+    fn low_latency_within(&self, len: usize, most_movers: usize) -> LowLatency {
+        let units = len.div_ceil(UNIT).next_power_of_two();
+        let most_blocks = if units <= self.overlapping_blocks * most_movers {
+            self.overlapping_blocks
+        } else {
+            self.low_latency_lanes
+        };
+        self.spread(len, (units / LEAST_UNITS).clamp(1, most_blocks), most_movers)
+    }
+
+    #[inline]
+    fn spread(&self, len: usize, blocks: usize, most_movers: usize) -> LowLatency {
+        let movers = (len.div_ceil(UNIT).next_power_of_two() / blocks).clamp(WARP, most_movers);
+        // Under MPS, a block that finds no room holds up every rank's later launches.
+        let overlaps = blocks <= self.overlapping_blocks;
+        LowLatency { blocks, movers, starts_early: overlaps, overlaps }
+    }
+
+    /// Blocks, teams in each, and the most in a piece, where the ranks run together. All slots in use should stay in L2.
+    fn spinning_pipeline(&self, exchange: &Exchange, uses_outboxes: bool) -> (usize, usize, usize) {
+        let reduces = exchange.reduction.is_some();
+        if self.size == 2 && reduces && !exchange.is_sparse && self.blocks == MOST_LANES {
+            return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
+        }
+        let (teams, most) = match (exchange.is_sparse, uses_outboxes, reduces) {
+            (true, ..) => (MOST_TEAMS, 64 << 10),
+            (_, true, _) => (2, 32 << 10),
+            (.., true) => (if self.size > 4 { MOST_TEAMS } else { 2 }, 16 << 10),
+            _ => (2, (64 << 10) / self.size.next_power_of_two().max(4)),
+        };
+        let blocks = self.blocks.min(MOST_LANES / 2);
+        (blocks, teams.min(self.lanes / blocks), most)
+    }
+
+    #[inline]
+    pub fn pipeline(&self, exchange: &Exchange) -> Pipeline {
+        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.sends_all_the_same;
+        let room = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
+        let (blocks, teams, most) = if self.low_latency_lanes > 0 {
+            self.spinning_pipeline(exchange, uses_outboxes)
+        } else {
+            (self.blocks, 1, room)
+        };
+        let most = most.min(room);
+        let share = exchange.longest.map_or(most, |len| len.div_ceil(blocks * teams).next_power_of_two());
+        let piece_bytes = share.clamp(CHUNK.min(most), most);
+        let threads = match teams {
+            1 => (exchange.longest.unwrap_or(most).min(piece_bytes).div_ceil(UNIT).next_multiple_of(WARP))
+                .clamp(WARP, MOST_THREADS),
+            _ => MOST_THREADS / teams,
+        };
+        let overlaps = !self.parks && !self.has_entry_barrier;
+        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes, overlaps }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::topology::tests::topology;
+    use super::*;
+    use crate::group::{Collective, Kind, Span};
+
+    #[test]
+    fn ranks_that_take_turns_on_one_gpu_meet_once_for_a_bucket_of_gradients() {
+        let bucket = [Span { address: 256, len: 30 << 20 }];
+        let call = Collective { kind: Kind::AllReduce, inputs: &bucket, outputs: &bucket, ..Collective::BARRIER };
+        for size in 2..=8 {
+            let topology = topology(&vec![1; size], 0, false);
+            let (exchange, second) = call.exchanges(0, size, topology.two_shot_from()).unwrap();
+            let pipeline = topology.pipeline(&exchange);
+            assert!(second.is_none() && exchange.pieces(pipeline.piece_bytes) <= pipeline.lanes(), "{size} ranks");
+        }
+    }
+
+    #[test]
+    fn any_two_grids_that_may_be_resident_together_leave_room_for_a_late_rank() {
+        for size in 2..=8 {
+            let topology = topology(&vec![1; size], 1, false);
+            let routes = |len| {
+                [
+                    topology.low_latency(len, 1),
+                    topology.low_latency_with_norm(len),
+                    Some(topology.uneven_low_latency(len, false)),
+                ]
+            };
+            let grids: Vec<_> = (0..23).flat_map(|bits| routes(1 << bits)).flatten().collect();
+            let most =
+                |may: fn(&LowLatency) -> bool| grids.iter().filter(|grid| may(grid)).map(|grid| grid.blocks).max();
+            let resident = most(|grid| grid.overlaps).unwrap() + most(|grid| grid.starts_early).unwrap();
+            assert!((size - 1) * resident < 132, "{size} ranks of {resident} blocks");
+        }
+    }
+
+    #[test]
+    fn low_latency_rounds_stay_within_their_lanes_and_slots() {
+        let lengths = (0..23).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1, 3 << bits]);
+        for (size, len) in (1..=8).flat_map(|size| lengths.clone().map(move |len| (size, len))) {
+            for (gpus, steps) in [(vec![1; size], 1), (vec![1; size], 2), ((0..size as u8).collect(), 2)] {
+                let topology = topology(&gpus, 1, false);
+                let Some(shape) = topology.low_latency(len, steps) else {
+                    assert!(len * steps > 512 << 10);
+                    continue;
+                };
+                assert!(shape.blocks <= topology.low_latency_lanes && shape.movers.is_multiple_of(WARP));
+                assert!(steps * shape.pieces(len) * shape.movers * UNIT <= LOW_LATENCY_SLOT, "{len} bytes: {shape:?}");
+            }
+        }
+    }
+}
