@@ -50,7 +50,8 @@ typedef struct warpring_consumer warpring_consumer;
 // One rank of a group of up to 8, on the CPU or on a GPU. All make the same collectives in the same order.
 //
 // Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
-// terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
+// terms of warpring_stream_send, but the stream may be destroyed once the call has returned.
+// An output may be its input, or this rank's own part of it.
 typedef struct warpring_group warpring_group;
 
 // Lets any number of threads check or abort a group, even while another is inside one of its calls. It may outlive
@@ -301,6 +302,9 @@ typedef struct warpring_survivors {
 #define WARPRING_OR 7
 
 #define WARPRING_XOR 8
+
+// As WARPRING_PRE_MUL_SUM, with the factor in GPU memory that warpring_group_set_factor has named.
+#define WARPRING_PRE_MUL_SUM_BY 9
 
 #ifdef __cplusplus
 extern "C" {
@@ -600,6 +604,9 @@ warpring_status warpring_group_register(struct warpring_group *group, struct war
 
 // Leaves the group, and fails the work that it still has queued. The handle may be NULL.
 void warpring_group_free(struct warpring_group *group);
+
+// Names one float in GPU memory for the group's later calls with WARPRING_PRE_MUL_SUM_BY. Each reads it when it runs.
+warpring_status warpring_group_set_factor(struct warpring_group *group, const void *factor, warpring_dtype dtype);
 
 // Waits, or holds the stream, until every rank has come this far.
 warpring_status warpring_barrier(struct warpring_group *group, void *stream);

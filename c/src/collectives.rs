@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use warpring::bindings::{Collective, Kind, Member, RmsNorm, Task};
-use warpring::{DType, Op, RawStream};
+use warpring::{DType, Op, RawBuffer, RawStream};
 
 use crate::arguments::{elements, required, span};
 use crate::dtype::{dtype_from, warpring_dtype};
@@ -23,6 +23,8 @@ pub const WARPRING_MAX: warpring_op = 5;
 pub const WARPRING_AND: warpring_op = 6;
 pub const WARPRING_OR: warpring_op = 7;
 pub const WARPRING_XOR: warpring_op = 8;
+/// As WARPRING_PRE_MUL_SUM, with the factor in GPU memory that warpring_group_set_factor has named.
+pub const WARPRING_PRE_MUL_SUM_BY: warpring_op = 9;
 
 /// A collective whose buffers each hold `count` elements, once or for each rank.
 struct Even {
@@ -63,7 +65,7 @@ impl Even {
             };
             let outputs = [elements(output, self.count.saturating_mul(outputs), dtype, "output")?];
             let inputs = [elements(input, self.count.saturating_mul(inputs), dtype, "input")?];
-            let op = op_from(self.op, self.dtype, self.kind)?;
+            let op = op_from(self.op, group.factor, self.dtype, self.kind)?;
             // SAFETY: the caller's promise.
             unsafe {
                 group.run(
@@ -82,7 +84,12 @@ impl Even {
     }
 }
 
-fn op_from((code, factor): (warpring_op, f64), dtype: warpring_dtype, kind: Kind) -> Result<Op> {
+fn op_from(
+    (code, factor): (warpring_op, f64),
+    on_gpu: Option<RawBuffer>,
+    dtype: warpring_dtype,
+    kind: Kind,
+) -> Result<Op> {
     use Op::*;
     if dtype == 0 && matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter) {
         return Err(invalid("a reduction needs a dtype"));
@@ -97,6 +104,7 @@ fn op_from((code, factor): (warpring_op, f64), dtype: warpring_dtype, kind: Kind
         WARPRING_AND => And,
         WARPRING_OR => Or,
         WARPRING_XOR => Xor,
+        WARPRING_PRE_MUL_SUM_BY => PreMulSumBy(on_gpu.ok_or_else(|| invalid("the group has no factor yet"))?),
         _ => return Err(invalid(format!("{code} is not an operation"))),
     })
 }
@@ -106,10 +114,27 @@ impl warpring_group {
     /// The spans must be memory of the group's kind, and `stream` a stream of its GPU.
     unsafe fn run(&mut self, task: Task, stream: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
-        let stream = unsafe { RawStream::new(stream) };
+        let stream = unsafe { RawStream::short_lived(stream) };
         // SAFETY: the caller's promise.
         Ok(unsafe { self.group.submit(&[task], &stream, self.timeout) }?)
     }
+}
+
+/// Names one float in GPU memory for the group's later calls with WARPRING_PRE_MUL_SUM_BY. Each reads it when it runs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warpring_group_set_factor(
+    group: Option<&mut warpring_group>,
+    factor: *const c_void,
+    dtype: warpring_dtype,
+) -> warpring_status {
+    guard(|| {
+        let (group, dtype) =
+            (required(group, "group")?, dtype_from(dtype)?.ok_or_else(|| invalid("a factor needs a dtype"))?);
+        let span = elements(factor, 1, dtype, "factor")?;
+        // SAFETY: the caller keeps it as it does a call's input.
+        group.factor = Some(unsafe { RawBuffer::new(span.address, span.len) }.with_dtype(dtype));
+        Ok(())
+    })
 }
 
 /// Waits, or holds the stream, until every rank has come this far.

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use warpring::bindings::{Communicator, GroupOptions, Member};
-use warpring::{DType, Gpu, RawStream};
+use warpring::{DType, Gpu, RawBuffer, RawStream};
 
 use crate::arguments::{cleared, elements, handle, required, seconds, text};
 use crate::pool::warpring_pool;
@@ -14,10 +14,18 @@ use crate::status::{free, guard, warpring_status};
 /// One rank of a group of up to 8, on the CPU or on a GPU. All make the same collectives in the same order.
 ///
 /// Counts are in elements. A group on the CPU ignores `stream`. On a GPU each call is enqueued on it, on the
-/// terms of warpring_stream_send. An output may be its input, or this rank's own part of it.
+/// terms of warpring_stream_send, but the stream may be destroyed once the call has returned.
+/// An output may be its input, or this rank's own part of it.
 pub struct warpring_group {
     pub(crate) group: Communicator,
     pub(crate) timeout: Duration,
+    pub(crate) factor: Option<RawBuffer>,
+}
+
+impl warpring_group {
+    pub(crate) fn made(group: Communicator, timeout: Duration) -> *mut Self {
+        handle(Self { group, timeout, factor: None })
+    }
 }
 
 /// Waits until all `size` ranks have joined under `name`. `timeout` also bounds each of the group's waits.
@@ -34,7 +42,7 @@ pub unsafe extern "C" fn warpring_group_join(
         // SAFETY: the caller passes a C string or null.
         let name = unsafe { text(name, "name") }?;
         let joined = Communicator::join(Member::new(name, rank, size)?, GroupOptions::on(None)?, timeout)?;
-        *group = handle(warpring_group { group: joined, timeout });
+        *group = warpring_group::made(joined, timeout);
         Ok(())
     })
 }
@@ -49,7 +57,7 @@ pub extern "C" fn warpring_group_for_streams(
     guard(|| {
         let (on_gpu, host) = (cleared(on_gpu, "on_gpu")?, required(group, "group")?);
         let group = host.group.for_streams(Gpu::new(gpu as usize)?, host.timeout)?;
-        *on_gpu = handle(warpring_group { group, ..*host });
+        *on_gpu = warpring_group::made(group, host.timeout);
         Ok(())
     })
 }
@@ -74,10 +82,10 @@ pub unsafe extern "C" fn warpring_group_send(
     stream: *mut c_void,
 ) -> warpring_status {
     guard(|| {
-        let (warpring_group { group, timeout }, bytes) =
+        let (warpring_group { group, timeout, .. }, bytes) =
             (required(group, "group")?, elements(data, length, DType::U8, "data")?);
         // SAFETY: the caller keeps the terms of `warpring_stream_send`.
-        let stream = unsafe { RawStream::new(stream) };
+        let stream = unsafe { RawStream::short_lived(stream) };
         // SAFETY: the caller passes that many bytes.
         Ok(unsafe { group.channels().send(to as usize, bytes, &stream, *timeout) }?)
     })
@@ -93,10 +101,10 @@ pub unsafe extern "C" fn warpring_group_recv(
     stream: *mut c_void,
 ) -> warpring_status {
     guard(|| {
-        let (warpring_group { group, timeout }, bytes) =
+        let (warpring_group { group, timeout, .. }, bytes) =
             (required(group, "group")?, elements(buffer, length, DType::U8, "buffer")?);
         // SAFETY: the caller keeps the terms of `warpring_stream_send`.
-        let stream = unsafe { RawStream::new(stream) };
+        let stream = unsafe { RawStream::short_lived(stream) };
         // SAFETY: the caller passes that many bytes.
         Ok(unsafe { group.channels().recv(from as usize, bytes, &stream, *timeout) }?)
     })

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use crate::arguments::{cleared, handle, required, span};
+use crate::arguments::{cleared, required, span};
 use crate::group::warpring_group;
 use crate::status::{guard, invalid, warpring_status};
 
@@ -23,7 +23,7 @@ pub unsafe extern "C" fn warpring_group_shrink(
         let start = span(stalled.cast(), count * size_of::<u32>(), "stalled")?.cast::<u32>();
         // SAFETY: the caller passes that many ranks.
         let stalled = Vec::from_iter((0..count).map(|at| unsafe { start.add(at).read_unaligned() } as usize));
-        *shrunk = handle(warpring_group { group: old.group.shrink(&stalled, old.timeout)?, timeout: old.timeout });
+        *shrunk = warpring_group::made(old.group.shrink(&stalled, old.timeout)?, old.timeout);
         Ok(())
     })
 }
@@ -43,7 +43,7 @@ pub extern "C" fn warpring_group_split(
     guard(|| {
         let (part, whole) = (cleared(part, "part")?, required(group, "group")?);
         if let Some(group) = whole.group.split((color != WARPRING_NO_COLOR).then_some(color), key, whole.timeout)? {
-            *part = handle(warpring_group { group, timeout: whole.timeout });
+            *part = warpring_group::made(group, whole.timeout);
         }
         Ok(())
     })

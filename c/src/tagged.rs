@@ -24,7 +24,7 @@ pub unsafe extern "C" fn warpring_group_send_tagged(
     tag: u64,
 ) -> warpring_status {
     guard(|| {
-        let warpring_group { group, timeout } = required(group, "group")?;
+        let warpring_group { group, timeout, .. } = required(group, "group")?;
         // SAFETY: the caller passes that many bytes.
         let data = unsafe { bytes(data, length, "data") }?;
         Ok(matcher_of(group)?.send_slice(to as usize, tag, data, *timeout)?)
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn warpring_group_recv_tagged(
     source: Option<&mut MaybeUninit<u32>>,
 ) -> warpring_status {
     guard(|| {
-        let warpring_group { group, timeout } = required(group, "group")?;
+        let warpring_group { group, timeout, .. } = required(group, "group")?;
         // SAFETY: the caller passes room for that many bytes.
         let buffer = unsafe { bytes_mut(buffer, length, "buffer") }?;
         let from = (from != WARPRING_ANY_RANK).then_some(from as usize);

@@ -78,7 +78,12 @@ static void play(void) {
   FAILS(warpring_group_recv_tagged(group, NULL, 4, 0, 0, NULL), WARPRING_INVALID, "`buffer`");
 
   FAILS(warpring_all_reduce(group, NULL, &own, 1, WARPRING_F32, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "`output`");
-  FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, 9, 0, NULL), WARPRING_INVALID, "not an operation");
+  FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, 99, 0, NULL), WARPRING_INVALID, "not an operation");
+  FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, WARPRING_PRE_MUL_SUM_BY, 0, NULL), WARPRING_INVALID,
+        "no factor");
+  OK(warpring_group_set_factor(group, &own, WARPRING_F32));
+  FAILS(warpring_all_reduce(group, &one, &own, 1, WARPRING_F32, WARPRING_PRE_MUL_SUM_BY, 0, NULL), WARPRING_INVALID,
+        "on a GPU");
   FAILS(warpring_all_reduce(group, &one, &own, 4, WARPRING_UNTYPED, WARPRING_SUM, 0, NULL), WARPRING_INVALID, "dtype");
   FAILS(warpring_all_reduce(group, three, three + 1, 2, WARPRING_F32, WARPRING_SUM, 0, NULL), WARPRING_INVALID,
         "overlap");

@@ -61,6 +61,25 @@ impl StreamHandle {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// The stream must be capturing.
+    pub fn capture_id(self) -> Result<u64> {
+        use std::ptr::null_mut as unwanted;
+        let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        // SAFETY: the stream is alive, both outlive the call, and the rest may be null.
+        unsafe {
+            call!(cuStreamGetCaptureInfo_v3(
+                self.0,
+                &mut status,
+                &mut id,
+                unwanted(),
+                unwanted(),
+                unwanted(),
+                unwanted()
+            ))
+        }?;
+        Ok(id)
+    }
+
     /// The stream must not be capturing: a query would break the capture.
     pub fn is_done(self) -> Result<bool> {
         // SAFETY: the stream is alive.

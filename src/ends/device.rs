@@ -12,12 +12,12 @@ use super::end_core::EndCore;
 use super::failure::failure_of;
 use super::lease::Reading;
 use crate::cuda::reclaim::{self, Activity, Until};
-use crate::cuda::{Event, Grid, Scratch, StreamHandle, argument};
+use crate::cuda::{Grid, Scratch, StreamHandle, argument};
 use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOUT_VERSION};
 use crate::memory::{GpuView, MappingGuard, RingMemory};
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::stream::{Holding, Owner, Release};
+use crate::stream::{Holding, Owner, Release, Turn};
 use crate::{Error, Gpu, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -93,7 +93,7 @@ impl DeviceEnd {
             })
             // The end is lost, and its peer must not take that for an orderly close.
             .inspect_err(|_| core.give_up())?;
-        let activity = reclaim::track(Activity { gpu, stream: None, untracked: false });
+        let activity = reclaim::track(Activity { gpu, last: None, untracked: false });
         let (core, activity, resources) =
             (ManuallyDrop::new(core), ManuallyDrop::new(activity), ManuallyDrop::new(resources));
         let end = Self { gpu, config, broken: None, holding: None, kept: OnceLock::new(), core, activity, resources };
@@ -106,7 +106,7 @@ impl DeviceEnd {
 
     /// It has no work queued.
     pub fn declare(&self, driver: Driver) {
-        *lock(&self.activity) = Activity { gpu: self.gpu, stream: None, untracked: driver == Driver::Kernel };
+        *lock(&self.activity) = Activity { gpu: self.gpu, last: None, untracked: driver == Driver::Kernel };
         if driver == Driver::Kernel {
             self.core.stop_announcing();
         }
@@ -178,11 +178,12 @@ impl DeviceEnd {
 
     /// The same for a kernel of the library's.
     #[inline]
-    pub fn launch_config(&self, stream: StreamHandle, is_capturing: bool) -> RingConfig {
+    pub fn launch_config(&self, turn: &Turn) -> RingConfig {
         let mut config = self.current_config();
         if let Some(holding) = &self.holding {
-            let mark = holding.mark(stream, is_capturing);
-            config.flags |= layout::HOLDS | if is_capturing { layout::IN_GRAPH } else { mark << layout::MARK_SHIFT };
+            let mark = holding.mark_for(turn);
+            config.flags |=
+                layout::HOLDS | if turn.is_capturing { layout::IN_GRAPH } else { mark << layout::MARK_SHIFT };
         }
         config
     }
@@ -261,16 +262,18 @@ impl Drop for DeviceEnd {
             core.give_up();
         }
         core.stop_kernels();
-        let (is_idle, last_stream) = {
+        let (is_idle, last_work) = {
             let mut activity = lock(&activity);
             // Taken, since another thread may still look at this record after the stream has gone.
-            (activity.is_idle(), activity.stream.take().filter(|_| !activity.untracked))
+            (activity.is_idle(), activity.last.take().filter(|_| !activity.untracked))
         };
         drop(activity);
         if is_idle {
             return drop((core, resources));
         }
-        let passed = last_stream.and_then(|stream| leave_in_order(self.gpu, &self.config, &core, stream).ok());
+        let passed = last_work.and_then(|work| {
+            work.end_with(self.gpu, |stream| leave_in_order(self.gpu, &self.config, &core, stream)).ok()
+        });
         // A producer's close must follow its last stamp, however long the rest is put off.
         let (producer, mut consumer) = if core.end().is_producer() { (Some(core), None) } else { (None, Some(core)) };
         // A kernel that receives in a loop stops only once its producer does.
@@ -279,21 +282,15 @@ impl Drop for DeviceEnd {
     }
 }
 
-/// Tells the peer after the work that is queued on `stream`, and gives an event that follows it.
-fn leave_in_order(gpu: Gpu, config: &RingConfig, core: &EndCore, stream: StreamHandle) -> Result<Event> {
-    let _entered = gpu.enter()?;
-    if stream.is_capturing()? {
-        return Err(Error::invalid("the stream is being captured"));
-    }
+/// Tells the peer after the work that is queued on `stream`.
+fn leave_in_order(gpu: Gpu, config: &RingConfig, core: &EndCore, stream: StreamHandle) -> Result<()> {
     if core.end().is_producer() {
         let arguments = [argument(config), argument(&layout::STATE_CLOSED)];
         // SAFETY: those are its parameters, and the end's resources are kept until the event has passed.
-        unsafe { gpu.kernels()?.leave.launch(stream, Grid::ONE_THREAD, &arguments) }?;
+        unsafe { gpu.kernels()?.leave.launch(stream, Grid::ONE_THREAD, &arguments) }
     } else {
         // A broadcast seat must gate, and a loan must last, while queued receives read. The resources outlive this, so
         // it frees no GPU memory.
-        stream.drop_in_order(Reading::begin(&core.attachment, 1))?;
+        stream.drop_in_order(Reading::begin(&core.attachment, 1))
     }
-    let event = Event::new(gpu)?;
-    event.record(stream).map(|()| event)
 }

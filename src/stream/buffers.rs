@@ -21,6 +21,10 @@ pub(crate) mod sealed {
         /// `None` for a raw stream.
         fn context(&self) -> Option<*mut c_void>;
         fn keep_alive(&self) -> Option<Arc<dyn Any + Send + Sync>>;
+        /// It may be destroyed once the call has returned.
+        fn is_short_lived(&self) -> bool {
+            false
+        }
         #[cfg(feature = "cudarc-019")]
         fn cudarc(&self) -> Option<&cudarc::driver::CudaStream>;
     }
@@ -49,19 +53,30 @@ pub trait Target: Source + sealed::BufferMut {}
 
 /// A `CUstream` or `cudaStream_t`. Only calls on raw streams and raw buffers can be captured in a graph.
 #[derive(Debug, Clone, Copy)]
-pub struct RawStream(*mut c_void);
+pub struct RawStream {
+    handle: *mut c_void,
+    is_short_lived: bool,
+}
 
 impl RawStream {
-    pub(crate) const DEFAULT: Self = Self(std::ptr::null_mut());
+    pub(crate) const DEFAULT: Self = Self { handle: std::ptr::null_mut(), is_short_lived: false };
 
     /// # Safety
-    /// `handle` must be null (the default stream) or a stream in the primary context of the end's
-    /// GPU. It must live until the end is dropped, or has had an uncaptured call on another stream.
+    /// `handle` must be null (the default stream), the per-thread stream, or a stream in the primary context of the
+    /// end's GPU. That must live until the end is dropped, or has had an uncaptured call on another stream.
     ///
     /// If calls on it are captured, the graph must not be launched after the end is dropped, and each
     /// launch must be ordered with the end's other work: on the same stream, by events, or by waiting.
     pub unsafe fn new(handle: *mut c_void) -> Self {
-        Self(handle)
+        Self { handle, is_short_lived: false }
+    }
+
+    /// A stream that may be destroyed as soon as a call on it has returned. Each such call also records an event.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), but the stream need only live while this value is in use.
+    pub unsafe fn short_lived(handle: *mut c_void) -> Self {
+        Self { handle, is_short_lived: true }
     }
 }
 
@@ -74,7 +89,11 @@ impl AsStream for RawStream {}
 
 impl sealed::Stream for RawStream {
     fn handle(&self) -> *mut c_void {
-        self.0
+        self.handle
+    }
+
+    fn is_short_lived(&self) -> bool {
+        self.is_short_lived
     }
 
     fn context(&self) -> Option<*mut c_void> {
@@ -92,11 +111,11 @@ impl sealed::Stream for RawStream {
 }
 
 /// Plain bytes at a device address, with any alignment.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RawBuffer {
-    address: u64,
-    len: usize,
-    dtype: Option<crate::DType>,
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) dtype: Option<crate::DType>,
 }
 
 impl RawBuffer {

@@ -16,7 +16,7 @@ pub(crate) use buffers::{header_of, sealed};
 pub use cudarc_019::Element;
 pub use hold::{FailureHold, Holding, Notifier, Release};
 pub(crate) use hold::{HoldSite, Owner, failure_epoch};
-pub(crate) use order::{Capture, Order};
+pub(crate) use order::{Capture, Order, Turn};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};
 pub use progress::{Progress, await_all_work, chain_streams, copy_part};

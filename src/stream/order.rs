@@ -1,4 +1,7 @@
 //! Keeps the calls of one end or group in order, across streams and graphs.
+//!
+//! A stream that lives on is asked only once another has to follow it. A *short-lived* one gets an event after each call,
+//! and is never used again.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -7,12 +10,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::FailureHold;
 use super::buffers::sealed::Stream;
 use super::hold::await_stream;
-use crate::cuda::reclaim::Activity;
+use crate::cuda::reclaim::{Activity, Work};
 use crate::cuda::{Event, StreamHandle};
 use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
-/// `CU_STREAM_PER_THREAD`.
+/// `CU_STREAM_PER_THREAD`, which means another stream in each thread, and so is short-lived.
 const PER_THREAD_STREAM: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,43 +24,67 @@ pub(crate) enum Capture {
     Refused(&'static str),
 }
 
+/// Where the last call went.
 struct Used {
+    /// Of a stream that may have gone, it is only a name.
     handle: StreamHandle,
+    work: Work,
     _alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 pub(crate) struct Order {
     pub gpu: Gpu,
     eager: Option<Used>,
-    captured: Option<StreamHandle>,
+    /// With the id of its capture.
+    captured: Option<(u64, Used)>,
     event: Event,
+    /// What follows each call on a short-lived stream: an eager one, and a captured one.
+    marks: [Option<Arc<Event>>; 2],
 }
 
 /// A stream on which work may now be queued.
 pub(crate) struct Turn {
     pub stream: StreamHandle,
     pub is_capturing: bool,
+    /// For a short-lived stream.
+    mark: Option<Arc<Event>>,
     /// The stream before, which the ends' records name until `note` has been called.
     _replaced: Option<Used>,
 }
 
 impl Turn {
-    /// Keeps frees from waiting behind this work. FailureHold the result while it is queued.
+    /// Keeps frees from waiting behind this work. Hold the result until `finish`.
     #[inline]
     pub fn note<'a>(&self, activity: &'a Mutex<Activity>) -> MutexGuard<'a, Activity> {
         let mut activity = lock(activity);
         if self.is_capturing {
             activity.untracked = true;
         } else {
-            activity.stream = Some(self.stream);
+            activity.last = Some(self.work());
         }
         activity
+    }
+
+    /// Comes after the work, even if only part of that has been queued.
+    #[inline]
+    pub fn finish(&self) -> Result<()> {
+        self.mark.as_ref().map_or(Ok(()), |mark| mark.record(self.stream))
+    }
+
+    #[inline]
+    pub fn is_short_lived(&self) -> bool {
+        self.mark.is_some()
+    }
+
+    #[inline]
+    fn work(&self) -> Work {
+        self.mark.clone().map_or(Work::On(self.stream), Work::Before)
     }
 }
 
 impl Order {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { gpu, eager: None, captured: None, event: Event::new(gpu)? })
+        Ok(Self { gpu, eager: None, captured: None, event: Event::new(gpu)?, marks: [None, None] })
     }
 
     /// Refuses buffers that the library could not keep alive or reach. Says whether a graph may hold them.
@@ -93,38 +120,58 @@ impl Order {
             capture = Capture::Refused("a graph can outlive this end; use a `RawStream`, whose contract covers that");
         }
         let handle = StreamHandle(stream.handle().cast());
-        if handle.0 as usize == PER_THREAD_STREAM {
-            return Err(Error::invalid(
-                "the per-thread default stream differs from thread to thread; use one of your own",
-            ));
-        }
         let is_capturing = handle.is_capturing()?;
         if let (true, Capture::Refused(why)) = (is_capturing, capture) {
             return Err(Error::invalid(format!("this call cannot be captured: {why}")));
         }
-        self.follow_earlier_work(handle, is_capturing)?;
-        self.captured = is_capturing.then_some(handle);
-        let is_new = !is_capturing && self.eager.as_ref().is_none_or(|used| used.handle != handle);
-        let replaced = is_new.then(|| self.eager.replace(Used { handle, _alive: stream.keep_alive() })).flatten();
-        Ok(Turn { stream: handle, is_capturing, _replaced: replaced })
+        let capture_id = is_capturing.then(|| handle.capture_id()).transpose()?;
+        // An event cannot cross the edge of a capture; `RawStream` leaves that order to the caller.
+        let earlier = match capture_id {
+            Some(id) => self.captured.as_ref().filter(|(earlier, _)| *earlier == id).map(|(_, used)| used),
+            None => self.eager.as_ref(),
+        };
+        earlier.map_or(Ok(()), |earlier| self.follow(earlier, handle, is_capturing))?;
+        let mark = match &mut self.marks[usize::from(is_capturing)] {
+            _ if !(stream.is_short_lived() || handle.0 as usize == PER_THREAD_STREAM) => None,
+            Some(mark) => Some(mark.clone()),
+            none => Some(none.insert(Event::new(self.gpu)?.into()).clone()),
+        };
+        let mut turn = Turn { stream: handle, is_capturing, mark, _replaced: None };
+        let is_same =
+            |used: &Used| matches!(used.work, Work::On(earlier) if earlier == handle && !turn.is_short_lived());
+        let used = || Used { handle, work: turn.work(), _alive: stream.keep_alive() };
+        if let Some(id) = capture_id {
+            self.captured = Some((id, used()));
+        } else if !self.eager.as_ref().is_some_and(is_same) {
+            turn._replaced = self.eager.replace(used());
+        }
+        Ok(turn)
     }
 
     #[inline]
-    fn follow_earlier_work(&self, stream: StreamHandle, is_capturing: bool) -> Result<()> {
-        // An event cannot cross the edge of a capture; `RawStream` leaves that order to the caller.
-        let earlier = if is_capturing { self.captured } else { self.eager.as_ref().map(|used| used.handle) };
-        let Some(earlier) = earlier.filter(|&earlier| earlier != stream) else { return Ok(()) };
-        match (earlier.is_capturing()?, is_capturing) {
-            (true, false) => Err(Error::invalid("this end's last stream is being captured, so no other can follow it")),
-            (false, true) => Ok(()),
-            _ => self.event.chain(earlier, stream),
+    fn follow(&self, earlier: &Used, stream: StreamHandle, is_capturing: bool) -> Result<()> {
+        match &earlier.work {
+            Work::On(earlier) if *earlier == stream => Ok(()),
+            Work::On(earlier) if !is_capturing && earlier.is_capturing()? => {
+                Err(Error::invalid("this end's last stream is being captured, so no other can follow it"))
+            }
+            Work::On(earlier) => self.event.chain(*earlier, stream),
+            // A second edge would only slow the graph. Outside a capture, a new stream can have an old one's handle.
+            Work::Before(_) if is_capturing && earlier.handle == stream && stream.0 as usize != PER_THREAD_STREAM => {
+                Ok(())
+            }
+            Work::Before(mark) => mark.precede(stream),
         }
     }
 
     /// Whether the eager work has run.
     pub fn is_done(&self) -> Result<bool> {
         let Some(used) = &self.eager else { return Ok(true) };
-        self.gpu.enter().and_then(|_entered| used.handle.is_done())
+        let _entered = self.gpu.enter()?;
+        match &used.work {
+            Work::On(stream) => stream.is_done(),
+            Work::Before(mark) => mark.has_passed(),
+        }
     }
 
     /// Waits for the eager work. Every wait in it has a deadline. The caller then checks for a failure.

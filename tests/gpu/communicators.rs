@@ -3,7 +3,7 @@
 use std::thread;
 
 use cudarc::driver::sys;
-use warpring::{Group, Op, RawBuffer, StreamGroup};
+use warpring::{DType, Group, Op, RawBuffer, RawStream, StreamGroup};
 
 use super::collectives::*;
 use super::common::communicators::*;
@@ -63,6 +63,84 @@ fn a_pair_s_first_message_may_be_captured() {
             assert!(is_filled(&download(tools, &values), lap));
         }
         member.host.barrier(LONG).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_keep_their_order_on_per_thread_streams_and_on_streams_that_are_destroyed() {
+    on_every_rank(&[2], true, |join| {
+        let Rank { mut host, gpu, .. } = join();
+        let ((mut group, tools), rank) = (gpu.unwrap(), host.rank());
+        let values = tools.stream.clone_htod(&[1u32; 4096]).unwrap();
+        // SAFETY: it outlives the group.
+        let mut raw = unsafe { RawBuffer::new(tools.address(&values), 4 * 4096) }.with_dtype(DType::U32);
+        let context = tools.stream.context();
+        let on_new_stream = |call: &mut dyn FnMut(&RawStream) -> warpring::Result<()>| {
+            let stream = context.new_stream().unwrap();
+            // SAFETY: it lives through the call.
+            call(&unsafe { RawStream::short_lived(stream.cu_stream().cast()) }).unwrap();
+        };
+        context.synchronize().unwrap();
+        // Rank 0 queues them all before any can run.
+        (rank == 1).then(|| host.barrier(LONG).unwrap());
+        for _ in 0..3 {
+            on_new_stream(&mut |stream| group.all_reduce(stream, &mut raw, Op::Sum));
+            let on_own_stream = || group.all_reduce(&context.per_thread_stream(), &mut raw, Op::Sum).unwrap();
+            thread::scope(|scope| _ = scope.spawn(on_own_stream));
+        }
+        (rank == 0).then(|| host.barrier(LONG).unwrap());
+        group.synchronize().unwrap();
+        assert_eq!(tools.stream.clone_dtoh(&values).unwrap(), [1 << 6; 4096]);
+
+        // SAFETY: the toolbox outlives the graph.
+        let captured = unsafe { RawStream::short_lived(tools.stream.cu_stream().cast()) };
+        for _ in 0..2 {
+            let twice = || Ok((0..2).try_for_each(|_| group.all_reduce(&captured, &mut raw, Op::Sum))?);
+            tools.capture(twice).unwrap().launch().unwrap();
+            tools.stream.synchronize().unwrap();
+        }
+        assert_eq!(tools.stream.clone_dtoh(&values).unwrap(), [1 << 10; 4096]);
+
+        // A drop must end a wait whose stream has gone.
+        if rank == 0 {
+            on_new_stream(&mut |stream| group.send(stream, 1, &raw));
+            group.synchronize().unwrap();
+            on_new_stream(&mut |stream| group.barrier(stream));
+            drop(group);
+            context.synchronize().unwrap();
+        } else {
+            on_new_stream(&mut |stream| group.recv(stream, 0, &mut raw));
+            group.synchronize().unwrap();
+        }
+        host.barrier(LONG).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_factor_in_gpu_memory_gives_the_same_bits_as_a_number() {
+    fn check<Factor: Value>(member: &mut Rank) {
+        let (rank, size) = member.place();
+        let factor_of = |rank: usize| 0.5 + rank as f32;
+        let tools = &member.gpu.as_ref().unwrap().1;
+        let held = tools.stream.clone_htod(bytemuck::bytes_of(&Factor::of(factor_of(rank).into()))).unwrap();
+        // SAFETY: it is kept until the calls have run.
+        let untyped = unsafe { RawBuffer::new(tools.address(&held), size_of::<Factor>()) };
+        fails!(member.call(Call::AllReduce(Op::PreMulSumBy(untyped)), vec![0f32], &[]), Invalid, "one aligned");
+        let op = Op::PreMulSumBy(untyped.with_dtype(Factor::TYPE));
+        for len in [33, 700_001] {
+            let scaled = |rank| floats(rank, len).into_iter().map(|value| value * factor_of(rank)).collect();
+            let (own, sum) = (floats(rank, len), sum_in_rank_order(size, scaled));
+            member.expect(Call::AllReduce(op), own.clone(), &[], &sum);
+            member.expect(Call::Reduce(1, op), own.clone(), &[], if rank == 1 { &sum } else { &own });
+        }
+    }
+    on_every_rank(&[3], true, |join| {
+        let mut member = join();
+        [check::<f64>, check::<f32>, check::<half::f16>, check::<half::bf16>]
+            .iter()
+            .for_each(|check| check(&mut member));
     });
 }
 

@@ -258,7 +258,6 @@ fn bad_arguments_are_refused_and_the_end_goes_on() {
     let (mut tx, mut rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
     let mut buffer = upload(&tools, 100, 1);
     fails!(tx.send_with(&tools.stream, &Header::bytes(99), &[&buffer]), Invalid, "99 bytes");
-    fails!(tx.send(&tools.stream.context().per_thread_stream(), &buffer), Invalid, "per-thread");
     // SAFETY: the toolbox outlives the ends.
     fails!(tx.send(&unsafe { tools.raw_stream() }, &buffer), Invalid, "cudarc stream");
     tx.send(&tools.stream, &buffer)

@@ -69,7 +69,9 @@ struct Exchange {
   u32 reduces;
   u32 movers;  // in a low-latency round, the threads of a block that move data
   PeerPart peers[MOST_RANKS];
-  u64* failures;  // `warpring_failures` of the stream kernels
+  u64* failures;          // `warpring_failures` of the stream kernels
+  const void* factor_at;  // unless null, it takes the place of `factor`
+  u64 factor_dtype;
 
   WARPRING_FN bool does_only(u32 step) const { return (steps & (SEND | RECEIVE)) == step; }
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
@@ -79,6 +81,6 @@ struct Exchange {
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 648 && sizeof(GroupState) == 3328, "layout");
+static_assert(sizeof(Exchange) == 664 && sizeof(GroupState) == 3328, "layout");
 
 }  // namespace warpring::detail

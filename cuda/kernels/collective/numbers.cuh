@@ -211,12 +211,22 @@ WARPRING_FN uint4 for_float(u32 dtype, Work work) {
   return WARPRING_LIKELY(dtype != u32(DType::F64)) ? for_short_float(dtype, work) : work(F64{});
 }
 
+WARPRING_FN double factor_of(const Exchange& exchange) {
+  const void* at = exchange.factor_at;
+  if (!at) return exchange.factor;
+  if (exchange.factor_dtype == u32(DType::F64)) return __ldca((const double*)at);
+  if (exchange.factor_dtype == u32(DType::F32)) return __ldca((const float*)at);
+  const uint4 unit = {__ldca((const unsigned short*)at)};
+  return exchange.factor_dtype == u32(DType::F16) ? F16::widen(unit, 0) : BF16::widen(unit, 0);
+}
+
 // What a rank puts into the reduction.
 WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
   if (WARPRING_LIKELY(exchange.op != PRE_MUL_SUM)) return unit;
+  const double factor = factor_of(exchange);
   return for_float(exchange.dtype, [&](auto type) {
     Floats<decltype(type)> values(unit);
-    values.scale(exchange.factor);
+    values.scale(factor);
     return values.packed();
   });
 }

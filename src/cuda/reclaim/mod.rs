@@ -13,10 +13,10 @@ use std::time::Duration;
 pub use captures::{note_capture, watch_captures};
 pub(crate) use deferred::{Until, put_off, unfenced};
 
-use super::{Event, Gpu, StreamHandle};
+use super::{Event, Gpu, OwnStream, StreamHandle};
 use crate::os::fork::PerProcess;
 use crate::os::{Fd, chores, lock};
-use crate::{Result, wait};
+use crate::{Error, Result, wait};
 
 /// Beside a graph or a user's kernel nobody can know that the GPU will stay idle. So there the frees wait until they
 /// are worth the risk. Each counts for at least a MiB.
@@ -26,14 +26,45 @@ const IDLE_WITHIN: Duration = Duration::from_millis(2);
 /// What one device end may have queued. The end holds the lock while it enqueues.
 pub(crate) struct Activity {
     pub gpu: Gpu,
-    pub stream: Option<StreamHandle>,
+    pub last: Option<Work>,
     /// Work that the library does not launch itself: a graph, or the user's kernels.
     pub untracked: bool,
 }
 
+/// The end of what has been queued.
+pub(crate) enum Work {
+    On(StreamHandle),
+    /// Its stream may have gone.
+    Before(Arc<Event>),
+}
+
 impl Activity {
     pub fn is_idle(&self) -> bool {
-        !self.untracked && self.stream.is_none_or(|stream| self.gpu.enter_aside().is_ok_and(|_in| stream.is_idle()))
+        !self.untracked
+            && match &self.last {
+                None => true,
+                Some(Work::On(stream)) => self.gpu.enter_aside().is_ok_and(|_entered| stream.is_idle()),
+                Some(Work::Before(event)) => event.is_over(),
+            }
+    }
+}
+
+impl Work {
+    /// Lets `queue` put more behind it, and gives an event that follows that.
+    pub fn end_with(&self, gpu: Gpu, queue: impl FnOnce(StreamHandle) -> Result<()>) -> Result<Event> {
+        let _entered = gpu.enter()?;
+        let own;
+        let stream = match self {
+            Self::On(stream) if stream.is_capturing()? => return Err(Error::invalid("the stream is being captured")),
+            Self::On(stream) => *stream,
+            Self::Before(event) => {
+                own = OwnStream::new(gpu)?;
+                event.precede(own.handle).map(|()| own.handle)?
+            }
+        };
+        queue(stream)?;
+        let event = Event::new(gpu)?;
+        event.record(stream).map(|()| event)
     }
 }
 

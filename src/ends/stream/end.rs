@@ -122,7 +122,7 @@ impl StreamEnd {
         let goes_quiet = !self.choice.is_settled() && self.choice.update(core, self.device.gpu) && !is_capturing;
         let parked = self.choice.parks_next(is_capturing).into();
         let activity = turn.note(self.device.activity());
-        let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(turn.stream, is_capturing));
+        let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(&turn));
         let has_arrived = self.has_seen_next();
         let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
         let mut context = LaunchContext {
@@ -136,6 +136,7 @@ impl StreamEnd {
             has_arrived,
         };
         let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&mut context));
+        let queued = queued.and(turn.finish());
         drop(activity);
         if is_capturing {
             return queued;

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::{DType, Error, Result};
+use crate::{DType, Error, RawBuffer, Result};
 
 /// How a reduction combines the ranks' values: in rank order, so every rank gets the same bits each time.
 ///
@@ -23,6 +23,9 @@ pub enum Op {
     And,
     Or,
     Xor,
+    /// As `PreMulSum`, for a group on a GPU. The factor is one float in GPU memory, of any of the four types, which is
+    /// read when the call runs.
+    PreMulSumBy(RawBuffer),
 }
 
 impl Op {
@@ -33,7 +36,7 @@ impl Op {
     pub(crate) fn code(self) -> u8 {
         match self {
             Self::Sum => 0,
-            Self::PreMulSum(_) => 1,
+            Self::PreMulSum(_) | Self::PreMulSumBy(_) => 1,
             Self::Average => 2,
             Self::Product => 3,
             Self::Min => 4,
@@ -56,6 +59,7 @@ impl Reduction {
     pub fn new(dtype: DType, op: Op) -> Result<Self> {
         use {DType::*, Op::*};
         let (dtype, op) = match (dtype, op) {
+            (_, PreMulSumBy(factor)) => return Self::scaled_by(dtype, factor),
             (F64 | F32 | F16 | BF16, Sum | PreMulSum(_) | Average | Product | Min | Max) => (dtype, op),
             (F8E4M3 | F8E5M2, Sum | Average | Product | Min | Max) => (dtype, op),
             (C64, Sum | PreMulSum(_) | Average) => (F32, op),
@@ -69,14 +73,32 @@ impl Reduction {
         Ok(Self { dtype, op })
     }
 
+    fn scaled_by(dtype: DType, factor: RawBuffer) -> Result<Self> {
+        let is_one_float = |float: DType| {
+            matches!(float, DType::F64 | DType::F32 | DType::F16 | DType::BF16)
+                && factor.len == float.size()
+                && factor.address.is_multiple_of(factor.len as u64)
+        };
+        if factor.address == 0 || !factor.dtype.is_some_and(is_one_float) {
+            return Err(Error::invalid("a factor in GPU memory must be one aligned f64, f32, f16 or bf16"));
+        }
+        Ok(Self { op: Op::PreMulSumBy(factor), ..Self::new(dtype, Op::PreMulSum(1.0))? })
+    }
+
+    #[inline]
+    pub fn is_scaled(&self) -> bool {
+        matches!(self.op, Op::PreMulSum(_) | Op::PreMulSumBy(_))
+    }
+
     /// `FloatSum` in the kernels. Of a power of two of ranks, a mean by a product has the same bits as by a division.
     #[inline]
     pub fn is_float_sum(&self, ranks: usize) -> bool {
         ranks > 1
             && matches!(self.dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16)
-            && (matches!(self.op, Op::Sum | Op::PreMulSum(_)) || self.op == Op::Average && ranks.is_power_of_two())
+            && (self.op == Op::Sum || self.is_scaled() || self.op == Op::Average && ranks.is_power_of_two())
     }
 
+    /// If the CPU knows it.
     pub fn factor(&self) -> Option<f64> {
         if let Op::PreMulSum(factor) = self.op { Some(factor) } else { None }
     }

@@ -39,7 +39,7 @@ impl<'a> Relay<'a> {
 
     pub fn steps(&self) -> impl Iterator<Item = Exchange> {
         // A kernel that scales what it sends would scale a finished sum again, so then each step does only one thing.
-        let lag = if self.direct.reduction.is_some_and(|sum| sum.factor().is_some()) { 2 } else { 1 };
+        let lag = if self.direct.reduction.is_some_and(|sum| sum.is_scaled()) { 2 } else { 1 };
         let batch_at =
             move |step: usize| Some(step / lag).filter(|&batch| step.is_multiple_of(lag) && batch < self.batches);
         (0..=(self.batches - 1) * lag + 1).map(move |step| {

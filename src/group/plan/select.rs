@@ -1,8 +1,8 @@
 //! The one place where an algorithm is chosen. Every rank must choose alike, so the choice rests only on the topology
 //! and on what the ranks' calls prove equal.
 
-use super::{Collective, Exchange, Kind, LowLatency, Op, RmsNorm, Span, Topology};
-use crate::Result;
+use super::{Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, Topology};
+use crate::{Error, Result};
 
 /// One call.
 #[derive(Clone, Copy)]
@@ -54,6 +54,9 @@ pub(crate) fn select(topology: &Topology, rank: usize, task: &Task) -> Result<Pl
         Task::Collective(collective) => (collective.exchanges(rank, size, two_shot_from)?, None),
         Task::RmsNorm(norm) => (norm.exchanges(rank, size, two_shot_from)?, Some(*norm)),
     };
+    if !topology.is_on_gpus && matches!(first.reduction, Some(Reduction { op: Op::PreMulSumBy(_), .. })) {
+        return Err(Error::invalid("a factor in GPU memory needs a group on a GPU, and this one is on the CPU"));
+    }
     let Some(longest) = first.longest else {
         let algorithm = if topology.low_latency_lanes > 0 { Algorithm::Uneven } else { Algorithm::Pipelined };
         return Ok(Plan { first, second, algorithm, norm });
@@ -62,7 +65,11 @@ pub(crate) fn select(topology: &Topology, rank: usize, task: &Task) -> Result<Pl
     let special = match *task {
         Task::RmsNorm(norm) => topology.low_latency_with_norm(norm.padded_bytes()).map(Algorithm::FusedNorm),
         // A pre-multiplied sum needs each rank's own factor.
-        Task::Collective(Collective { op: Op::PreMulSum(_), kind: Kind::AllReduce, .. }) => None,
+        Task::Collective(Collective { kind: Kind::AllReduce, .. })
+            if first.reduction.is_some_and(|sum| sum.is_scaled()) =>
+        {
+            None
+        }
         Task::Collective(Collective { kind: Kind::AllReduce, inputs: &[input], outputs: &[output], .. }) => {
             let has_a_kernel = || second.is_some() && first.reduction.is_some_and(|sum| sum.is_float_sum(size));
             let in_pools = || Algorithm::InPools { input, output, staged: low_latency().filter(|_| has_a_kernel()) };

@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{FailureHold, NO_STREAM, Owner, Release};
 use crate::RawStream;
-use crate::cuda::reclaim::Activity;
+use crate::cuda::Event;
+use crate::cuda::reclaim::{Activity, Work};
 use crate::os::lock;
 
 static FAILURE_EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -49,9 +50,16 @@ impl FailureHold {
         let (Release::ByError, Some((gpu, _)), stream) = (self.release, self.gpu, self.stream.load(Relaxed)) else {
             return;
         };
-        for hold in marked.iter().filter(|hold| stream != NO_STREAM && hold.replayed_on() == Some(gpu)) {
-            // SAFETY: its owner keeps its last stream. A context that refuses this runs no replay either.
-            _ = hold.catch_up(&unsafe { RawStream::new(stream as *mut _) });
-        }
+        let replayed = Vec::from_iter(marked.iter().filter(|hold| hold.replayed_on() == Some(gpu)));
+        // SAFETY: its owner keeps its last stream, unless that is short-lived, and then this gets another.
+        let catch_up = |stream| replayed.iter().try_for_each(|hold| hold.catch_up(&unsafe { RawStream::new(stream) }));
+        // A context that refuses this runs no replay either.
+        _ = match self.is_stream_short_lived.load(Relaxed) {
+            _ if stream == NO_STREAM || replayed.is_empty() => Ok(()),
+            false => catch_up(stream as *mut _),
+            true => Event::after_all_work(gpu)
+                .and_then(|event| Work::Before(event.into()).end_with(gpu, |stream| catch_up(stream.0.cast())))
+                .map(drop),
+        };
     }
 }

@@ -15,9 +15,9 @@ pub(crate) use downstream::failure_epoch;
 pub(crate) use release::await_stream;
 pub use release::{Notifier, Release};
 
-use super::RawStream;
 use super::sealed::Stream;
 use super::tick::Tick;
+use super::{RawStream, Turn};
 use crate::cuda::{StreamHandle, call};
 use crate::error::Id;
 use crate::layout::HoldWords;
@@ -66,6 +66,7 @@ pub struct FailureHold {
     told: AtomicU32,
     /// That of its owner's last eager call.
     stream: AtomicUsize,
+    is_stream_short_lived: AtomicBool,
     has_reported: AtomicBool,
     is_in_graph: AtomicBool,
     has_keeper: AtomicBool,
@@ -90,7 +91,15 @@ impl FailureHold {
 
     /// What a launch gives the kernel's `hold_stream`.
     #[inline]
-    pub(crate) fn mark(&self, stream: StreamHandle, is_capturing: bool) -> u32 {
+    pub(crate) fn mark_for(&self, turn: &Turn) -> u32 {
+        if !turn.is_capturing {
+            self.is_stream_short_lived.store(turn.is_short_lived(), Relaxed);
+        }
+        self.mark(turn.stream, turn.is_capturing)
+    }
+
+    #[inline]
+    fn mark(&self, stream: StreamHandle, is_capturing: bool) -> u32 {
         if is_capturing {
             self.is_in_graph.store(true, Relaxed);
             return REPLAYED;
@@ -172,9 +181,19 @@ struct Started {
 impl Holding {
     pub(crate) fn start(site: impl HoldSite, gpu: Option<(Gpu, u64)>, release: Release, owner: Owner) -> Result<Self> {
         let (site, stream) = (RwLock::new(Some(Box::new(site) as _)), NO_STREAM.into());
-        let (told, has_reported, is_in_graph, has_keeper) = Default::default();
-        let hold =
-            Arc::new(FailureHold { site, gpu, release, owner, told, stream, has_reported, is_in_graph, has_keeper });
+        let (told, is_stream_short_lived, has_reported, is_in_graph, has_keeper) = Default::default();
+        let hold = Arc::new(FailureHold {
+            site,
+            gpu,
+            release,
+            owner,
+            told,
+            stream,
+            is_stream_short_lived,
+            has_reported,
+            is_in_graph,
+            has_keeper,
+        });
         let watched = hold.clone();
         let _tick = (owner != Owner::Producer).then(|| Tick::start(move || watched.look())).transpose()?;
         let mut all = lock(HOLDS.get());

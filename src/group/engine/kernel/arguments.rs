@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::RawBuffer;
 use crate::group::MOST_RANKS;
 use crate::group::plan::{Exchange, Op, RmsNorm, Span};
 
@@ -56,6 +57,8 @@ pub(super) struct Arguments {
     pub movers: u32,
     pub peers: [PeerPart; MOST_RANKS],
     pub failures: u64,
+    pub factor_at: u64,
+    pub factor_dtype: u64,
 }
 
 impl Arguments {
@@ -83,6 +86,9 @@ impl Arguments {
             (self.op, self.dtype) = (reduction.op.code().into(), reduction.dtype as u32);
             let mean = if reduction.op == Op::Average { 1.0 / exchange.size as f64 } else { 1.0 };
             (self.item_bytes, self.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(mean));
+            if let Op::PreMulSumBy(RawBuffer { address, dtype: Some(dtype), .. }) = reduction.op {
+                (self.factor_at, self.factor_dtype) = (address, dtype as u64);
+            }
         }
     }
 }
@@ -122,4 +128,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 648 && size_of::<NormArguments>() == 72);
+const _: () = assert!(size_of::<Arguments>() == 664 && size_of::<NormArguments>() == 72);

@@ -226,7 +226,7 @@ impl Launcher {
         if let Some(gather) = gather {
             arguments.gather_into(&gather.receives[..gather.size]);
         }
-        let is_plain = exchange.reduction.is_none_or(|sum| sum.is_float_sum(exchange.size) && sum.factor().is_none())
+        let is_plain = exchange.reduction.is_none_or(|sum| sum.is_float_sum(exchange.size) && !sum.is_scaled())
             && exchange.is_in_units_of(UNIT)
             && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
         let kernel = if is_plain { self.by_size(self.kernels.low_latency) } else { self.kernels.low_latency_general };
@@ -305,7 +305,7 @@ impl Launcher {
             exchange.size == 2
                 && !self.topology.parks
                 && pipeline.holds_a_piece()
-                && (sum.dtype != DType::F64 && sum.factor().is_none())
+                && (sum.dtype != DType::F64 && !sum.is_scaled())
                 && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
                 && exchange.is_in_units_of(UNIT)
         };

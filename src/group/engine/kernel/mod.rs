@@ -17,8 +17,8 @@ use memory::GroupMemory;
 pub(crate) use path::FORCE_HOST_PATH;
 use registry::Registry;
 
+use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
-use crate::cuda::{Event, StreamHandle};
 use crate::group::control::{Mesh, Roster};
 use crate::group::plan::{Plan, RankInfo, Topic, Topology};
 use crate::os::fork::ParentOnly;
@@ -76,7 +76,7 @@ impl KernelEngine {
             pacer,
             holding: None,
             broken: None,
-            activity: reclaim::track(Activity { gpu, stream: None, untracked: false }),
+            activity: reclaim::track(Activity { gpu, last: None, untracked: false }),
             resources: ParentOnly::new(Some(resources)),
         };
         Ok((engine, topology, ranks))
@@ -169,17 +169,17 @@ impl KernelEngine {
             self.mesh.check()?;
             let turn = self.order.take_turn(stream, capture)?;
             let _busy = turn.note(&self.activity);
-            event.record(turn.stream)
+            event.record(turn.stream).and(turn.finish())
         });
         admitted.or_else(|error| self.check().and(Err(error)))?;
         let turn = self.order.take_turn(stream, capture)?;
         let busy = turn.note(&self.activity);
         if let Some(holding) = &self.holding {
-            self.launcher.set_hold_mark(holding.mark(turn.stream, turn.is_capturing));
+            self.launcher.set_hold_mark(holding.mark_for(&turn));
         }
         self.launcher.begin_call();
         let registry = &self.resources.as_ref().expect("only `drop` takes them").registry;
-        let queued = launch(&self.launcher, registry, turn.stream);
+        let queued = launch(&self.launcher, registry, turn.stream).and(turn.finish());
         drop(busy);
         if let (Err(error), false) = (&queued, turn.is_capturing) {
             // Part of it may be queued, so nothing can follow.
@@ -187,17 +187,6 @@ impl KernelEngine {
             self.mesh.give_up();
         }
         queued.map(|()| !turn.is_capturing)
-    }
-
-    /// Tells the peers after the work that is queued on `stream`, and gives an event that follows it.
-    fn leave_in_order(&self, stream: StreamHandle) -> Result<Event> {
-        let _entered = self.order.gpu.enter()?;
-        if stream.is_capturing()? {
-            return Err(Error::invalid("the stream is being captured"));
-        }
-        self.launcher.leave(stream)?;
-        let event = Event::new(self.order.gpu)?;
-        event.record(stream).map(|()| event)
     }
 }
 
@@ -211,16 +200,17 @@ impl Drop for KernelEngine {
         }
         self.holding.take().inspect(|holding| holding.note_last_work(&self.activity));
         self.mesh.roster().abort_kernels();
-        let (is_idle, last_stream) = {
+        let (is_idle, last_work) = {
             let mut activity = lock(&self.activity);
-            let found = (activity.is_idle(), activity.stream.take().filter(|_| !activity.untracked));
+            let found = (activity.is_idle(), activity.last.take().filter(|_| !activity.untracked));
             // Nothing of this group waits any more, so it must not hold up frees, its own among them.
             activity.untracked = false;
             found
         };
         let resources = self.resources.take();
         if !is_idle {
-            let passed = last_stream.and_then(|stream| self.leave_in_order(stream).ok());
+            let passed =
+                last_work.and_then(|work| work.end_with(self.order.gpu, |stream| self.launcher.leave(stream)).ok());
             reclaim::retire(self.order.gpu, passed.map_or(Until::AllWork, Until::Passed), resources);
         }
     }
