@@ -1,5 +1,6 @@
 //! Hooks for this repository's Python package and C library. They may change in any release.
 
+pub use crate::cuda::mapped_gpu_bytes;
 pub use crate::cuda::reclaim::{note_capture, watch_captures};
 pub use crate::dynamic::{Consumer, Drive, Driven, Producer, Slot};
 pub use crate::group::{

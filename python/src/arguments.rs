@@ -5,7 +5,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use warpring::bindings::{Drive, gpu_of};
-use warpring::{Gpu, Handles, RawStream, RingInfo, RingSpec, StreamOptions, Wait};
+use warpring::{Gpu, Handles, RingInfo, RingSpec, StreamOptions, Wait};
 
 use crate::errors::{Outcome, invalid};
 
@@ -144,9 +144,4 @@ impl EndInfo {
 
 pub fn describe_wait((wait, why): (Wait, &'static str)) -> (String, &'static str) {
     (format!("{wait:?}").to_lowercase(), why)
-}
-
-pub fn stream_of(handle: usize) -> RawStream {
-    // SAFETY: the Python side passes a framework's stream on the end's GPU, and keeps its owner.
-    unsafe { RawStream::new(handle as *mut _) }
 }

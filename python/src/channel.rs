@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use warpring::{Channel, Event};
 
 use crate::arguments::{Place, Spec, Timeout, spec_of};
-use crate::errors::{Error, Outcome};
+use crate::errors::Outcome;
+use crate::exceptions::Error;
 use crate::guarded::{Guarded, waiting};
 use crate::readiness::Watched;
 use crate::receiver::Receiver;

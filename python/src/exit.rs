@@ -11,7 +11,7 @@ use warpring::Error;
 use warpring::bindings::{PerProcess, Producer};
 
 use crate::errors::Outcome;
-use crate::guarded::lock;
+use crate::sync::lock;
 
 /// One of the program's own exit handlers may be waiting for a consumer.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);

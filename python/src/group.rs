@@ -10,10 +10,11 @@ use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRi
 use crate::arguments::{Timeout, describe_wait};
 use crate::collective::{Call, Operands, Side, operand, span_of};
 use crate::errors::Outcome;
-use crate::guarded::{Guarded, closed_here, lock, waiting, within};
+use crate::guarded::{Guarded, closed_here, waiting, within};
 use crate::receiver::Receiver;
 use crate::roster::Roster;
 use crate::sender::Sender;
+use crate::sync::lock;
 use crate::values::{Access, Streams};
 use crate::{exit, holds, rms_norm};
 
@@ -73,8 +74,8 @@ impl NativeGroup {
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
         let limit = self.limit(timeout);
         operands.run(call, &self.streams, |collective, stream| {
-            // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
             self.group.run(py, timeout.on_cpu(), |group| {
+                // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
                 Ok(unsafe { group.submit(&[Task::Collective(*collective)], stream, limit) }?)
             })
         })
@@ -198,8 +199,8 @@ impl NativeGroup {
     ) -> Outcome<Bound<'py, PyAny>> {
         let limit = self.limit(timeout);
         rms_norm::run([x, residual, weight], eps, &self.streams, |norm, stream| {
-            // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
             self.group.run(x.py(), timeout.on_cpu(), |group| {
+                // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
                 Ok(unsafe { group.submit(&[Task::RmsNorm(*norm)], stream, limit) }?)
             })
         })

@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,10 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use warpring::bindings::{fork_generation, interrupt_after, interruptible, park_until};
 
-use crate::errors::{Closed, Error, Failure, Outcome};
+use crate::errors::{Failure, Outcome};
+use crate::exceptions::{Closed, Error};
 use crate::holds;
+use crate::sync::lock;
 
 pub fn closed_here() -> PyErr {
     Closed::new_err("it was closed in this process")
@@ -60,11 +62,6 @@ pub fn within(timeout: Duration, what: &str, work: impl FnOnce() -> warpring::Re
         }
         done => Ok(done?),
     }
-}
-
-/// Nothing here leaves shared state half changed when it panics, so poison is no reason to stop.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Threads take their turns in the order in which they came.

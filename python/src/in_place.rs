@@ -10,10 +10,10 @@ use warpring::{Header, Lease};
 
 use crate::arguments::{Tag, Timeout};
 use crate::errors::{Outcome, invalid};
-use crate::guarded::lock;
 use crate::receiver::{Borrowed, Memory, Receiver};
 use crate::sender::Sender;
 use crate::slot::Slot;
+use crate::sync::lock;
 use crate::taken::persist;
 use crate::values::{Access, Array, Class, blank, build, view};
 

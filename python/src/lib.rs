@@ -4,11 +4,14 @@ mod arguments;
 mod channel;
 mod collective;
 mod errors;
+mod exceptions;
 mod exit;
+mod frameworks;
 mod group;
 mod guarded;
 mod holds;
 mod in_place;
+mod keep_alive;
 mod kernel_end;
 mod logging;
 mod pool;
@@ -20,9 +23,9 @@ mod roster;
 mod sender;
 mod side_stream;
 mod slot;
+mod sync;
 mod tagged;
 mod taken;
-mod tidying;
 mod values;
 mod watch;
 
@@ -37,14 +40,21 @@ fn run_command(py: Python, launcher: Vec<OsString>, arguments: Vec<OsString>) ->
     py.detach(|| warpring::cli::run(launcher, arguments))
 }
 
+/// For tests: the GPU memory that the library has mapped in this process and can share.
+#[pyfunction]
+fn shared_gpu_bytes() -> usize {
+    warpring::bindings::mapped_gpu_bytes().shared
+}
+
 // It has never run without the GIL, so a free-threaded Python turns that on for it.
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    errors::register(module)?;
+    exceptions::register(module)?;
     logging::start(module)?;
     holds::install();
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(shared_gpu_bytes, module)?)?;
     let dtypes = ElementType::all_known().map(|dtype| ElementType::Known(dtype).name().map(String::from));
     module.add("DTYPES", dtypes.collect::<Vec<_>>())?;
     module.add_function(wrap_pyfunction!(arguments::whole_number, module)?)?;
@@ -71,7 +81,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<pool::Pool>()?;
     module.add_class::<queue::QueueFiles>()?;
     module.add_class::<queue::QueueEnd>()?;
-    module.add_class::<queue::GpuPayload>()?;
     module.add_class::<receiver::Receiver>()?;
     module.add_class::<sender::Sender>()?;
     module.add_class::<slot::Slot>()

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
-use crossbeam_queue::SegQueue;
 use pyo3::prelude::*;
 use warpring::bindings::{self, ElementType, Leaf, LeafKind, Part};
 use warpring::{Gpu, MemoryPool, PoolBuffer};
 
 use crate::arguments::{Timeout, ordinal_of};
 use crate::errors::{Outcome, invalid};
-use crate::guarded::{lock, waiting, waiting_on};
+use crate::guarded::{waiting, waiting_on};
+use crate::keep_alive;
 use crate::slot::Slot;
-use crate::tidying;
+use crate::sync::lock;
 use crate::values::view;
 
 thread_local! {
@@ -25,30 +25,9 @@ thread_local! {
 /// What PyTorch has taken, by its address.
 static TORCH_BUFFERS: Mutex<BTreeMap<u64, PoolBuffer>> = Mutex::new(BTreeMap::new());
 
-/// The arrays of loans that have ended.
-static RETURNED: SegQueue<Vec<Py<PyAny>>> = SegQueue::new();
-
-/// A loan can end inside PyTorch's allocator, where no tensor may be freed. So its arrays wait for `let_go`.
-pub struct LentArrays(pub Vec<Py<PyAny>>);
-
-impl Drop for LentArrays {
-    fn drop(&mut self) {
-        RETURNED.push(std::mem::take(&mut self.0));
-        tidying::request();
-    }
-}
-
-pub fn has_returned() -> bool {
-    !RETURNED.is_empty()
-}
-
-pub fn let_go(_: Python) {
-    while RETURNED.pop().is_some() {}
-}
-
 fn settle_loans(py: Python) {
     py.detach(|| bindings::settle_loans(usize::MAX));
-    tidying::let_go(py);
+    keep_alive::drop_all_passed(py);
 }
 
 #[pyclass(frozen, module = "warpring._native")]
@@ -141,7 +120,7 @@ pub struct Loan {
 impl Loan {
     fn wait(&self, py: Python, timeout: Timeout) -> Outcome {
         let ended = waiting_on(py, self.uses_gpu, &false.into(), || Ok(self.loan.wait(timeout.on_cpu())?));
-        let_go(py);
+        keep_alive::drop_returned(py);
         ended
     }
 }

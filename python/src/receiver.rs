@@ -5,8 +5,10 @@ use pyo3::prelude::*;
 use warpring::bindings::{Consumer, Incoming, Leaf, LeafKind, Part};
 use warpring::{Header, RawStream};
 
-use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
-use crate::errors::{Error, Failure, Mismatch, Outcome};
+use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of};
+use crate::errors::{Failure, Outcome};
+use crate::exceptions::{Error, Mismatch};
+use crate::frameworks::stream_of;
 use crate::guarded::{Guarded, Turn, waiting, within};
 use crate::holds;
 use crate::kernel_end::{End, KernelEnd};

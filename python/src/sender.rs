@@ -7,12 +7,15 @@ use pyo3::prelude::*;
 use warpring::Header;
 use warpring::bindings::{Outgoing, Producer};
 
-use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of, stream_of};
-use crate::errors::{Error, Outcome};
+use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of};
+use crate::errors::Outcome;
+use crate::exceptions::Error;
 use crate::exit;
+use crate::frameworks::stream_of;
 use crate::guarded::{Guarded, waiting, within};
+use crate::keep_alive::{self, LentArrays};
 use crate::kernel_end::{End, KernelEnd};
-use crate::pool::{self, LentArrays, Loan};
+use crate::pool::Loan;
 use crate::readiness::{Watched, unless_busy};
 use crate::slot::Slot;
 use crate::values::{Array, Packed, Streams};
@@ -164,7 +167,7 @@ impl Sender {
         let (py, Packed { message, arrays }) = (value.py(), Packed::new(value, tag.0, true, &self.streams)?);
         // PyTorch reuses a tensor's memory without telling the pool.
         let owner = Box::new(LentArrays(arrays.iter().map(Array::owner).collect::<PyResult<_>>()?));
-        pool::let_go(py);
+        keep_alive::drop_returned(py);
         self.streams.run(py, &arrays, |stream| {
             self.state.run(py, timeout.on_cpu(), |state| {
                 // SAFETY: as in `send_message`.
@@ -220,7 +223,7 @@ impl Sender {
             failed => failed.inspect_err(|_| end.abort()),
         });
         self.streams.let_go();
-        pool::let_go(py);
+        keep_alive::drop_returned(py);
         closed
     }
 

@@ -5,8 +5,8 @@ use pyo3::prelude::*;
 use warpring::Gpu;
 use warpring::bindings::Progress;
 
-use crate::arguments::stream_of;
 use crate::errors::{Outcome, invalid};
+use crate::frameworks::stream_of;
 use crate::group::NativeGroup;
 use crate::values::{Access, Array, Class};
 

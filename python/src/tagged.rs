@@ -8,11 +8,12 @@ use pyo3::pybacked::PyBackedStr;
 use warpring::Gpu;
 use warpring::bindings::tagged;
 
-use crate::arguments::{Timeout, stream_of};
+use crate::arguments::Timeout;
 use crate::errors::Outcome;
+use crate::frameworks::stream_of;
 use crate::group::NativeGroup;
 use crate::guarded::{waiting, waiting_on};
-use crate::pool::{self, LentArrays};
+use crate::keep_alive::{self, LentArrays};
 
 /// A dense tensor's storage, its address, its length, its dtype's name, and for CUDA its GPU and the caller's stream.
 type Tensor = (Py<PyAny>, u64, usize, PyBackedStr, Option<(usize, usize)>);
@@ -94,7 +95,7 @@ impl Transfer {
     /// The rank at its other end, or `None` if it has not finished. It raises the failure.
     fn outcome(&self, py: Python) -> Outcome<Option<usize>> {
         self.transfer.let_go();
-        pool::let_go(py);
+        keep_alive::drop_returned(py);
         Ok(self.transfer.outcome().cloned().transpose()?)
     }
 

@@ -66,6 +66,6 @@ def test_tensors_outlive_their_putter_and_shared_ones_stay_shared(kind):
 
 def test_an_item_whose_ticket_was_never_sent_is_passed_over():
     q = warpring.get_context("fork").SimpleQueue()
-    q._writer.beside._connect().put([b"interrupted", torch.zeros(1)], None)
+    q._writer.beside._connect().put_packed([b"interrupted", torch.zeros(1)])
     q.put(torch.ones(1))
     assert q.get().tolist() == [1]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from backend_ranks import meet, on_ranks, retire_ranks  # noqa: F401
+from conftest import eventually
 
 import warpring
 
@@ -90,7 +91,7 @@ def test_a_program_that_finds_the_error_at_its_next_call_goes_on(ahead, call):
     rx.recv_into(target)
     time.sleep(0.6)
     with pytest.raises(warpring.Closed):
-        rx.recv_into(target) if call == "recv_into" else rx.synchronize()
+        eventually(lambda: rx.recv_into(target) if call == "recv_into" else rx.synchronize())
     assert target.add_(1).tolist() == [1] * 8
     time.sleep(0.3)
 

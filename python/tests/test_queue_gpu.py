@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import queue
+import select
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,6 +19,7 @@ from test_queue_faults import bytes_held, let_idle_memory_go, no_descriptors
 from torch.utils.data import DataLoader
 
 import warpring
+from warpring._native import shared_gpu_bytes
 
 SPAWN = multiprocessing.get_context("spawn")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")]
@@ -101,34 +103,36 @@ def descriptors_of_the_driver():
     return sum("nvidia" in os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
 
 
+def has_stored_descriptors(q):
+    """They keep GPU memory that no process has mapped."""
+    return bool(select.select(q._files.numbers()[2:], [], [], 0)[0])
+
+
 def test_gpu_memory_is_given_back():
     q, item = warpring.Queue(), filled(1, 1 << 29)
-    descriptors = descriptors_of_the_driver()
+    descriptors, before = descriptors_of_the_driver(), shared_gpu_bytes()
     put_all(q, [item] * 4)
     assert all(q.get()[-1].item() == 1 for _ in range(4))
     assert descriptors_of_the_driver() == descriptors
-    free = torch.cuda.mem_get_info()[0]
+    assert shared_gpu_bytes() - before > 3 * item.nbytes and has_stored_descriptors(q)
     let_idle_memory_go(q)
-    assert torch.cuda.mem_get_info()[0] - free > 3 * item.nbytes
+    eventually(lambda: shared_gpu_bytes() <= before and not has_stored_descriptors(q))
 
 
-def put_and_idle(q, done):
+def put_and_idle(q):
     q.put(filled(1, 1 << 28))
-    torch.cuda.empty_cache()
-    done.wait(LONG)
+    assert shared_gpu_bytes() > 0
+    eventually(lambda: shared_gpu_bytes() == 0)
 
 
 def test_idle_processes_give_back_the_gpu_memory_of_an_item():
-    q, done = warpring.Queue(), SPAWN.Event()
-    putter = SPAWN.Process(target=put_and_idle, args=(q, done))
+    q, before = warpring.Queue(), shared_gpu_bytes()
+    putter = SPAWN.Process(target=put_and_idle, args=(q,))
     putter.start()
-    item = q.get(timeout=LONG)
-    assert item[-1].item() == 1
-    time.sleep(0.3)
-    free = torch.cuda.mem_get_info()[0]
-    eventually(lambda: torch.cuda.mem_get_info()[0] - free > 0.9 * item.nbytes)
-    done.set()
+    assert q.get(timeout=LONG)[-1].item() == 1
+    eventually(lambda: shared_gpu_bytes() <= before and not has_stored_descriptors(q))
     putter.join()
+    assert putter.exitcode == 0
 
 
 def test_more_large_items_than_there_are_slabs_go_through_the_host(caplog):
@@ -168,8 +172,7 @@ def test_a_batch_may_be_dropped_before_its_upload_has_run_and_after_its_memory_w
     for _ in range(2):
         assert upload_and_drop(loader, stream) == (list(range(202)),) * 2
         results = loader._iterator._worker_result_queue
-        time.sleep(2.5)
-        assert bytes_held(results) < 16 << 20
+        eventually(lambda results=results: bytes_held(results) < 16 << 20)
     file = os.dup(results._files.numbers()[0])
     assert sum(1 for _ in loader) == 51
     del loader, results

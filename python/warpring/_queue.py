@@ -9,7 +9,6 @@ from multiprocessing import context, reduction
 from typing import Any, Generic, TypeVar
 
 from ._native import Closed, QueueEnd, QueueFiles
-from ._values import items
 from ._values.common import optional
 from ._values.pickling import Sharing
 from ._waiting import NOT_YET, Waiting
@@ -66,7 +65,7 @@ class Queue(Generic[Item]):
         It waits only at `maxsize`, and then raises `queue.Full`."""
         end = self._end or self._connect()
         try:
-            is_put = items.put(end, obj, self._sharing, _seconds(block, timeout))
+            is_put = end.put(obj, self._sharing, _seconds(block, timeout))
         except Closed:
             raise self._closed() from None
         if not is_put:

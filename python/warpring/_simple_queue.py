@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ._queue import Queue
-from ._values import items
 from ._values.pickling import Sharing
 
 # No pickle starts so. With its padding, a ticket fills the pipe about as one of PyTorch's tensors does.
@@ -30,18 +29,21 @@ class _PipeEnd:
         return _PipeEnd, (self.pipe, self.beside)
 
     def send(self, item: Any) -> None:
-        self.send_packed(items.pack(item, Sharing.ALL_BY_TORCH)[0])
+        self.send_packed(self.pack(item))
 
     def recv(self) -> Any:
         return self.unpack(self.recv_packed())
 
+    def pack(self, item: Any) -> Any:
+        return self.beside._connect().pack(item, Sharing.ALL_BY_TORCH)
+
     def unpack(self, packed: Any) -> Any:
-        return items.load(items.prepare(self.beside._connect(), packed) if type(packed) is list else packed)
+        return self.beside._connect().unpack(packed)
 
     def send_packed(self, packed: Any) -> None:
         if type(packed) is not bytes:
             ticket = _TICKET_START + os.urandom(16)
-            self.beside._connect().put([ticket, packed], None)
+            self.beside._connect().put_packed([ticket, packed])
             packed = ticket
         self.pipe.send_bytes(packed)
 
@@ -68,7 +70,7 @@ class SimpleQueue(queues.SimpleQueue[Any]):
         self._reader, self._writer = _PipeEnd(self._reader, beside), _PipeEnd(self._writer, beside)
 
     def put(self, obj: Any) -> None:
-        packed = items.pack(obj, Sharing.ALL_BY_TORCH)[0]
+        packed = self._writer.pack(obj)
         with self._wlock:
             self._writer.send_packed(packed)
 

@@ -21,6 +21,28 @@ const POSIX_FD: sys::CUmemAllocationHandleType =
 /// A process cannot open its own legacy handle, so its second end shares the first one's allocation.
 static EXPORTED: PerProcess<Mutex<Vec<Export>>> = PerProcess::new();
 
+/// What this process has mapped, for tests that must not depend on the rest of the card's work.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct MappedBytes {
+    pub shared: usize,
+    pub private: usize,
+}
+
+static MAPPED: PerProcess<Mutex<MappedBytes>> = PerProcess::new();
+
+#[allow(missing_docs)]
+pub fn mapped_gpu_bytes() -> MappedBytes {
+    *lock(MAPPED.get())
+}
+
+/// Comes only after the driver has mapped or unmapped them.
+fn count(is_shared: bool, change: isize) {
+    let MappedBytes { shared, private } = &mut *lock(MAPPED.get());
+    let total = if is_shared { shared } else { private };
+    *total = total.saturating_add_signed(change);
+}
+
 /// Its owner drops it only when no queued work can touch it.
 pub(crate) struct Allocation {
     pub gpu: Gpu,
@@ -31,6 +53,7 @@ pub(crate) struct Allocation {
 
 enum Kind {
     Vmm {
+        is_shared: bool,
         /// The same memory at another address, for each GPU that has asked to see it read-only.
         aliases: Mutex<Vec<Arc<Allocation>>>,
     },
@@ -81,7 +104,7 @@ impl Allocation {
     pub(super) fn create_private(gpu: Gpu, bytes: usize) -> Result<Arc<Self>> {
         let _entered = gpu.enter_aside()?;
         Self::create_handle(gpu, gpu.ordinal(), bytes)
-            .and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE))
+            .and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE, false))
     }
 
     /// Memory of the GPU with the ordinal `place`, mapped for `gpu`. Returns the shareable handle too.
@@ -97,7 +120,7 @@ impl Allocation {
             nix::fcntl::fcntl(&fd, nix::fcntl::F_SETFD(nix::fcntl::FdFlag::FD_CLOEXEC)).during("set close-on-exec")?;
             Ok::<_, Error>(fd)
         });
-        Ok((Self::map(gpu, handle, bytes, READ_WRITE)?, shareable?))
+        Ok((Self::map(gpu, handle, bytes, READ_WRITE, true)?, shareable?))
     }
 
     pub fn import_vmm(gpu: Gpu, shareable: &Fd, bytes: usize) -> Result<Arc<Self>> {
@@ -106,12 +129,12 @@ impl Allocation {
         let mut handle = 0;
         // SAFETY: for this handle type the pointer argument is the descriptor's number.
         unsafe { call!(cuMemImportFromShareableHandle(&mut handle, shareable.raw() as usize as *mut _, POSIX_FD)) }?;
-        Self::map(gpu, handle, bytes, READ_WRITE)
+        Self::map(gpu, handle, bytes, READ_WRITE, true)
     }
 
     /// Where `gpu` sees the same memory, and faults if it writes. Legacy IPC has no such place.
     pub fn read_only_address(&self, gpu: Gpu) -> Result<Option<u64>> {
-        let Kind::Vmm { aliases } = &self.kind else { return Ok(None) };
+        let Kind::Vmm { aliases, .. } = &self.kind else { return Ok(None) };
         let mut aliases = lock(aliases);
         if let Some(alias) = aliases.iter().find(|alias| alias.gpu == gpu) {
             return Ok(Some(alias.address));
@@ -119,18 +142,25 @@ impl Allocation {
         let (_entered, mut handle) = (gpu.enter_aside()?, 0);
         // SAFETY: the address is mapped, and `handle` outlives the call.
         unsafe { call!(cuMemRetainAllocationHandle(&mut handle, self.address as *mut _)) }?;
-        aliases.push(Self::map(gpu, handle, self.bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READ)?);
+        aliases.push(Self::map(gpu, handle, self.bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READ, true)?);
         Ok(aliases.last().map(|alias| alias.address))
     }
 
     /// Takes over `handle`: the mapping alone then keeps the memory alive.
-    fn map(gpu: Gpu, handle: sys::CUmemGenericAllocationHandle, bytes: usize, access: Access) -> Result<Arc<Self>> {
+    fn map(
+        gpu: Gpu,
+        handle: sys::CUmemGenericAllocationHandle,
+        bytes: usize,
+        access: Access,
+        is_shared: bool,
+    ) -> Result<Arc<Self>> {
         let mut address = 0;
         // SAFETY: `address` outlives the call.
         let mapped = unsafe { call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }.and_then(|()| {
-            let allocation = Self { gpu, address, bytes, kind: Kind::Vmm { aliases: Mutex::default() } };
+            let allocation = Self { gpu, address, bytes, kind: Kind::Vmm { is_shared, aliases: Mutex::default() } };
             // SAFETY: the range was just reserved. The driver refuses a handle that is too small.
             unsafe { call!(cuMemMap(address, bytes, 0, handle, 0)) }?;
+            count(is_shared, bytes as isize);
             allocation.grant(gpu, access)?;
             Ok(Arc::new(allocation))
         });
@@ -155,6 +185,7 @@ impl Allocation {
         let (mut address, mut handle) = (0, sys::CUipcMemHandle { reserved: [0; 64] });
         // SAFETY: `address` outlives the call.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(explain_shortage(gpu, gpu.ordinal(), bytes))?;
+        count(true, bytes as isize);
         let allocation = Arc::new(Self { gpu, address, bytes, kind: Kind::IpcExport { importers: Some(importers) } });
         // SAFETY: it is the start of an allocation of this context.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) }?;
@@ -177,6 +208,7 @@ impl Allocation {
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: `address` outlives the call, and the driver checks the handle.
         unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, raw, flags)) }?;
+        count(true, bytes as isize);
         let allocation = Self { gpu, address, bytes, kind: Kind::IpcImport { handle, lease } };
         // SAFETY: the base may be null, and `size` outlives the call.
         unsafe { call!(cuMemGetAddressRange_v2(std::ptr::null_mut(), &mut size, address)) }?;
@@ -212,26 +244,27 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let (address, bytes) = (self.address, self.bytes);
+        let gone = move |is_shared| move |()| count(is_shared, -(bytes as isize));
         match &mut self.kind {
             // Neither call waits for the GPU.
-            Kind::Vmm { .. } => {
+            Kind::Vmm { is_shared, .. } => {
                 let _entered = self.gpu.enter_aside();
                 // SAFETY: this value owns the range, and no queued work touches it.
-                _ = unsafe { call!(cuMemUnmap(address, bytes)) };
+                _ = unsafe { call!(cuMemUnmap(address, bytes)) }.map(gone(*is_shared));
                 // SAFETY: as above.
                 _ = unsafe { call!(cuMemAddressFree(address, bytes)) };
             }
             Kind::IpcExport { importers } => {
                 reclaim::free_when_idle(self.gpu, bytes, importers.take(), move || {
                     // SAFETY: this value owned it, and every importer is gone by then.
-                    _ = unsafe { call!(cuMemFree_v2(address)) }
+                    _ = unsafe { call!(cuMemFree_v2(address)) }.map(gone(true))
                 });
             }
             Kind::IpcImport { lease, .. } => {
                 let lease = lease.take();
                 reclaim::free_when_idle(self.gpu, bytes, None, move || {
                     // SAFETY: this value opened it.
-                    _ = unsafe { call!(cuIpcCloseMemHandle(address)) };
+                    _ = unsafe { call!(cuIpcCloseMemHandle(address)) }.map(gone(true));
                     drop(lease);
                 });
             }

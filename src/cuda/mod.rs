@@ -17,6 +17,7 @@ pub(crate) mod tally;
 pub(crate) mod topology;
 
 pub(crate) use allocation::Allocation;
+pub use allocation::mapped_gpu_bytes;
 pub(crate) use copy::{Stretch, copy_stretches};
 #[cfg(feature = "cli")]
 pub(crate) use driver::driver_version;

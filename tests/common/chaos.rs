@@ -136,6 +136,7 @@ pub fn run(scene: &Scene, faults: u64, spec: RingSpec, start_up: Duration, tools
             _ = worker.live(SHAPES[shape].0, index == 0).map_err(assert_is_a_fault);
             let held = ring_resources();
             assert_eq!((held.0, held.1), (*baseline.get_or_insert(held.0), 0), "descriptors or mappings leaked");
+            assert_eq!(warpring::bindings::mapped_gpu_bytes().shared, 0, "GPU memory leaked");
         }
     });
     let (seed, counters) = (setting("WARPRING_CHAOS_SEED", 1), counters(scene));

@@ -216,6 +216,9 @@ fn a_failed_collective_holds_its_stream_until_a_call_returns_the_error() {
             member.host.barrier(LONG).unwrap();
             std::thread::sleep(10 * SHORT);
             assert!(!behind.is_complete());
+            if !waits {
+                eventually("the failure", || group.check().is_err());
+            }
             let told = if waits { group.synchronize() } else { group.check() };
             fails!(told, Disagreement);
             behind.synchronize().unwrap();

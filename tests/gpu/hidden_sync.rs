@@ -172,7 +172,7 @@ fn two_hundred_cycles_leave_no_gpu_memory_descriptor_or_mapping() {
             (
                 std::fs::read_dir("/proc/self/fd").unwrap().count(),
                 ring_resources().1,
-                tools.stream.context().mem_get_info().unwrap().0,
+                warpring::bindings::mapped_gpu_bytes(),
             )
         };
         let baseline = (0..6).map(&mut cycle).last().unwrap();

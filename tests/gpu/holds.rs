@@ -15,7 +15,8 @@ fn the_work_behind_a_failed_receive_waits_for_a_check_a_wait_or_a_drop() {
         drop(tx);
         rx.recv_into(&tools.stream, &mut target).unwrap();
         let behind = tools.stream.record_event(None).unwrap();
-        std::thread::sleep(5 * SHORT);
+        eventually("the receive fails", || rx.first_failed_message().is_some());
+        std::thread::sleep(SHORT);
         assert!(!behind.is_complete());
         match way {
             0 => fails!(rx.check(), Closed),

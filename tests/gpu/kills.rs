@@ -95,11 +95,8 @@ fn a_stopped_peer_is_a_timeout_and_gets_only_whole_messages_when_it_resumes() {
 fn chaos_on_gpu_rings() {
     let faults = setting("WARPRING_CHAOS_FAULTS", 6);
     let scene = Scene::lasting(LONG * (4 + faults as u32 / 10));
-    let tools = time_sliced();
-    let free = || tools.stream.context().mem_get_info().unwrap().0;
-    let baseline = free();
+    time_sliced();
     chaos::run(&scene, faults, on_gpu(), Duration::from_millis(800), || Some(super::tools()));
-    eventually("the GPU's memory is back", || free() >= baseline);
 }
 
 #[test]

@@ -18,9 +18,9 @@ use threads::{Thread, ThreadId};
 use warpring::Error;
 use warpring::bindings::{FailureHold, Notifier, Release};
 
-use crate::arguments::stream_of;
-use crate::guarded::lock;
-use crate::values::Streams;
+use crate::exceptions::exception_of;
+use crate::frameworks::{current_stream, stream_of};
+use crate::sync::lock;
 
 /// A thread that only launches kernels is not found in the driver this often in a row.
 const LOOKS_WHILE_BLOCKED: u32 = 4;
@@ -48,8 +48,15 @@ fn reported_by(error: &Error, is_to_main: impl Fn() -> bool) -> Vec<Arc<FailureH
     FailureHold::all().into_iter().filter(|hold| hold.is_reported_by(error, &is_to_main)).collect()
 }
 
+/// The exception for an error that this thread is about to raise. It lets the streams go that the error reports.
+pub fn raise(error: Error) -> PyErr {
+    let error = first_cause(error);
+    note_raised(&error);
+    exception_of(error)
+}
+
 /// A call that failed behind another raises that one's error, if this thread is about to get it anyway.
-pub fn first_cause(error: Error) -> Error {
+fn first_cause(error: Error) -> Error {
     let may_follow = matches!(error, Error::PeerDied { .. }) && Thread::current().is_main();
     may_follow.then(|| Python::try_attach(raising::take_from_main)).flatten().flatten().unwrap_or(error)
 }
@@ -74,7 +81,7 @@ pub fn note_raised(error: &Error) {
         }
         FailureHold::free_told(&holds);
         for (hold, gpu) in FailureHold::all().iter().filter_map(|hold| Some((hold, hold.replayed_on()?))) {
-            let Ok(stream) = Streams::new(Some(gpu)).current(py) else { continue };
+            let Ok((stream, _owner)) = current_stream(py, gpu) else { continue };
             // A context that refuses this runs no replay either.
             _ = py.detach(|| hold.catch_up(&stream_of(stream)));
         }

@@ -9,8 +9,7 @@ use pyo3::types::{IntoPyDict, PyCFunction, PyType};
 use warpring::Error;
 
 use super::threads::{Thread, ThreadId};
-use crate::errors::Failure;
-use crate::guarded::lock;
+use crate::sync::lock;
 
 /// What the main thread has yet to raise, and the threads that it must first pass that on to.
 static OWED: Mutex<Option<(Error, Vec<Thread>)>> = Mutex::new(None);
@@ -18,7 +17,7 @@ static OWED: Mutex<Option<(Error, Vec<Thread>)>> = Mutex::new(None);
 /// It needs no lock of the interpreter's, which the main thread may be holding. Says whether it will be raised.
 pub fn in_main(error: &Error, others: Vec<Thread>) -> bool {
     extern "C" fn raise(_: *mut c_void) -> c_int {
-        Python::attach(|py| take_from_main(py).map(|error| Failure::from(error).0.restore(py)).map_or(0, |()| -1))
+        Python::attach(|py| take_from_main(py).map(|error| super::raise(error).restore(py)).map_or(0, |()| -1))
     }
     *lock(&OWED) = Some((error.clone(), others));
     // SAFETY: any thread may call both, and the second while the interpreter is running.
@@ -59,7 +58,7 @@ pub fn in_threads(py: Python, error: &Error, threads: &[Thread]) -> PyResult<()>
     // Python takes only a class here, but raises whatever calling that gives.
     let error = error.clone();
     let make = PyCFunction::new_closure(py, None, None, move |arguments, _| {
-        Failure::from(error.clone()).0.into_value(arguments.py())
+        super::raise(error.clone()).into_value(arguments.py())
     })?;
     let members = [("__new__", make)].into_py_dict(py)?;
     let class = py.get_type::<PyType>().call1(("Failure", (py.get_type::<PyException>(),), members))?;

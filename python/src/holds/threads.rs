@@ -16,7 +16,7 @@ use nix::unistd::{getpid, gettid};
 use warpring::bindings::poll_until;
 
 use super::stacks::Snapshot;
-use crate::guarded::lock;
+use crate::sync::lock;
 
 pub type ThreadId = i32;
 

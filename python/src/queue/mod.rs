@@ -1,28 +1,28 @@
 //! What lies behind `Queue`.
 
+mod items;
 mod pinning;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::cell::RefCell;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyTuple};
+use warpring::Readiness;
 use warpring::bindings::{
     self, ElementType, FdStore, Item, Leaf, LeafKind, MappingGuard, Outgoing, Part, QueueFile, QueueHandle,
 };
-use warpring::{Gpu, RawStream, Readiness};
 
-use crate::arguments::{Timeout, stream_of};
-use crate::errors::{Error, Outcome};
-use crate::guarded::{closed_here, waiting, waiting_on};
+use crate::arguments::Timeout;
+use crate::errors::Outcome;
+use crate::exceptions::Error;
+use crate::guarded::{closed_here, waiting};
 use crate::slot::Slot;
 use crate::taken::persist;
-use crate::values::{Access, Array, Class, Forecast, Packed, Room, Streams, blank, build, helper, view};
-
-type Prepare<'a, 'py> = &'a dyn Fn(Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>;
+use crate::values::{Forecast, Packed, Room, Streams, blank, build, view};
 
 /// What a queue's holders have in common. A forked child goes on with its parent's.
 #[pyclass(frozen, module = "warpring._native")]
@@ -70,59 +70,51 @@ impl QueueEnd {
         Ok(self.queue.len()?)
     }
 
-    /// Its arrays are in host memory, and among them are the labels of the payloads. False if the queue stayed full.
-    #[pyo3(signature = (item, timeout, payloads = Vec::new(), /))]
-    fn put(&self, item: &Bound<PyAny>, timeout: Timeout, payloads: Vec<Bound<GpuPayload>>) -> Outcome<bool> {
+    /// False if the queue stayed full.
+    fn put(&self, value: &Bound<PyAny>, sharing: &Bound<PyAny>, timeout: Timeout) -> Outcome<bool> {
+        let (item, mut left) = (items::Item::of(value, sharing)?, timeout.on_cpu());
+        if item.has_payloads()? {
+            let started = Instant::now();
+            if !self.run(value.py(), |queue| queue.await_room(left))? {
+                return Ok(false);
+            }
+            left = left.saturating_sub(started.elapsed());
+        }
+        let (message, payloads) = item.to_message(self)?;
         // SAFETY: the arrays live through the call.
-        self.with_message(item, payloads, |queue, message, payloads| unsafe {
-            queue.put(message, payloads, timeout.on_cpu())
-        })
-    }
-
-    fn put_back(&self, item: &Bound<PyAny>, payloads: Vec<Bound<GpuPayload>>) -> Outcome<bool> {
-        // SAFETY: the arrays live through the call.
-        self.with_message(item, payloads, |queue, message, payloads| unsafe { queue.put_back(message, payloads) })
-    }
-
-    fn await_room(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
-        self.run(py, |queue| queue.await_room(timeout.on_cpu()))
+        self.with_message(&message, &payloads, |queue, message, payloads| unsafe { queue.put(message, payloads, left) })
     }
 
     /// The get, which gives this end itself after the timeout. `Receiver::__getitem__` says why it is a subscript.
     fn __getitem__<'py>(this: &Bound<'py, Self>, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {
-        let py = this.py();
-        let prepare = |packed: Bound<'py, PyAny>| match packed.is_exact_instance_of::<PyList>() {
-            true => helper!(py, "items", "prepare").call1((this, packed)),
-            false => Ok(packed),
+        let (py, end) = (this.py(), this.get());
+        let Some(item) = end.get(py, timeout, |message| items::Item::from_message(end, message))? else {
+            return Ok(this.clone().into_any());
         };
-        let Some(ready) = this.get().get(py, timeout, &prepare)? else { return Ok(this.clone().into_any()) };
-        if !(ready.is_instance_of::<PyBytes>() || ready.is_instance_of::<PyTuple>()) {
-            return Ok(ready);
-        }
-        // Unpickling can have effects, so only the getter that has taken the item may do it.
-        persist(py, || helper!(py, "items", "load").call1((&ready,))).or_else(|error| {
-            persist(py, || helper!(py, "items", "put_back").call1((this, &ready)))?;
+        let item = RefCell::new(item);
+        persist(py, || item.borrow_mut().load()).or_else(|error| {
+            persist(py, || Ok(end.put_back(&item.borrow())?))?;
             Err(error.into())
         })
     }
 
-    /// The next item as it was put, or `None`.
+    /// For a `SimpleQueue`, whose items have no payloads. This and the next three are the steps of a put and a get.
+    fn pack<'py>(&self, value: &Bound<'py, PyAny>, sharing: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
+        Ok(items::Item::of(value, sharing)?.to_message(self)?.0)
+    }
+
+    fn put_packed(&self, message: &Bound<PyAny>) -> Outcome<bool> {
+        // SAFETY: the arrays live through the call.
+        self.with_message(message, &[], |queue, message, _| unsafe { queue.put(message, &[], Duration::MAX) })
+    }
+
+    /// `None` if there is none.
     fn get_packed<'py>(&self, py: Python<'py>) -> Outcome<Option<Bound<'py, PyAny>>> {
-        self.get(py, Timeout::NONE.for_attempt(), &Ok)
+        self.get(py, Timeout::NONE.for_attempt(), Ok)
     }
 
-    /// `None` if too many descriptors wait already.
-    fn enclose(&self, py: Python, descriptors: Vec<RawFd>) -> Outcome<Option<GpuPayload>> {
-        // SAFETY: the caller keeps them open.
-        let descriptors = Vec::from_iter(descriptors.into_iter().map(|raw| unsafe { BorrowedFd::borrow_raw(raw) }));
-        Ok(self.run(py, |queue| queue.enclose(&descriptors))?.map(GpuPayload))
-    }
-
-    /// The caller must close them.
-    fn open_enclosure(&self, py: Python, label: [u8; 8]) -> Outcome<Vec<RawFd>> {
-        let found = self.run(py, |queue| queue.open_enclosure(u64::from_le_bytes(label)))?;
-        let found = found.ok_or_else(|| Error::new_err("the shared memory of the queue's next item has gone"))?;
-        Ok(found.into_iter().map(OwnedFd::into_raw_fd).collect())
+    fn unpack<'py>(&self, message: Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
+        Ok(items::Item::from_message(self, message)?.load()?)
     }
 
     fn descriptor(&self, py: Python, _is_public: bool) -> Outcome<RawFd> {
@@ -130,19 +122,6 @@ impl QueueEnd {
         let number = self.readiness.get_or_init(|| readiness).as_raw_fd();
         self.run(py, |queue| queue.is_ready())?;
         self.refuse_closed().map(|()| number)
-    }
-
-    fn stow(&self, py: Python, gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome<GpuPayload> {
-        // SAFETY: the tensors live through the call, which waits for the stream.
-        let stow = |gpu, stream: &_, parts: &_| unsafe { self.queue.stow(gpu, stream, parts) };
-        self.on_gpu(py, gpu, &tensors, Access::Read, stow).map(GpuPayload)
-    }
-
-    /// The tensors are new.
-    fn fetch(&self, py: Python, label: &[u8], gpu: usize, tensors: Vec<Bound<PyAny>>) -> Outcome {
-        // SAFETY: the tensors belong to that stream, and the label is Python's own memory.
-        let fetch = |gpu, stream: &_, parts: &_| unsafe { self.queue.fetch(label, gpu, stream, parts) };
-        self.on_gpu(py, gpu, &tensors, Access::New, fetch)
     }
 
     /// From now on, getters keep the large tensors of this end's items where they lie.
@@ -183,31 +162,37 @@ impl QueueEnd {
         waiting(py, &self.closing, || Ok(work(&self.queue)?))
     }
 
+    fn put_back(&self, item: &items::Item) -> Outcome<bool> {
+        let (message, payloads) = item.to_message(self)?;
+        // SAFETY: the arrays live through the call.
+        self.with_message(&message, &payloads, |queue, message, payloads| unsafe { queue.put_back(message, payloads) })
+    }
+
     fn with_message(
         &self,
         item: &Bound<PyAny>,
-        payloads: Vec<Bound<GpuPayload>>,
+        payloads: &[bindings::GpuPayload],
         put: impl FnOnce(&QueueHandle, &Outgoing, &[&bindings::GpuPayload]) -> warpring::Result<bool> + Send,
     ) -> Outcome<bool> {
         let Packed { message, arrays: _arrays } = Packed::new(item, None, false, &Streams::new(None))?;
-        let payloads: Vec<_> = payloads.iter().map(|payload| &payload.get().0).collect();
+        let payloads = Vec::from_iter(payloads);
         self.run(item.py(), |queue| put(queue, &message, &payloads))
     }
 
     /// What `prepare` makes of the next item, which is taken only once that has succeeded. `None` after the timeout.
-    fn get<'py>(
+    fn get<'py, T>(
         &self,
         py: Python<'py>,
         timeout: Timeout,
-        prepare: Prepare<'_, 'py>,
-    ) -> Outcome<Option<Bound<'py, PyAny>>> {
+        prepare: impl Fn(Bound<'py, PyAny>) -> Outcome<T>,
+    ) -> Outcome<Option<T>> {
         let (mut left, started, mut got) = (timeout.on_cpu(), Instant::now(), None);
         let mut room =
             if left.is_zero() { Room::default() } else { self.forecast.make_room(py, &Streams::new(None))? };
         while got.is_none()
             && let Some(item) = self.run(py, |queue| queue.look(left))?
         {
-            got = self.take(py, &item, std::mem::take(&mut room), prepare)?;
+            got = self.take(py, &item, std::mem::take(&mut room), &prepare)?;
             left = timeout.on_cpu().saturating_sub(started.elapsed());
         }
         if self.readiness.get().is_some() {
@@ -226,30 +211,14 @@ impl QueueEnd {
         Err(closed_here().into())
     }
 
-    fn on_gpu<R: Send>(
-        &self,
-        py: Python,
-        gpu: usize,
-        tensors: &[Bound<PyAny>],
-        access: Access,
-        work: impl FnOnce(Gpu, &RawStream, &[Part]) -> warpring::Result<R> + Send,
-    ) -> Outcome<R> {
-        let gpu = Gpu::new(gpu)?;
-        let streams = Streams::new(Some(gpu));
-        let arrays = tensors.iter().map(|tensor| Array::prepared(tensor, Class::of(tensor)?, access, &streams));
-        let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
-        let (parts, stream) = (Vec::from_iter(arrays.iter().map(Array::part)), streams.current(py)?);
-        waiting_on(py, true, &self.closing, || Ok(work(gpu, &stream_of(stream), &parts)?))
-    }
-
     /// `None` if another getter was first.
-    fn take<'py>(
+    fn take<'py, T>(
         &self,
         py: Python<'py>,
         item: &Item,
         room: Room<'py>,
-        prepare: Prepare<'_, 'py>,
-    ) -> Outcome<Option<Bound<'py, PyAny>>> {
+        prepare: impl Fn(Bound<'py, PyAny>) -> Outcome<T>,
+    ) -> Outcome<Option<T>> {
         let (streams, mut values, mut targets) = (Streams::new(None), Vec::new(), Vec::new());
         let mut arrays = Vec::new();
         if item.is_lent {
@@ -274,7 +243,7 @@ impl QueueEnd {
         if !self.run(py, |queue| unsafe { queue.copy(item, &targets) })? {
             return Ok(None);
         }
-        match build(py, &item.message.manifest, &values, false).and_then(prepare) {
+        match build(py, &item.message.manifest, &values, false).and_then(|message| Ok(prepare(message)?)) {
             Err(error) if error.is_instance_of::<Error>(py) && !self.queue.is_waiting(item) => Ok(None),
             ready => {
                 Ok(Some(ready.and_then(|ready| py.check_signals().map(|()| ready))?).filter(|_| self.queue.take(item)))
@@ -291,20 +260,4 @@ impl Drop for QueueEnd {
 
 fn tensor_in<'py>(py: Python<'py>, part: Part, guard: MappingGuard, leaf: &Leaf) -> PyResult<Bound<'py, PyAny>> {
     view(&Bound::new(py, Slot::from(bindings::Slot { part, guard, lease: None }))?, 0, leaf, -1)
-}
-
-#[pyclass(frozen, module = "warpring._native")]
-pub struct GpuPayload(bindings::GpuPayload);
-
-#[pymethods]
-impl GpuPayload {
-    #[getter]
-    fn label(&self) -> &[u8] {
-        &self.0.label
-    }
-
-    #[staticmethod]
-    fn gpu_of(label: &[u8]) -> Outcome<usize> {
-        Ok(bindings::GpuPayload::gpu_of(label)?.ordinal())
-    }
 }

@@ -8,7 +8,7 @@ use warpring::Gpu;
 use warpring::bindings::{Item, MappingGuard, Part, QueueHandle, View};
 
 use crate::errors::Outcome;
-use crate::values::helper;
+use crate::frameworks::helper;
 
 thread_local!(static PINS_FOR: Cell<Option<Option<Gpu>>> = const { Cell::new(None) });
 

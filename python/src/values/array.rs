@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use warpring::bindings::{Leaf, Part};
 
 use super::read::{Export, Placement, read};
-use super::{Class, Streams, helper, type_name};
+use super::{Class, Streams, type_name};
 use crate::errors::invalid;
+use crate::frameworks::helper;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyType;
 
-use super::helper;
-use crate::guarded::lock;
+use crate::frameworks::helper;
+use crate::sync::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {

@@ -10,8 +10,10 @@ use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Object, Par
 use super::array::Ties;
 use super::pack::pairs_of;
 use super::unpack::Builder;
-use super::{Access, Array, Class, Streams, blank, finished, helper, shard, type_name};
-use crate::errors::{Mismatch, Outcome};
+use super::{Access, Array, Class, Streams, blank, finished, shard, type_name};
+use crate::errors::Outcome;
+use crate::exceptions::Mismatch;
+use crate::frameworks::helper;
 
 type Value<'py> = Bound<'py, PyAny>;
 

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use warpring::bindings::Leaf;
 
 use super::{Array, Streams, blank};
-use crate::guarded::lock;
+use crate::sync::lock;
 
 /// A wrong guess wastes no more than this.
 const MOST_BYTES: usize = 1 << 20;

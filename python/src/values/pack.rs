@@ -8,8 +8,9 @@ use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString,
 use warpring::bindings::{MOST_DEPTH, Manifest, Node, Object, Outgoing};
 
 use super::array::Ties;
-use super::{Access, Array, Class, Streams, helper, shard, type_name};
+use super::{Access, Array, Class, Streams, shard, type_name};
 use crate::errors::Outcome;
+use crate::frameworks::helper;
 
 /// A long list may hold only scalars.
 const MOST_RESERVED: usize = 1 << 16;

@@ -17,7 +17,8 @@ use pyo3::types::{PyByteArray, PyBytes, PyCapsule, PyMemoryView};
 use warpring::DType;
 use warpring::bindings::{ElementType, Leaf, LeafKind};
 
-use super::{Class, Streams, cached, helper, type_name};
+use super::{Class, Streams, type_name};
+use crate::frameworks::{cached, helper};
 
 /// Two arrays with the same placement are tied.
 #[derive(PartialEq)]

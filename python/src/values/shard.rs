@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use warpring::bindings::{Node, Object};
 
-use super::helper;
+use crate::frameworks::helper;
 
 /// No module has this name, so `recv` gives the plain shard.
 const CLASS_PREFIX: &str = "shard::";

@@ -1,36 +1,25 @@
 //! Which stream a call goes on, and keeping its arrays until that stream is done with them.
 
-use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Mutex, OnceLock};
 
 use foldhash::HashMap;
 use pyo3::intern;
 use pyo3::prelude::*;
-use warpring::bindings::{PerProcess, Progress, chain_streams, fork_generation};
+use warpring::bindings::{Progress, chain_streams, fork_generation};
 use warpring::{Gpu, RawStream};
 
 use super::read::Export;
-use super::{Access, Array, Class, helper};
-use crate::arguments::{ordinal_of, stream_of};
+use super::{Access, Array, Class};
+use crate::arguments::ordinal_of;
 use crate::errors::Outcome;
-use crate::guarded::lock;
+use crate::frameworks::{Stream, cupy_stream, current_stream, helper, stream_of};
+use crate::keep_alive::KeepAlive;
+use crate::sync::lock;
 use crate::taken::persist;
-use crate::tidying;
 
 /// With more arrays than this it pays to notice those that share their storage with the one before.
 const FEW_ARRAYS: usize = 8;
-
-/// Arrays that PyTorch's allocator does not own, and the point until which queued work uses them.
-type KeepAlive = (Progress, Vec<Py<PyAny>>);
-
-/// The holds of ends and groups that have gone.
-static ORPHANS: PerProcess<Mutex<Vec<KeepAlive>>> = PerProcess::new();
-
-/// The state of every end and group on a GPU.
-static HOLDERS: PerProcess<Mutex<Vec<Weak<Mutex<State>>>>> = PerProcess::new();
 
 /// One end's or group's use of its GPU's streams. On the CPU every stream is 0.
 pub struct Streams {
@@ -39,7 +28,8 @@ pub struct Streams {
     /// A stream on which the caller keeps its arrays itself.
     left_to_caller: OnceLock<usize>,
     /// No Python code runs while it is locked, not even a destructor.
-    state: OnceLock<Arc<Mutex<State>>>,
+    state: Mutex<State>,
+    kept: KeepAlive,
 }
 
 #[derive(Default)]
@@ -47,24 +37,19 @@ struct State {
     torch_streams: HashMap<usize, Py<PyAny>>,
     /// A CuPy stream goes with its last reference, and the end may come back to it.
     cupy_streams: HashMap<usize, Py<PyAny>>,
-    holds: VecDeque<KeepAlive>,
     /// A graph may be replayed at any time.
     captured: Vec<Py<PyAny>>,
 }
 
 impl Streams {
     pub fn new(gpu: Option<Gpu>) -> Self {
-        Self { gpu, generation: fork_generation(), left_to_caller: OnceLock::new(), state: OnceLock::new() }
-    }
-
-    /// Made at its first use, since a call on the CPU needs none.
-    fn state(&self) -> &Mutex<State> {
-        self.state.get_or_init(|| {
-            let (state, mut holders) = (Arc::default(), lock(HOLDERS.get()));
-            holders.retain(|state: &Weak<_>| state.strong_count() > 0);
-            holders.push(Arc::downgrade(&state));
-            state
-        })
+        Self {
+            gpu,
+            generation: fork_generation(),
+            left_to_caller: OnceLock::new(),
+            state: Mutex::default(),
+            kept: KeepAlive::default(),
+        }
     }
 
     /// PyTorch's allocator would keep each block that a loop drops until the GPU had caught up.
@@ -80,30 +65,18 @@ impl Streams {
         ordinal_of(self.gpu)
     }
 
-    /// PyTorch's if it uses CUDA, else CuPy's, else the default stream.
     #[inline]
     pub fn current(&self, py: Python) -> PyResult<usize> {
-        static TORCH_USES_CUDA: AtomicBool = AtomicBool::new(false);
-        if self.gpu.is_none() || self.generation != fork_generation() {
-            return Ok(0);
-        }
-        if TORCH_USES_CUDA.load(Relaxed) || helper!(py, "frameworks", "torch_uses_cuda").call0()?.is_truthy()? {
-            TORCH_USES_CUDA.store(true, Relaxed);
-            return self.of_torch(py);
-        }
-        self.of_cupy(py)
+        let Some(gpu) = self.gpu.filter(|_| self.generation == fork_generation()) else { return Ok(0) };
+        current_stream(py, gpu).map(|stream| self.keep(stream))
     }
 
     #[inline]
-    fn of_torch(&self, py: Python) -> PyResult<usize> {
-        helper!(py, "tensors", "current_stream").call1((self.ordinal(),))?.extract()
-    }
-
-    fn of_cupy(&self, py: Python) -> PyResult<usize> {
-        let stream = helper!(py, "frameworks", "cupy_stream").call1((self.ordinal(),))?;
-        let handle = if stream.is_none() { 0 } else { stream.getattr("ptr")?.extract()? };
-        lock(self.state()).cupy_streams.entry(handle).or_insert_with(|| stream.clone().unbind());
-        Ok(handle)
+    fn keep(&self, (handle, owner): Stream) -> usize {
+        owner.inspect(|owner| {
+            _ = lock(&self.state).cupy_streams.entry(handle).or_insert_with(|| owner.clone().unbind())
+        });
+        handle
     }
 
     /// Runs `work` on the stream that suits `arrays`, and then moves what it wrote into the caller's own arrays.
@@ -117,7 +90,9 @@ impl Streams {
         let has =
             |wanted: fn(Class) -> bool| arrays.iter().any(|array| array.placement.gpu.is_some() && wanted(array.class));
         // Each framework's arrays were written on its own stream, and will be read there.
-        let cupy = has(|class| class == Class::CuPy).then(|| self.of_cupy(py)).transpose()?;
+        let cupy = has(|class| class == Class::CuPy)
+            .then(|| cupy_stream(py, gpu).map(|stream| self.keep(stream)))
+            .transpose()?;
         let own = match cupy {
             Some(cupy) if !has(|class| class != Class::CuPy) => cupy,
             _ => self.current(py)?,
@@ -161,71 +136,28 @@ impl Streams {
             let (progress, held) =
                 (Progress::mark(gpu, &stream_of(stream))?, held.iter().map(|held| held.clone_ref(py)));
             match progress {
-                Some(progress) => lock(self.state()).holds.push_back((progress, held.collect())),
-                None => lock(self.state()).captured.extend(held),
+                Some(progress) => self.kept.until(progress, held.collect()),
+                None => lock(&self.state).captured.extend(held),
             }
-            tidying::request();
         }
         Ok(())
     }
 
     fn torch_stream(&self, py: Python, handle: usize) -> PyResult<Py<PyAny>> {
-        if let Some(stream) = lock(self.state()).torch_streams.get(&handle) {
+        if let Some(stream) = lock(&self.state).torch_streams.get(&handle) {
             return Ok(stream.clone_ref(py));
         }
         let stream = helper!(py, "tensors", "current_stream_object").call1((self.ordinal(),))?.unbind();
-        lock(self.state()).torch_streams.entry(handle).or_insert_with(|| stream.clone_ref(py));
+        lock(&self.state).torch_streams.entry(handle).or_insert_with(|| stream.clone_ref(py));
         Ok(stream)
     }
 
     /// Drops the arrays whose calls have run.
     #[inline]
     pub fn let_go(&self) {
-        if self.gpu.is_none() || self.generation != fork_generation() {
-            return;
+        if self.generation == fork_generation() {
+            self.kept.let_go();
         }
-        drop_passed_holds(self.state());
-        drop_passed_orphans();
-    }
-
-    /// The same for every end and group, idle ones too.
-    pub fn let_go_everywhere() {
-        own_states().iter().for_each(|state| drop_passed_holds(state));
-        drop_passed_orphans();
-    }
-
-    /// Whether `let_go_everywhere` would drop anything, or `None` if nothing is held. It needs no interpreter.
-    pub fn has_passed_holds() -> Option<bool> {
-        let of_state = |state: &Arc<Mutex<State>>| lock(state).holds.front().map(|(progress, _)| progress.has_passed());
-        let mut found: Vec<_> = own_states().iter().filter_map(of_state).collect();
-        found.extend(lock(ORPHANS.get()).iter().map(|(progress, _)| progress.has_passed()));
-        found.into_iter().max()
-    }
-}
-
-fn own_states() -> Vec<Arc<Mutex<State>>> {
-    lock(HOLDERS.get()).iter().filter_map(Weak::upgrade).collect()
-}
-
-#[inline]
-fn drop_passed_holds(state: &Mutex<State>) {
-    let mut state = lock(state);
-    let passed = state.holds.iter().take_while(|(progress, _)| progress.has_passed()).count();
-    let _passed: Vec<_> = state.holds.drain(..passed).collect();
-    drop(state);
-}
-
-#[inline]
-fn drop_passed_orphans() {
-    let _passed: Vec<_> = lock(ORPHANS.get()).extract_if(.., |(progress, _)| progress.has_passed()).collect();
-}
-
-impl Drop for Streams {
-    fn drop(&mut self) {
-        let Some(state) = self.state.get().filter(|_| self.generation == fork_generation()) else { return };
-        self.let_go();
-        let holds = std::mem::take(&mut lock(state).holds);
-        lock(ORPHANS.get()).extend(holds);
     }
 }
 
@@ -233,4 +165,10 @@ fn range_of(storage: &Bound<PyAny>) -> PyResult<Range<u64>> {
     let py = storage.py();
     let start: u64 = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
     Ok(start..start + storage.call_method0(intern!(py, "nbytes"))?.extract::<u64>()?)
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.let_go();
+    }
 }

@@ -10,10 +10,11 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyInt, PyList, PyString, PyTuple};
 use warpring::bindings::{ElementType, Leaf, LeafKind, Manifest, Node};
 
-use super::{Access, Array, Class, Streams, helper};
-use crate::errors::Error;
-use crate::guarded::lock;
+use super::{Access, Array, Class, Streams};
+use crate::exceptions::Error;
+use crate::frameworks::helper;
 use crate::slot::Slot;
+use crate::sync::lock;
 
 /// What makes an array from a shape, by kind, element type, whether it is empty, and GPU.
 type Makers = HashMap<(LeafKind, ElementType, bool, i32), Py<PyAny>>;

@@ -145,6 +145,13 @@ def dump(item: Any, sharing: Sharing) -> tuple[bytes, list[Any], list[memoryview
     return file.getvalue(), pickler.tensors, [buffer.raw() for buffer in pickler.buffers], pickler.shared
 
 
+def serve(storages: list[Any]) -> bytes:
+    return bytes(ForkingPickler.dumps(storages))
+
+
+loads = pickle.loads
+
+
 def load(text: bytes, found: list[Any], buffers: list[memoryview], shared: list[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(text), buffers=buffers)
     unpickler.lists = {_tensor_number: found, _storage_number: shared}

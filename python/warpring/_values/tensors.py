@@ -90,6 +90,10 @@ def maker(dtype: str, gpu: int) -> Callable[[Shape], torch.Tensor]:
     return lambda shape: make(size=shape)
 
 
+def new(dtype: str, gpu: int, shape: Shape) -> torch.Tensor:
+    return maker(dtype, gpu)(shape)
+
+
 def view(memory: object, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:
     """`memory` is a buffer, or has `__cuda_array_interface__`. The tensor keeps it alive."""
     if 0 in shape:

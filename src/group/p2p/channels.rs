@@ -138,9 +138,11 @@ impl Channels {
 
     pub(crate) fn check(&self) -> Result<()> {
         // Each is asked, since that lets its stream go.
-        self.on_gpu.iter().fold(Ok(()), |first, (peer, (to, from))| {
-            first.and(to.check().and(from.check()).map_err(|error| self.rings.explain(peer, error)))
-        })
+        let checked = self
+            .on_gpu
+            .iter()
+            .map(|(peer, (to, from))| to.check().and(from.check()).map_err(|error| self.rings.explain(peer, error)));
+        checked.reduce(Result::and).unwrap_or(Ok(()))
     }
 
     /// On a GPU, as are the next two.
@@ -154,7 +156,7 @@ impl Channels {
 
     pub(crate) fn synchronize(&mut self) -> Result<()> {
         let ends = self.on_gpu.0.iter_mut().flatten();
-        ends.fold(Ok(()), |first, (to, from)| first.and(to.synchronize()).and(from.synchronize()))
+        ends.map(|(to, from)| to.synchronize().and(from.synchronize())).reduce(Result::and).unwrap_or(Ok(()))
     }
 
     pub(crate) fn abort(&mut self) {

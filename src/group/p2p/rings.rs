@@ -219,10 +219,12 @@ impl PairRings {
 
     /// The first failure on a GPU of the ends that are in use. It lets their streams go.
     pub(crate) fn check(&self) -> Result<()> {
-        self.watched().into_iter().fold(Ok(()), |first, (peer, memory, end)| {
-            let failure = spoiling_failure_of(&memory, end).inspect(|_| FailureHold::note_error_of(memory.id));
-            first.and(failure.map_or(Ok(()), |error| Err(self.explain(peer, error))))
-        })
+        let failure_of = |(peer, memory, end): (_, Arc<RingMemory>, _)| {
+            let error = spoiling_failure_of(&memory, end)?;
+            FailureHold::note_error_of(memory.id);
+            Some(self.explain(peer, error))
+        };
+        self.watched().into_iter().filter_map(failure_of).reduce(|first, _| first).map_or(Ok(()), Err)
     }
 
     /// Turns the error of a ring to or from `peer` into the group's.
