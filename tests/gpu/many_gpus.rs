@@ -173,6 +173,8 @@ fn a_group_of_every_gpu_is_exact_on_the_best_path_and_warns_of_a_slower_one() {
         group.expect(Call::Broadcast(root), own, &[], &floats(root, len));
         operations(&mut group, 33);
         sends(&mut group);
+        // A ring that lay on its sender's GPU would have been warned of.
+        warnings::expect(None);
         rms_norm::matches_the_cpu::<f32>(&mut group, 1e-5);
     });
 }
