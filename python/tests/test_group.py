@@ -14,7 +14,9 @@ import warpring
 
 def on_three_ranks(play, device="cpu"):
     def run(rank):
-        with warpring.Group.join("g", rank, 3, LONG, device=device) as group:
+        # On one stream, a rank's kernel would keep the others' from running.
+        stream = contextlib.nullcontext() if device == "cpu" else torch.cuda.stream(torch.cuda.Stream())
+        with stream, warpring.Group.join("g", rank, 3, LONG, device=device) as group:
             group.timeout = 10
             play(group)
 
@@ -33,34 +35,33 @@ def test_every_call_takes_tensors_in_any_strides(device):
             group.synchronize()
             assert found.tolist() == expected
 
-        rank, stream = group.rank, torch.cuda.stream(torch.cuda.Stream()) if device != "cpu" else None
-        with stream or contextlib.nullcontext():
-            group.all_reduce(value := tensor([rank, 2]), scale=0.5)
-            check(value, [1.5, 3])
-            group.reduce(value := tensor([rank, 2]), 1, "max")
-            check(value, [2 if rank == 1 else rank, 2])
-            group.broadcast(value := tensor([rank, 2]), 2)
-            check(value, [2, 2])
-            group.all_gather(output := tensor([0] * 3), tensor([rank]))
-            check(output, [0, 1, 2])
-            group.gather(output if rank == 0 else None, tensor([rank + 5]), 0)
-            group.scatter(value := tensor([0]), output if rank == 0 else None, 0)
-            check(value, [rank + 5])
-            group.reduce_scatter(value, tensor([1, 2, 3]), "product")
-            check(value, [(rank + 1) ** 3])
-            group.reduce_scatter_parts(
-                value := tensor([0] * (rank + 1)), [tensor([rank] * n) for n in (1, 2, 3)], "avg"
-            )
-            check(value, [1] * (rank + 1))
-            group.all_to_all(output := tensor([0] * (3 * rank + 3)), tensor([rank] * 6), [rank + 1] * 3, [1, 2, 3])
-            check(output, sorted([0, 1, 2] * (rank + 1)))
-            outputs = [tensor([0, 0]) if (rank, peer) == (1, 0) else None for peer in range(3)]
-            group.all_to_all_parts(outputs, [tensor([7, 8]) if (rank, peer) == (0, 1) else None for peer in range(3)])
-            if rank == 1:
-                check(outputs[0], [7, 8])
-            group.send(tensor([rank]), (rank + 1) % 3, tag=4)
-            check(group.recv((rank + 2) % 3, tag=4), [(rank + 2) % 3])
-            group.barrier()
+        rank = group.rank
+        group.all_reduce(value := tensor([rank, 2]), scale=0.5)
+        check(value, [1.5, 3])
+        group.reduce(value := tensor([rank, 2]), 1, "max")
+        check(value, [2 if rank == 1 else rank, 2])
+        group.broadcast(value := tensor([rank, 2]), 2)
+        check(value, [2, 2])
+        group.all_gather(output := tensor([0] * 3), tensor([rank]))
+        check(output, [0, 1, 2])
+        group.gather(output if rank == 0 else None, tensor([rank + 5]), 0)
+        group.scatter(value := tensor([0]), output if rank == 0 else None, 0)
+        check(value, [rank + 5])
+        group.reduce_scatter(value, tensor([1, 2, 3]), "product")
+        check(value, [(rank + 1) ** 3])
+        group.reduce_scatter_parts(
+            value := tensor([0] * (rank + 1)), [tensor([rank] * n) for n in (1, 2, 3)], "avg"
+        )
+        check(value, [1] * (rank + 1))
+        group.all_to_all(output := tensor([0] * (3 * rank + 3)), tensor([rank] * 6), [rank + 1] * 3, [1, 2, 3])
+        check(output, sorted([0, 1, 2] * (rank + 1)))
+        outputs = [tensor([0, 0]) if (rank, peer) == (1, 0) else None for peer in range(3)]
+        group.all_to_all_parts(outputs, [tensor([7, 8]) if (rank, peer) == (0, 1) else None for peer in range(3)])
+        if rank == 1:
+            check(outputs[0], [7, 8])
+        group.send(tensor([rank]), (rank + 1) % 3, tag=4)
+        check(group.recv((rank + 2) % 3, tag=4), [(rank + 2) % 3])
+        group.barrier()
 
     strided = torch.zeros(2, 2, device=device)[:, 0]
     strided.copy_(strided.contiguous())
