@@ -29,6 +29,16 @@ from torch.nn.functional import rms_norm
 REDUCE_SIZES = (16 << 10, 128 << 10, 512 << 10, 2 << 20, 16 << 20, 128 << 20)
 OTHER_SIZES = (16 << 10, 2 << 20, 128 << 20)
 DEADLINE, ROW, EPS = timedelta(seconds=25), 8192, 1e-6
+ENVIRONMENT = dict(
+    GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
+    NCCL_MULTI_RANK_GPU_ENABLE="1",
+    NCCL_NVLS_ENABLE="0",
+    # With mixing on, NCCL's replayed calls cost more here than its eager ones, which would flatter its rivals.
+    NCCL_GRAPH_MIXING_SUPPORT="0",
+    TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
+    OMP_NUM_THREADS="1",
+)
 
 
 @dataclass
@@ -185,7 +195,7 @@ def group_of(peer: str, ranks: int) -> Any:
     if peer == "nccl" and ranks > 2:
         options = dist.ProcessGroupNCCL.Options()
         # Every rank's grid must be resident at once.
-        options.config.max_ctas = 128 // ranks
+        options.config.max_ctas = 128 >> (ranks - 1).bit_length()
     return dist.new_group(list(range(ranks)), DEADLINE, peer, options)
 
 
@@ -222,16 +232,7 @@ def main() -> None:
     peers, counts = arguments.peers or known, arguments.ranks or [2, 4, 8]
     if not set(peers) <= set(known):
         parser.error(f"the peers are {', '.join(known)}")
-    os.environ.update(
-        GLOO_SOCKET_IFNAME="lo",
-        NCCL_SOCKET_IFNAME="lo",
-        NCCL_MULTI_RANK_GPU_ENABLE="1",
-        NCCL_NVLS_ENABLE="0",
-        # With mixing on, NCCL's replayed calls cost more here than its eager ones, which would flatter its rivals.
-        NCCL_GRAPH_MIXING_SUPPORT="0",
-        TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
-        OMP_NUM_THREADS="1",
-    )
+    os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
         options = (arguments.out, peers, counts, f"{folder}/store")
         torch.multiprocessing.spawn(worker, options, nprocs=max(counts))  # type: ignore[attr-defined, no-untyped-call]

@@ -110,6 +110,20 @@ def test_collectives_meet_their_bars_at_the_worst_size_and_rank_count(machine: M
     ]
 
 
+def test_the_backend_s_calls_and_jobs_stand_beside_nccl_s(machine: Machine) -> None:
+    calls = [("gather", 8.0), ("all_reduce, functional", 0.95)]
+    row = "dict(peer=peer, op=op, ranks=2, bytes=1024, us=us if peer == 'nccl' else 1, ok=True)"
+    machine.python("breadth.py", f"[print(json.dumps({row})) for peer in sys.argv[1:] for op, us in {calls}]")
+    jobs = "[('pipeline', 2000 + 100 * is_nccl, 1), ('ddp', 1000, 1 + is_nccl)]"
+    row = "dict(job=job, us=us, loss=loss)"
+    machine.python("jobs.py", f"is_nccl = 'nccl' in sys.argv\n[print(json.dumps({row})) for job, us, loss in {jobs}]")
+    lines, notes = machine.compare("--part backend", status=1)
+    assert "| all_reduce, functional | 2 | 1 KiB | 1.00 | 0.95 | 0.95 | >= 0.9 holds |" in lines
+    assert "| The geometric mean of 2 | | | | | 2.76 | >= 2 holds |" in lines
+    assert lines[-2:] == ["| pipeline | 2.00 | 2.10 | 1.05 | >= 1.1 MISSED |", "| ddp | 1.00 | | | |"]
+    assert "the losses of ddp differ" in notes
+
+
 def test_what_is_missing_is_named_and_the_rest_still_runs(machine: Machine) -> None:
     machine.collectives()
     (machine.root / "programs/reduce_floor").unlink()

@@ -49,9 +49,7 @@ def test_every_call_takes_tensors_in_any_strides(device):
         check(value, [rank + 5])
         group.reduce_scatter(value, tensor([1, 2, 3]), "product")
         check(value, [(rank + 1) ** 3])
-        group.reduce_scatter_parts(
-            value := tensor([0] * (rank + 1)), [tensor([rank] * n) for n in (1, 2, 3)], "avg"
-        )
+        group.reduce_scatter_parts(value := tensor([0] * (rank + 1)), [tensor([rank] * n) for n in (1, 2, 3)], "avg")
         check(value, [1] * (rank + 1))
         group.all_to_all(output := tensor([0] * (3 * rank + 3)), tensor([rank] * 6), [rank + 1] * 3, [1, 2, 3])
         check(output, sorted([0, 1, 2] * (rank + 1)))

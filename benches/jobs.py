@@ -1,0 +1,174 @@
+"""Whole training steps of four ranks that share GPU 0, in each kind of parallelism. Run it under `with-mps`.
+
+NCCL is as for collectives.py. The models are thin, so that each rank's share of one card's arithmetic does not hide the
+communication. Each line is JSON: the median µs of a step, and a loss that the backends should agree on.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from collectives import DEADLINE, ENVIRONMENT
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn import functional
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+RANKS, WIDTH, WARM_STEPS, TIMED_STEPS = 4, 2048, 2, 7
+# It gives the loss.
+Step = Callable[[], Tensor]
+
+
+def layers(count: int) -> nn.Sequential:
+    def layer() -> nn.Module:
+        return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH), nn.RMSNorm(WIDTH))
+
+    torch.manual_seed(0)
+    return nn.Sequential(*(layer() for _ in range(count)))
+
+
+def rows(count: int, seed: int) -> Tensor:
+    torch.manual_seed(seed)
+    return torch.randn(count, WIDTH)
+
+
+def training(model: Callable[[Tensor], Tensor], batch: Tensor) -> Step:
+    def step() -> Tensor:
+        loss = model(batch).float().sin().square().mean()
+        torch.autograd.backward(loss)
+        return loss
+
+    return step
+
+
+def ddp(rank: int, _: DeviceMesh) -> Step:
+    return training(nn.parallel.DistributedDataParallel(layers(8), gradient_as_bucket_view=True), rows(2048, rank))
+
+
+def fsdp(rank: int, mesh: DeviceMesh) -> Step:
+    model = layers(8)
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return training(model, rows(2048, rank))
+
+
+def tensor(_: int, mesh: DeviceMesh) -> Step:
+    model = layers(8)
+    for layer in model:
+        parallelize_module(layer, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}, src_data_rank=None)
+    return training(model, rows(8192, 0))
+
+
+def pipeline(rank: int, _: DeviceMesh) -> Step:
+    stage = PipelineStage(layers(1), rank, RANKS, torch.device("cuda", 0))
+    schedule: Any = Schedule1F1B(stage, 16, loss_fn=nn.functional.mse_loss)
+    batch = rows(16 * 1024, 0)
+
+    def step() -> Tensor:
+        losses: list[Tensor] = []
+        ending = dict(target=batch, losses=losses) if rank == RANKS - 1 else {}
+        schedule.step(*([batch] if rank == 0 else []), **ending)
+        return sum(losses, torch.zeros(()))
+
+    return step
+
+
+def context(rank: int, _: DeviceMesh) -> Step:
+    """The forward pass of ring attention: keys and values go round while each block is scored."""
+    query, after, before = rows(2048, rank).view(1, 16, 2048, 128), (rank + 1) % RANKS, (rank - 1) % RANKS
+
+    def step() -> Tensor:
+        output = torch.zeros_like(query)
+        for _layer in range(8):
+            held = torch.stack([query, query])
+            for _hop in range(RANKS - 1):
+                coming = torch.empty_like(held)
+                both = [dist.P2POp(dist.isend, held, after), dist.P2POp(dist.irecv, coming, before)]
+                works = dist.batch_isend_irecv(both)
+                output += nn.functional.scaled_dot_product_attention(query, held[0], held[1])
+                for work in works:
+                    work.wait()
+                held = coming
+        return output.float().square().mean()
+
+    return step
+
+
+def experts(rank: int, _: DeviceMesh) -> Step:
+    """Top-4 routing to one expert on each rank, with the counts exchanged first."""
+    expert, batch = layers(1), rows(1024, rank).requires_grad_()
+    choices = torch.randint(RANKS, (8, 4 * len(batch)))
+    exchange: Any = functional.all_to_all_single
+
+    def model(x: Tensor) -> Tensor:
+        for choice in choices:
+            order, counts = choice.argsort(stable=True), choice.bincount(minlength=RANKS)
+            dist.all_to_all_single(coming := torch.empty_like(counts), counts)
+            sends, takes = counts.tolist(), coming.tolist()
+            mine = exchange(x.new_empty(sum(takes), WIDTH), x[order // 4], takes, sends)
+            back = exchange(x.new_empty(len(order), WIDTH), expert(mine), sends, takes)
+            x = back[order.argsort()].view(len(x), 4, WIDTH).mean(1)
+        return x
+
+    return training(model, batch)
+
+
+JOBS = {job.__name__: job for job in (ddp, fsdp, tensor, experts, context, pipeline)}
+
+
+def measure(step: Step, meeting: Any) -> dict[str, float]:
+    times = []
+    for _ in range(WARM_STEPS + TIMED_STEPS):
+        torch.cuda.synchronize()
+        dist.barrier(meeting)
+        begun = time.perf_counter()
+        loss = step().item()
+        torch.cuda.synchronize()
+        dist.barrier(meeting)
+        times.append(time.perf_counter() - begun)
+    return dict(us=round(statistics.median(times[WARM_STEPS:]) * 1e6), loss=loss)
+
+
+def worker(rank: int, peer: str, jobs: list[str], store: str) -> None:
+    torch.cuda.set_device(0)
+    if peer == "warpring":
+        import warpring.torch  # noqa: F401
+    dist.init_process_group(peer, f"file://{store}", DEADLINE, RANKS, rank)
+    meeting: Any = dist.new_group(timeout=timedelta(seconds=120), backend="gloo")
+    mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), "cuda")
+    torch.set_default_dtype(torch.bfloat16)
+    for job in jobs:
+        with torch.device("cuda"):
+            step = JOBS[job](rank, mesh)
+        row = dict(peer=peer, job=job) | measure(step, meeting)
+        # A pipeline's last stage has its loss.
+        if rank == RANKS - 1:
+            print(json.dumps(row), flush=True)
+    dist.barrier(meeting)
+    os._exit(0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("peer", choices=["warpring", "nccl"])
+    parser.add_argument("--job", action="append", choices=JOBS, help="[default: all]")
+    arguments = parser.parse_args()
+    # Every rank's grid must be resident at once.
+    os.environ.update(ENVIRONMENT, NCCL_MAX_CTAS=str(128 // RANKS))
+    with tempfile.TemporaryDirectory() as folder:
+        options = (arguments.peer, arguments.job or list(JOBS), f"{folder}/store")
+        torch.multiprocessing.spawn(worker, options, nprocs=RANKS)  # type: ignore[attr-defined, no-untyped-call]
+
+
+if __name__ == "__main__":
+    main()
