@@ -43,6 +43,12 @@ __device__ __noinline__ uint4 load_ragged(const u8* from, u32 bytes) {
     const u32* words = (const u32*)from;
     return {__ldca(words), __ldca(words + 1), __ldca(words + 2), __ldca(words + 3)};
   }
+  if (bytes >= UNIT && (u64)from % 2 == 0) {
+    const u32* words = (const u32*)(from + 2);
+    const u32 first = __ldca((const unsigned short*)from), last = __ldca((const unsigned short*)(from + UNIT - 2));
+    const u32 a = __ldca(words), b = __ldca(words + 1), c = __ldca(words + 2);
+    return {first | a << 16, a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | last << 16};
+  }
   u32 words[4] = {};
   WARPRING_UNROLL
   for (u32 at = 0; at < UNIT; at++)
@@ -56,6 +62,12 @@ __device__ __noinline__ void store_ragged(u8* to, u32 bytes, uint4 unit) {
     WARPRING_UNROLL
     for (u32 at = 0; at < 4; at++) __stcg((u32*)to + at, words[at]);
     return;
+  }
+  if (bytes >= UNIT && (u64)to % 2 == 0) {
+    __stcg((unsigned short*)to, (unsigned short)words[0]);
+    WARPRING_UNROLL
+    for (u32 at = 0; at < 3; at++) __stcg((u32*)(to + 2) + at, words[at] >> 16 | words[at + 1] << 16);
+    return __stcg((unsigned short*)(to + UNIT - 2), (unsigned short)(words[3] >> 16));
   }
   WARPRING_UNROLL
   for (u32 at = 0; at < UNIT; at++)
