@@ -4,7 +4,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use smallvec::{SmallVec, smallvec};
-use warpring::bindings::{Collective, ElementType, Kind, Part, Span};
+use warpring::bindings::{Collective, ElementType, Kind, Part, Span, Task};
 use warpring::{DType, Op, RawStream};
 
 use crate::arguments::whole_number;
@@ -58,19 +58,38 @@ impl<'py> Operands<'py> {
         Ok(whole.split(&lengths, lengths.len(), DType::U8)?.into())
     }
 
-    /// Gives `work` the collective and its stream, and keeps the arrays until it has run.
+    /// Gives `work` the task and its stream, and keeps the arrays until it has run.
     #[inline]
-    pub fn run(&self, call: Call, streams: &Streams, work: impl FnOnce(&Collective, &RawStream) -> Outcome) -> Outcome {
-        let (name, op, scale, root) = call;
-        let kind = Kind::ALL
-            .iter()
-            .find(|(_, known)| *known == &*name)
-            .ok_or_else(|| invalid(format!("{name} is no collective")))?
-            .0;
-        let (dtype, op, py) = (self.dtype(kind)?, op_of(&op, scale)?, root.py());
-        let root = whole_number("root", &root)? as usize;
-        let collective = Collective { kind, dtype, op, root, inputs: &self.inputs, outputs: &self.outputs };
-        streams.run(py, &self.arrays, |stream| work(&collective, stream))
+    pub fn run(&self, call: Call, streams: &Streams, work: impl FnOnce(&[Task], &RawStream) -> Outcome) -> Outcome {
+        let task = self.task(self.collective(&call)?);
+        streams.run(call.3.py(), &self.arrays, |stream| work(&[task], stream))
+    }
+
+    /// The same call on each of many.
+    pub fn run_all(
+        mut all: Vec<Self>,
+        call: Call,
+        streams: &Streams,
+        work: impl FnOnce(&[Task], &RawStream) -> Outcome,
+    ) -> Outcome {
+        let calls = all.iter().map(|each| each.collective(&call)).collect::<Outcome<Vec<_>>>()?;
+        let arrays = Vec::from_iter(all.iter_mut().flat_map(|each| each.arrays.drain(..)));
+        let tasks = Vec::from_iter(all.iter().zip(calls).map(|(each, call)| each.task(call)));
+        streams.run(call.3.py(), &arrays, |stream| work(&tasks, stream))
+    }
+
+    /// It has no spans yet.
+    #[inline]
+    fn collective(&self, (name, op, scale, root): &Call) -> Outcome<Collective<'static>> {
+        let kind = Kind::ALL.iter().find(|(_, known)| *known == &**name);
+        let kind = kind.ok_or_else(|| invalid(format!("{name} is no collective")))?.0;
+        let (dtype, op, root) = (self.dtype(kind)?, op_of(op, *scale)?, whole_number("root", root)? as usize);
+        Ok(Collective { kind, dtype, op, root, inputs: &[], outputs: &[] })
+    }
+
+    #[inline]
+    fn task<'a>(&'a self, collective: Collective<'a>) -> Task<'a> {
+        Task::Collective(Collective { inputs: &self.inputs, outputs: &self.outputs, ..collective })
     }
 
     /// An empty array's type does not count, since a rank with nothing to move may not know it.

@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::Gpu;
 use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRings, Task};
+use warpring::{Gpu, RawStream};
 
 use crate::arguments::{Timeout, describe_wait};
 use crate::collective::{Call, Operands, Side, operand, span_of};
-use crate::errors::Outcome;
+use crate::errors::{Outcome, invalid};
 use crate::guarded::{Guarded, closed_here, waiting, within};
 use crate::receiver::Receiver;
 use crate::roster::Roster;
@@ -64,21 +64,19 @@ impl NativeGroup {
         _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
     }
 
-    /// Of each wait for another rank.
-    #[inline]
-    fn limit(&self, timeout: Timeout) -> Duration {
-        if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() }
-    }
-
     #[inline]
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
-        let limit = self.limit(timeout);
-        operands.run(call, &self.streams, |collective, stream| {
-            self.group.run(py, timeout.on_cpu(), |group| {
-                // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
-                Ok(unsafe { group.submit(&[Task::Collective(*collective)], stream, limit) }?)
-            })
-        })
+        // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
+        operands.run(call, &self.streams, |tasks, stream| unsafe { self.submit(py, tasks, stream, timeout) })
+    }
+
+    /// # Safety
+    /// As for `Communicator::submit`.
+    #[inline]
+    unsafe fn submit(&self, py: Python, tasks: &[Task], stream: &RawStream, timeout: Timeout) -> Outcome {
+        let limit = if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        // SAFETY: the caller's promise.
+        self.group.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.submit(tasks, stream, limit) }?))
     }
 }
 
@@ -189,6 +187,25 @@ impl NativeGroup {
         self.perform(value.py(), call, Operands::in_place(value, is_written, &self.streams)?, timeout)
     }
 
+    /// The same call for each output, or for none if one has a bad argument. With no inputs it works in place.
+    fn run_all<'py>(
+        &self,
+        py: Python,
+        call: Call,
+        outputs: Vec<Bound<'py, PyAny>>,
+        inputs: Option<Vec<Bound<'py, PyAny>>>,
+        timeout: Timeout,
+    ) -> Outcome {
+        let apart = |(output, input)| Operands::new((vec![output], None), (vec![input], None), &self.streams);
+        let all = match inputs {
+            None => outputs.iter().map(|value| Operands::in_place(value, true, &self.streams)).collect::<Outcome<_>>(),
+            Some(inputs) if inputs.len() == outputs.len() => outputs.into_iter().zip(inputs).map(apart).collect(),
+            Some(inputs) => Err(invalid(format!("there are {} outputs and {} inputs", outputs.len(), inputs.len()))),
+        }?;
+        // SAFETY: as in `perform`.
+        Operands::run_all(all, call, &self.streams, |tasks, stream| unsafe { self.submit(py, tasks, stream, timeout) })
+    }
+
     fn all_reduce_rms_norm<'py>(
         &self,
         x: &Bound<'py, PyAny>,
@@ -197,12 +214,9 @@ impl NativeGroup {
         eps: f32,
         timeout: Timeout,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let limit = self.limit(timeout);
         rms_norm::run([x, residual, weight], eps, &self.streams, |norm, stream| {
-            self.group.run(x.py(), timeout.on_cpu(), |group| {
-                // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
-                Ok(unsafe { group.submit(&[Task::RmsNorm(*norm)], stream, limit) }?)
-            })
+            // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
+            unsafe { self.submit(x.py(), &[Task::RmsNorm(*norm)], stream, timeout) }
         })
     }
 

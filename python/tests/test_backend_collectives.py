@@ -309,3 +309,12 @@ def test_the_group_s_short_forms_work_and_rows_are_not_cut(rank):
     assert total.tolist() == [2] * 3 and most.item() == 1
     with pytest.raises(ValueError, match="3 rows do not divide"):
         dist.all_to_all_single(torch.zeros(3, 2), torch.zeros(3, 2))
+
+
+@on_ranks(2)
+def test_a_coalesced_call_with_one_bad_argument_moves_nothing(rank, device):
+    tensors = [torch.full((3,), rank + 1.0, device=device), torch.ones(6, device=device)[::2]]
+    with pytest.raises(ValueError, match="expanded"):
+        dist.all_reduce_coalesced([*tensors, torch.ones(1, device=device).expand(3)])
+    dist.all_reduce_coalesced(tensors)
+    assert [tensor.tolist() for tensor in tensors] == [[3] * 3, [2] * 3]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from .. import Group
 from ._arguments import all_kept, all_settled, counts_of, each_once, kept, reduction_of, settled, write_apart
 from ._collectives import Call, Engine
 from ._layout import Layout
@@ -55,6 +56,8 @@ class Calls(dist.ProcessGroup):
         own = all_kept(tensors, opts)
 
         def call(group: Engine, limit: float) -> None:
+            if isinstance(group, Group):
+                return group._native.run_all(("all_reduce", op, scale, 0), each_once(own), None, limit)
             for tensor in each_once(own):
                 group.all_reduce(tensor, op, scale=scale, timeout=limit)
 
@@ -91,10 +94,12 @@ class Calls(dist.ProcessGroup):
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        pairs = list(zip(all_kept(outputs, opts), all_kept(inputs, opts), strict=True))
+        coming, going = all_kept(outputs, opts), all_kept(inputs, opts)
 
         def call(group: Engine, limit: float) -> None:
-            for output, input in pairs:
+            if isinstance(group, Group):
+                return group._native.run_all(("all_gather", "sum", None, 0), coming, going, limit)
+            for output, input in list(zip(coming, going, strict=True)):
                 group.all_gather(output, input, timeout=limit)
 
         return self._run("all_gather", call, outputs, opts, inputs)
@@ -124,10 +129,12 @@ class Calls(dist.ProcessGroup):
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        pairs, (op, scale) = list(zip(all_kept(outputs, opts), all_kept(inputs, opts), strict=True)), reduction_of(opts)
+        coming, going, (op, scale) = all_kept(outputs, opts), all_kept(inputs, opts), reduction_of(opts)
 
         def call(group: Engine, limit: float) -> None:
-            for output, input in pairs:
+            if isinstance(group, Group):
+                return group._native.run_all(("reduce_scatter", op, scale, 0), coming, going, limit)
+            for output, input in list(zip(coming, going, strict=True)):
                 group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
 
         return self._run("reduce_scatter", call, outputs, opts, inputs)
