@@ -34,13 +34,13 @@ def all_settled(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [*map(settled, tensors)]
 
 
-def kept(tensor: Tensor, opts: Any) -> Tensor:
+def kept(tensor: Tensor, is_async: bool) -> Tensor:
     """What a call that is queued on the CPU works on. The caller may give its own tensor other memory meanwhile."""
-    return tensor.data if tensor.is_cpu and opts.asyncOp else tensor
+    return tensor.data if is_async and tensor.is_cpu else tensor
 
 
-def all_kept(tensors: list[Any], opts: Any) -> list[Any]:
-    return [tensor if tensor is None else kept(tensor, opts) for tensor in tensors] if opts.asyncOp else tensors
+def all_kept(tensors: list[Any], is_async: bool) -> list[Any]:
+    return [tensor if tensor is None else kept(tensor, True) for tensor in tensors] if is_async else tensors
 
 
 def reduction_of(opts: Any) -> tuple[Op, float | None]:
@@ -56,9 +56,11 @@ def reduction_of(opts: Any) -> tuple[Op, float | None]:
 
 def counts_of(tensor: Tensor, rows: Iterable[SupportsIndex] | None, size: int) -> list[int] | None:
     """PyTorch splits by rows, and a `Group` by elements."""
-    counts = [] if rows is None else [operator.index(count) * math.prod(tensor.shape[1:]) for count in rows]
-    if not counts and tensor.dim() and len(tensor) % size:
-        raise ValueError(f"{len(tensor)} rows do not divide among {size} ranks")
+    height, *rest = tensor.shape or (0,)
+    width = math.prod(rest)
+    counts = [] if rows is None else [operator.index(count) * width for count in rows]
+    if not counts and height % size:
+        raise ValueError(f"{height} rows do not divide among {size} ranks")
     return counts or None
 
 

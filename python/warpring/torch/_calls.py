@@ -3,7 +3,7 @@
 # PyTorch declares each method with more overloads than its own functions use.
 # mypy: disable-error-code="override, assignment"
 
-from types import SimpleNamespace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,8 +22,7 @@ Tensor = torch.Tensor
 # For a caller that gives no options: a sum, rooted at rank 0, asynchronous, with the group's timeout.
 DEFAULTS = c10d.ReduceOptions()
 _AllreduceOptions = c10d.AllreduceOptions
-# Faster to read than PyTorch's own options.
-_SYNCHRONOUS = SimpleNamespace(timeout=DEFAULTS.timeout, asyncOp=False)
+NO_TIMEOUT = DEFAULTS.timeout
 
 
 class Calls(dist.ProcessGroup):
@@ -41,19 +40,24 @@ class Calls(dist.ProcessGroup):
         (tensor,), opts = arguments
         if type(tensor) is not Tensor:
             tensor = settled(tensor)
-        op, scale = reduction_of(opts)
+        (op, scale), is_async = reduction_of(opts), opts.asyncOp
         if tensor.is_sparse:
             call = sparse_all_reduce(tensor, op, scale, self._layout)
             # The CPU has to wait for the counts, so a side stream would gain nothing.
-            return self._run("all_reduce", call, [tensor], _synchronous(opts) if tensor.is_cuda else opts)
-        own = kept(tensor, opts) if tensor.is_cpu else tensor
+            return self._run("all_reduce", call, [tensor], opts.timeout, is_async and not tensor.is_cuda)
+        own = kept(tensor, is_async)
         return self._run(
-            "all_reduce", lambda group, limit: group.all_reduce(own, op, scale=scale, timeout=limit), [tensor], opts
+            "all_reduce",
+            lambda group, limit: group.all_reduce(own, op, scale=scale, timeout=limit),
+            [tensor],
+            opts.timeout,
+            is_async,
         )
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
+        is_async = opts.asyncOp
         tensors, (op, scale) = all_settled(tensors), reduction_of(opts)
-        own = all_kept(tensors, opts)
+        own = all_kept(tensors, is_async)
 
         def call(group: Engine, limit: float) -> None:
             if isinstance(group, Group):
@@ -61,20 +65,32 @@ class Calls(dist.ProcessGroup):
             for tensor in each_once(own):
                 group.all_reduce(tensor, op, scale=scale, timeout=limit)
 
-        return self._run("all_reduce", call, tensors, opts)
+        return self._run("all_reduce", call, tensors, opts.timeout, is_async)
 
     @overloaded
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        is_async = opts.asyncOp
         (tensor,), root = tensors, self._root(opts)
-        own = kept(tensor := settled(tensor), opts)
-        return self._run("broadcast", lambda group, limit: group.broadcast(own, root, timeout=limit), [tensor], opts)
+        own = kept(tensor := settled(tensor), is_async)
+        return self._run(
+            "broadcast",
+            lambda group, limit: group.broadcast(own, root, timeout=limit),
+            [tensor],
+            opts.timeout,
+            is_async,
+        )
 
     @overloaded
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        is_async = opts.asyncOp
         (tensor,), root, (op, scale) = tensors, self._root(opts), reduction_of(opts)
-        own = kept(tensor := settled(tensor), opts)
+        own = kept(tensor := settled(tensor), is_async)
         return self._run(
-            "reduce", lambda group, limit: group.reduce(own, root, op, scale=scale, timeout=limit), [tensor], opts
+            "reduce",
+            lambda group, limit: group.reduce(own, root, op, scale=scale, timeout=limit),
+            [tensor],
+            opts.timeout,
+            is_async,
         )
 
     @overloaded
@@ -87,14 +103,21 @@ class Calls(dist.ProcessGroup):
         return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        own, input = kept(output := settled(output), opts), kept(settled(input), opts)
+        is_async = opts.asyncOp
+        own, input = kept(output := settled(output), is_async), kept(settled(input), is_async)
         return self._run(
-            "all_gather", lambda group, limit: group.all_gather(own, input, timeout=limit), [output], opts, [input]
+            "all_gather",
+            lambda group, limit: group.all_gather(own, input, timeout=limit),
+            [output],
+            opts.timeout,
+            is_async,
+            [input],
         )
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        is_async = opts.asyncOp
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        coming, going = all_kept(outputs, opts), all_kept(inputs, opts)
+        coming, going = all_kept(outputs, is_async), all_kept(inputs, is_async)
 
         def call(group: Engine, limit: float) -> None:
             if isinstance(group, Group):
@@ -102,12 +125,13 @@ class Calls(dist.ProcessGroup):
             for output, input in list(zip(coming, going, strict=True)):
                 group.all_gather(output, input, timeout=limit)
 
-        return self._run("all_gather", call, outputs, opts, inputs)
+        return self._run("all_gather", call, outputs, opts.timeout, is_async, inputs)
 
     @overloaded
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+        is_async = opts.asyncOp
         (output,), (parts,), (op, scale) = all_settled(outputs), inputs, reduction_of(opts)
-        own, parts, rank = kept(output, opts), all_kept(self._one_for_each_rank(parts), opts), self._layout.rank
+        own, parts, rank = kept(output, is_async), all_kept(self._one_for_each_rank(parts), is_async), self._layout.rank
 
         def call(group: Engine, limit: float) -> None:
             # The output may be this rank's own part as it is.
@@ -116,20 +140,22 @@ class Calls(dist.ProcessGroup):
                 [own], others, lambda to: group.reduce_scatter_parts(to[0], parts, op, scale=scale, timeout=limit)
             )
 
-        return self._run("reduce_scatter", call, [output], opts, parts)
+        return self._run("reduce_scatter", call, [output], opts.timeout, is_async, parts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        own, input = kept(output := settled(output), opts), kept(settled(input), opts)
+        is_async = opts.asyncOp
+        own, input = kept(output := settled(output), is_async), kept(settled(input), is_async)
         op, scale = reduction_of(opts)
 
         def call(group: Engine, limit: float) -> None:
             group.reduce_scatter(own, input, op, scale=scale, timeout=limit)
 
-        return self._run("reduce_scatter", call, [output], opts, [input])
+        return self._run("reduce_scatter", call, [output], opts.timeout, is_async, [input])
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        is_async = opts.asyncOp
         outputs, inputs = all_settled(outputs), all_settled(inputs)
-        coming, going, (op, scale) = all_kept(outputs, opts), all_kept(inputs, opts), reduction_of(opts)
+        coming, going, (op, scale) = all_kept(outputs, is_async), all_kept(inputs, is_async), reduction_of(opts)
 
         def call(group: Engine, limit: float) -> None:
             if isinstance(group, Group):
@@ -137,7 +163,7 @@ class Calls(dist.ProcessGroup):
             for output, input in list(zip(coming, going, strict=True)):
                 group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
 
-        return self._run("reduce_scatter", call, outputs, opts, inputs)
+        return self._run("reduce_scatter", call, outputs, opts.timeout, is_async, inputs)
 
     @overloaded
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
@@ -146,10 +172,16 @@ class Calls(dist.ProcessGroup):
         return self._exchange("gather", root, [(coming, self._only_at(root, input))], opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
-        output, input, root = settled(output), kept(settled(input), opts), self._root(opts)
-        target = kept(output, opts) if root == self._layout.rank else None
+        is_async = opts.asyncOp
+        output, input, root = settled(output), kept(settled(input), is_async), self._root(opts)
+        target = kept(output, is_async) if root == self._layout.rank else None
         return self._run(
-            "gather", lambda group, limit: group.gather(target, input, root, timeout=limit), [output], opts, [input]
+            "gather",
+            lambda group, limit: group.gather(target, input, root, timeout=limit),
+            [output],
+            opts.timeout,
+            is_async,
+            [input],
         )
 
     @overloaded
@@ -165,9 +197,10 @@ class Calls(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any
     ) -> Work:
+        is_async = opts.asyncOp
         output, input, size = settled(output), settled(input), self._layout.size
         coming, going = counts_of(output, output_rows, size), counts_of(input, input_rows, size)
-        is_in_place, own, input = output is input, kept(output, opts), kept(input, opts)
+        is_in_place, own, input = output is input, kept(output, is_async), kept(input, is_async)
 
         def call(group: Engine, limit: float) -> None:
             if is_in_place:
@@ -175,7 +208,7 @@ class Calls(dist.ProcessGroup):
             else:
                 group.all_to_all(own, input, coming, going, timeout=limit)
 
-        return self._run("all_to_all", call, [output], opts, [input])
+        return self._run("all_to_all", call, [output], opts.timeout, is_async, [input])
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -192,17 +225,19 @@ class Calls(dist.ProcessGroup):
             made.append(group.all_reduce_rms_norm(x, residual, weight, eps, timeout=limit))
 
         # On the CPU it may be queued behind asynchronous calls.
-        self._run("all_reduce_rms_norm", call, [residual], _SYNCHRONOUS, [x]).wait()
+        self._run("all_reduce_rms_norm", call, [residual], NO_TIMEOUT, False, [x]).wait()
         return made[0]
 
-    def _run(self, name: str, call: Call, outputs: Tensors, opts: Any, inputs: Tensors | None = None) -> Work:
-        """A call in place has no `inputs`."""
+    def _run(
+        self, name: str, call: Call, outputs: Tensors, given: timedelta, is_async: bool, inputs: Tensors | None = None
+    ) -> Work:
+        """A call in place has no `inputs`. PyTorch's options are slow to read, so each is read once."""
         raise NotImplementedError
 
     def _exchange(self, name: str, root: int, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
         """Each round has what comes from each rank and what goes to each, with None for nothing."""
         rounds = [(self._one_for_each_rank(coming), self._one_for_each_rank(going)) for coming, going in rounds]
-        rank, is_gathering = self._layout.rank, name == "all_gather"
+        rank, is_gathering, is_async = self._layout.rank, name == "all_gather", opts.asyncOp
         outputs = [part for coming, _ in rounds for part in coming if part is not None]
         inputs = [part for _, going in rounds for part in (going[:1] if is_gathering else going) if part is not None]
         for coming, going in rounds:
@@ -211,18 +246,19 @@ class Calls(dist.ProcessGroup):
                 address = coming[rank].data_ptr()
                 if sum(part is not None and part.data_ptr() == address for part in coming) == 1:
                     coming[rank] = going[rank] = None
-        rounds = [(all_kept(coming, opts), all_kept(going, opts)) for coming, going in rounds]
+        rounds = [(all_kept(coming, is_async), all_kept(going, is_async)) for coming, going in rounds]
 
         def call(group: Engine, limit: float) -> None:
             for coming, going in rounds:
                 write_apart(coming, going, lambda to: group._exchange(name, root, to, going, limit))  # noqa: B023
 
-        return self._run(name, call, outputs, opts, inputs)
+        return self._run(name, call, outputs, opts.timeout, is_async, inputs)
 
     def _root(self, opts: Any) -> int:
-        if not 0 <= opts.rootRank < self._layout.size:
-            raise ValueError(f"there is no rank {opts.rootRank} in a group of {self._layout.size}")
-        return int(opts.rootRank)
+        root: int = opts.rootRank
+        if not 0 <= root < self._layout.size:
+            raise ValueError(f"there is no rank {root} in a group of {self._layout.size}")
+        return root
 
     def _only_at(self, root: int, tensor: Tensor) -> list[Tensor | None]:
         return [tensor if rank == root else None for rank in range(self._layout.size)]
@@ -231,9 +267,3 @@ class Calls(dist.ProcessGroup):
         if len(parts) != self._layout.size:
             raise ValueError(f"the list must have a tensor for each of {self._layout.size} ranks, not {len(parts)}")
         return all_settled(parts)
-
-
-def _synchronous(opts: Any) -> Any:
-    copy = _AllreduceOptions()
-    copy.timeout, copy.asyncOp = opts.timeout, False
-    return copy

@@ -55,7 +55,7 @@ def overloaded(method: Method) -> Method:
     @functools.wraps(method)
     def either(self: Any, *arguments: Any, **named: Any) -> Any:
         is_long = len(arguments) == count and not named and hasattr(type(arguments[-1]), "asyncOp")
-        if is_long and not (wraps and isinstance(arguments[0], torch.Tensor)):
+        if is_long and (not wraps or type(arguments[0]) is list):
             return method(self, *arguments)
         return method(self, *long_form(name, arguments, named))
 

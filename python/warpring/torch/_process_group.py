@@ -18,7 +18,7 @@ from .. import Closed, Group, PeerDied, _exit, _native
 from . import _in_flight
 from ._arguments import settled
 from ._barrier import Barriers
-from ._calls import DEFAULTS, Calls
+from ._calls import NO_TIMEOUT, Calls
 from ._collectives import Call, CpuCollectives, GpuCollectives
 from ._errors import FINAL, unsupported
 from ._hierarchy import Hierarchy
@@ -30,7 +30,6 @@ from ._watch import Watch, World, watched
 from ._work import Batch, Tensors, Work, seconds_of
 
 NAME = "warpring"
-_NO_TIMEOUT = DEFAULTS.timeout
 
 
 def meet(store: Store, rank: int, global_ranks: list[int], timeout: float, world: World | None) -> "ProcessGroup":
@@ -148,15 +147,22 @@ class ProcessGroup(Calls):
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
-    def _run(self, name: str | None, call: Call, outputs: Tensors, opts: Any, inputs: Tensors | None = None) -> Work:
+    def _run(
+        self,
+        name: str | None,
+        call: Call,
+        outputs: Tensors,
+        given: timedelta,
+        is_async: bool,
+        inputs: Tensors | None = None,
+    ) -> Work:
         """`name` is for the profiler, and None once the call has a record."""
         if profiler._is_profiler_enabled and name:
             with recorded(
                 name, outputs if inputs is None else inputs, outputs, (self._name, self._description), self._layout
             ):
-                return self._run(None, call, outputs, opts, inputs)
-        given, is_async = opts.timeout, opts.asyncOp
-        timeout = (given != _NO_TIMEOUT and seconds_of(given)) or self._timeout
+                return self._run(None, call, outputs, given, is_async, inputs)
+        timeout = (given != NO_TIMEOUT and seconds_of(given)) or self._timeout
         first = outputs[0] if outputs else inputs[0] if inputs else None
         if first is None or not first.is_cuda:
             work = self._cpu.run(call, outputs, is_async, timeout)
