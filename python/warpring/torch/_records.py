@@ -32,7 +32,7 @@ def recorded(
     if peer is not None:
         info["Dst Rank" if inputs else "Src Rank"] = peer
         partner = f" {'to' if inputs else 'from'} rank {peer}"
-    # The info are kept only with `record_shapes`, so the inner record has the main ones in its name.
+    # These details are kept only with `record_shapes`, so the inner record has the main ones in its name.
     with (
         _RecordFunctionFast(f"warpring:{call}", inputs or outputs, info),
         torch.profiler.record_function(f"{call}{size}{partner} in group {group[0]} ({group[1]})"),
