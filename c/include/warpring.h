@@ -11,6 +11,7 @@
 
 // Generated from c/src by `WARPRING_WRITE_HEADER=1 cargo test -p warpring-c --test header`.
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -169,6 +170,17 @@ typedef struct warpring_survivors {
   // The last collective of the old group which all of these ranks completed, counted from 1, or else 0.
   uint64_t last_completed;
 } warpring_survivors;
+
+// One send or receive of warpring_group_send_recv.
+typedef struct warpring_transfer {
+  // A send only reads it.
+  void *data;
+  size_t count;
+  warpring_dtype dtype;
+  // The other rank, which may be this one.
+  uint32_t peer;
+  bool is_send;
+} warpring_transfer;
 
 #define WARPRING_OK 0
 
@@ -761,6 +773,16 @@ warpring_status warpring_group_recv_tagged(struct warpring_group *group,
                                            uint32_t from,
                                            uint64_t tag,
                                            uint32_t *source);
+
+// Makes `count` sends and receives that move together, so that no order or size can deadlock. They are tagged messages
+// with the tag 0, and only ranks that have some call it.
+//
+// On a GPU it returns once they are enqueued, for which their other sides must have been posted. It can be captured once
+// each of its directions has carried a message, and a captured message needs a captured receive.
+warpring_status warpring_group_send_recv(struct warpring_group *group,
+                                         const struct warpring_transfer *transfers,
+                                         size_t count,
+                                         void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -4,9 +4,11 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use warpring::bindings::Communicator;
-use warpring::bindings::tagged::Matcher;
+use warpring::bindings::tagged::{Matcher, Message};
+use warpring::{DType, RawStream};
 
-use crate::arguments::{bytes, bytes_mut, required};
+use crate::arguments::{bytes, bytes_mut, elements, required, span};
+use crate::dtype::{dtype_from, warpring_dtype};
 use crate::group::warpring_group;
 use crate::status::{Result, guard, invalid, warpring_status};
 
@@ -55,6 +57,45 @@ pub unsafe extern "C" fn warpring_group_recv_tagged(
             source.write(sender as u32);
         }
         Ok(())
+    })
+}
+
+/// One send or receive of warpring_group_send_recv.
+#[repr(C)]
+pub struct warpring_transfer {
+    /// A send only reads it.
+    pub data: *mut c_void,
+    pub count: usize,
+    pub dtype: warpring_dtype,
+    /// The other rank, which may be this one.
+    pub peer: u32,
+    pub is_send: bool,
+}
+
+/// Makes `count` sends and receives that move together, so that no order or size can deadlock. They are tagged messages
+/// with the tag 0, and only ranks that have some call it.
+///
+/// On a GPU it returns once they are enqueued, for which their other sides must have been posted. It can be captured once
+/// each of its directions has carried a message, and a captured message needs a captured receive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warpring_group_send_recv(
+    group: Option<&mut warpring_group>,
+    transfers: *const warpring_transfer,
+    count: usize,
+    stream: *mut c_void,
+) -> warpring_status {
+    guard(|| {
+        let warpring_group { group, timeout, .. } = required(group, "group")?;
+        span(transfers.cast(), count, "transfers")?;
+        let message = |index| {
+            // SAFETY: the caller passes that many.
+            let &warpring_transfer { data, count, dtype, peer, is_send } = unsafe { &*transfers.add(index) };
+            let dtype = dtype_from(dtype)?.unwrap_or(DType::U8);
+            Ok(Message { is_send, peer: peer as usize, span: elements(data, count, dtype, "data")?, dtype })
+        };
+        let messages = (0..count).map(message).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the group's comment asks it of the caller.
+        Ok(unsafe { group.send_recv(&messages, &RawStream::short_lived(stream), *timeout) }?)
     })
 }
 

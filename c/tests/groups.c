@@ -74,6 +74,16 @@ static void play(void) {
   FAILS(warpring_group_recv_tagged(group, &previous, 1, source, 2, NULL), WARPRING_MISMATCH, "4 bytes with tag 2");
   OK(warpring_group_recv_tagged(group, &previous, sizeof previous, source, 1, NULL));
   CHECK(previous == 1);
+  uint32_t own_back = 9;
+  warpring_transfer ring[] = {{&previous, 1, WARPRING_U32, source, false},
+                              {&own_back, 1, WARPRING_U32, rank, false},
+                              {&rank, 1, WARPRING_U32, (rank + 1) % 3, true},
+                              {&rank, 1, WARPRING_U32, rank, true}};
+  OK(warpring_group_send_recv(group, ring, 4, NULL));
+  CHECK(previous == source && own_back == rank);
+  ring[1].data = &previous;
+  FAILS(warpring_group_send_recv(group, ring, 4, NULL), WARPRING_INVALID, "overlaps");
+  FAILS(warpring_group_send_recv(group, NULL, 1, NULL), WARPRING_INVALID, "`transfers`");
   FAILS(warpring_group_send_tagged(group, &rank, sizeof rank, 3, 0), WARPRING_INVALID, "no rank 3");
   FAILS(warpring_group_recv_tagged(group, NULL, 4, 0, 0, NULL), WARPRING_INVALID, "`buffer`");
 

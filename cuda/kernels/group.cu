@@ -10,6 +10,7 @@ using namespace warpring::detail;
 #define KERNEL(name, threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) warpring_##name
 #define EXCHANGE const __grid_constant__ Exchange exchange
 #define DIRECT const __grid_constant__ Direct direct
+#define LIST const __grid_constant__ List list
 #define NORM const __grid_constant__ Norm norm
 
 // A small call's time goes into the instructions that one thread runs, so a small group has shorter kernels.
@@ -17,15 +18,21 @@ using namespace warpring::detail;
 KERNEL(group_low_latency_2, 544, 1)(EXCHANGE) { move_in_shots<2, Plain>(exchange); }
 KERNEL(group_low_latency_4, 544, 1)(EXCHANGE) { move_in_shots<4, Plain>(exchange); }
 KERNEL(group_low_latency_8, 544, 1)(EXCHANGE) { move_in_shots<8, Plain>(exchange); }
-KERNEL(group_low_latency_general, 544, 1)(EXCHANGE) { move_in_shots<MOST_RANKS, General>(exchange); }
+KERNEL(group_low_latency_general, 544, 1)(EXCHANGE) { move_in_shots<MOST_RANKS, General<Flat>>(exchange); }
+KERNEL(group_low_latency_listed, 544, 1)(EXCHANGE, LIST) {
+  move_in_shots<MOST_RANKS>(exchange, General<Listed>{{}, {list}});
+}
 KERNEL(group_low_latency_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
 KERNEL(group_low_latency_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
 KERNEL(group_low_latency_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
 
 // Two blocks fit an SM, so two ranks can each have one on every SM.
-KERNEL(group_pipelined_copy, 512, 2)(EXCHANGE) { move_pieces<Copier>(exchange); }
-KERNEL(group_pipelined_sum, 512, 2)(EXCHANGE) { move_pieces<Reducer<FloatSum>>(exchange); }
-KERNEL(group_pipelined_general, 512, 2)(EXCHANGE) { move_pieces<Reducer<AnyReduction>>(exchange); }
+KERNEL(group_pipelined_copy, 512, 2)(EXCHANGE) { move_pieces<Copier<AlignedRows>>(exchange); }
+KERNEL(group_pipelined_sum, 512, 2)(EXCHANGE) { move_pieces<PlainReducer>(exchange); }
+KERNEL(group_pipelined_general, 512, 2)(EXCHANGE) { move_pieces<AnyMover<Flat>>(exchange, AnyRows<Flat>{}); }
+KERNEL(group_pipelined_listed, 512, 2)(EXCHANGE, LIST) {
+  move_pieces<AnyMover<Listed>>(exchange, AnyRows<Listed>{{list}});
+}
 KERNEL(group_pipelined_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
 KERNEL(group_direct_low_latency, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_shots(exchange, direct); }
 KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }

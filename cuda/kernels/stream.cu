@@ -1,7 +1,6 @@
 // The kernels behind a stream end. `scripts/ptx` turns them into cuda/ptx/stream.ptx.
+#include "stream/batch.cuh"
 #include "stream/copy.cuh"
-#include "stream/recv.cuh"
-#include "stream/send.cuh"
 
 using namespace warpring;
 using namespace warpring::detail;
@@ -29,6 +28,7 @@ GRID_KERNEL warpring_recv(IN RingConfig ring, IN OneSpan spans, IN Transfer tran
 GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer transfer) {
   hold_unless(recv_range(ring, transfer, spans), ring);
 }
+GRID_KERNEL warpring_batch(IN MessageBatch batch) { move_batch(batch); }
 GRID_KERNEL warpring_copy(IN CopyList list) { copy_listed(list); }
 
 THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked, const u64* failures) {

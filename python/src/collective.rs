@@ -4,6 +4,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use smallvec::{SmallVec, smallvec};
+use warpring::bindings::tagged::Message;
 use warpring::bindings::{Collective, ElementType, Kind, Part, Span, Task};
 use warpring::{DType, Op, RawStream};
 
@@ -15,6 +16,9 @@ use crate::values::{Access, Array, Class, Streams, type_name};
 pub type Call<'py> = (PyBackedStr, PyBackedStr, Option<f64>, Bound<'py, PyAny>);
 /// Arrays or `None`s, and perhaps the counts of elements into which the only one is cut.
 pub type Side<'py> = (Vec<Bound<'py, PyAny>>, Option<Vec<Bound<'py, PyAny>>>);
+
+/// Arrays, each with the rank that it goes to or comes from.
+pub type Listed<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
 
 type Spans = SmallVec<[Span; 1]>;
 
@@ -42,8 +46,13 @@ impl<'py> Operands<'py> {
 
     fn add(&mut self, (values, counts): Side<'py>, access: Access, streams: &Streams) -> Outcome<Spans> {
         let (mut spans, mut held) = (Spans::with_capacity(values.len()), 0);
-        for value in values {
-            let array = (!value.is_none()).then(|| operand(&value, access, streams)).transpose()?;
+        for (index, value) in values.iter().enumerate() {
+            // A list all-gather gives its input for every rank.
+            if access == Access::Read && index > 0 && value.is(&values[index - 1]) {
+                spans.push(spans[index - 1]);
+                continue;
+            }
+            let array = (!value.is_none()).then(|| operand(value, access, streams)).transpose()?;
             spans.push(array.as_ref().map_or(Span::default(), span_of));
             held = array.as_ref().map_or(0, |array| array.leaf().shape.iter().product());
             self.arrays.extend(array);
@@ -65,17 +74,30 @@ impl<'py> Operands<'py> {
         streams.run(call.3.py(), &self.arrays, |stream| work(&[task], stream))
     }
 
-    /// The same call on each of many.
+    /// For parts by rank. It leaves out `rank`'s own if that is in its place, and says whether no output overlaps anything.
+    pub fn separate(&mut self, rank: usize) -> bool {
+        let own = self.outputs.get(rank).filter(|&own| Some(own) == self.inputs.get(rank)).copied();
+        if own.is_some() {
+            (self.outputs[rank], self.inputs[rank]) = Default::default();
+        }
+        let written = self.outputs.iter().map(|&span| (span, true));
+        Span::are_apart(written.chain(self.inputs.iter().chain(&own).map(|&span| (span, false))).collect())
+    }
+
+    /// The same call on each of many, unless some share memory.
     pub fn run_all(
         mut all: Vec<Self>,
         call: Call,
         streams: &Streams,
         work: impl FnOnce(&[Task], &RawStream) -> Outcome,
-    ) -> Outcome {
+    ) -> Outcome<bool> {
         let calls = all.iter().map(|each| each.collective(&call)).collect::<Outcome<Vec<_>>>()?;
         let arrays = Vec::from_iter(all.iter_mut().flat_map(|each| each.arrays.drain(..)));
         let tasks = Vec::from_iter(all.iter().zip(calls).map(|(each, call)| each.task(call)));
-        streams.run(call.3.py(), &arrays, |stream| work(&tasks, stream))
+        if !Task::are_independent(&tasks) {
+            return Ok(false);
+        }
+        streams.run(call.3.py(), &arrays, |stream| work(&tasks, stream)).map(|()| true)
     }
 
     /// It has no spans yet.
@@ -130,6 +152,20 @@ pub fn operand<'py>(value: &Bound<'py, PyAny>, access: Access, streams: &Streams
         ))),
         _ => Ok(array),
     }
+}
+
+pub fn messages_of<'py>(
+    sends: Listed<'py>,
+    receives: Listed<'py>,
+    streams: &Streams,
+) -> Outcome<(Vec<Array<'py>>, Vec<Message>)> {
+    let read = |is_send, (value, peer): &(Bound<'py, PyAny>, Bound<'py, PyAny>)| {
+        let array = operand(value, if is_send { Access::Read } else { Access::Write }, streams)?;
+        let dtype = if let ElementType::Known(dtype) = array.leaf().element { dtype } else { DType::U8 };
+        let message = Message { is_send, peer: whole_number("rank", peer)? as usize, span: span_of(&array), dtype };
+        Ok((array, message))
+    };
+    sends.iter().map(|send| read(true, send)).chain(receives.iter().map(|receive| read(false, receive))).collect()
 }
 
 pub fn span_of(array: &Array) -> Span {

@@ -1,14 +1,15 @@
 //! A group. A pair's own channel goes to Python as two ordinary ends.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRings, Task};
+use warpring::bindings::tagged::Matcher;
+use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRings, Task, poll_until};
 use warpring::{Gpu, RawStream};
 
 use crate::arguments::{Timeout, describe_wait};
-use crate::collective::{Call, Operands, Side, operand, span_of};
+use crate::collective::{Call, Listed, Operands, Side, messages_of, operand, span_of};
 use crate::errors::{Outcome, invalid};
 use crate::guarded::{Guarded, closed_here, waiting, within};
 use crate::receiver::Receiver;
@@ -28,6 +29,7 @@ pub struct NativeGroup {
     pub group: Guarded<Communicator>,
     pub streams: Streams,
     hold: Option<Arc<FailureHold>>,
+    matcher: Weak<Matcher>,
     member: Member,
     /// Apart from `group`, since channels are independent of the collectives. `None` once they have been ended.
     channels: Mutex<Option<(Arc<PairRings>, Vec<Ends>)>>,
@@ -37,8 +39,9 @@ impl NativeGroup {
     fn new(group: Communicator) -> Self {
         let (gpu, hold, member) = (group.gpu(), group.hold(), group.member().clone());
         let channels = Some((group.rings().clone(), Vec::new())).into();
+        let matcher = group.matcher().map_or(Weak::new(), Arc::downgrade);
         let group = Guarded::abandoned_by(group, |mut group| group.abort()).on(gpu);
-        Self { group, streams: Streams::new(gpu), hold, member, channels }
+        Self { group, streams: Streams::new(gpu), hold, matcher, member, channels }
     }
 
     fn rings(&self) -> Option<Arc<PairRings>> {
@@ -187,7 +190,25 @@ impl NativeGroup {
         self.perform(value.py(), call, Operands::in_place(value, is_written, &self.streams)?, timeout)
     }
 
-    /// The same call for each output, or for none if one has a bad argument. With no inputs it works in place.
+    /// A call on parts by rank. It says no, and does nothing, if an output overlaps another part.
+    fn run_if_apart<'py>(
+        &self,
+        py: Python,
+        call: Call,
+        outputs: Vec<Bound<'py, PyAny>>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        timeout: Timeout,
+    ) -> Outcome<bool> {
+        let mut operands = Operands::new((outputs, None), (inputs, None), &self.streams)?;
+        if operands.separate(self.member.rank) {
+            self.perform(py, call, operands, timeout).map(|()| true)
+        } else {
+            Ok(false)
+        }
+    }
+
+    /// The same call for each output, or for none if one has a bad argument. With no inputs it works in place. It says
+    /// no, and does nothing, if two of the calls share memory.
     fn run_all<'py>(
         &self,
         py: Python,
@@ -195,7 +216,7 @@ impl NativeGroup {
         outputs: Vec<Bound<'py, PyAny>>,
         inputs: Option<Vec<Bound<'py, PyAny>>>,
         timeout: Timeout,
-    ) -> Outcome {
+    ) -> Outcome<bool> {
         let apart = |(output, input)| Operands::new((vec![output], None), (vec![input], None), &self.streams);
         let all = match inputs {
             None => outputs.iter().map(|value| Operands::in_place(value, true, &self.streams)).collect::<Outcome<_>>(),
@@ -204,6 +225,16 @@ impl NativeGroup {
         }?;
         // SAFETY: as in `perform`.
         Operands::run_all(all, call, &self.streams, |tasks, stream| unsafe { self.submit(py, tasks, stream, timeout) })
+    }
+
+    /// Each entry is an array and a rank.
+    fn send_recv<'py>(&self, py: Python, sends: Listed<'py>, receives: Listed<'py>, timeout: Timeout) -> Outcome {
+        let (arrays, messages) = messages_of(sends, receives, &self.streams)?;
+        let limit = if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        self.streams.run(py, &arrays, |stream| {
+            // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
+            self.group.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.send_recv(&messages, stream, limit) }?))
+        })
     }
 
     fn all_reduce_rms_norm<'py>(
@@ -275,6 +306,7 @@ impl NativeGroup {
 
     fn abort(&self, py: Python) -> Outcome {
         let aborted = self.group.close(py, |mut group| {
+            self.matcher.upgrade().inspect(|matcher| end_messages(matcher));
             // A thread that is blocked behind one of its calls must hear of this before the stream goes on.
             if let Some(hold) = &self.hold {
                 Self::give_up(&mut group);
@@ -304,6 +336,16 @@ impl NativeGroup {
 
 fn drain(group: &mut Communicator, timeout: Timeout) -> Outcome {
     within(timeout.on_cpu(), "queued collectives", || group.synchronize())
+}
+
+/// A thread that is blocked behind a receive must hear that it has failed before the stream goes on.
+pub fn end_messages(matcher: &Matcher) {
+    matcher.give_up();
+    let holds = matcher.holds();
+    let is_over = || holds.iter().any(|hold| hold.is_stalled()) || matcher.is_done().unwrap_or(true);
+    _ = poll_until(ABORTS_WITHIN, || Ok(is_over().then_some(())));
+    holds.iter().for_each(|hold| holds::tell_everyone(hold));
+    matcher.abort();
 }
 
 fn abort_ends(py: Python, (to, from): &Ends) -> Outcome {

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from backend_ranks import meet, on_ranks, retire_ranks, same, values  # noqa: F401
 
+import warpring
 from warpring.torch._layout import islands_of, machine_identity
 
 # One machine, and two with uneven shares of the ranks.
@@ -318,3 +319,49 @@ def test_a_coalesced_call_with_one_bad_argument_moves_nothing(rank, device):
         dist.all_reduce_coalesced([*tensors, torch.ones(1, device=device).expand(3)])
     dist.all_reduce_coalesced(tensors)
     assert [tensor.tolist() for tensor in tensors] == [[3] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize("longest", [40, 700_001])
+@on_ranks(2, 3)
+def test_coalesced_calls_of_ragged_tensors_are_exact(rank, size, device, longest):
+    lengths = [1, 0, 7, longest, 8, 1025, longest // 3] + ([2] * 300 if longest < 100 else [])
+
+    def ragged(owner, times=1, dtype=torch.bfloat16):
+        return [
+            values(owner + at, times * length + at % 3, device, dtype)[at % 3 :] for at, length in enumerate(lengths)
+        ]
+
+    def coalesced(call, *lists):
+        with dist._coalescing_manager():
+            for arguments in zip(*lists, strict=True):
+                call(*arguments)
+
+    everyone = range(size)
+    for dtype in torch.bfloat16, torch.int8:
+        coalesced(dist.all_reduce, sums := ragged(rank, 1, dtype))
+        same(sums, [sum(parts) for parts in zip(*(ragged(owner, 1, dtype) for owner in everyone), strict=True)])
+    coalesced(dist.all_gather_into_tensor, wholes := ragged(99, size), ragged(rank))
+    same(wholes, [torch.cat(parts) for parts in zip(*map(ragged, everyone), strict=True)])
+    coalesced(dist.reduce_scatter_tensor, own := ragged(99), ragged(rank, size))
+    totals = [sum(parts) for parts in zip(*(ragged(owner, size) for owner in everyone), strict=True)]
+    same(own, [total.view(size, length)[rank] for total, length in zip(totals, lengths, strict=True)])
+
+
+@on_ranks(2)
+def test_coalesced_tensors_may_overlap(rank, device):
+    whole = torch.ones(8, device=device)
+    with dist._coalescing_manager():
+        for part in (whole[:5], whole[3:]) if rank else (whole[:5], whole[3:].clone()):
+            dist.all_reduce(part)
+    assert whole.tolist() == [2] * 5 + [1 + rank] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda:0"])
+@on_ranks(2)
+def test_coalesced_lists_that_differ_are_a_mismatch(rank, device):
+    with pytest.raises(warpring.Mismatch, match="2 coalesced all_reduce"):
+        with dist._coalescing_manager():
+            for length in (4, 8)[:: 1 - 2 * rank]:
+                dist.all_reduce(tensor := torch.ones(length, device=device))
+        tensor.tolist()

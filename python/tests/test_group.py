@@ -159,3 +159,19 @@ def test_a_rank_that_never_used_a_channel_ends_it_as_its_program_ends(peer, endi
         other.finish(status)
         with pytest.raises(error):
             group.recv(1, timeout=LONG)
+
+
+def test_a_batch_of_sends_and_receives_reaches_every_rank_and_this_one(device):
+    def play(group):
+        own, everyone = torch.full((300_000,), float(group.rank)).to(device), range(3)
+        parts = [torch.empty_like(own) for _ in everyone]
+        group.send_recv([(own, rank) for rank in everyone], zip(parts, everyone, strict=True))
+        group.synchronize()
+        assert [part.cpu().unique().tolist() for part in parts] == [[0], [1], [2]]
+        with pytest.raises(ValueError, match="overlaps another"):
+            group.send_recv([(own, 0)], [(own[1:], 1)])
+        with pytest.raises(ValueError, match="no rank 3"):
+            group.send_recv([(own, 0), (own, 3)])
+        group.barrier()
+
+    on_three_ranks(play, device)

@@ -113,6 +113,20 @@ class Group(EndsUnasked):
         timeout = self._limit(timeout)
         self._channel(source, timeout).recv_into(target, timeout, tag=tag)
 
+    def send_recv(
+        self,
+        sends: Iterable[tuple[Any, int]] = (),
+        receives: Iterable[tuple[Any, int]] = (),
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Sends each `(array, rank)` of `sends`, and fills each of `receives` from its rank, which may be this one.
+
+        All of them move together, so no order or size can deadlock. They are independent of `send` and the collectives.
+        """
+        going, coming = ([(array, rank) for array, rank in listed] for listed in (sends, receives))
+        self._native.send_recv(going, coming, self._limit(timeout))
+
     def barrier(self, timeout: float | None = None) -> None:
         self._native.run(("barrier", "sum", None, 0), _NOTHING, _NOTHING, self._limit(timeout))
 
@@ -192,6 +206,18 @@ class Group(EndsUnasked):
     ) -> None:
         """For the backend's list forms, which all move so but must not pass for each other."""
         self._run(call + _LIST_FORMS[call], self._by_rank(outputs), self._by_rank(inputs), timeout, root=root)
+
+    def _exchange_if_apart(
+        self, call: str, root: int, outputs: Sequence[Any], inputs: Sequence[Any], timeout: float
+    ) -> bool:
+        """The same, unless an output overlaps another part. This rank's own may be in its place."""
+        return self._native.run_if_apart((call + _LIST_FORMS[call], "sum", None, root), outputs, inputs, timeout)
+
+    def _run_if_independent(
+        self, call: tuple[str, Op, float | None, int], outputs: list[Any], inputs: list[Any] | None, timeout: float
+    ) -> bool:
+        """A coalesced call, unless two of its calls share memory. With no `inputs` it works in place."""
+        return self._native.run_all(call, outputs, inputs, timeout)
 
     def check(self) -> None:
         """Raises the first failure of a collective so far."""

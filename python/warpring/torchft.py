@@ -54,7 +54,7 @@ class ProcessGroupWarpring(ProcessGroupWrapper):  # type: ignore[misc]
 
     def _create_pg(self, store: Store, rank: int, world_size: int) -> Any:
         group = meet(store, rank, list(range(world_size)), self._timeout.total_seconds(), None)
-        group._may_hold = False
+        group._may_hold = group._peers.may_hold = False
         return group
 
     def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work:

@@ -61,23 +61,44 @@ impl StreamHandle {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
-    /// The stream must be capturing.
+    /// The stream must be capturing, here and in the next two.
     pub fn capture_id(self) -> Result<u64> {
-        use std::ptr::null_mut as unwanted;
+        self.capture().map(|(id, ..)| id)
+    }
+
+    /// The capture's id, and the nodes that the stream's next work will follow.
+    pub fn capture_frontier(self) -> Result<(u64, Vec<usize>)> {
+        self.capture().map(|(id, _, nodes)| (id, nodes.iter().map(|node| node.addr()).collect()))
+    }
+
+    /// Gives it a node that does nothing, so that its capture cannot end until it has been joined.
+    pub fn capture_nothing(self) -> Result<()> {
+        let ((_, graph, nodes), mut node) = (self.capture()?, std::ptr::null_mut());
+        let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+        // SAFETY: the graph and its nodes live while it is captured.
+        unsafe { call!(cuGraphAddEmptyNode(&mut node, graph, nodes.as_ptr(), nodes.len())) }?;
+        // SAFETY: as above, and the edges' data may be null.
+        unsafe { call!(cuStreamUpdateCaptureDependencies_v2(self.0, &mut node, std::ptr::null(), 1, set)) }
+    }
+
+    fn capture(self) -> Result<(u64, sys::CUgraph, Vec<sys::CUgraphNode>)> {
         let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        // SAFETY: the stream is alive, both outlive the call, and the rest may be null.
+        let (mut graph, mut nodes, mut edges, mut count) =
+            (std::ptr::null_mut(), std::ptr::null(), std::ptr::null(), 0);
+        // SAFETY: the stream is alive, and all of those outlive the call.
         unsafe {
             call!(cuStreamGetCaptureInfo_v3(
                 self.0,
                 &mut status,
                 &mut id,
-                unwanted(),
-                unwanted(),
-                unwanted(),
-                unwanted()
+                &mut graph,
+                &mut nodes,
+                &mut edges,
+                &mut count
             ))
         }?;
-        Ok(id)
+        // SAFETY: the driver's list has that many, until the next call on the stream.
+        Ok((id, graph, (0..count).map(|at| unsafe { *nodes.add(at) }).collect()))
     }
 
     /// The stream must not be capturing: a query would break the capture.

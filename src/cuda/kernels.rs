@@ -51,6 +51,7 @@ pub(crate) struct Kernels {
     pub leave: Kernel,
     pub relay: Kernel,
     pub copy: Kernel,
+    pub batch: Kernel,
 }
 
 /// An array has a kernel for up to two, four and eight ranks.
@@ -59,6 +60,8 @@ pub(crate) struct GroupKernels {
     pub low_latency: [Kernel; 3],
     pub low_latency_with_norm: [Kernel; 3],
     pub low_latency_general: Kernel,
+    pub low_latency_listed: Kernel,
+    pub pipelined_listed: Kernel,
     pub pipelined_copy: Kernel,
     pub pipelined_sum: Kernel,
     pub pipelined_pair: Kernel,
@@ -128,6 +131,8 @@ impl GroupKernels {
                 get(c"warpring_group_low_latency_norm_8")?,
             ],
             low_latency_general: get(c"warpring_group_low_latency_general")?,
+            low_latency_listed: get(c"warpring_group_low_latency_listed")?,
+            pipelined_listed: get(c"warpring_group_pipelined_listed")?,
             pipelined_copy: get(c"warpring_group_pipelined_copy")?,
             pipelined_sum: get(c"warpring_group_pipelined_sum")?,
             pipelined_pair: get(c"warpring_group_pipelined_pair")?,
@@ -164,6 +169,7 @@ impl Kernels {
             leave: get(c"warpring_leave")?,
             relay: get(c"warpring_relay")?,
             copy: get(c"warpring_copy")?,
+            batch: get(c"warpring_batch")?,
         })
     }
 }
@@ -174,11 +180,35 @@ pub(crate) fn argument<T>(value: &T) -> *mut c_void {
 }
 
 impl Kernel {
+    /// How many blocks of that many threads fit an SM. Its context must be current.
+    pub fn occupancy(self, threads: u32) -> Result<u32> {
+        let mut blocks = 0;
+        // SAFETY: `blocks` outlives the call.
+        unsafe { call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.0, threads as i32, 0)) }?;
+        Ok(blocks as u32)
+    }
+
     /// # Safety
     /// Its context must be current, `arguments` must match its parameters, and every address in them
     /// must stay valid until it has run.
     #[inline]
     pub unsafe fn launch(self, stream: StreamHandle, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_rows(stream, grid, 1, arguments) }
+    }
+
+    /// That many of `grid`, which `blockIdx.y` tells apart.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    #[inline]
+    pub unsafe fn launch_rows(
+        self,
+        stream: StreamHandle,
+        grid: Grid,
+        rows: u32,
+        arguments: &[*mut c_void],
+    ) -> Result<()> {
         tally::count(&tally::LAUNCHES);
         let arguments = arguments.as_ptr().cast_mut();
         // SAFETY: the caller's promise. The driver only reads the arguments.
@@ -186,7 +216,7 @@ impl Kernel {
             call!(cuLaunchKernel(
                 self.0,
                 grid.blocks,
-                1,
+                rows,
                 1,
                 grid.threads,
                 grid.teams,

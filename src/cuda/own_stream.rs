@@ -3,7 +3,7 @@ use cudarc::driver::sys;
 use super::{Gpu, StreamHandle, call};
 use crate::Result;
 
-/// A stream of the library's, whose work queues behind nobody else's.
+/// A stream of the library's, whose work queues behind nobody else's, and gets the next SMs that are free.
 pub(crate) struct OwnStream {
     pub gpu: Gpu,
     pub handle: StreamHandle,
@@ -12,8 +12,9 @@ pub(crate) struct OwnStream {
 impl OwnStream {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let (_entered, mut stream) = (gpu.enter_aside()?, std::ptr::null_mut());
-        // SAFETY: `stream` outlives the call.
-        unsafe { call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: `stream` outlives the call. The driver clamps the priority.
+        unsafe { call!(cuStreamCreateWithPriority(&mut stream, flags, -1)) }?;
         Ok(Self { gpu, handle: StreamHandle(stream) })
     }
 }

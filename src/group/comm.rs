@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::control::{Member, Mesh, Step};
 use super::engine::{CpuEngine, KernelEngine};
 use super::handle::GroupHandle;
-use super::p2p::tagged::Matcher;
+use super::p2p::tagged::{Matcher, Message};
 use super::p2p::{Channels, PairRings};
-use super::plan::{Collective, Plan, Span, Task, Topic, Topology, select};
+use super::plan::{Collective, Entry, Plan, Span, Task, Topic, Topology, select, select_batch};
 use crate::stream::{Capture, FailureHold, Release, sealed};
 use crate::{Error, Gpu, MemoryPool, RawStream, Result, Wait, wait};
 
@@ -36,8 +36,7 @@ enum Engine {
 
 /// On the CPU every `stream` is ignored. Dropping it leaves the group, and fails the work that is still queued.
 pub struct Communicator {
-    /// Made for the first tagged message.
-    matcher: Option<Arc<Matcher>>,
+    matcher: Arc<Matcher>,
     engine: Engine,
     pub(super) channels: Channels,
     mesh: Mesh,
@@ -67,7 +66,7 @@ impl Communicator {
                 .map(|(engine, topology, ranks)| (Engine::Kernel(engine.into()), topology, ranks)),
         })?;
         let channels = Channels::new(PairRings::new(&mesh, &topology, options.gpu, ranks), timeout);
-        let (matcher, calls, step) = Default::default();
+        let (matcher, (calls, step)) = (Matcher::new(mesh.clone(), timeout).into(), Default::default());
         let mut made = Self { matcher, engine, channels, mesh: mesh.clone(), topology, options, calls, step };
         mesh.set_up(|| {
             options.holds.then(|| made.hold_on_failure()).transpose()?;
@@ -122,14 +121,15 @@ impl Communicator {
     pub fn abort(&mut self) {
         // First, so that a rank that finds a ring abandoned also finds the cause.
         self.mesh.give_up();
-        self.matcher.take().inspect(|matcher| matcher.abort());
+        self.matcher.abort();
         self.channels.abort();
     }
 
-    /// Runs the tasks in order, or none of them if one has a bad argument. `timeout` bounds each wait for another rank.
+    /// Runs the tasks, or none of them if one has a bad argument. On a GPU, those of one kind are one launch, so every
+    /// rank must submit the same batch. `timeout` bounds each wait for another rank.
     ///
     /// # Safety
-    /// The spans must be memory of the group's kind. On a GPU they must stay valid until the work has run, graph
+    /// The tasks must be independent, and the spans memory of the group's kind. On a GPU they must stay valid until the work has run, graph
     /// replays included.
     #[inline]
     pub unsafe fn submit(&mut self, tasks: &[Task], stream: &RawStream, timeout: Duration) -> Result<()> {
@@ -149,21 +149,23 @@ impl Communicator {
     ) -> Result<()> {
         self.check_collectives()?;
         let Self { engine, mesh, topology, calls, .. } = self;
-        let plan_of = |task| select(topology, mesh.member().rank, task);
-        let mut run = |plan: &Plan| {
+        let rank = mesh.member().rank;
+        let mut run = |plan: &Plan, list: &[Entry]| {
             match engine {
                 // SAFETY: the caller's promise.
                 Engine::Cpu(engine) => unsafe { engine.run(plan, timeout) }.map(|()| *calls += 1),
                 // SAFETY: the caller's promise.
-                Engine::Kernel(engine) => unsafe { engine.run(plan, stream, capture, timeout) }.map(|is_launched| {
-                    *calls += u64::from(is_launched);
-                    Step::note(mesh, *calls);
-                }),
+                Engine::Kernel(engine) => {
+                    unsafe { engine.run((plan, list), stream, capture, timeout) }.map(|is_launched| {
+                        *calls += u64::from(is_launched);
+                        Step::note(mesh, *calls);
+                    })
+                }
             }
         };
         match tasks {
-            [task] => run(&plan_of(task)?),
-            _ => tasks.iter().map(plan_of).collect::<Result<Vec<_>>>()?.iter().try_for_each(run),
+            [task] => run(&select(topology, rank, task)?, &[]),
+            _ => select_batch(topology, rank, tasks)?.iter().try_for_each(|(plan, list)| run(plan, list)),
         }
     }
 
@@ -226,8 +228,8 @@ impl Communicator {
 
     /// The first failure so far. It does not wait for the GPU.
     pub fn check(&self) -> Result<()> {
-        // Both are asked, since that lets their streams go.
-        self.check_collectives().and(self.channels.check())
+        // All are asked, since that lets their streams go.
+        self.check_collectives().and(self.channels.check()).and(self.matcher.check_gpus())
     }
 
     /// Waits for the work that is queued on a GPU, and reports its first failure. The CPU queues none.
@@ -236,18 +238,28 @@ impl Communicator {
         // One part's work can be behind another's hold, so a wait for any must look at all.
         let is_over = || {
             Ok(matches!(self.check(), Err(Error::Forked))
-                || engine.order.is_done()? && self.channels.have_received()?)
+                || engine.order.is_done()? && self.channels.have_received()? && self.matcher.is_done()?)
         };
-        let outwaited =
-            if engine.holding.is_some() && self.channels.are_in_use() { wait::for_gpu(is_over) } else { Ok(()) };
+        let has_others =
+            engine.holding.is_some() && self.channels.are_in_use() || !self.matcher.is_done().unwrap_or(true);
+        let outwaited = if has_others { wait::for_gpu(is_over) } else { Ok(()) };
         let waited = outwaited.and(engine.synchronize()).and(self.channels.synchronize());
         self.check().and(waited)
     }
 
     /// Tagged messages do not go through the engine, so they may be posted from any thread.
-    pub fn matcher(&mut self) -> Result<&Arc<Matcher>> {
-        self.mesh.check()?;
-        Ok(self.matcher.get_or_insert_with(|| Matcher::new(self.mesh.clone()).into()))
+    pub fn matcher(&self) -> Result<&Arc<Matcher>> {
+        self.mesh.check().map(|()| &self.matcher)
+    }
+
+    /// Sends and receives that move together, apart from the collectives. It waits until the peers have made theirs.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    pub unsafe fn send_recv(&self, messages: &[Message], stream: &RawStream, timeout: Duration) -> Result<()> {
+        self.check_collectives()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.matcher.run_batch(messages, self.gpu().map(|gpu| (gpu, stream)), timeout) }
     }
 
     pub fn channels(&mut self) -> &mut Channels {
@@ -259,7 +271,7 @@ impl Communicator {
     }
 
     pub fn handle(&self) -> GroupHandle {
-        GroupHandle::new(self.mesh.roster(), self.rings())
+        GroupHandle::new(self.mesh.roster(), self.rings(), &self.matcher)
     }
 
     #[inline]
@@ -296,6 +308,6 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         // Before this rank leaves, and whoever else still has it.
-        self.matcher.take().inspect(|matcher| matcher.end());
+        self.matcher.end();
     }
 }

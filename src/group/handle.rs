@@ -3,6 +3,7 @@ use std::sync::{Arc, Weak};
 
 use super::control::Roster;
 use super::p2p::PairRings;
+use super::p2p::tagged::Matcher;
 use crate::Result;
 use crate::stream::FailureHold;
 
@@ -13,18 +14,20 @@ use crate::stream::FailureHold;
 pub struct GroupHandle {
     roster: Arc<Roster>,
     rings: Weak<PairRings>,
+    matcher: Weak<Matcher>,
 }
 
 impl GroupHandle {
-    pub(super) fn new(roster: &Arc<Roster>, rings: &Arc<PairRings>) -> Self {
-        Self { roster: roster.clone(), rings: Arc::downgrade(rings) }
+    pub(super) fn new(roster: &Arc<Roster>, rings: &Arc<PairRings>, matcher: &Arc<Matcher>) -> Self {
+        Self { roster: roster.clone(), rings: Arc::downgrade(rings), matcher: Arc::downgrade(matcher) }
     }
 
-    /// The first failure so far of a collective, or of a `send` or `recv` on a GPU. It does not wait for the GPU.
+    /// The first failure so far of a collective, or of a message on a GPU. It does not wait for the GPU.
     ///
     /// An error lets the streams go that the failure holds.
     pub fn check(&self) -> Result<()> {
         let of_rings = self.rings.upgrade().map_or(Ok(()), |rings| rings.check());
+        let of_rings = of_rings.and(self.matcher.upgrade().map_or(Ok(()), |matcher| matcher.check_gpus()));
         self.roster.check().inspect_err(|_| FailureHold::note_error_of(self.roster.member.id)).and(of_rings)
     }
 
@@ -36,6 +39,7 @@ impl GroupHandle {
         }
         self.roster.give_up();
         self.rings.upgrade().inspect(|rings| rings.abort());
+        self.matcher.upgrade().inspect(|matcher| matcher.abort());
         FailureHold::note_error_of(self.roster.member.id);
     }
 }

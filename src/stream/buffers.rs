@@ -78,6 +78,11 @@ impl RawStream {
     pub unsafe fn short_lived(handle: *mut c_void) -> Self {
         Self { handle, is_short_lived: true }
     }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> crate::cuda::StreamHandle {
+        crate::cuda::StreamHandle(self.handle.cast())
+    }
 }
 
 // SAFETY: the driver's stream calls are thread-safe.

@@ -112,18 +112,23 @@ impl Order {
         Err(Error::invalid(format!("the {what} is not in the primary context of this end's {:?}", self.gpu)))
     }
 
-    /// Puts `stream` behind all earlier work. The GPU's context must be current.
+    /// Refuses a stream that is not this GPU's, or that is capturing what it must not. Says whether it is capturing.
     #[inline]
-    pub fn take_turn(&mut self, stream: &dyn Stream, mut capture: Capture) -> Result<Turn> {
+    pub fn check_stream(&self, stream: &dyn Stream, mut capture: Capture) -> Result<bool> {
         if let Some(context) = stream.context() {
             self.check_context("stream", context)?;
             capture = Capture::Refused("a graph can outlive this end; use a `RawStream`, whose contract covers that");
         }
-        let handle = StreamHandle(stream.handle().cast());
-        let is_capturing = handle.is_capturing()?;
-        if let (true, Capture::Refused(why)) = (is_capturing, capture) {
-            return Err(Error::invalid(format!("this call cannot be captured: {why}")));
+        match (StreamHandle(stream.handle().cast()).is_capturing()?, capture) {
+            (true, Capture::Refused(why)) => Err(Error::invalid(format!("this call cannot be captured: {why}"))),
+            (is_capturing, _) => Ok(is_capturing),
         }
+    }
+
+    /// Puts `stream` behind all earlier work. The GPU's context must be current, as for `check_stream`.
+    #[inline]
+    pub fn take_turn(&mut self, stream: &dyn Stream, capture: Capture) -> Result<Turn> {
+        let (handle, is_capturing) = (StreamHandle(stream.handle().cast()), self.check_stream(stream, capture)?);
         let capture_id = is_capturing.then(|| handle.capture_id()).transpose()?;
         // An event cannot cross the edge of a capture; `RawStream` leaves that order to the caller.
         let earlier = match capture_id {

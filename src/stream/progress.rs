@@ -4,24 +4,20 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::RawStream;
-use super::sealed::Stream;
-use crate::cuda::{Event, StreamHandle, call};
+use crate::cuda::{Event, call};
 use crate::memory::Part;
 use crate::os::spawn;
 use crate::{Gpu, Result, wait};
 
-fn handle_of(stream: &RawStream) -> StreamHandle {
-    StreamHandle(stream.handle().cast())
-}
-
-/// A point in a stream's work.
-pub struct Progress(Gpu, Event);
+/// A point in a stream's work. Its clones move with it.
+#[derive(Clone)]
+pub struct Progress(Gpu, Arc<Event>);
 
 impl Progress {
     /// The point after the work queued so far, or `None` if that work is being captured.
     pub fn mark(gpu: Gpu, stream: &RawStream) -> Result<Option<Self>> {
         let _entered = gpu.enter_aside()?;
-        if handle_of(stream).is_capturing()? {
+        if stream.raw().is_capturing()? {
             return Ok(None);
         }
         Self::record(gpu, stream).map(Some)
@@ -30,19 +26,29 @@ impl Progress {
     /// As `mark`, but also in a capture, where only `precede` may use it.
     pub fn record(gpu: Gpu, stream: &RawStream) -> Result<Self> {
         let (_entered, event) = (gpu.enter()?, Event::new(gpu)?);
-        event.record(handle_of(stream)).map(|()| Self(gpu, event))
+        event.record(stream.raw()).map(|()| Self(gpu, event.into()))
+    }
+
+    /// Of its stream.
+    pub fn gpu(&self) -> Gpu {
+        self.0
+    }
+
+    /// Moves it to the end of `stream`'s work so far.
+    pub fn move_to(&self, stream: &RawStream) -> Result<()> {
+        self.0.enter().and_then(|_entered| self.1.record(stream.raw()))
     }
 
     /// Moves it to the end of `earlier`'s work so far, and puts `later`'s next work behind it. Says whether that
     /// is being captured.
     pub fn chain(&self, earlier: &RawStream, later: &RawStream) -> Result<bool> {
         let _entered = self.0.enter()?;
-        self.1.chain(handle_of(earlier), handle_of(later)).and_then(|()| handle_of(earlier).is_capturing())
+        self.1.chain(earlier.raw(), later.raw()).and_then(|()| earlier.raw().is_capturing())
     }
 
     /// Puts `stream`'s next work behind it.
     pub fn precede(&self, stream: &RawStream) -> Result<()> {
-        self.0.enter().and_then(|_entered| self.1.precede(handle_of(stream)))
+        self.0.enter().and_then(|_entered| self.1.precede(stream.raw()))
     }
 
     /// A stream that has failed runs nothing any more, so that counts too.
@@ -53,7 +59,7 @@ impl Progress {
 
 /// Puts `later`'s next work behind `earlier`'s work so far. An event cannot cross the edge of a capture.
 pub fn chain_streams(gpu: Gpu, earlier: &RawStream, later: &RawStream) -> Result<()> {
-    let (_entered, earlier, later) = (gpu.enter()?, handle_of(earlier), handle_of(later));
+    let (_entered, earlier, later) = (gpu.enter()?, earlier.raw(), later.raw());
     if earlier.is_capturing()? || later.is_capturing()? { Ok(()) } else { Event::new(gpu)?.chain(earlier, later) }
 }
 
@@ -87,7 +93,7 @@ pub unsafe fn copy_part(gpu: Option<Gpu>, stream: &RawStream, from: Part, to: Pa
         unsafe { std::ptr::copy(source as *const u8, target as *mut u8, len) };
         return Ok(());
     };
-    let (_entered, stream, stays_on_gpu) = (gpu.enter()?, handle_of(stream), is_from_gpu && is_to_gpu);
+    let (_entered, stream, stays_on_gpu) = (gpu.enter()?, stream.raw(), is_from_gpu && is_to_gpu);
     if !stays_on_gpu {
         wait::for_gpu(|| stream.is_done())?;
     }

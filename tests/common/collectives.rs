@@ -23,6 +23,8 @@ pub enum Call {
     AllToAll(Vec<usize>, Vec<usize>),
     Send(usize),
     Recv(usize),
+    /// To the first rank and from the second, each in two halves.
+    SendRecv(usize, usize),
 }
 
 pub trait Value: Number + PartialEq + Debug {
@@ -97,6 +99,10 @@ impl Rank {
             Call::AllToAll(outputs, inputs) => group.all_to_all(to, &outputs, input, &inputs, timeout),
             Call::Send(peer) => group.send(peer, input, timeout),
             Call::Recv(peer) => group.recv(peer, to, timeout),
+            Call::SendRecv(next, last) => {
+                let ((first, second), (early, late)) = (input.split_at(input.len() / 2), to.split_at_mut(to.len() / 2));
+                group.send_recv(&[(next, first), (next, second)], &mut [(last, early), (last, late)], timeout)
+            }
         }
         .map(|()| output)
     }
@@ -114,7 +120,7 @@ impl Rank {
             )
         };
         // SAFETY: the toolbox outlives the group.
-        let (stream, (mut to, written), (from, _read)) = (&unsafe { tools.raw_stream() }, place(&output), place(input));
+        let (stream, (mut to, written), (from, read)) = (&unsafe { tools.raw_stream() }, place(&output), place(input));
         group.set_timeout(self.timeout);
         match call {
             Call::Barrier => group.barrier(stream),
@@ -129,6 +135,23 @@ impl Rank {
             Call::AllToAll(outputs, inputs) => group.all_to_all(stream, &mut to, &outputs, &from, &inputs),
             Call::Send(peer) => group.send(stream, peer, &from),
             Call::Recv(peer) => group.recv(stream, peer, &mut to),
+            Call::SendRecv(next, last) => {
+                let halves = |memory, len: usize| {
+                    let half = |at: usize, len: usize| {
+                        let address = tools.address(memory) + (guard.len() + at * size_of::<T>()) as u64;
+                        // SAFETY: as above.
+                        unsafe { RawBuffer::new(address, len * size_of::<T>()) }.with_dtype(T::TYPE)
+                    };
+                    (half(0, len / 2), half(len / 2, len - len / 2))
+                };
+                let ((first, second), (mut early, mut late)) =
+                    (halves(&read, input.len()), halves(&written, output.len()));
+                group.send_recv(
+                    stream,
+                    &[(next, &first), (next, &second)],
+                    &mut [(last, &mut early), (last, &mut late)],
+                )
+            }
         }?;
         group.synchronize()?;
         let bytes = tools.stream.clone_dtoh(&written).unwrap();

@@ -88,3 +88,27 @@ pub fn a_pair_s_rings_come_with_its_first_message(join: &mut dyn FnMut() -> Rank
         sends(&mut join());
     }
 }
+
+/// Every rank sends before it receives, and the last messages are longer than any ring.
+pub fn batches_move_together(join: &mut dyn FnMut() -> Rank) {
+    let mut group = join();
+    let (rank, size) = group.place();
+    for (step, len) in [
+        (1, 0),
+        (1, 1),
+        (0, 1001),
+        (1, 20_001),
+        (0, 3_000_000),
+        (1, if group.gpu.is_some() { 18 << 20 } else { 3 << 20 }),
+    ] {
+        let (next, last) = ((rank + step) % size, (rank + size - step) % size);
+        let of = |rank: usize| Vec::from_iter((0..len).map(|at| (at * size + rank) as u32));
+        group.expect(Call::SendRecv(next, last), vec![0; len], &of(rank), &of(last));
+    }
+    let (next, last) = ((rank + 1) % size, (rank + size - 1) % size);
+    fails!(group.call(Call::SendRecv(next, size), vec![0u8; 2], &[1, 2]), Invalid, format!("no rank {size}"));
+    fails!(group.call(Call::SendRecv(next, last), vec![0u32; 4], &[1, 2]), Mismatch);
+    // The two that did not fit have stayed.
+    group.expect(Call::SendRecv(next, last), vec![0u32; 2], &[3, 4], &[1, 2]);
+    group.expect::<u8>(Call::Barrier, vec![], &[], &[]);
+}

@@ -180,3 +180,67 @@ fn one_thread_drives_several_ranks_and_so_does_a_thread_each() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_batch_of_sends_and_receives_cannot_deadlock() {
+    on_every_rank(&[2, 3], true, batches_move_together);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_batch_that_is_longer_than_its_rings_is_replayed() {
+    const BYTES: usize = 20 << 20;
+    on_every_rank(&[3], true, |join| {
+        let mut member = join();
+        let (rank, size) = member.place();
+        let (group, tools) = member.gpu.as_mut().unwrap();
+        let (mut own, others) = (tools.alloc(BYTES).unwrap(), [(); 3].map(|()| tools.alloc(BYTES).unwrap()));
+        // SAFETY: all of them outlive the graph, which runs on that stream.
+        let (stream, raw) = unsafe { (tools.raw_stream(), |memory| RawBuffer::new(tools.address(memory), BYTES)) };
+        let (from, [mut a, mut b, mut c]) = (raw(&own), others.each_ref().map(raw));
+        let mut all_gather = || {
+            group.send_recv(
+                &stream,
+                &[(0, &from), (1, &from), (2, &from)],
+                &mut [(0, &mut a), (1, &mut b), (2, &mut c)],
+            )
+        };
+        all_gather().unwrap();
+        tools.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        all_gather().unwrap();
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = tools.stream.end_capture(flags).unwrap().unwrap();
+        for lap in 0..2 {
+            tools.stream.memcpy_htod(&filled(BYTES, (lap * size + rank) as u64), &mut own).unwrap();
+            graph.launch().unwrap();
+            assert!((0..size).all(|peer| is_filled(&download(tools, &others[peer]), (lap * size + peer) as u64)));
+        }
+        group.check().unwrap();
+        member.host.barrier(LONG).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_receive_whose_sender_never_gets_there_fails_and_is_told_first() {
+    on_every_rank(&[2], true, |join| {
+        let (mut member, mut stuck) = (join(), join());
+        let rank = member.place().0;
+        member.expect(Call::SendRecv(1 - rank, 1 - rank), vec![0u8; 2], &[1, 2], &[1, 2]);
+        let (group, tools) = member.gpu.as_mut().unwrap();
+        let mut values = tools.alloc(4096).unwrap();
+        if rank == 0 {
+            // Rank 1 never makes this call, so the send behind it is announced and does not run.
+            stuck.gpu.as_mut().unwrap().0.barrier(&tools.stream).unwrap();
+            group.send_recv(&tools.stream, &[(1, &values)], &mut []).unwrap();
+        } else {
+            group.set_timeout(std::time::Duration::from_millis(500));
+            let received = group.send_recv(&tools.stream, &[], &mut [(0, &mut values)]);
+            fails!(received.and_then(|()| group.synchronize()), TimedOut, "rank 0");
+            tools.stream.synchronize().unwrap();
+        }
+        member.host.barrier(LONG).unwrap();
+        stuck.handle().abort();
+    });
+}

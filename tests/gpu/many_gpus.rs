@@ -187,23 +187,23 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
     let scene = Scene::new();
     let role = scene.role(|rank| {
         let (tools, rank, _) = (tools(), rank.parse().unwrap(), warnings::keep());
-        let mut group =
+        let group =
             Communicator::join(Member::new(&scene.name("g"), rank, 2).unwrap(), GroupOptions::on(None).unwrap(), LONG)
                 .unwrap();
         let (matcher, values) = (group.matcher().unwrap().clone(), upload(&tools, BYTES, rank as u64));
         // SAFETY: the values and the toolbox outlive the transfer.
         let buffer = unsafe {
-            let buffer = Buffer::new(tools.address(&values), BYTES, Element::of(DType::U8), Box::new(()));
+            let buffer = Buffer::new(tools.address(&values), BYTES, Element::of(DType::U8));
             buffer.unwrap().on_gpu(tools.gpu, &tools.raw_stream()).unwrap()
         };
         let transfer = if rank == 0 { matcher.recv(buffer, Some(1), 7, None) } else { matcher.send(buffer, 0, 7) };
-        assert!(matcher.wait(&transfer.unwrap(), LONG).unwrap() && is_filled(&download(&tools, &values), 1));
+        assert!(matcher.wait(&transfer.unwrap(), None, LONG).unwrap() && is_filled(&download(&tools, &values), 1));
         let refusal = ring_refusal(Handles::Vmm);
         warnings::expect(refusal.filter(|_| rank == 1));
         if let (Some(records), None) = (records(), refusal) {
             let owners: Vec<_> =
                 records.iter().filter_map(|line| line.strip_prefix("access ")?.split(' ').nth(1)).collect();
-            assert_eq!(owners, ["0"]);
+            assert_eq!(owners, ["0"; 2]);
         }
         assert_only_own_gpu_is_open();
         group.mesh().barrier_apart(LONG).unwrap();

@@ -1,8 +1,9 @@
-//! Random collectives back to back, with awkward bits, lengths and addresses, each checked on the GPU.
+//! Random collectives, batches of them and sends back to back, with awkward bits, lengths and addresses, each checked on the GPU.
 //! `WARPRING_MIXED_CALLS` says how many each group makes.
 
 use std::time::Duration;
 
+use warpring::bindings::tagged::Message;
 use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, Span, Task};
 use warpring::{DType, Op};
 
@@ -50,6 +51,8 @@ struct Draw {
     /// Shortens an all-to-all's parts.
     unevenness: Option<usize>,
     skews: u64,
+    /// An all-to-all goes as sends and receives, and a call that can be cut up as a batch of that many.
+    pieces: usize,
 }
 
 impl Draw {
@@ -80,12 +83,19 @@ impl Draw {
             is_in_place: is_whole && kind != Kind::Reduce && random.bool(),
             unevenness: (kind == Kind::AllToAll && random.bool()).then(|| random.usize(..4)),
             skews: if random.bool() { 0 } else { random.u64(..) & (0x0101_0101_0101_0101 * (16 - item as u64)) },
+            pieces: if random.u8(..4) == 0 { random.usize(2..=5) } else { 1 },
         }
     }
 
     fn shift(&self, from: usize, to: usize) -> usize {
         self.unevenness.map_or(0, |salt| [0, 1, 5, 40][(from + 3 * to + salt) % 4])
     }
+}
+
+/// Each piece is longer than the one before.
+fn cut_up(span: Span, pieces: usize, item: usize) -> impl Iterator<Item = Span> {
+    let edge = move |at: usize| span.len / item * at * at / (pieces * pieces) * item;
+    (0..pieces).map(move |at| Span { address: span.address + edge(at) as u64, len: edge(at + 1) - edge(at) })
 }
 
 struct Rank {
@@ -147,10 +157,32 @@ impl Rank {
         let inputs = &spans(input, matches!(kind, Kind::ReduceScatter | Kind::Scatter), &|to| draw.shift(rank, to));
         let outputs = &spans(output, matches!(kind, Kind::AllGather | Kind::Gather), &|from| draw.shift(from, rank));
         let (dtype, op) = draw.combine.checked_sub(1).map_or((DType::U8, Op::Sum), |at| REDUCTIONS[at]);
-        let call = Collective { kind, dtype, op, root, inputs, outputs };
-        // SAFETY: the buffers and the toolbox outlive the work.
-        unsafe { self.group.submit(&[Task::Collective(call)], &self.tools.raw_stream(), LONG) }
-            .unwrap_or_else(|error| panic!("{draw:?}: {error}"));
+        let cut =
+            |spans: &[Span]| Vec::from_iter(spans.iter().flat_map(|&span| cut_up(span, draw.pieces, dtype.size())));
+        // SAFETY: the toolbox outlives the group.
+        let (call, stream) =
+            (Collective { kind, dtype, op, root, inputs, outputs }, &unsafe { self.tools.raw_stream() });
+        let (from, to) = (cut(inputs), cut(outputs));
+        let outcome = match kind {
+            Kind::AllToAll if draw.pieces > 1 => {
+                let of = |is_send| {
+                    move |(at, &span): (usize, &Span)| Message { is_send, peer: at / draw.pieces, span, dtype }
+                };
+                let (sends, receives) = (from.iter().enumerate().map(of(true)), to.iter().enumerate().map(of(false)));
+                let mut messages = Vec::from_iter(sends.chain(receives));
+                messages.rotate_left((rank + number) % 2 * from.len());
+                // SAFETY: the buffers and the toolbox outlive the work.
+                unsafe { self.group.send_recv(&messages, stream, LONG) }
+            }
+            Kind::AllReduce => {
+                let task = |(inputs, outputs)| Task::Collective(Collective { inputs, outputs, ..call });
+                // SAFETY: as above.
+                unsafe { self.group.submit(&Vec::from_iter(from.chunks(1).zip(to.chunks(1)).map(task)), stream, LONG) }
+            }
+            // SAFETY: as above.
+            _ => unsafe { self.group.submit(&[Task::Collective(call)], stream, LONG) },
+        };
+        outcome.unwrap_or_else(|error| panic!("{draw:?}: {error}"));
     }
 
     fn check(&self, draw: &Draw, number: usize) {
@@ -199,6 +231,7 @@ impl Rank {
             is_in_place: false,
             unevenness: None,
             skews: 0,
+            pieces: 1,
         };
         let pairs = kinds.into_iter().flat_map(|kind| parts.map(|bytes| [draw(kinds[1], 16 << 10), draw(kind, bytes)]));
         let draws: Vec<_> = pairs.flatten().collect();
@@ -240,7 +273,7 @@ fn mix(sizes: &[usize], share: usize, prepare: fn()) {
 #[test]
 #[ignore = "needs a GPU"]
 fn mixed_calls_are_exact() {
-    mix(&[2, 3, 4, 8], 1, || ());
+    mix(&[2, 3, 4, 6, 8], 1, || ());
 }
 
 /// It has no outboxes, so a long broadcast or reduction is relayed.

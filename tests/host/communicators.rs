@@ -105,3 +105,8 @@ fn a_batch_with_a_bad_argument_runs_none_of_its_tasks() {
     });
     [0, 1].map(|rank| role.start(rank)).into_iter().for_each(Peer::finish);
 }
+
+#[test]
+fn a_batch_of_sends_and_receives_cannot_deadlock() {
+    on_every_rank(&[2, 3], false, batches_move_together);
+}

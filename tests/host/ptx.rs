@@ -40,7 +40,7 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
         let expected = match name.trim_start_matches("warpring_") {
             "send" | "send_lean" | "send_small" | "send_one" | "gather" => sends.clone(),
             "recv" | "recv_lean" | "recv_small" | "recv_one" | "scatter" => receives.clone(),
-            "ping_word" | "echo_word" | "ping_bytes" | "echo_bytes" => [&sends[..], &receives].concat(),
+            "batch" | "ping_word" | "echo_word" | "ping_bytes" | "echo_bytes" => [&sends[..], &receives].concat(),
             "reserve" => [&WAITS[..], &TAKES_CREDIT].concat(),
             "publish" => [&PUBLISHES[..], &[TAKES_CREDIT[0], TAKES_CREDIT[2]]].concat(),
             "borrow" => [&WAITS[..], &READS].concat(),
@@ -52,7 +52,7 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
         assert_eq!(edges_in(body), expected.into_iter().map(String::from).collect(), "in {name}");
         checked += 1;
     }
-    assert_eq!(checked, 23);
+    assert_eq!(checked, 24);
 }
 
 #[test]
@@ -62,8 +62,9 @@ fn nothing_reads_through_the_non_coherent_cache() {
 
 #[test]
 fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
-    let has_output =
-        |name: &str| ["_recv", "_scatter", "_borrow", "_release", "_group_"].iter().any(|part| name.contains(part));
+    let has_output = |name: &str| {
+        ["_recv", "_scatter", "_borrow", "_release", "_batch", "_group_"].iter().any(|part| name.contains(part))
+    };
     for (name, body) in kernels(PTX[0]).chain(kernels(PTX[2])) {
         assert_eq!(body.contains("trap;"), has_output(name), "{name}");
     }
@@ -92,6 +93,6 @@ fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_hav
         assert!(polls_words || !name.contains("_low_latency"), "{name}");
         fenced += usize::from(is_fenced);
     }
-    assert_eq!(fenced, 8);
+    assert_eq!(fenced, 9);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

@@ -107,7 +107,7 @@ WARPRING_FN void reduce_in_place_or_in_shots(const Exchange& exchange, const Dir
     // After a failure, the low-latency round spoils the result and holds the stream.
     if (threadIdx.x == 0) lane.end({first.counts, lane.before.low_latency}, true);
     Team::all(true);
-    return move_in_shots<MOST_RANKS, General>(exchange);
+    return move_in_shots<MOST_RANKS, General<Flat>>(exchange);
   }
   const auto buffer_of = [&](u32 rank) { return buffers[rank]; };
   exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)

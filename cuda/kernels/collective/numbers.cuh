@@ -4,8 +4,6 @@
 
 namespace warpring::detail {
 
-WARPRING_FN u32 word_of(uint4 unit, u32 at) { return at == 0 ? unit.x : at == 1 ? unit.y : at == 2 ? unit.z : unit.w; }
-
 enum Op : u32 { SUM, PRE_MUL_SUM, AVERAGE, PRODUCT, MIN, MAX, AND, OR, XOR };
 
 struct F64 {
@@ -102,7 +100,7 @@ struct Floats {
     WARPRING_NO_UNROLL
     for (u32 rank = 1; rank < exchange.size; rank++) {
       const Floats next(units[rank]);
-      total.each([&](Wide a, u32 k) { return fold(op, a, next.values[k]); });
+      op <= AVERAGE ? total.add(next) : total.each([&](Wide a, u32 k) { return fold(op, a, next.values[k]); });
     }
     if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
     return total.packed();
@@ -157,46 +155,70 @@ struct ByteFloats {
   }
 };
 
-// Integers of any width. Each accumulates in 64 bits.
+// Integers of one width. Only a mean needs a wider accumulator, since all else wraps alike.
+template <class Item>
 struct Integers {
-  using Wide = long long;
+  static constexpr u32 COUNT = UNIT / sizeof(Item);
+  static constexpr Item SIGN = Item(1) << (8 * sizeof(Item) - 1);
+  union Packed {
+    uint4 unit;
+    Item items[COUNT];
+  };
 
-  static WARPRING_FN Wide item_of(const Exchange& exchange, uint4 unit, u32 at) {
-    const u32 spare = 64 - 8 * exchange.item_bytes;
-    const u64 at_top = (at < 8 ? words_of(unit).first : words_of(unit).second) >> at % 8 * 8 << spare;
-    return exchange.dtype <= u32(DType::I64) ? Wide(at_top) >> spare : Wide(at_top >> spare);
+  template <class Fold>
+  static WARPRING_FN uint4 fold(const Exchange& exchange, const uint4* units, Fold fold) {
+    Packed total = {units[0]};
+    WARPRING_NO_UNROLL
+    for (u32 rank = 1; rank < exchange.size; rank++) {
+      const Packed next = {units[rank]};
+      WARPRING_UNROLL
+      for (u32 k = 0; k < COUNT; k++) total.items[k] = fold(total.items[k], next.items[k]);
+    }
+    return total.unit;
   }
 
-  static WARPRING_FN Wide fold(const Exchange& exchange, Wide total, Wide next) {
-    const u64 a = total, b = next;
-    const bool is_less = exchange.dtype == u32(DType::U64) ? a < b : total < next;
-    const u32 op = exchange.op;
-    return op <= AVERAGE   ? a + b
-           : op == PRODUCT ? a * b
-           : op <= MAX     ? (is_less == (op == MIN) ? a : b)
-           : op == AND     ? a & b
-           : op == OR      ? a | b
-                           : a ^ b;
+  static WARPRING_FN uint4 mean(const Exchange& exchange, const uint4* units, Item sign) {
+    Packed means;
+    WARPRING_NO_UNROLL
+    for (u32 k = 0; k < COUNT; k++) {
+      u64 total = 0;
+      WARPRING_NO_UNROLL
+      for (u32 rank = 0; rank < exchange.size; rank++) total += u64(Item(((const Item*)&units[rank])[k] ^ sign)) - sign;
+      const bool is_negative = sign && total >> 63;
+      const u64 size = is_negative ? -total : total;
+      const u64 mean = sizeof(Item) < 4 ? u32(size) / exchange.size : size / exchange.size;
+      means.items[k] = is_negative ? -mean : mean;
+    }
+    return means.unit;
   }
 
   static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
-    const u32 spare = 64 - 8 * exchange.item_bytes;
-    u64 low = 0, high = 0;
-    WARPRING_NO_UNROLL
-    for (u32 at = 0; at < UNIT; at += exchange.item_bytes) {
-      Wide total = item_of(exchange, units[0], at);
-      WARPRING_NO_UNROLL
-      for (u32 rank = 1; rank < exchange.size; rank++)
-        total = fold(exchange, total, item_of(exchange, units[rank], at));
-      if (exchange.op == AVERAGE)
-        total = exchange.dtype == u32(DType::U64) ? Wide(u64(total) / exchange.size) : total / Wide(exchange.size);
-      const u64 bits = u64(total) << spare >> spare << at % 8 * 8;
-      low |= at < 8 ? bits : 0;
-      high |= at < 8 ? 0 : bits;
+    const Item sign = exchange.dtype <= u32(DType::I64) ? SIGN : 0;
+    // It turns either order into that of unsigned numbers.
+    const Item key = exchange.op == MIN ? sign : ~sign;
+    switch (exchange.op) {
+      case AVERAGE:
+        return mean(exchange, units, sign);
+      case PRODUCT:
+        return fold(exchange, units, [](Item a, Item b) { return 1u * a * b; });
+      case MIN:
+      case MAX:
+        return fold(exchange, units, [&](Item a, Item b) { return Item(a ^ key) < Item(b ^ key) ? a : b; });
+      default:
+        return fold(exchange, units, [](Item a, Item b) { return a + b; });
     }
-    return unit_of(low, high);
   }
 };
+
+WARPRING_FN uint4 reduce_integers(const Exchange& exchange, const uint4* units) {
+  const u32 op = exchange.op, bytes = exchange.item_bytes;
+  const auto bitwise = [&](u32 a, u32 b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; };
+  return op >= AND    ? Integers<u32>::fold(exchange, units, bitwise)
+         : bytes == 8 ? Integers<u64>::reduce(exchange, units)
+         : bytes == 4 ? Integers<u32>::reduce(exchange, units)
+         : bytes == 2 ? Integers<unsigned short>::reduce(exchange, units)
+                      : Integers<u8>::reduce(exchange, units);
+}
 
 // The types that are summed as f32.
 template <class Work>
@@ -220,15 +242,18 @@ WARPRING_FN double factor_of(const Exchange& exchange) {
   return exchange.factor_dtype == u32(DType::F16) ? F16::widen(unit, 0) : BF16::widen(unit, 0);
 }
 
-// What a rank puts into the reduction.
-WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
-  if (WARPRING_LIKELY(exchange.op != PRE_MUL_SUM)) return unit;
+__device__ __noinline__ uint4 scaled(const Exchange& exchange, uint4 unit) {
   const double factor = factor_of(exchange);
   return for_float(exchange.dtype, [&](auto type) {
     Floats<decltype(type)> values(unit);
     values.scale(factor);
     return values.packed();
   });
+}
+
+// What a rank puts into the reduction.
+WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
+  return WARPRING_LIKELY(exchange.op != PRE_MUL_SUM) ? unit : scaled(exchange, unit);
 }
 
 // The group has more than N / 2 ranks.
@@ -243,6 +268,8 @@ WARPRING_FN Floats<Float> sum_in_rank_order(const Exchange& exchange, const uint
 
 // The common case: a sum of floats, or a mean that `factor` gives exactly.
 struct FloatSum {
+  static constexpr bool is_general = false;
+
   template <u32 N>
   static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4 (&units)[N]) {
     return for_float(exchange.dtype, [&](auto type) {
@@ -255,8 +282,10 @@ struct FloatSum {
 
 // Where both apply, it gives the same bits.
 struct AnyReduction {
+  static constexpr bool is_general = true;
+
   static __device__ __noinline__ uint4 reduce(const Exchange& exchange, const uint4* units) {
-    if (exchange.dtype > u32(DType::F8E5M2)) return Integers::reduce(exchange, units);
+    if (exchange.dtype > u32(DType::F8E5M2)) return reduce_integers(exchange, units);
     if (exchange.dtype > u32(DType::BF16))
       return ByteFloats(exchange.dtype == u32(DType::F8E4M3)).reduce(exchange, units);
     return for_float(exchange.dtype, [&](auto type) { return Floats<decltype(type)>::reduce(exchange, units); });

@@ -1,6 +1,7 @@
 // Small and medium calls, as one low-latency round. A medium all-reduce has two steps: each rank reduces its share, and
 // sends the result to all the others through the second half of their slots.
 #pragma once
+#include "listed.cuh"
 #include "numbers.cuh"
 #include "low_latency.cuh"
 
@@ -12,12 +13,24 @@ struct Plain : FloatSum {
   static WARPRING_FN void store(u8* to, u32, uint4 unit) { __stcg((uint4*)to, unit); }
 };
 
+__device__ __noinline__ uint4 load_contribution(const Exchange& exchange, const u8* from, u32 bytes) {
+  return contribution(exchange, load_unit(from, bytes));
+}
+
 // Any other call. Its words are the same, so the ranks of a call need not choose alike.
+template <class Memory>
 struct General : AnyReduction {
-  static __device__ __noinline__ uint4 load(const Exchange& exchange, const u8* from, u32 bytes) {
-    return contribution(exchange, load_unit(from, bytes));
+  Memory memory;
+
+  WARPRING_FN uint4 load(const Exchange& exchange, const u8* from, u32 bytes) const {
+    const Place place = memory.find(from, bytes);
+    return load_contribution(exchange, place.at, place.bytes);
   }
-  static WARPRING_FN void store(u8* to, u32 bytes, uint4 unit) { store_unit(to, bytes, unit); }
+
+  WARPRING_FN void store(u8* to, u32 bytes, uint4 unit) const {
+    const Place place = memory.find(to, bytes);
+    store_unit(place.at, place.bytes, unit);
+  }
 };
 
 template <u32 N, class Way>
@@ -25,18 +38,20 @@ struct ShotMover : LowLatency<N> {
   using LowLatency<N>::exchange, LowLatency<N>::ok, LowLatency<N>::offset_of, LowLatency<N>::place_of;
   const PeerPart own_part;
   const u32 own_bytes;
+  const Way way;
 
-  WARPRING_FN ShotMover(const Exchange& exchange)
+  WARPRING_FN ShotMover(const Exchange& exchange, Way way)
       : LowLatency<N>(exchange),
         own_part(exchange.peers[exchange.rank]),
-        own_bytes(exchange.reduces || own_part.source != own_part.target ? own_part.receives : 0) {}
+        own_bytes(exchange.reduces || own_part.source != own_part.target ? own_part.receives : 0),
+        way(way) {}
 
   WARPRING_FN uint4 load(const PeerPart& part, u32 offset) const {
-    return Way::load(exchange, part.source + offset, u32(part.sends) - offset);
+    return way.load(exchange, part.source + offset, u32(part.sends) - offset);
   }
 
   WARPRING_FN void store(const PeerPart& part, u32 offset, uint4 unit) const {
-    Way::store(part.target + offset, u32(part.receives) - offset, unit);
+    way.store(part.target + offset, u32(part.receives) - offset, unit);
   }
 
   WARPRING_FN u32 peers_that_reach(u32 offset, u64 PeerPart::* length) const {
@@ -140,8 +155,8 @@ struct ShotMover : LowLatency<N> {
 };
 
 template <u32 N, class Way>
-WARPRING_FN void move_in_shots(const Exchange& exchange) {
-  WARPRING_LIKELY(!keeps_stamps(exchange)) ? ShotMover<N, Way>(exchange).move() : keep_stamps(exchange);
+WARPRING_FN void move_in_shots(const Exchange& exchange, Way way = {}) {
+  WARPRING_LIKELY(!keeps_stamps(exchange)) ? ShotMover<N, Way>(exchange, way).move() : keep_stamps(exchange);
 }
 
 }  // namespace warpring::detail

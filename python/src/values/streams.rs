@@ -113,7 +113,7 @@ impl Streams {
         if self.left_to_caller.get() == Some(&own) {
             return Ok(());
         }
-        let (mut held, mut covered, mut torch_stream) = (Vec::new(), 0..0, None);
+        let (mut held, mut covered, mut torch_stream, mut last_storage) = (Vec::new(), 0..0, None, None);
         for array in arrays.iter().filter(|array| array.placement.gpu == Some(gpu.ordinal())) {
             if array.class != Class::Tensor {
                 let export = if let Export::Object(export) = &array.export { Some(export) } else { None };
@@ -122,6 +122,11 @@ impl Streams {
             } else if array.access != Access::New && array.leaf().len > 0 && !covered.contains(&array.placement.address)
             {
                 let storage = array.value.call_method0(intern!(py, "untyped_storage"))?;
+                // Views of one buffer often come in a row.
+                if last_storage.replace(storage.clone()).is_some_and(|last| last.is(&storage)) {
+                    covered = if arrays.len() > FEW_ARRAYS { range_of(&storage)? } else { 0..0 };
+                    continue;
+                }
                 // Memory from DLPack or from another process is not the allocator's, and cannot be resized.
                 if storage.call_method0(intern!(py, "resizable"))?.is_truthy()? {
                     let stream = torch_stream.take().map_or_else(|| self.torch_stream(py, own), Ok)?;
@@ -129,7 +134,6 @@ impl Streams {
                 } else {
                     held.push(storage.clone().unbind());
                 }
-                covered = if arrays.len() > FEW_ARRAYS { range_of(&storage)? } else { 0..0 };
             }
         }
         for stream in [own].into_iter().chain(other).filter(|_| !held.is_empty()) {

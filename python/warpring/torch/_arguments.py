@@ -1,9 +1,10 @@
 """From PyTorch's arguments to those that a `Group` takes."""
 
 import collections
+import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 import torch
@@ -31,7 +32,8 @@ def settled(tensor: Tensor) -> Tensor:
 
 def all_settled(tensors: Iterable[Tensor]) -> list[Tensor]:
     """A new list, since the caller may change its own while the call is queued."""
-    return [*map(settled, tensors)]
+    listed = [*tensors]
+    return [*map(settled, listed)] if AsyncCollectiveTensor in map(type, listed) else listed
 
 
 def kept(tensor: Tensor, is_async: bool) -> Tensor:
@@ -84,6 +86,24 @@ def write_apart(outputs: Sequence[Any], inputs: Sequence[Any], write: Callable[[
         for part, spare in zip(outputs, spares, strict=True):
             if spare is not part:
                 part.data.copy_(spare)
+
+
+def leave_out_own(outputs: list[Any], inputs: list[Any], rank: int) -> None:
+    """An all-gather in place reads its own part for every rank, so it must not also write it."""
+    if outputs[rank] is not None and inputs[rank] is not None and outputs[rank].is_set_to(inputs[rank]):
+        address = outputs[rank].data_ptr()
+        if sum(part is not None and part.data_ptr() == address for part in outputs) == 1:
+            outputs[rank] = inputs[rank] = None
+
+
+@contextlib.contextmanager
+def spares_for(outputs: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Copies to write to in their place. They then go back in order, so the last one listed wins."""
+    spares = [output.detach().clone() for output in outputs]
+    yield spares
+    with torch.inference_mode():
+        for output, spare in zip(outputs, spares, strict=True):
+            output.data.copy_(spare)
 
 
 def each_once(tensors: list[Tensor]) -> list[Tensor]:

@@ -10,8 +10,18 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from .. import Group
-from ._arguments import all_kept, all_settled, counts_of, each_once, kept, reduction_of, settled, write_apart
+from .._group import Op
+from ._arguments import (
+    all_kept,
+    all_settled,
+    counts_of,
+    kept,
+    leave_out_own,
+    reduction_of,
+    settled,
+    spares_for,
+    write_apart,
+)
 from ._collectives import Call, Engine
 from ._layout import Layout
 from ._overloads import long_form, overloaded
@@ -55,17 +65,7 @@ class Calls(dist.ProcessGroup):
         )
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
-        is_async = opts.asyncOp
-        tensors, (op, scale) = all_settled(tensors), reduction_of(opts)
-        own = all_kept(tensors, is_async)
-
-        def call(group: Engine, limit: float) -> None:
-            if isinstance(group, Group):
-                return group._native.run_all(("all_reduce", op, scale, 0), each_once(own), None, limit)
-            for tensor in each_once(own):
-                group.all_reduce(tensor, op, scale=scale, timeout=limit)
-
-        return self._run("all_reduce", call, tensors, opts.timeout, is_async)
+        return self._coalesced("all_reduce", reduction_of(opts), tensors, None, opts)
 
     @overloaded
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
@@ -115,17 +115,7 @@ class Calls(dist.ProcessGroup):
         )
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
-        is_async = opts.asyncOp
-        outputs, inputs = all_settled(outputs), all_settled(inputs)
-        coming, going = all_kept(outputs, is_async), all_kept(inputs, is_async)
-
-        def call(group: Engine, limit: float) -> None:
-            if isinstance(group, Group):
-                return group._native.run_all(("all_gather", "sum", None, 0), coming, going, limit)
-            for output, input in list(zip(coming, going, strict=True)):
-                group.all_gather(output, input, timeout=limit)
-
-        return self._run("all_gather", call, outputs, opts.timeout, is_async, inputs)
+        return self._coalesced("all_gather", ("sum", None), outputs, inputs, opts)
 
     @overloaded
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
@@ -153,17 +143,7 @@ class Calls(dist.ProcessGroup):
         return self._run("reduce_scatter", call, [output], opts.timeout, is_async, [input])
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
-        is_async = opts.asyncOp
-        outputs, inputs = all_settled(outputs), all_settled(inputs)
-        coming, going, (op, scale) = all_kept(outputs, is_async), all_kept(inputs, is_async), reduction_of(opts)
-
-        def call(group: Engine, limit: float) -> None:
-            if isinstance(group, Group):
-                return group._native.run_all(("reduce_scatter", op, scale, 0), coming, going, limit)
-            for output, input in list(zip(coming, going, strict=True)):
-                group.reduce_scatter(output, input, op, scale=scale, timeout=limit)
-
-        return self._run("reduce_scatter", call, outputs, opts.timeout, is_async, inputs)
+        return self._coalesced("reduce_scatter", reduction_of(opts), outputs, inputs, opts)
 
     @overloaded
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
@@ -234,23 +214,34 @@ class Calls(dist.ProcessGroup):
         """A call in place has no `inputs`. PyTorch's options are slow to read, so each is read once."""
         raise NotImplementedError
 
-    def _exchange(self, name: str, root: int, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
-        """Each round has what comes from each rank and what goes to each, with None for nothing."""
-        rounds = [(self._one_for_each_rank(coming), self._one_for_each_rank(going)) for coming, going in rounds]
-        rank, is_gathering, is_async = self._layout.rank, name == "all_gather", opts.asyncOp
-        outputs = [part for coming, _ in rounds for part in coming if part is not None]
-        inputs = [part for _, going in rounds for part in (going[:1] if is_gathering else going) if part is not None]
-        for coming, going in rounds:
-            # An all-gather in place reads its own part for every rank, so it must not also write it.
-            if coming[rank] is not None and going[rank] is not None and coming[rank].is_set_to(going[rank]):
-                address = coming[rank].data_ptr()
-                if sum(part is not None and part.data_ptr() == address for part in coming) == 1:
-                    coming[rank] = going[rank] = None
-        rounds = [(all_kept(coming, is_async), all_kept(going, is_async)) for coming, going in rounds]
+    def _coalesced(
+        self, name: str, reduction: tuple[Op, float | None], outputs: Tensors, inputs: Tensors | None, opts: Any
+    ) -> Work:
+        is_async, what = opts.asyncOp, (name, *reduction, 0)
+        outputs, inputs = all_settled(outputs), None if inputs is None else all_settled(inputs)
+        coming, going = all_kept(outputs, is_async), None if inputs is None else all_kept(inputs, is_async)
 
         def call(group: Engine, limit: float) -> None:
-            for coming, going in rounds:
-                write_apart(coming, going, lambda to: group._exchange(name, root, to, going, limit))  # noqa: B023
+            if not group._run_if_independent(what, coming, going, limit):
+                with spares_for(coming) as spares:
+                    group._run_if_independent(what, spares, going, limit)
+
+        return self._run(name, call, outputs, opts.timeout, is_async, inputs)
+
+    def _exchange(self, name: str, root: int, rounds: list[tuple[Any, Any]], opts: Any) -> Work:
+        """Each round has what comes from each rank and what goes to each, with None for nothing."""
+        is_async, checked, outputs, inputs = opts.asyncOp, [], [], []
+        for coming, going in rounds:
+            coming, going = self._one_for_each_rank(coming), self._one_for_each_rank(going)
+            outputs += [part for part in coming if part is not None]
+            inputs += going[:1] if name == "all_gather" else [part for part in going if part is not None]
+            checked.append((all_kept(coming, True), all_kept(going, True)) if is_async else (coming, going))
+
+        def call(group: Engine, limit: float) -> None:
+            for coming, going in checked:
+                if not group._exchange_if_apart(name, root, coming, going, limit):
+                    leave_out_own(coming, going, self._layout.rank)
+                    write_apart(coming, going, lambda to: group._exchange(name, root, to, going, limit))  # noqa: B023
 
         return self._run(name, call, outputs, opts.timeout, is_async, inputs)
 
@@ -261,7 +252,9 @@ class Calls(dist.ProcessGroup):
         return root
 
     def _only_at(self, root: int, tensor: Tensor) -> list[Tensor | None]:
-        return [tensor if rank == root else None for rank in range(self._layout.size)]
+        parts: list[Tensor | None] = [None] * self._layout.size
+        parts[root] = tensor
+        return parts
 
     def _one_for_each_rank(self, parts: list[Any]) -> list[Any]:
         if len(parts) != self._layout.size:

@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from .. import Group, Mismatch
 from .._group import Op
+from ._arguments import each_once
 from ._errors import FINAL, OuterError, from_report, report_of, unsupported
 from ._gloo import Gloo
 from ._gloo_route import GlooRoute
@@ -29,6 +30,7 @@ from ._reductions import BITWISE, Reduction, reduction_for
 from ._watch import aside, check_watch
 
 Tensor = torch.Tensor
+Tensors = list[Tensor]
 # How long a rank that has only the outer engine's word waits for one that knows who failed.
 _PATIENCE_FOR_A_REPORT = 0.3
 # Room for the longest description of a call.
@@ -172,6 +174,24 @@ class Hierarchy:
             self._route.exchange(
                 targets, [nothing if part is None else staging.bytes(part) for part in inputs], timeout
             )
+
+    def _exchange_if_apart(self, *_: object) -> bool:
+        """It leaves the looking to its caller."""
+        return False
+
+    def _run_if_independent(
+        self, call: tuple[str, Op, float | None, int], outputs: Tensors, inputs: Tensors | None, timeout: float
+    ) -> bool:
+        """They run one after another, so only repeats matter."""
+        name, op, scale, _ = call
+        for output, input in list(zip(outputs, each_once(outputs) if inputs is None else inputs, strict=True)):
+            if inputs is None:
+                self.all_reduce(input, op, scale=scale, timeout=timeout)
+            elif name == "all_gather":
+                self.all_gather(output, input, timeout=timeout)
+            else:
+                self.reduce_scatter(output, input, op, scale=scale, timeout=timeout)
+        return True
 
     def _all_gather_list(self, outputs: Sequence[Tensor | None], input: Tensor, timeout: float) -> None:
         listed = [input if part is None else part for part in outputs]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from .. import _native
-from .._values.tensors import has_plain_memory
+from .._values.tensors import current_stream, has_plain_memory
 from ._collectives import CpuCollectives
-from ._errors import unsupported
+from ._errors import FINAL, unsupported
 from ._hierarchy import Hierarchy
 from ._layout import Layout
 from ._remote import Lines, RemoteTransfer
@@ -21,8 +21,10 @@ from ._worker import join
 
 
 class PointToPoint:
+    # Otherwise `wait` blocks until the transfer has run, so that it can raise the failure itself.
+    may_hold = True
+
     def __init__(self, cpu: CpuCollectives, layout: Layout, timeout: float, abort_group: Callable[[], None]) -> None:
-        self.timeout = timeout
         self._cpu, self._layout, self._abort_group = cpu, layout, abort_group
         self._matcher = _native.Matcher(cpu.group._native)
         # The matcher numbers ranks by their places in the island.
@@ -30,6 +32,11 @@ class PointToPoint:
         self._threads: set[threading.Thread] = set()
         self._remote_sends: weakref.WeakSet[RemoteTransfer] = weakref.WeakSet()
         self._lines = Lines()
+        self.set_timeout(timeout)
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._matcher.set_timeout(timeout)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         self._check("send", tensor, peer, tag)
@@ -39,7 +46,7 @@ class PointToPoint:
             self._remote_sends.add(remote)
             return remote
         dense = tensor if is_dense(tensor) else bytes_of(tensor)
-        native = self._matcher.send(_describe(dense, tensor.dtype), self._places[peer], tag)
+        native = self._matcher.send(_describe(dense, tensor), self._places[peer], tag)
         return Transfer(self, native, tensor, peer, None)
 
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
@@ -51,24 +58,30 @@ class PointToPoint:
             remote.recv(tag, self._lines)
             return remote
         dense = None if is_dense(tensor) else torch.empty(tensor.nbytes, dtype=torch.uint8, device=tensor.device)
-        own_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
-        target = _describe(tensor if dense is None else dense, tensor.dtype)
+        may_use_gpu = not tensor.is_cuda and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        own_gpu = torch.cuda.current_device() if may_use_gpu else None
+        target = _describe(tensor if dense is None else dense, tensor)
         native = self._matcher.recv(target, None if peer is None else self._places[peer], tag, own_gpu)
         return Transfer(self, native, tensor, peer, dense)
 
-    def close(self, timeout: float, has_failed: bool) -> bool:
-        """Gives queued sends `timeout` to finish, and says whether none had to be dropped after that."""
-        deadline, is_drained = time.monotonic() + timeout, True
-        if has_failed:
+    def close(self, timeout: float, has_failed: bool) -> Exception | None:
+        """Gives queued transfers `timeout` to finish, and then a failure that no call has raised."""
+        deadline, unreported = time.monotonic() + timeout, None
+        try:
+            if not (has_failed or self._has_drained(timeout, deadline)):
+                unreported = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")
+        except FINAL as error:
+            unreported = error
+        finally:
             self._matcher.abort()
-        else:
-            is_drained = self._matcher.close(timeout)
-            is_drained &= all(send.has_finished_by(deadline) for send in list(self._remote_sends))
         # That was a cycle, which would keep the group's descriptors until the next garbage collection.
         self._abort_group = lambda: None
         for thread in list(self._threads):
             join(thread)
-        return is_drained
+        return unreported
+
+    def _has_drained(self, timeout: float, deadline: float) -> bool:
+        return self._matcher.close(timeout) & all(send.has_finished_by(deadline) for send in list(self._remote_sends))
 
     def after_transfer(self, has_failed: bool) -> None:
         if has_failed and self._matcher.has_failed():
@@ -94,19 +107,19 @@ class PointToPoint:
             raise ValueError(f"{call}: there is no rank {peer} in a group of {self._layout.size}")
         if not -(1 << 31) <= tag < 1 << 31:
             raise ValueError(f"{call}: a tag must fit 32 bits, and {tag} does not")
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise unsupported(call, "in a CUDA graph")
 
     def _remote(self, tensor: torch.Tensor, peer: int) -> RemoteTransfer:
         self._matcher.check()
         engine = self._cpu.engine
         assert isinstance(engine, Hierarchy)
         if tensor.is_cuda:
+            if torch.cuda.is_current_stream_capturing():
+                raise unsupported("a send or a receive between machines", "in a CUDA graph")
             why = "NCCL has no tags, and its transfers would wait on the GPU"
             self._cpu.slow_paths.warn("sends and receives of CUDA tensors go through host memory and Gloo", why)
         return RemoteTransfer(engine, tensor, peer, self._layout.describe(peer))
 
 
-def _describe(dense: torch.Tensor, dtype: torch.dtype) -> "_native._Tensor":
-    gpu = (dense.get_device(), torch.cuda.current_stream(dense.device).cuda_stream) if dense.is_cuda else None
-    return dense.untyped_storage(), dense.data_ptr(), dense.nbytes, DTYPE_NAMES[dtype], gpu
+def _describe(dense: torch.Tensor, tensor: torch.Tensor) -> "_native._Tensor":
+    gpu = (ordinal, current_stream(ordinal)) if (ordinal := dense.get_device()) >= 0 else None
+    return dense.untyped_storage(), dense.data_ptr(), dense.nbytes, DTYPE_NAMES[tensor.dtype], dense is not tensor, gpu

@@ -108,7 +108,8 @@ class ProcessGroup(Calls):
         return Batch(works)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = self._peers.timeout = timeout.total_seconds()
+        self._timeout = timeout.total_seconds()
+        self._peers.set_timeout(self._timeout)
 
     def shutdown(self) -> None:
         # The program may go on to save what a collective has spoiled, or as if its sends had arrived.
@@ -249,8 +250,7 @@ class ProcessGroup(Calls):
         if has_failed:
             for collectives in everything:
                 collectives.engine.abort()
-        if not self._peers.close(0 if has_failed else timeout, has_failed):
-            unreported = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")
+        unreported = self._peers.close(timeout, has_failed) or unreported
         unreported = (self._gpu.close(timeout) if self._gpu else None) or unreported
         self._cpu.close(timeout)
         for worker in workers:

@@ -47,7 +47,7 @@ class ReconfigurableGroup(ProcessGroup):
         self._cpu = self._roster = self._barriers = self._peers = _Unconfigured()
         usual, self._timeout = self._timeout, opts.timeout.total_seconds() if opts.timeout else self._timeout
         try:
-            self._connect(layout, None)._peers.timeout = usual
+            self._connect(layout, None)._peers.set_timeout(usual)
         finally:
             self._timeout = usual
         if self in (tables := dist.distributed_c10d._world.pg_group_ranks) and self is dist.group.WORLD:

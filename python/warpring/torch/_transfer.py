@@ -1,5 +1,6 @@
 """The handle of a send or a receive inside an island."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,8 @@ import torch
 from torch.futures import Future
 
 from .. import _native
+from .._values.tensors import current_stream
+from ._errors import FINAL
 from ._tensors import fill
 from ._work import Tensors, ThreadWork, Work, seconds_of
 
@@ -17,6 +20,7 @@ class Owner(Protocol):
     """What a transfer needs of the group that posted it."""
 
     timeout: float
+    may_hold: bool
 
     def after_transfer(self, has_failed: bool) -> None: ...
 
@@ -30,7 +34,7 @@ class Transfer(Work):
         self, owner: Owner, native: _native.Transfer, tensor: torch.Tensor, peer: int | None, dense: torch.Tensor | None
     ) -> None:
         super().__init__()
-        self._outputs = [tensor]
+        self._outputs, self._gpu = [tensor], tensor.get_device()
         self._owner, self._native, self._peer, self._dense = owner, native, peer, dense
         # The caller may give its tensor other memory meanwhile.
         self._target = None if dense is None else tensor.data
@@ -39,28 +43,46 @@ class Transfer(Work):
         self._error: Exception | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = seconds_of(timeout)
-        if not self._native.wait(seconds or self._owner.timeout, not seconds):
+        """As with NCCL, the CPU waits for the GPU only if there is a timeout."""
+        seconds, native, stream = seconds_of(timeout), self._native, None
+        if self._gpu >= 0 and ((self._owner.may_hold and not seconds) or native.is_captured()):
+            stream = current_stream(self._gpu)
+        try:
+            has_finished = native.wait(stream, seconds or self._owner.timeout, not seconds)
+        except FINAL as error:
+            self._fail(error)
+            raise
+        if not has_finished:
             raise TimeoutError(f"the call has not finished after {seconds} s")
-        self._raise_failure()
+        self._finish(stream)
+        if self._error:
+            raise self._error
         return True
 
     def is_completed(self) -> bool:
-        if is_finished := self._native.is_finished():
-            self._finish()
-        return is_finished
+        try:
+            if has_run := self._native.has_run():
+                self._finish(None)
+        except FINAL as error:
+            self._fail(error)
+            return True
+        return has_run
 
     def exception(self) -> Exception | None:
         return self._error if self.is_completed() else None
 
     def get_future(self) -> Future[Tensors]:
+        if self._native.is_captured():
+            self.wait()
+            return super().get_future()
         work = ThreadWork(self._outputs)
 
         def settle() -> None:
-            self._native.watch()
-            work.run(self._raise_failure)
+            with contextlib.suppress(*FINAL):
+                self._native.watch()
+            work.finish(self.exception())
 
-        settle() if self._native.is_finished() else self._owner.run_aside(settle)
+        settle() if self.is_completed() else self._owner.run_aside(settle)
         return work.get_future()
 
     def _source_rank(self) -> int:
@@ -71,13 +93,12 @@ class Transfer(Work):
 
     source_rank = _source_rank
 
-    def _raise_failure(self) -> None:
-        self._finish()
-        if self._error:
-            raise self._error
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._owner.after_transfer(True)
 
-    def _finish(self) -> None:
-        """Comes after the native transfer has finished."""
+    def _finish(self, stream: int | None) -> None:
+        """Comes after the native transfer has run, or else `stream` follows it."""
         with self._finishing:
             if self._is_finished:
                 return
@@ -86,18 +107,21 @@ class Transfer(Work):
                 # A receive from any rank needs a group of one island, where a rank's two numbers are the same.
                 self._peer = source if self._peer is None else self._peer
                 if self._target is not None and self._dense is not None:
-                    _fill_aside(self._target, self._dense)
+                    self._unpack(self._target, self._dense, stream)
             except Exception as error:
                 self._error = error
             self._is_finished, self._target, self._dense = True, None, None
         self._owner.after_transfer(self._error is not None)
 
-
-def _fill_aside(target: torch.Tensor, data: torch.Tensor) -> None:
-    if not target.is_cuda:
-        return fill(target, data)
-    # The caller's stream may be waiting for another rank by now.
-    stream = torch.cuda.Stream(target.device)  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(stream):
-        fill(target, data)
-    stream.synchronize()
+    def _unpack(self, target: torch.Tensor, data: torch.Tensor, stream: int | None) -> None:
+        if not target.is_cuda:
+            return fill(target, data)
+        if stream is not None:
+            fill(target, data)
+            data.record_stream(torch.cuda.current_stream(target.device))
+            return self._native.extend(stream)
+        # The caller's stream may be waiting for another rank by now.
+        aside = torch.cuda.Stream(target.device)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(aside):
+            fill(target, data)
+        aside.synchronize()

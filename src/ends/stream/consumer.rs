@@ -55,10 +55,6 @@ impl StreamConsumer {
         self.end.device.hold_on_failure()
     }
 
-    pub(crate) fn is_done(&self) -> Result<bool> {
-        self.end.order.is_done()
-    }
-
     /// Receives the next message, which must have `buffer`'s length and, if both have one, its
     /// element type.
     #[inline]

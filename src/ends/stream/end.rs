@@ -26,6 +26,7 @@ pub(super) struct StreamEnd {
     pub is_in_graph: bool,
     /// A consumer's receives need not wait for their messages.
     pub posts_ahead: bool,
+    pub reports_drained: bool,
     /// What a receive has returned in place of its message, if the producer did not close.
     pub death: Option<Box<Error>>,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
@@ -79,6 +80,7 @@ impl StreamEnd {
             cursor,
             is_in_graph: false,
             posts_ahead: false,
+            reports_drained: false,
             death: None,
             arrived,
             share,
@@ -136,6 +138,8 @@ impl StreamEnd {
             has_arrived,
         };
         let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&mut context));
+        let reports = self.reports_drained && slots > 0;
+        let queued = queued.and_then(|()| if reports { context.report_drained(self.cursor + slots) } else { Ok(()) });
         let queued = queued.and(turn.finish());
         drop(activity);
         if is_capturing {

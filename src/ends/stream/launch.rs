@@ -70,9 +70,16 @@ fn page_address(config: &RingConfig, field: usize) -> u64 {
 impl LaunchContext<'_> {
     /// Tells the peer, after the parks that are queued, that it need not ring any more.
     pub fn go_quiet(&self) -> Result<()> {
-        let quiet = page_address(&self.config, offset_of!(EndPage, quiet));
+        self.store(offset_of!(EndPage, quiet), 1)
+    }
+
+    pub fn report_drained(&self, position: u64) -> Result<()> {
+        self.store(offset_of!(EndPage, drained), position)
+    }
+
+    fn store(&self, field: usize, value: u64) -> Result<()> {
         // SAFETY: the page stays pinned until queued work is done.
-        unsafe { call!(cuStreamWriteValue64_v2(self.stream.0, quiet, 1, 0)) }
+        unsafe { call!(cuStreamWriteValue64_v2(self.stream.0, page_address(&self.config, field), value, 0)) }
     }
 
     /// If the end parks, holds the stream until the doorbell shows `slots` or has been rung.

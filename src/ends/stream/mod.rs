@@ -1,8 +1,10 @@
 //! Ends driven by CUDA streams: each call enqueues the library's kernels and returns.
 
 mod announcement;
+mod batch;
 mod choice;
 mod consumer;
+mod drained;
 mod end;
 mod launch;
 mod open_slots;
@@ -15,6 +17,7 @@ mod sharing;
 mod spans;
 mod staging;
 
+pub(crate) use batch::{BatchEnd, capture_batch};
 pub use consumer::{StreamConsumer, StreamLease};
 pub use options::{StreamOptions, Wait};
 pub use producer::{StreamProducer, StreamReservation};
@@ -42,6 +45,10 @@ macro_rules! stream_end {
             /// replays, wait for their stream first.
             pub fn synchronize(&mut self) -> $crate::Result<()> {
                 self.end.after_ending(self.end.synchronize())
+            }
+
+            pub(crate) fn is_done(&self) -> $crate::Result<bool> {
+                self.end.order.is_done()
             }
 
             pub(crate) fn device(&self) -> &$crate::ends::device::DeviceEnd {

@@ -84,6 +84,17 @@ impl Call {
     const RMS_NORM: usize = Kind::ALL.len();
     const MEETING: usize = Self::RMS_NORM + 1;
 
+    const COALESCED: usize = Self::MEETING + 1;
+    /// The kinds that can be coalesced.
+    pub const LISTED: [Kind; 3] = [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter];
+
+    /// The root's field has the kind, and the length's has 10 bits of `count` above a hash of the `lengths`.
+    pub fn listed(kind: Kind, op: Op, dtype: DType, count: usize, lengths: u64) -> Self {
+        let place = Self::LISTED.iter().position(|&listed| listed == kind).expect("no other is coalesced") as u64;
+        let head = Self::new(kind, op, dtype, 0, 0).0 | (Self::COALESCED as u64) << 60;
+        Self(head | place << 48 | (count as u64) << 38 | lengths >> 26)
+    }
+
     pub fn meeting(topic: Topic) -> Self {
         Self((Self::MEETING as u64) << 60 | topic as u64)
     }
@@ -119,16 +130,22 @@ impl fmt::Display for Call {
             let plural = if rows == 1 { "" } else { "s" };
             return write!(f, "{} of {rows} row{plural} of {width} {dtype}", RmsNorm::NAME);
         }
-        let (kind, op) = (Kind::ALL.get(self.field(60, 4)), Op::NAMES.get(self.field(56, 4)));
+        let listed = Self::LISTED.get(self.field(48, 3)).filter(|_| self.field(60, 4) == Self::COALESCED);
+        let kind = Kind::ALL.get(listed.map_or(self.field(60, 4), |&kind| kind as usize));
+        let op = Op::NAMES.get(self.field(56, 4));
         let (Some(&(kind, name)), Some(op), Some(dtype)) = (kind, op, dtype) else {
             return f.write_str("something unknown");
         };
+        if listed.is_some() {
+            write!(f, "{} coalesced ", self.field(38, 10))?;
+        }
         f.write_str(name)?;
         if kind.reduces() {
             write!(f, " ({op})")?;
         }
         match self.field(0, 48) {
             _ if kind == Kind::Barrier => {}
+            _ if listed.is_some() => write!(f, " of {dtype}, whose lengths hash to {:x}", self.field(0, 38))?,
             0 => f.write_str(" of nothing")?,
             len => write!(f, " of {} {dtype}", len / dtype.size())?,
         }

@@ -102,7 +102,7 @@ impl Collective<'_> {
             reduction,
             longest,
             sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast),
-            is_sparse: matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter),
+            root: kind.has_root().then_some(root),
         })
     }
 

@@ -1,4 +1,4 @@
-use super::{Call, Reduction, Span};
+use super::{Call, Reduction, Span, UNIT};
 use crate::group::MOST_RANKS;
 
 pub(crate) type Parts = [Span; MOST_RANKS];
@@ -18,8 +18,8 @@ pub(crate) struct Exchange {
     pub longest: Option<usize>,
     /// Every rank sends all of its peers the same bytes.
     pub sends_all_the_same: bool,
-    /// It belongs to a collective with a root, so most pairs move nothing.
-    pub is_sparse: bool,
+    /// That of its collective, if it has one. Most pairs then move nothing.
+    pub root: Option<usize>,
 }
 
 impl Exchange {
@@ -34,11 +34,23 @@ impl Exchange {
         self.sends[1..self.size].iter().all(|&part| part == self.sends[0])
     }
 
+    /// Whether its addresses are those of a coalesced call's list.
+    #[inline]
+    pub fn is_listed(&self) -> bool {
+        self.sends[self.rank].is_made_up()
+    }
+
     /// Whether every part is whole units of that many bytes, and aligned to them.
     #[inline]
     pub fn is_in_units_of(&self, unit: usize) -> bool {
         let is_whole = |part: &Span| part.len == 0 || (part.address | part.len as u64).is_multiple_of(unit as u64);
         self.sends[..self.size].iter().chain(&self.receives[..self.size]).all(is_whole)
+    }
+
+    /// Whether the quickest kernels can do it.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.reduction.is_none_or(|sum| sum.is_float_sum(self.size) && !sum.is_scaled()) && self.is_in_units_of(UNIT)
     }
 
     /// The longest part that this rank sends or receives.

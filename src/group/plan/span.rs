@@ -25,6 +25,19 @@ impl Span {
         self.address.max(other.address) < (self.address + self.len as u64).min(other.address + other.len as u64)
     }
 
+    /// Whether each span that is written overlaps no other.
+    pub fn are_apart(mut uses: Vec<(Self, bool)>) -> bool {
+        uses.retain(|(span, _)| span.len > 0);
+        uses.sort_unstable_by_key(|(span, _)| span.address);
+        let (mut used_until, mut written_until) = (0, 0);
+        uses.into_iter().all(|(span, is_written)| {
+            let is_apart = span.address >= if is_written { used_until } else { written_until };
+            used_until = used_until.max(span.address + span.len as u64);
+            written_until = if is_written { used_until } else { written_until };
+            is_apart
+        })
+    }
+
     /// One part for each rank's count of elements.
     pub fn split(self, counts: &[usize], size: usize, dtype: DType) -> Result<Vec<Self>> {
         if counts.len() != size {

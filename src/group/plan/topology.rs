@@ -23,7 +23,9 @@ const BLOCKS_THROUGH_HOST: usize = 16;
 #[repr(C)]
 pub(crate) struct RankInfo {
     pub identity: Identity,
-    pub multiprocessors: u64,
+    pub multiprocessors: u32,
+    /// How many blocks of a pipelined launch fit one.
+    pub occupancy: u32,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -45,6 +47,8 @@ pub(crate) struct Topology {
     pub room: Option<usize>,
     /// Of a pipelined launch.
     pub blocks: usize,
+    /// What a root may have in their place, where the other ranks leave it room on its GPU.
+    pub root_blocks: usize,
     pub lanes: usize,
     /// Zero where low-latency rounds would not pay.
     pub low_latency_lanes: usize,
@@ -96,6 +100,8 @@ impl Topology {
             (false, true) => SPINNING_SLOT,
             (false, false) => SPINNING_SLOT / (size.next_power_of_two() / 2).max(1),
         };
+        let capacity = ranks.iter().map(|rank| (rank.multiprocessors * rank.occupancy) as usize).min().unwrap_or(1);
+        let left_for_root = capacity.saturating_sub(neighbours * blocks + 2);
         let has_outboxes = !through_host && size > 2 && neighbours == size - 1;
         Self {
             size,
@@ -108,6 +114,7 @@ impl Topology {
             reason,
             room: (!parks && neighbours > 1).then_some(room),
             blocks,
+            root_blocks: if neighbours > 1 && has_low_latency { power_of_two_within(left_for_root) } else { 0 },
             lanes: if has_low_latency { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
             low_latency_lanes,
             overlapping_blocks: if has_low_latency { (room / 2).min(low_latency_lanes) } else { blocks },
@@ -125,6 +132,7 @@ pub(crate) mod tests {
         let facts = |(process, &gpu): (usize, &u8)| RankInfo {
             identity: Identity { process: process as u64, mps, gpu: [gpu; 16] },
             multiprocessors: 132,
+            occupancy: 2,
         };
         Topology::of_gpus(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
     }

@@ -9,7 +9,7 @@ pub(crate) const UNIT: usize = 16;
 pub(crate) const WARP: usize = 32;
 /// A norm's rows are cut into strips.
 pub(crate) const STRIP: usize = WARP * UNIT;
-const MOST_THREADS: usize = 512;
+pub(crate) const MOST_THREADS: usize = 512;
 /// The launch bounds in cuda/kernels/group.cu say why.
 const MOST_NORM_MOVERS: usize = 256;
 /// What a warp has in flight in a pipeline.
@@ -173,17 +173,20 @@ impl Topology {
     /// Blocks, teams in each, and the most in a piece, where the ranks run together. All slots in use should stay in L2.
     fn spinning_pipeline(&self, exchange: &Exchange, uses_outboxes: bool) -> (usize, usize, usize) {
         let reduces = exchange.reduction.is_some();
-        if self.size == 2 && reduces && !exchange.is_sparse && self.blocks == MOST_LANES {
+        if self.size == 2 && reduces && exchange.root.is_none() && self.blocks == MOST_LANES {
             return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
         }
-        let (teams, most) = match (exchange.is_sparse, uses_outboxes, reduces) {
+        let (teams, most) = match (exchange.root.is_some(), uses_outboxes, reduces) {
             (true, ..) => (MOST_TEAMS, 64 << 10),
             (_, true, _) => (2, 32 << 10),
             (.., true) => (if self.size > 4 { MOST_TEAMS } else { 2 }, 16 << 10),
             _ => (2, (64 << 10) / self.size.next_power_of_two().max(4)),
         };
         let blocks = self.blocks.min(MOST_LANES / 2);
-        (blocks, teams.min(self.lanes / blocks), most)
+        let lanes = blocks * teams.min(self.lanes / blocks);
+        // A root moves as much as all the others, so it spreads the same lanes over more blocks.
+        let blocks = if exchange.root == Some(exchange.rank) { self.root_blocks.clamp(blocks, lanes) } else { blocks };
+        (blocks, lanes / blocks, most)
     }
 
     #[inline]

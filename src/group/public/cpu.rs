@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use super::StreamGroup;
 use crate::group::control::Member;
+use crate::group::p2p::tagged::Message;
 use crate::group::plan::{Collective, Kind, Number, Op, RmsNorm, Span, Task};
 use crate::group::{Communicator, GroupHandle, Options};
 use crate::{DType, Gpu, Header, RawStream, Result};
@@ -165,6 +166,23 @@ impl Group {
         timeout: Duration,
     ) -> Result<usize> {
         self.0.matcher()?.recv_slice(from, tag, values, timeout)
+    }
+
+    /// Sends each of `sends` to its rank, and fills each of `receives` from its rank, which may be this one. All of them
+    /// move together, so no order or size can deadlock. Only ranks with messages call it.
+    ///
+    /// They are [tagged messages](Self::recv_tagged) with the tag 0.
+    pub fn send_recv<T: Number>(
+        &mut self,
+        sends: &[(usize, &[T])],
+        receives: &mut [(usize, &mut [T])],
+        timeout: Duration,
+    ) -> Result<()> {
+        let message = |is_send, peer, span| Message { is_send, peer, span, dtype: T::DTYPE };
+        let going = sends.iter().map(|(to, values)| message(true, *to, read(values)));
+        let coming = receives.iter_mut().map(|(from, values)| message(false, *from, written(values)));
+        // SAFETY: the slices are borrowed until every message has finished.
+        unsafe { self.0.send_recv(&Vec::from_iter(going.chain(coming)), &RawStream::DEFAULT, timeout) }
     }
 
     /// Returns once every rank has called it.

@@ -1,11 +1,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::group::p2p::tagged::Message;
 use crate::group::plan::{Collective, Kind, Op, RmsNorm, Span, Task};
 use crate::group::{Communicator, GroupHandle};
 use crate::stream::sealed::Phase;
 use crate::stream::{Capture, Order};
-use crate::{AsStream, DType, Error, MemoryPool, Result, Source, Target, Wait};
+use crate::{AsStream, DType, Error, MemoryPool, RawStream, Result, Source, Target, Wait};
 
 /// A [`Group`](crate::Group) driven by CUDA streams, whose calls mean the same. Each enqueues its work and
 /// returns, and calls on raw streams and buffers can be captured in a graph.
@@ -126,6 +127,50 @@ impl StreamGroup {
     /// call.
     pub fn recv(&mut self, stream: &impl AsStream, from: usize, buffer: &mut impl Target) -> Result<()> {
         self.0.channels.recv_on_gpu(stream, from, buffer)
+    }
+
+    /// Sends each of `sends` to its rank, and fills each of `receives` from its rank, which may be this one. All of them
+    /// move together, so no order or size can deadlock. Only ranks with messages call it.
+    ///
+    /// Between two ranks its messages keep their order, and are independent of [`send`](Self::send) and the collectives.
+    /// It returns once its messages are queued, for which their other sides must have been posted. A message of another
+    /// type or length gives [`Error::Mismatch`], and stays.
+    ///
+    /// It can be captured once each of its directions has carried a message. A captured message needs a captured receive.
+    pub fn send_recv(
+        &mut self,
+        stream: &impl AsStream,
+        sends: &[(usize, &dyn Source)],
+        receives: &mut [(usize, &mut dyn Target)],
+    ) -> Result<()> {
+        let contexts = sends.iter().map(|(_, it)| it.context()).chain(receives.iter().map(|(_, it)| it.context()));
+        let capture = self.order().check_buffers(stream, contexts)?;
+        self.order().gpu.enter().and_then(|_entered| self.order().check_stream(stream, capture))?;
+        let mut messages = |phase| {
+            let message = |is_send, peer, address, len, dtype: Option<DType>| Message {
+                is_send,
+                peer,
+                span: Span { address, len },
+                dtype: dtype.unwrap_or(DType::U8),
+            };
+            let going =
+                sends.iter().map(|(to, it)| message(true, *to, it.read_on(stream, phase), it.bytes(), it.dtype()));
+            let coming = receives
+                .iter_mut()
+                .map(|(from, it)| message(false, *from, it.write_on(stream, phase), it.bytes(), it.dtype()));
+            Vec::from_iter(going.chain(coming))
+        };
+        // SAFETY: the stream is borrowed. A raw buffer's maker vouches for it, and cudarc frees its own only after the use
+        // recorded below.
+        let queued = unsafe {
+            self.0.send_recv(
+                &messages(Phase::Before),
+                &RawStream::short_lived(stream.handle()),
+                self.0.channels.timeout(),
+            )
+        };
+        messages(Phase::After);
+        queued
     }
 
     /// Holds the stream until every rank's has come this far.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::RawBuffer;
 use crate::group::MOST_RANKS;
-use crate::group::plan::{Exchange, Op, RmsNorm, Span};
+use crate::group::plan::{Entry, Exchange, MOST_LISTED, Op, RmsNorm, Span};
 
 pub(super) const SEND: u32 = 1;
 pub(super) const RECEIVE: u32 = 2;
@@ -93,6 +93,14 @@ impl Arguments {
     }
 }
 
+/// `List` in the kernel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct List {
+    pub count: u64,
+    pub entries: [Entry; MOST_LISTED],
+}
+
 /// `Norm` in the kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -128,4 +136,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 664 && size_of::<NormArguments>() == 72);
+const _: () = assert!(size_of::<Arguments>() == 664 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);

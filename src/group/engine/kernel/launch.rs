@@ -9,14 +9,14 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, BEGINS, NormArguments, RECEIVE, SEND, UNLESS_DIRECT};
+use super::arguments::{Arguments, BEGINS, List, NormArguments, RECEIVE, SEND, UNLESS_DIRECT};
 use super::memory::{GroupMemory, InboxLayout};
 use super::registry::{Direct, Registry};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
-    Algorithm, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Reduction, Relay, RmsNorm, STRIP, Topology,
-    UNIT, WARP,
+    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Reduction, Relay, RmsNorm, STRIP,
+    Topology, UNIT, WARP,
 };
 use crate::{DType, Result};
 
@@ -32,6 +32,8 @@ pub(super) struct Launcher {
     layout: InboxLayout,
     /// What every launch has in common.
     common: Arguments,
+    /// Of the call in hand. A kernel that takes no list does not read it.
+    list: Box<List>,
     /// By rank, if the topology has them.
     outboxes: Vec<u64>,
     squares: u64,
@@ -64,7 +66,18 @@ impl Launcher {
         let owners = (0..member.size).filter(|_| topology.outbox_slot_bytes > 0);
         let outboxes = owners.map(|rank| memory.outbox_address(rank)).collect();
         let (squares, relay_scratch) = (memory.squares_address(), memory.relay_address());
-        Self { topology, kernels, layout: memory.layout, common, outboxes, squares, relay_scratch, beginning: 0.into() }
+        let list = Box::new(List::zeroed());
+        Self {
+            topology,
+            kernels,
+            layout: memory.layout,
+            common,
+            list,
+            outboxes,
+            squares,
+            relay_scratch,
+            beginning: 0.into(),
+        }
     }
 
     #[inline]
@@ -83,6 +96,12 @@ impl Launcher {
     #[inline]
     pub fn set_hold_mark(&mut self, mark: u32) {
         self.common.hold = mark;
+    }
+
+    #[inline]
+    pub fn set_list(&mut self, entries: &[Entry]) {
+        self.list.count = entries.len() as u64;
+        self.list.entries[..entries.len()].copy_from_slice(entries);
     }
 
     pub fn hold_address(&self) -> u64 {
@@ -226,12 +245,16 @@ impl Launcher {
         if let Some(gather) = gather {
             arguments.gather_into(&gather.receives[..gather.size]);
         }
-        let is_plain = exchange.reduction.is_none_or(|sum| sum.is_float_sum(exchange.size) && !sum.is_scaled())
-            && exchange.is_in_units_of(UNIT)
-            && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
-        let kernel = if is_plain { self.by_size(self.kernels.low_latency) } else { self.kernels.low_latency_general };
-        // SAFETY: that is its parameter, and the caller vouches for the spans.
-        unsafe { self.start(kernel, stream, shape.grid(), shape.starts_early, &[argument(&arguments)]) }
+        let is_plain = exchange.is_plain() && gather.is_none_or(|gather| gather.is_in_units_of(UNIT));
+        let kernel = match is_plain {
+            _ if exchange.is_listed() => self.kernels.low_latency_listed,
+            true => self.by_size(self.kernels.low_latency),
+            false => self.kernels.low_latency_general,
+        };
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
+        unsafe {
+            self.start(kernel, stream, shape.grid(), shape.starts_early, &[argument(&arguments), argument(&*self.list)])
+        }
     }
 
     /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
@@ -258,9 +281,15 @@ impl Launcher {
             arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
             arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
         }
-        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
         let start = |pieces, arguments: &Arguments| unsafe {
-            self.start(kernel, stream, pipeline.grid(pieces), !self.topology.parks, &[argument(arguments)])
+            self.start(
+                kernel,
+                stream,
+                pipeline.grid(pieces),
+                !self.topology.parks,
+                &[argument(arguments), argument(&*self.list)],
+            )
         };
         if !self.topology.parks {
             return start(pieces, &Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
@@ -305,13 +334,13 @@ impl Launcher {
             exchange.size == 2
                 && !self.topology.parks
                 && pipeline.holds_a_piece()
-                && (sum.dtype != DType::F64 && !sum.is_scaled())
+                && sum.dtype != DType::F64
                 && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
-                && exchange.is_in_units_of(UNIT)
         };
         match exchange.reduction {
+            _ if exchange.is_listed() => self.kernels.pipelined_listed,
+            _ if !exchange.is_plain() => self.kernels.pipelined_general,
             None => self.kernels.pipelined_copy,
-            Some(reduction) if !reduction.is_float_sum(exchange.size) => self.kernels.pipelined_general,
             Some(sum) if is_pair(sum) => self.kernels.pipelined_pair,
             Some(_) => self.kernels.pipelined_sum,
         }

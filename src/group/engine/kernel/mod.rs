@@ -20,7 +20,7 @@ use registry::Registry;
 use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::group::control::{Mesh, Roster};
-use crate::group::plan::{Plan, RankInfo, Topic, Topology};
+use crate::group::plan::{Entry, MOST_THREADS, Plan, RankInfo, Topic, Topology};
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
 use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
@@ -60,7 +60,8 @@ impl KernelEngine {
     pub fn new(mesh: &Mesh, gpu: Gpu, timeout: Duration) -> Result<(Self, Topology, Vec<RankInfo>)> {
         // The stream kernels too: loading them for a first message would stall behind a pending collective.
         let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
-        let own = RankInfo { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?.into() };
+        let occupancy = gpu.enter().and_then(|_entered| kernels.pipelined_general.occupancy(MOST_THREADS as u32))?;
+        let own = RankInfo { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?, occupancy };
         let ranks = mesh.meet(Topic::Join, own, timeout)?;
         let (topology, inboxes) = path::share_inboxes(mesh, gpu, &ranks, timeout)?;
         topology.room.inspect(|&room| gpu.limit_room(room as u32));
@@ -134,12 +135,13 @@ impl KernelEngine {
     #[inline]
     pub unsafe fn run(
         &mut self,
-        plan: &Plan,
+        (plan, list): (&Plan, &[Entry]),
         stream: &dyn sealed::Stream,
         capture: Capture,
         timeout: Duration,
     ) -> Result<bool> {
         self.launcher.set_timeout(timeout);
+        self.launcher.set_list(list);
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, registry, stream| unsafe { launcher.launch(stream, plan, registry) })
     }

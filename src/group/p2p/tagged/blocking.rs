@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Buffer, Element, Matcher, Transfer};
-use crate::Result;
 use crate::group::plan::Number;
+use crate::{RawStream, Result};
 
 /// Stopping inside a message ends the group, so a busy machine must not be enough to cause it.
 const LEAST_PATIENCE_INSIDE_A_MESSAGE: Duration = Duration::from_secs(1);
@@ -14,8 +14,8 @@ impl Matcher {
     pub fn send_slice<T: Number>(&self, to: usize, tag: u64, values: &[T], timeout: Duration) -> Result<()> {
         let (address, len) = (values.as_ptr() as u64, size_of_val(values));
         // SAFETY: `values` is borrowed until the transfer has finished.
-        let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE), Box::new(())) }?;
-        Borrowing(self, self.send(buffer, to, tag)?).finish(timeout).map(drop)
+        let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE)) }?;
+        Borrowing::new(self, self.send(buffer, to, tag)?, None).finish(timeout).map(drop)
     }
 
     /// Gives the sender.
@@ -28,37 +28,48 @@ impl Matcher {
     ) -> Result<usize> {
         let (len, address) = (size_of_val(values), values.as_mut_ptr() as u64);
         // SAFETY: `values` is borrowed until the transfer has finished, and any bits are a valid `T`.
-        let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE), Box::new(())) }?;
-        Borrowing(self, self.recv(buffer, from, tag, None)?).finish(timeout)
+        let buffer = unsafe { Buffer::new(address, len, Element::of(T::DTYPE)) }?;
+        Borrowing::new(self, self.recv(buffer, from, tag, None)?, None).finish(timeout)
     }
 }
 
-/// A transfer on borrowed memory. It has finished by the time this is dropped, whatever happens.
-struct Borrowing<'a>(&'a Matcher, Arc<Transfer>);
+/// A transfer on borrowed memory. By the time this is dropped it has finished, and the stream follows it.
+pub(super) struct Borrowing<'a> {
+    matcher: &'a Matcher,
+    transfer: Arc<Transfer>,
+    stream: Option<&'a RawStream>,
+}
 
-impl Borrowing<'_> {
-    fn finish(self, timeout: Duration) -> Result<usize> {
-        let Self(matcher, transfer) = &self;
-        if !matcher.wait(transfer, timeout)? {
+impl<'a> Borrowing<'a> {
+    pub fn new(matcher: &'a Matcher, transfer: Arc<Transfer>, stream: Option<&'a RawStream>) -> Self {
+        Self { matcher, transfer, stream }
+    }
+
+    pub fn finish(mut self, timeout: Duration) -> Result<usize> {
+        let (matcher, transfer, stream) = (self.matcher, &self.transfer, self.stream);
+        let mut has_finished = matcher.wait(transfer, stream, timeout)?;
+        if !has_finished {
             matcher.withdraw(transfer, timeout);
         }
         let patience = timeout.max(LEAST_PATIENCE_INSIDE_A_MESSAGE);
-        loop {
-            if let Some(outcome) = transfer.outcome() {
-                return outcome.clone();
-            }
+        while !has_finished {
             let pieces_moved = transfer.pieces_moved();
-            if !matcher.wait(transfer, patience)? && transfer.pieces_moved() == pieces_moved {
+            has_finished = matcher.wait(transfer, stream, patience)?;
+            if !has_finished && transfer.pieces_moved() == pieces_moved {
                 matcher.time_out(transfer, patience)?;
             }
         }
+        self.stream = None;
+        transfer.outcome().expect("it has finished").clone()
     }
 }
 
 impl Drop for Borrowing<'_> {
     fn drop(&mut self) {
-        if self.1.outcome().is_none() {
-            self.0.abort();
+        if self.transfer.outcome().is_none() {
+            self.matcher.give_up();
         }
+        // A stream that refuses this runs nothing any more.
+        _ = self.stream.map(|stream| self.transfer.precede(stream));
     }
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::copier::Location;
-use crate::cuda::{Event, StreamHandle};
-use crate::stream::failure_epoch;
-use crate::stream::sealed::Stream;
+use crate::message::ElementType;
+use crate::stream::{Progress, failure_epoch};
 use crate::{DType, Error, Gpu, Header, RawStream, Result, limits, wait};
 
 /// The type of a message's values. All zeros is plain bytes, which match any type.
@@ -46,8 +45,21 @@ impl Element {
         }
     }
 
+    /// For a kernel, to which a type is plain bytes unless it is a `DType`.
+    pub(super) fn nearest_header(&self, len: usize) -> Header {
+        let by_name = || match ElementType::named(self.name().rsplit('.').next()) {
+            ElementType::Known(dtype) => Self::of(dtype).header(len),
+            _ => None,
+        };
+        self.header(len).or_else(by_name).unwrap_or(Header::bytes(len))
+    }
+
+    fn name(&self) -> String {
+        String::from_utf8_lossy(&self.name).trim_end_matches('\0').into()
+    }
+
     pub(super) fn describe(&self, len: usize) -> String {
-        let named = || format!("{len} bytes of {}", String::from_utf8_lossy(&self.name).trim_end_matches('\0'));
+        let named = || format!("{len} bytes of {}", self.name());
         self.header(len).map_or_else(named, |header| header.to_string())
     }
 }
@@ -57,56 +69,63 @@ pub struct Buffer {
     pub(super) start: Location,
     pub(super) len: usize,
     pub(super) element: Element,
-    /// Follows the GPU work that the caller had queued when it posted the transfer.
-    ready: Option<(Gpu, Event)>,
+    /// Follows the GPU work that the caller had queued when it posted the transfer, and then each piece that is queued.
+    pub(super) mark: Option<Progress>,
+    /// The caller's, which lives only while it posts the transfer.
+    pub(super) stream: RawStream,
+    pub(super) is_captured: bool,
+    /// The work that has just made it must not part it from the captured transfers before it.
+    pub is_stand_in: bool,
     epoch_at_post: u64,
     pub(super) owner: Mutex<Option<Box<dyn Send + Sync>>>,
 }
 
 impl Buffer {
-    /// Host memory, unless `on_gpu` follows. `owner` is kept for as long as the buffer.
+    /// Host memory, unless `on_gpu` follows.
     ///
     /// # Safety
-    /// Until the buffer's transfer has finished, a send must be able to read that memory, and a receive to
-    /// write it, with nothing racing.
-    pub unsafe fn new(address: u64, len: usize, element: Element, owner: Box<dyn Send + Sync>) -> Result<Self> {
+    /// Until the buffer's transfer has finished and its mark has passed, a send must be able to read that memory, and a
+    /// receive to write it, with nothing racing.
+    pub unsafe fn new(address: u64, len: usize, element: Element) -> Result<Self> {
         limits::MESSAGE_BYTES.check(len as u64)?;
         Ok(Self {
             start: Location { address, gpu: None },
             len,
             element,
-            ready: None,
+            mark: None,
+            stream: RawStream::DEFAULT,
+            is_captured: false,
+            is_stand_in: false,
             epoch_at_post: failure_epoch(),
-            owner: Some(owner).into(),
+            owner: None.into(),
         })
     }
 
     /// Says that the memory is on `gpu`, where the work that is now queued on `stream` may still use it.
     pub fn on_gpu(mut self, gpu: Gpu, stream: &RawStream) -> Result<Self> {
-        let (_entered, stream) = (gpu.enter()?, StreamHandle(stream.handle().cast()));
-        if stream.is_capturing()? {
-            return Err(Error::invalid("a tagged message cannot be captured in a graph"));
-        }
-        if self.len > 0 {
-            let event = Event::new(gpu)?;
-            event.record(stream)?;
-            (self.start.gpu, self.ready) = (Some(gpu), Some((gpu, event)));
+        let _entered = gpu.enter()?;
+        (self.stream, self.is_captured) = (*stream, stream.raw().is_capturing()?);
+        if self.len > 0 || self.is_captured {
+            (self.start.gpu, self.mark) = (Some(gpu), Some(Progress::record(gpu, stream)?));
         }
         Ok(self)
     }
 
-    /// Whether that work may have been behind a call that failed. Ask once it is ready.
+    /// Keeps what `owner` makes until the transfer has finished. It is given the mark, unless a graph orders the memory.
+    pub fn owned_by<T: Send + Sync + 'static>(self, owner: impl FnOnce(Option<Progress>) -> T) -> Self {
+        let owner = Box::new(owner(self.mark.clone().filter(|_| !self.is_captured)));
+        Self { owner: Mutex::new(Some(owner)), ..self }
+    }
+
+    /// Whether the caller's work may have been behind a call that failed. Ask once it has run, or a piece is queued.
     pub(super) fn may_be_spoiled(&self) -> bool {
-        self.ready.is_some() && failure_epoch() != self.epoch_at_post
+        self.mark.is_some() && failure_epoch() != self.epoch_at_post
     }
 
     /// Whether the caller's earlier work is done with the memory.
     #[inline]
     pub(super) fn wait_until_ready(&self, timeout: Duration) -> Result<bool> {
-        let Some((gpu, event)) = &self.ready else { return Ok(true) };
-        let _entered = gpu.enter_aside()?;
-        let passed =
-            wait::until(&mut wait::Closely, timeout, |_| event.has_passed().map(|passed| passed.then_some(())));
-        passed.map(|passed| passed.is_some())
+        let Some(mark) = &self.mark else { return Ok(true) };
+        Ok(wait::until(&mut wait::Closely, timeout, |_| Result::<_>::Ok(mark.has_passed().then_some(())))?.is_some())
     }
 }

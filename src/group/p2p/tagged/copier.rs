@@ -1,8 +1,7 @@
-//! Copies between host and GPU memory. They use no kernel of ours, since loading one can stall.
+//! Copies that the CPU waits for, between host and GPU memory.
 
 use crate::cuda::{OwnStream, StreamHandle, call};
-use crate::memory::GpuView;
-use crate::{Gpu, Result, wait};
+use crate::{Error, Gpu, Result, wait};
 
 #[derive(Clone, Copy)]
 pub(super) struct Location {
@@ -18,10 +17,6 @@ impl Location {
 
     pub fn of_mut(bytes: &mut [u8]) -> Self {
         Self { address: bytes.as_mut_ptr() as u64, gpu: None }
-    }
-
-    pub fn in_view(view: &GpuView) -> Self {
-        Self { address: view.address, gpu: Some(view.gpu) }
     }
 
     pub fn plus(self, bytes: usize) -> Self {
@@ -62,7 +57,7 @@ impl Copier {
         wait::interrupt::uninterrupted(|| wait::for_gpu(|| stream.is_done()))
     }
 
-    fn stream_on(&mut self, gpu: Gpu) -> Result<StreamHandle> {
+    pub fn stream_on(&mut self, gpu: Gpu) -> Result<StreamHandle> {
         if let Some(stream) = self.streams.iter().find(|stream| stream.gpu == gpu) {
             return Ok(stream.handle);
         }
@@ -71,4 +66,13 @@ impl Copier {
         self.streams.push(stream);
         Ok(handle)
     }
+}
+
+pub(super) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
+    let reason = || "the allocator refused them, for a message that no receive has asked for yet".into();
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
+        bytes: len as u64,
+        kind: "host",
+        reason: reason(),
+    })
 }

@@ -13,7 +13,7 @@ use super::transfer::Transfer;
 use crate::os::{Bell, UntilRung, lock, spawn};
 use crate::wait::interrupt::uninterrupted;
 use crate::wait::{self, Interrupted, Sleeper};
-use crate::{Error, Result};
+use crate::{Error, RawStream, Result};
 
 /// The longest that a step waits, and so how soon a route notices that it has been closed.
 pub(super) const PATIENCE: Duration = Duration::from_millis(25);
@@ -23,7 +23,8 @@ const TICK: Duration = Duration::from_millis(1);
 
 pub(super) trait Mover: Send {
     /// Moves at most one piece, and says whether it got anywhere within `patience`. An error ends the route.
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool>;
+    /// `posting` is the stream of a caller that is posting the route's only transfer.
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, posting: Option<&RawStream>) -> Result<bool>;
 
     /// Leaves the rings, and fails the transfer that it holds. The peer hears of a failure unless `is_orderly`.
     fn stop(&mut self, shared: &Shared, error: &Error, is_orderly: bool);
@@ -52,7 +53,7 @@ impl Driver {
     /// Makes steps on this thread for as long as `transfer` needs them, up to `budget`, unless another thread
     /// is making them. Whatever is left goes to the route's thread.
     #[inline]
-    pub fn help(&self, shared: &Arc<Shared>, transfer: &Transfer, budget: Duration) {
+    pub fn help(&self, shared: &Arc<Shared>, transfer: &Transfer, budget: Duration, posting: Option<&RawStream>) {
         let Some(mut mover) = self.try_take() else { return };
         // What the ring holds already is worth taking even with no time left.
         let (started, mut steps_overdue) = (Instant::now(), 0);
@@ -61,7 +62,7 @@ impl Driver {
             while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(shared) {
                 let left = budget.saturating_sub(started.elapsed());
                 steps_overdue += usize::from(left.is_zero());
-                if !self.step(shared, &mut **mover, left) {
+                if !self.step(shared, &mut **mover, left, posting) {
                     break;
                 }
             }
@@ -128,14 +129,20 @@ impl Driver {
             });
             let Ok(Some(mut mover)) = taken else { return };
             while self.has_work(shared) {
-                self.step(shared, &mut **mover, PATIENCE);
+                self.step(shared, &mut **mover, PATIENCE, None);
             }
         }
     }
 
     #[inline]
-    fn step(&self, shared: &Arc<Shared>, mover: &mut dyn Mover, patience: Duration) -> bool {
-        mover.step(shared, patience).unwrap_or_else(|error| {
+    fn step(
+        &self,
+        shared: &Arc<Shared>,
+        mover: &mut dyn Mover,
+        patience: Duration,
+        posting: Option<&RawStream>,
+    ) -> bool {
+        mover.step(shared, patience, posting).unwrap_or_else(|error| {
             let why_stopped = lock(&shared.posted).why_stopped();
             let error = match (why_stopped, self.route) {
                 // The ring's error only follows from it.

@@ -1,22 +1,27 @@
 //! One rank's tagged messages: posting them, waiting for them, and the end of them all.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
-use super::copier::{Copier, Location};
+use super::captured::Gatherer;
 use super::driver::{Driver, PATIENCE};
+use super::gpu_routes::{Inbound, Outbound};
+use super::own_route::OwnRoute;
 use super::peers::Peers;
 use super::posted::{Posted, Route, Unexpected};
-use super::record::{HOST_PIECE_BYTES, SLOTS};
+use super::record::{GPU_PIECE_BYTES, HOST_PIECE_BYTES, SLOTS};
 use super::recv_queue::RecvQueue;
 use super::send_queue::SendQueue;
 use super::transfer::Transfer;
-use super::unloader::{Unloader, deliver, zeroed_bytes};
+use super::unloader::{Unloader, deliver};
 use crate::group::control::Mesh;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::{Error, Result, wait};
+use crate::stream::FailureHold;
+use crate::{Error, RawStream, Result, wait};
 
 /// A wait looks this often for a death, since its peer may itself be waiting for the rank that died.
 const GLANCE: Duration = Duration::from_millis(50);
@@ -29,7 +34,18 @@ pub(super) struct Shared {
     send_queues: Vec<Driver>,
     recv_queues: Vec<Driver>,
     unloader: Driver,
+    pub own_route: OwnRoute,
+    /// By rank. They outlast their movers, since dropping an end lets a stream go that it holds.
+    pub outbound: Vec<Mutex<Option<Outbound>>>,
+    pub inbound: Vec<Mutex<Option<Inbound>>>,
+    /// Set before any of those.
+    pub uses_gpu: AtomicBool,
+    gatherer: Mutex<Gatherer>,
+    /// Of each wait on a GPU.
+    pub timeout: Mutex<Duration>,
     failure: OnceLock<Error>,
+    /// Why a transfer that was queued may not have run.
+    gpu_failure: OnceLock<Error>,
 }
 
 impl Shared {
@@ -54,6 +70,28 @@ impl Shared {
         self.recv_queues_from(None).chain([&self.unloader]).for_each(|driver| driver.stop(self, error, is_orderly));
     }
 
+    /// Whether all that is queued on a GPU has run, apart from replays.
+    fn is_done(&self) -> Result<bool> {
+        let sent = self.outbound.iter().filter_map(|route| Some(lock(route).as_ref()?.is_done()));
+        let received = self.inbound.iter().filter_map(|route| Some(lock(route).as_ref()?.is_done()));
+        sent.chain(received).try_fold(true, |all, is_done| Ok(all && is_done?))
+    }
+
+    /// Every end is asked, since that lets its stream go.
+    #[inline]
+    fn check_gpus(&self) -> Result<()> {
+        if !self.uses_gpu.load(Relaxed) {
+            return Ok(());
+        }
+        for (peer, (to, from)) in self.outbound.iter().zip(&self.inbound).enumerate() {
+            let received = lock(from).as_ref().map_or(Ok(()), Inbound::check);
+            if let Err(error) = received.and(lock(to).as_ref().map_or(Ok(()), Outbound::check)) {
+                self.gpu_failure.get_or_init(|| self.peers.name_ranks(peer, error));
+            }
+        }
+        self.gpu_failure.get().cloned().map_or(Ok(()), Err)
+    }
+
     /// Every transfer has finished when this returns.
     fn stop(&self, error: Error, is_orderly: bool) {
         let mut posted = lock(&self.posted);
@@ -67,6 +105,13 @@ impl Shared {
         self.stop_receiving(&error, is_orderly);
         self.peers.member.peers().for_each(|peer| self.send_queues[peer].stop(self, &error, is_orderly));
         self.send_queues.iter().chain(&self.recv_queues).chain([&self.unloader]).for_each(Driver::join);
+        if !(is_orderly || was_stopped) {
+            if !matches!(self.is_done(), Ok(true)) {
+                self.gpu_failure.get_or_init(|| error);
+            }
+            self.outbound.iter().for_each(|route| _ = lock(route).as_ref().map(Outbound::give_up));
+            self.inbound.iter().for_each(|route| _ = lock(route).as_ref().map(Inbound::give_up));
+        }
         self.peers.let_go();
     }
 }
@@ -76,7 +121,7 @@ pub struct Matcher(ParentOnly<Arc<Shared>>);
 
 impl Matcher {
     /// A mesh must have only one.
-    pub fn new(mesh: Mesh) -> Self {
+    pub(crate) fn new(mesh: Mesh, timeout: Duration) -> Self {
         let peers = Peers::new(mesh);
         let ranks = || 0..peers.member.size;
         Self(ParentOnly::new(Arc::new(Shared {
@@ -84,25 +129,39 @@ impl Matcher {
             send_queues: ranks().map(|peer| Driver::new(Route::To(peer), SendQueue::to(peer))).collect(),
             recv_queues: ranks().map(|peer| Driver::new(Route::From(peer), RecvQueue::from(peer))).collect(),
             unloader: Driver::new(Route::Unexpected, Unloader::default()),
+            own_route: OwnRoute::default(),
+            outbound: ranks().map(|_| None.into()).collect(),
+            inbound: ranks().map(|_| None.into()).collect(),
+            uses_gpu: false.into(),
+            gatherer: Mutex::default(),
+            timeout: timeout.into(),
             failure: OnceLock::new(),
+            gpu_failure: OnceLock::new(),
             peers,
         })))
     }
 
-    /// Posts a send. It waits for no other rank. A send to this rank is copied before this returns.
+    /// How long one wait on a GPU may last, for transfers from now on.
+    pub fn set_timeout(&self, timeout: Duration) {
+        _ = self.shared().map(|shared| *lock(&shared.timeout) = timeout);
+    }
+
+    /// Posts a send. It waits for no other rank.
     pub fn send(&self, buffer: Buffer, to: usize, tag: u64) -> Result<Arc<Transfer>> {
         let (shared, send) = (self.enter(Some(to))?, Transfer::new(buffer, Some(to), tag, true));
-        if to == shared.peers.member.rank {
-            send.finish(self.send_to_self(&send.buffer, tag)?.map(|()| to));
-            return Ok(send);
+        if send.is_captured() {
+            return lock(&shared.gatherer).post(shared, &send).map(|()| send);
         }
-        let is_short = send.buffer.start.gpu.is_none() && send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
+        if to == shared.peers.member.rank {
+            return self.send_to_self(&send).map(|()| send);
+        }
+        let is_short = send.buffer.start.gpu.is_some() || send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
         let outcome = lock(&shared.posted).post_send(to, &send);
         match outcome {
             Err(error) => send.finish(Err(error)),
             Ok(is_first) => {
                 if is_first && is_short {
-                    shared.send_queues[to].help(shared, &send, Duration::ZERO);
+                    shared.send_queues[to].help(shared, &send, Duration::ZERO, Some(&send.buffer.stream));
                 }
                 if send.outcome().is_none() {
                     shared.send_queues[to].wake(shared);
@@ -116,6 +175,9 @@ impl Matcher {
     /// GPU, or else on the one with the ordinal `own_gpu`.
     pub fn recv(&self, buffer: Buffer, from: Option<usize>, tag: u64, own_gpu: Option<usize>) -> Result<Arc<Transfer>> {
         let (shared, receive) = (self.enter(from)?, Transfer::new(buffer, from, tag, false));
+        if receive.is_captured() {
+            return lock(&shared.gatherer).post(shared, &receive).map(|()| receive);
+        }
         let gpu = receive.buffer.start.gpu.map(|gpu| gpu.ordinal());
         let mut posted = lock(&shared.posted);
         posted.gpu = gpu.or(own_gpu).or(posted.gpu);
@@ -124,7 +186,7 @@ impl Matcher {
         match outcome {
             Err(error) => receive.finish(Err(error)),
             Ok(Some(message)) => deliver(shared, receive.clone(), message),
-            Ok(None) if gpu.is_none() && receive.buffer.len <= HOST_PIECE_BYTES => {
+            Ok(None) if receive.buffer.len <= if gpu.is_some() { 2 * GPU_PIECE_BYTES } else { HOST_PIECE_BYTES } => {
                 shared.recv_queues_from(from).for_each(|queue| queue.mention(shared));
             }
             Ok(None) => shared.recv_queues_from(from).for_each(|queue| queue.wake(shared)),
@@ -132,18 +194,65 @@ impl Matcher {
         Ok(receive)
     }
 
-    /// Says whether the transfer has finished. A timeout ends nothing, but the death of any rank ends everything.
-    pub fn wait(&self, transfer: &Transfer, timeout: Duration) -> Result<bool> {
+    /// Waits until `stream` has been put behind the transfer, or with no stream until it has run, and says whether that
+    /// was in time. A timeout ends nothing, but the death of any rank ends everything.
+    #[inline]
+    pub fn wait(&self, transfer: &Transfer, stream: Option<&RawStream>, timeout: Duration) -> Result<bool> {
+        if transfer.buffer.mark.is_none() {
+            return self.wait_for_outcome(transfer, timeout);
+        }
+        let (shared, started) = (self.shared()?, Instant::now());
+        if transfer.is_captured() && transfer.outcome().is_none() {
+            lock(&shared.gatherer).launch(shared);
+        }
+        transfer.is_awaited.store(stream.is_some(), Relaxed);
+        let waited = self.wait_for_outcome(transfer, timeout);
+        transfer.is_awaited.store(false, Relaxed);
+        match (waited?, stream) {
+            (false, _) => Ok(false),
+            (_, Some(stream)) => transfer.precede(stream).and(shared.check_gpus()).map(|()| true),
+            (_, None) => {
+                let has_run = || Ok(self.has_run(transfer)?.then_some(()));
+                Ok(wait::poll_until(timeout.saturating_sub(started.elapsed()), has_run)?.is_some())
+            }
+        }
+    }
+
+    /// Waits until it has run, with no limit. It moves nothing and watches no other rank.
+    pub fn watch(&self, transfer: &Transfer) -> Result<()> {
+        if transfer.is_send && transfer.peer == Some(self.shared()?.peers.member.rank) {
+            self.0.own_route.set_aside(transfer, Duration::MAX)?;
+        }
+        transfer.wait(Duration::MAX)?;
+        wait::for_gpu(|| self.has_run(transfer))
+    }
+
+    /// Whether nothing more will touch its memory, outside a graph. The error is the failure of any kernel.
+    pub fn has_run(&self, transfer: &Transfer) -> Result<bool> {
+        if transfer.buffer.mark.is_none() || transfer.is_captured() {
+            return Ok(transfer.outcome().is_some());
+        }
+        let shared = self.shared()?;
+        if transfer.is_send && transfer.peer == Some(shared.peers.member.rank) {
+            shared.own_route.set_aside(transfer, Duration::ZERO)?;
+        }
+        let has_run = transfer.outcome().is_some() && transfer.queued_mark().is_none_or(|mark| mark.has_passed());
+        shared.check_gpus().map(|()| has_run)
+    }
+
+    #[inline]
+    fn wait_for_outcome(&self, transfer: &Transfer, timeout: Duration) -> Result<bool> {
         if transfer.outcome().is_some() {
             return Ok(true);
         }
         let (shared, started) = (self.shared()?, Instant::now());
         match (transfer.is_send, transfer.peer) {
-            (true, Some(to)) => shared.send_queues[to].help(shared, transfer, timeout.min(PATIENCE)),
+            (true, Some(to)) if to == shared.peers.member.rank => shared.own_route.set_aside(transfer, timeout)?,
+            (true, Some(to)) => shared.send_queues[to].help(shared, transfer, timeout.min(PATIENCE), None),
             (_, from) => {
                 // One thread cannot sleep on several rings.
                 let budget = from.map_or(Duration::ZERO, |_| timeout.min(PATIENCE));
-                shared.recv_queues_from(from).for_each(|queue| queue.help(shared, transfer, budget));
+                shared.recv_queues_from(from).for_each(|queue| queue.help(shared, transfer, budget, None));
             }
         }
         let mut pieces_moved = transfer.pieces_moved();
@@ -152,6 +261,8 @@ impl Matcher {
             if transfer.wait(left.min(GLANCE))? || left < GLANCE {
                 return Ok(transfer.outcome().is_some());
             }
+            // It may be waiting behind a stream that a failed receive holds.
+            shared.check_gpus()?;
             // What a rank sent before it died still arrives.
             let is_moving = std::mem::replace(&mut pieces_moved, transfer.pieces_moved()) != pieces_moved;
             if let Some(cause) = shared.peers.first_cause().filter(|_| !is_moving && transfer.outcome().is_none()) {
@@ -164,7 +275,7 @@ impl Matcher {
     /// transfer's memory afterwards.
     pub fn time_out(&self, transfer: &Transfer, timeout: Duration) -> Result<()> {
         let shared = self.shared()?;
-        if transfer.outcome().is_none() {
+        if !self.has_run(transfer)? {
             self.fail(shared.peers.first_cause().unwrap_or_else(|| shared.peers.timed_out(transfer, timeout)));
         }
         Ok(())
@@ -184,38 +295,74 @@ impl Matcher {
         }
     }
 
-    /// Fails once a wait has ended everything, as each later posting does.
+    /// Fails once a wait has ended everything or a kernel has failed, as each later posting does.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.shared()?.failure.get().cloned().map_or(Ok(()), Err)
+        let shared = self.shared()?;
+        shared.check_gpus().and(shared.failure.get().cloned().map_or(Ok(()), Err))
     }
 
-    /// Fails the waiting receives, and gives the queued sends `timeout` to finish. If they do not, it aborts and says
-    /// no.
-    pub fn close(&self, timeout: Duration) -> bool {
-        let Ok(shared) = self.shared() else { return true };
+    #[inline]
+    pub(crate) fn check_gpus(&self) -> Result<()> {
+        self.shared()?.check_gpus()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.shared().map_or(true, |shared| shared.failure.get().or(shared.gpu_failure.get()).is_some())
+    }
+
+    /// Whether all that is queued on a GPU has run, apart from replays.
+    pub fn is_done(&self) -> Result<bool> {
+        self.shared()?.is_done()
+    }
+
+    /// Fails the waiting receives, and gives the sends and the queued work `timeout` to finish. If they do not, it gives
+    /// up and says no. The error is a kernel's failure of which the program has not heard.
+    pub fn close(&self, timeout: Duration) -> Result<bool> {
+        let Ok(shared) = self.shared() else { return Ok(true) };
+        let is_news = !self.has_failed() && !self.holds().iter().any(|hold| hold.was_reported());
         let error = lock(&shared.posted).close(shared.peers.member.closed_here());
         let is_drained = wait::poll_until(timeout, || {
             // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
             shared.stop_receiving(&error, true);
-            let posted = lock(&shared.posted);
-            Ok(shared.peers.member.peers().all(|peer| !posted.has_work(Route::To(peer))).then_some(()))
+            let has_sent = shared.peers.member.peers().all(|peer| !lock(&shared.posted).has_work(Route::To(peer)));
+            let is_done = has_sent && shared.is_done()?;
+            shared.check_gpus().map(|()| is_done.then_some(()))
         });
-        let is_drained = matches!(is_drained, Ok(Some(())));
-        shared.stop(error, is_drained);
-        is_drained
+        shared.stop(error, matches!(is_drained, Ok(Some(()))));
+        match is_drained {
+            Err(Error::Interrupted) | Ok(None) => Ok(false),
+            Err(failure) if is_news => Err(failure),
+            _ => Ok(true),
+        }
     }
 
-    /// Ends every transfer now. That ends the group as a failure.
+    /// Ends every transfer now. Unless it has closed, that ends the group as a failure.
+    pub fn give_up(&self) {
+        _ = self.shared().map(|shared| shared.stop(shared.peers.member.closed_here(), false));
+    }
+
+    /// The same, and the streams go on that its failures hold.
     pub fn abort(&self) {
-        if let Ok(shared) = self.shared() {
-            shared.stop(shared.peers.member.closed_here(), false);
-        }
+        self.give_up();
+        let Ok(shared) = self.shared() else { return };
+        _ = shared.check_gpus();
+        shared.inbound.iter().for_each(|route| drop(lock(route).take()));
+        shared.outbound.iter().for_each(|route| drop(lock(route).take()));
+    }
+
+    /// Of its receives.
+    pub fn holds(&self) -> Vec<Arc<FailureHold>> {
+        let routes = self.shared().into_iter().flat_map(|shared| &shared.inbound);
+        routes.flat_map(|route| Vec::from_iter(lock(route).iter().flat_map(Inbound::holds))).collect()
     }
 
     /// As a drop does.
     pub(crate) fn end(&self) {
-        if std::thread::panicking() { self.abort() } else { _ = self.close(Duration::ZERO) }
+        if !std::thread::panicking() {
+            _ = self.close(Duration::ZERO);
+        }
+        self.abort();
     }
 
     fn fail(&self, error: Error) {
@@ -229,7 +376,7 @@ impl Matcher {
     }
 
     #[inline]
-    fn enter(&self, peer: Option<usize>) -> Result<&Arc<Shared>> {
+    pub(super) fn enter(&self, peer: Option<usize>) -> Result<&Arc<Shared>> {
         let shared = self.check().map(|()| &*self.0)?;
         match (peer, shared.peers.member.size) {
             (Some(peer), size) if peer >= size => Err(Error::invalid(format!("a group of {size} has no rank {peer}"))),
@@ -237,21 +384,22 @@ impl Matcher {
         }
     }
 
-    /// The inner error is the send's outcome.
-    fn send_to_self(&self, buffer: &Buffer, tag: u64) -> Result<Result<()>> {
-        let mut bytes = zeroed_bytes(buffer.len)?;
-        buffer.wait_until_ready(Duration::MAX)?;
-        // SAFETY: the send has not finished, and `bytes` is as long as it.
-        unsafe { Copier::default().copy(buffer.start.gpu, Location::of_mut(&mut bytes), buffer.start, buffer.len) }?;
-        let mut posted = lock(&self.0.posted);
-        if let Some(error) = &posted.why_closed {
-            return Ok(Err(error.clone()));
+    /// Host memory is copied before this returns.
+    fn send_to_self(&self, send: &Arc<Transfer>) -> Result<()> {
+        let (shared, Buffer { element, start, .. }) = (&*self.0, &send.buffer);
+        if let Some(error) = &lock(&shared.posted).why_closed {
+            send.finish(Err(error.clone()));
+            return Ok(());
         }
-        let met = posted
-            .keep(&self.0.peers, Unexpected { source: self.0.peers.member.rank, tag, element: buffer.element, bytes });
-        drop(posted);
-        met.into_iter().for_each(|(receive, message)| deliver(&self.0, receive, message));
-        Ok(Ok(()))
+        if start.gpu.is_none() {
+            shared.own_route.set_aside(send, Duration::ZERO)?;
+            send.let_go();
+        }
+        let (source, lent) = (shared.peers.member.rank, Some(send.clone()));
+        let message = Unexpected { source, tag: send.tag, element: *element, bytes: vec![], lent };
+        let met = lock(&shared.posted).keep(&shared.peers, message);
+        met.into_iter().for_each(|(receive, message)| deliver(shared, receive, message));
+        Ok(())
     }
 }
 

@@ -4,14 +4,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::buffer::Element;
-use super::record::{GPU_RING_BYTES, host_ring};
+use super::record::host_ring;
 use super::transfer::Transfer;
 use crate::error::Id;
 use crate::group::control::{Member, Mesh, Purpose};
 use crate::layout::End;
-use crate::memory::{GpuRegion, GpuView, Region};
 use crate::os::lock;
-use crate::{Consumer, Error, Gpu, Producer, Result};
+use crate::{Consumer, Error, Producer, Result, RingSpec};
 
 pub(super) struct Peers {
     pub member: Member,
@@ -42,21 +41,17 @@ impl Peers {
         Ok(ring.map(Consumer::new))
     }
 
-    /// Makes the ring for what `peer` sends from its GPU, and offers it.
-    pub fn create_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
-        let (mesh, (region, offer)) = (self.mesh()?, GpuRegion::create(gpu, None, GPU_RING_BYTES)?);
-        let view = region.view_from(&self.member.name, gpu)?;
-        mesh.connection(peer)?.send_region(mesh.purpose(Purpose::TaggedGpuRing), &offer, GPU_RING_BYTES).map(|()| view)
+    pub fn create_gpu_ring(&self, peer: usize, spec: &RingSpec) -> Result<Consumer> {
+        let mesh = self.mesh()?;
+        mesh.connection(peer)?.create_ring(mesh.purpose(Purpose::TaggedGpuRing), spec, End::CONSUMER).map(Consumer::new)
     }
 
-    /// Comes after the peer has made its offer, or has chosen not to.
-    pub fn open_gpu_ring(&self, peer: usize, gpu: Gpu) -> Result<GpuView> {
-        let (mesh, name) = (self.mesh()?, &self.member.name);
-        match mesh.connection(peer)?.recv_region(mesh.purpose(Purpose::TaggedGpuRing), Duration::ZERO)? {
-            Some((Region::Gpu(region), GPU_RING_BYTES)) => region.view_from(name, gpu),
-            Some(_) => Err(Error::corrupt(name, "an offer that is no GPU ring")),
-            None => Err(Error::no_gpu("that rank has not used a GPU, or could not make a ring on it")),
-        }
+    /// `None` if the peer has offered none.
+    pub fn open_gpu_ring(&self, peer: usize) -> Result<Option<Producer>> {
+        let mesh = self.mesh()?;
+        let ring =
+            mesh.connection(peer)?.open_ring(mesh.purpose(Purpose::TaggedGpuRing), End::PRODUCER, Duration::ZERO)?;
+        Ok(ring.map(Producer::new))
     }
 
     /// Why `peer` is no longer in the group. All that it sent is visible afterwards.
@@ -79,6 +74,15 @@ impl Peers {
     pub fn explain(&self, peer: usize, error: Error) -> Error {
         let (Ok(mesh), Error::Closed { .. } | Error::PeerDied { .. }) = (self.mesh(), &error) else { return error };
         mesh.departure_of(peer).or_else(|| mesh.first_cause()).unwrap_or_else(|| mesh.roster().explain(peer, error))
+    }
+
+    /// The same for the failure of a kernel. It keeps its id, by which its hold knows it.
+    #[cold]
+    pub fn name_ranks(&self, peer: usize, error: Error) -> Error {
+        match self.mesh() {
+            Ok(mesh) => mesh.roster().explain(peer, error),
+            Err(_) => error,
+        }
     }
 
     #[inline]

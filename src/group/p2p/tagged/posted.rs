@@ -28,6 +28,14 @@ pub(super) struct Unexpected {
     pub tag: u64,
     pub element: Element,
     pub bytes: Vec<u8>,
+    /// In place of the bytes, a send from this rank's GPU to itself.
+    pub lent: Option<Arc<Transfer>>,
+}
+
+impl Unexpected {
+    fn len(&self) -> usize {
+        self.lent.as_ref().map_or(self.bytes.len(), |send| send.buffer.len)
+    }
 }
 
 /// A queue for each key. Every value has a ticket, so that the oldest under several keys can be found.
@@ -143,7 +151,7 @@ impl Posted {
         self.why_closed.clone().map_or(Ok(()), Err)?;
         let sources = receive.peer.map_or(0..self.peers.len(), |source| source..source + 1);
         if let Some((key, message)) = self.unexpected.oldest(sources.map(|source| (source, receive.tag))) {
-            peers.require_fit(receive, message.source, &message.element, message.bytes.len())?;
+            peers.require_fit(receive, message.source, &message.element, message.len())?;
             return Ok(self.unexpected.remove_first(key, |_| true));
         }
         self.why_hopeless(receive.peer).map_or(Ok(()), Err)?;
@@ -173,7 +181,7 @@ impl Posted {
 
     /// Gives the message back with its receive, if one was posted while it was being copied.
     pub fn keep(&mut self, peers: &Peers, message: Unexpected) -> Option<(Arc<Transfer>, Unexpected)> {
-        if let Some(receive) = self.claim(peers, (message.source, message.tag), &message.element, message.bytes.len()) {
+        if let Some(receive) = self.claim(peers, (message.source, message.tag), &message.element, message.len()) {
             return Some((receive, message));
         }
         self.unexpected.push((message.source, message.tag), message);
@@ -215,7 +223,8 @@ impl Posted {
     pub fn close(&mut self, error: Error) -> Error {
         let error = self.why_closed.get_or_insert(error).clone();
         self.fail_hopeless_receives();
-        self.unexpected = Keyed::new();
+        let unexpected = std::mem::replace(&mut self.unexpected, Keyed::new()).by_key.into_values().flatten();
+        unexpected.filter_map(|(_, message)| message.lent).for_each(|send| send.finish(Err(error.clone())));
         error
     }
 

@@ -1,20 +1,22 @@
 //! The route from one rank: it takes pieces out of the rings, and into a receive or aside.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::copier::{Copier, Location};
+use super::copier::{Copier, Location, zeroed_bytes};
 use super::driver::{Mover, in_time};
+use super::gpu_routes::Inbound;
 use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
 use super::record::*;
 use super::transfer::Transfer;
-use super::unloader::{deliver, zeroed_bytes};
-use crate::memory::{GpuView, Part};
+use super::unloader::deliver;
+use crate::memory::Part;
 use crate::os::lock;
-use crate::{Consumer, Error, Gpu, Header, Result};
+use crate::{Consumer, Error, Gpu, Header, RawStream, Result, wait};
 
 /// Where a message goes.
 enum Sink {
@@ -34,9 +36,8 @@ pub(super) struct RecvQueue {
     peer: usize,
     /// The sender makes it for its first send.
     ring: Option<Consumer>,
-    gpu_ring: Option<GpuView>,
-    /// The slot at which the next record starts.
-    position: u64,
+    /// That of the route's GPU rings.
+    gpu: Option<Gpu>,
     incoming: Option<Incoming>,
     copier: Copier,
     /// A piece on its way from the host ring to a GPU.
@@ -63,8 +64,8 @@ impl RecvQueue {
             Some(incoming) => (envelope.message_bytes, envelope.offset) == (incoming.message_bytes, incoming.offset),
             None => envelope.offset == 0,
         };
-        let has_its_ring = envelope.kind != PIECE_ON_GPU || self.gpu_ring.is_some();
-        if is_next && has_its_ring && envelope.is_sound(self.position, header.len()) {
+        let has_its_ring = envelope.kind != PIECE_ON_GPU || self.gpu.is_some();
+        if is_next && has_its_ring && envelope.is_sound(header.len()) {
             return Ok(Some(envelope));
         }
         Err(Error::corrupt(ring.info().name(), "a piece that fits no tagged message"))
@@ -81,23 +82,59 @@ impl RecvQueue {
         let ring = self.ring.as_mut().expect("the record was seen in it");
         // SAFETY: the caller's promise.
         let taken = in_time(unsafe { ring.recv_parts(&header, &parts, patience) })?;
-        Ok(taken.inspect(|()| self.position += envelope.slots() as u64).is_some())
+        Ok(taken.is_some())
+    }
+
+    /// Says whether `attempt` took a piece out of the GPU ring in time, and then releases its record.
+    #[inline]
+    fn take_from_gpu(
+        &mut self,
+        shared: &Shared,
+        envelope: &Envelope,
+        patience: Duration,
+        mut attempt: impl FnMut(&mut Inbound, &mut Copier) -> Result<bool>,
+    ) -> Result<bool> {
+        let taken = wait::until(&mut wait::Closely, patience, |_| {
+            let route = &mut *lock(&shared.inbound[self.peer]);
+            let route = route.as_mut().ok_or_else(|| shared.peers.member.closed_here())?;
+            attempt(route, &mut self.copier).map(|is_taken| is_taken.then_some(()))
+        })?;
+        // SAFETY: it writes nothing.
+        taken.map_or(Ok(false), |()| unsafe { self.release(envelope, None, patience) })
+    }
+
+    /// Queues a piece straight into its receive.
+    #[inline]
+    fn queue_piece(
+        &mut self,
+        shared: &Shared,
+        envelope: &Envelope,
+        receive: &Transfer,
+        patience: Duration,
+    ) -> Result<bool> {
+        let peer = self.peer;
+        self.take_from_gpu(shared, envelope, patience, |route, _| {
+            // A rank that has gone may not have sent all that it announced.
+            let may_wait = receive.is_awaited.load(Relaxed) && shared.peers.departure_of(peer).is_none();
+            route.try_recv(receive, envelope.offset, envelope.piece_bytes, may_wait.then(|| *lock(&shared.timeout)))
+        })
     }
 
     /// # Safety
     /// `to` must be writable for the piece's length.
-    unsafe fn take_piece(&mut self, envelope: &Envelope, to: Location, patience: Duration) -> Result<bool> {
-        let gpu_ring = self.gpu_ring.as_ref().filter(|_| envelope.kind == PIECE_ON_GPU);
-        match (to, gpu_ring) {
-            (to, Some(view)) => {
-                let from = Location::in_view(view).plus(gpu_offset(self.position));
-                // SAFETY: the caller vouches for `to`. A sound piece lies inside the GPU ring, and its slots are
-                // ours until the record is released.
-                unsafe { self.copier.copy(from.gpu, to, from, envelope.piece_bytes) }?;
-                // SAFETY: it writes nothing. DRAINED: the copy is done before the slots are released.
-                unsafe { self.release(envelope, None, patience) }
-            }
-            (Location { gpu: Some(_), .. }, None) => {
+    unsafe fn copy_piece(
+        &mut self,
+        shared: &Shared,
+        envelope: &Envelope,
+        to: Location,
+        patience: Duration,
+    ) -> Result<bool> {
+        match (envelope.kind, to.gpu) {
+            // SAFETY: the caller's promise, and a sound piece is no longer than a piece may be.
+            (PIECE_ON_GPU, _) => self.take_from_gpu(shared, envelope, patience, |route, copier| unsafe {
+                route.try_copy_out(copier, to, envelope.piece_bytes)
+            }),
+            (_, Some(_)) => {
                 self.staged.resize(HOST_PIECE_BYTES, 0);
                 let staged = Location::of_mut(&mut self.staged);
                 // SAFETY: a sound piece fits `staged`.
@@ -122,9 +159,13 @@ impl RecvQueue {
         posted.set_mid_message(self.peer, true);
         drop(posted);
         let sink = match receive {
-            None => {
-                Sink::Unexpected(Unexpected { source: self.peer, tag, element, bytes: zeroed_bytes(message_bytes)? })
-            }
+            None => Sink::Unexpected(Unexpected {
+                source: self.peer,
+                tag,
+                element,
+                bytes: zeroed_bytes(message_bytes)?,
+                lent: None,
+            }),
             Some(receive) => Sink::Receive(receive),
         };
         Ok(Some(Incoming { sink, message_bytes, offset: 0 }))
@@ -145,49 +186,65 @@ impl RecvQueue {
     }
 
     #[cold]
-    fn offer_gpu_ring(&mut self, shared: &Shared) {
+    fn offer_gpu_rings(&mut self, shared: &Shared, request: &Envelope) {
         // With no GPU there is nothing to be gained, and the sender says that it goes through the host.
-        let Some(ordinal) = lock(&shared.posted).gpu.filter(|_| self.gpu_ring.is_none()) else { return };
-        match Gpu::new(ordinal).and_then(|gpu| shared.peers.create_gpu_ring(self.peer, gpu)) {
-            Ok(ring) => self.gpu_ring = Some(ring),
-            Err(why) => tracing::warn!(
-                "GPU memory from {} will come through host memory: {why}",
-                shared.peers.member.describe(self.peer)
-            ),
+        let Some(ordinal) = lock(&shared.posted).gpu else { return };
+        let (peers, is_pinned) = (&shared.peers, request.kind == ASKS_FOR_PINNED_RINGS);
+        match Gpu::new(ordinal).and_then(|gpu| Inbound::offer(peers, self.peer, &request.sender, gpu, is_pinned)) {
+            Ok(route) => {
+                self.gpu = Some(route.gpu());
+                shared.uses_gpu.store(true, Relaxed);
+                *lock(&shared.inbound[self.peer]) = Some(route);
+            }
+            Err(why) => {
+                tracing::warn!(
+                    "GPU memory from {} will come through host memory: {why}",
+                    peers.member.describe(self.peer)
+                );
+            }
         }
     }
 }
 
 impl Mover for RecvQueue {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, _: Option<&RawStream>) -> Result<bool> {
         // A rank that never made a ring cannot say there that it has left. What it did send comes first.
         let departure = shared.peers.departure_of(self.peer);
         let Some(envelope) = self.peek(shared, if departure.is_some() { Duration::ZERO } else { patience })? else {
             return departure.map_or(Ok(false), Err);
         };
-        if envelope.kind == ASKS_FOR_GPU_RING {
+        if let ASKS_FOR_RINGS | ASKS_FOR_PINNED_RINGS = envelope.kind {
             // The receive that this step waited for may have been met elsewhere, and a later one may bring a GPU.
             if !lock(&shared.posted).has_work(Route::From(self.peer)) {
                 return Ok(false);
             }
-            self.offer_gpu_ring(shared);
+            self.offer_gpu_rings(shared, &envelope);
             // SAFETY: it writes nothing.
             return unsafe { self.release(&envelope, None, patience) };
         }
         if self.incoming.is_none() {
             self.incoming = self.begin(shared, &envelope)?;
         }
-        let start = match self.incoming.as_mut().map(|incoming| &mut incoming.sink) {
-            None => return Ok(false),
-            Some(Sink::Receive(receive)) if envelope.offset == 0 && !receive.buffer.wait_until_ready(patience)? => {
-                return Ok(false);
+        let is_taken = match self.incoming.as_mut().map(|incoming| &mut incoming.sink) {
+            None => false,
+            Some(Sink::Receive(receive)) if envelope.kind == PIECE_ON_GPU && receive.buffer.start.gpu == self.gpu => {
+                let receive = receive.clone();
+                self.queue_piece(shared, &envelope, &receive, patience)?
             }
-            Some(Sink::Receive(receive)) => receive.buffer.start,
-            Some(Sink::Unexpected(message)) => Location::of_mut(&mut message.bytes),
+            Some(Sink::Receive(receive)) if envelope.offset == 0 && !receive.buffer.wait_until_ready(patience)? => {
+                false
+            }
+            Some(sink) => {
+                let start = match sink {
+                    Sink::Receive(receive) => receive.buffer.start,
+                    Sink::Unexpected(message) => Location::of_mut(&mut message.bytes),
+                };
+                // SAFETY: the sink is as long as the message, a sound piece lies inside that, and a receive finishes
+                // only after this step.
+                unsafe { self.copy_piece(shared, &envelope, start.plus(envelope.offset), patience) }?
+            }
         };
-        // SAFETY: the sink is as long as the message, a sound piece lies inside that, and a receive finishes
-        // only after this step.
-        if !unsafe { self.take_piece(&envelope, start.plus(envelope.offset), patience) }? {
+        if !is_taken {
             return Ok(false);
         }
         match &mut self.incoming {

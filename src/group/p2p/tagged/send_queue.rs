@@ -1,26 +1,30 @@
 //! The route to one rank: it cuts each send into pieces and puts them in the rings.
 
+use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::buffer::Buffer;
 use super::copier::{Copier, Location};
 use super::driver::{Mover, in_time};
+use super::gpu_routes::Outbound;
 use super::matcher::Shared;
 use super::record::*;
-use crate::memory::{GpuView, Part};
+use super::transfer::Transfer;
+use crate::memory::Part;
 use crate::os::lock;
-use crate::{Error, Gpu, Header, Producer, Result};
+use crate::{Error, Gpu, Header, Producer, RawStream, Result, wait};
 
-#[derive(Default)]
-enum GpuRing {
+/// How far the search for the route's GPU rings has come. A request is named by its record's kind.
+#[derive(Default, Clone, Copy)]
+enum GpuRings {
     #[default]
-    NotAskedFor,
-    AskedFor,
-    /// It is in the receiver's GPU memory, and this is how our GPU reaches it.
-    Open(GpuView),
+    Unsought,
+    ToAskFor(u64),
+    AskedFor(u64),
+    Open(Gpu),
     Unavailable,
 }
 
@@ -29,7 +33,8 @@ pub(super) struct SendQueue {
     peer: usize,
     /// Made for the first send.
     ring: Option<Producer>,
-    gpu_ring: GpuRing,
+    gpu_rings: GpuRings,
+    has_warned: bool,
     /// The slot at which the next record starts.
     position: u64,
     /// How much of the oldest send is in the rings.
@@ -56,101 +61,125 @@ impl SendQueue {
         let parts = [Part::Host { address: std::ptr::from_ref(envelope) as usize, len: ENVELOPE_BYTES }, rest];
         // SAFETY: the envelope is borrowed, and `rest` is in a send that has not finished or in `staged`.
         let sent = unsafe { self.ring(shared)?.send_parts(&Header::bytes(envelope.record_bytes()), &parts, patience) };
-        Ok(in_time(sent)?.inspect(|()| self.position += envelope.slots() as u64).is_some())
+        Ok(in_time(sent)?.inspect(|()| self.position += 1).is_some())
     }
 
-    /// One step towards knowing whether there is a GPU ring.
+    /// One step towards knowing whether there are GPU rings.
     #[cold]
-    fn seek_gpu_ring(&mut self, shared: &Shared, gpu: Gpu, patience: Duration) -> Result<bool> {
-        if let GpuRing::NotAskedFor = self.gpu_ring {
-            let request = Envelope { kind: ASKS_FOR_GPU_RING, ..Envelope::zeroed() };
+    fn seek_gpu_rings(&mut self, shared: &Shared, gpu: Gpu, patience: Duration) -> Result<bool> {
+        let GpuRings::AskedFor(kind) = self.gpu_rings else {
+            let kind = if let GpuRings::ToAskFor(kind) = self.gpu_rings { kind } else { ASKS_FOR_RINGS };
+            let request = Envelope { kind, sender: gpu.identity(), ..Envelope::zeroed() };
             let has_asked = self.publish(shared, &request, Part::Gap(0), patience)?;
-            self.gpu_ring = if has_asked { GpuRing::AskedFor } else { GpuRing::NotAskedFor };
+            self.gpu_rings = if has_asked { GpuRings::AskedFor(kind) } else { GpuRings::ToAskFor(kind) };
             return Ok(has_asked);
-        }
+        };
         if in_time(self.ring(shared)?.flush(patience))?.is_none() {
             return Ok(false);
         }
-        self.gpu_ring = match shared.peers.open_gpu_ring(self.peer, gpu) {
-            Ok(view) => GpuRing::Open(view),
+        self.gpu_rings = match Outbound::open(&shared.peers, self.peer, gpu) {
+            Ok(Some(route)) => {
+                shared.uses_gpu.store(true, Relaxed);
+                *lock(&shared.outbound[self.peer]) = Some(route);
+                GpuRings::Open(gpu)
+            }
+            Ok(None) => {
+                self.warn(shared, "that rank has not used a GPU, or could not make a ring on it");
+                GpuRings::Unavailable
+            }
             Err(gone @ Error::PeerDied { .. }) => return Err(gone),
             Err(why) => {
-                tracing::warn!(
-                    "GPU memory sent to {} will go through host memory: {why}",
-                    shared.peers.member.describe(self.peer)
-                );
-                GpuRing::Unavailable
+                self.warn(shared, why);
+                if kind == ASKS_FOR_RINGS { GpuRings::ToAskFor(ASKS_FOR_PINNED_RINGS) } else { GpuRings::Unavailable }
             }
         };
         Ok(true)
     }
 
-    /// Gives the piece's envelope, or `None` if there was no room in time.
-    fn send_piece(
+    fn warn(&mut self, shared: &Shared, why: impl Display) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            let peer = shared.peers.member.describe(self.peer);
+            tracing::warn!("GPU memory sent to {peer} will go through host memory: {why}");
+        }
+    }
+
+    fn envelope(&self, send: &Transfer, kind: u64, most: usize) -> Envelope {
+        let (message_bytes, element, offset) = (send.buffer.len, send.buffer.element, self.offset);
+        let piece_bytes = most.min(message_bytes - offset);
+        Envelope { kind, tag: send.tag, message_bytes, offset, piece_bytes, element, ..Envelope::zeroed() }
+    }
+
+    /// So that a piece that has been taken from a GPU is sure to be published.
+    fn await_slot(&mut self, shared: &Shared, patience: Duration) -> Result<bool> {
+        let position = self.position;
+        Ok(in_time(self.ring(shared)?.core().wait_for_room(position, ENVELOPE_BYTES, patience))?.is_some())
+    }
+
+    /// Gives the piece's envelope, or `None` if there was no room in time. So does the next.
+    #[inline]
+    fn queue_piece(
         &mut self,
         shared: &Shared,
-        buffer: &Buffer,
-        tag: u64,
+        send: &Transfer,
         patience: Duration,
+        posting: Option<&RawStream>,
     ) -> Result<Option<Envelope>> {
-        let from = buffer.start.plus(self.offset);
-        let gpu_ring = match (&self.gpu_ring, from.gpu) {
-            (GpuRing::Open(view), Some(_)) => Some(Location::in_view(view)),
-            _ => None,
-        };
-        let (kind, most) =
-            gpu_ring.map_or((PIECE_FOLLOWS, HOST_PIECE_BYTES), |_| (PIECE_ON_GPU, most_on_gpu(self.position)));
-        let (offset, len) = (self.offset, most.min(buffer.len - self.offset));
-        let envelope = Envelope {
-            kind,
-            tag,
-            message_bytes: buffer.len,
-            offset,
-            piece_bytes: len,
-            element: buffer.element,
-            padding: [0; 5],
-        };
-        let mut rest = Part::Host { address: from.address as usize, len };
+        let (envelope, peer) = (self.envelope(send, PIECE_ON_GPU, GPU_PIECE_BYTES), self.peer);
+        if !self.await_slot(shared, patience)? {
+            return Ok(None);
+        }
+        let ring = self.ring(shared)?.core();
+        let queued = wait::until(&mut wait::Closely, patience, |_| {
+            ring.check_peer()?;
+            let route = &mut *lock(&shared.outbound[peer]);
+            let route = route.as_mut().ok_or_else(|| shared.peers.member.closed_here())?;
+            route
+                .try_send(send, envelope.offset, envelope.piece_bytes, posting)
+                .map(|is_queued| is_queued.then_some(()))
+        })?;
+        if queued.is_none() {
+            return Ok(None);
+        }
+        // From here on its kernel finds that out.
+        if send.buffer.may_be_spoiled() {
+            return Err(shared.peers.give_up());
+        }
+        Ok(self.publish(shared, &envelope, Part::Gap(0), patience)?.then_some(envelope))
+    }
+
+    fn copy_piece(&mut self, shared: &Shared, send: &Transfer, patience: Duration) -> Result<Option<Envelope>> {
+        let envelope = self.envelope(send, PIECE_FOLLOWS, HOST_PIECE_BYTES);
+        let (mut from, len) = (send.buffer.start.plus(self.offset), envelope.piece_bytes);
         if from.gpu.is_some() {
-            let position = self.position;
-            // DRAINED: once the record's slots are released, the receiver has copied out of their GPU slots.
-            if in_time(self.ring(shared)?.core().wait_for_room(position, envelope.record_bytes(), patience))?.is_none()
-            {
+            self.warn(shared, "it is not on the GPU from which the first message came");
+            if !((self.offset > 0 || send.buffer.wait_until_ready(patience)?) && self.await_slot(shared, patience)?) {
                 return Ok(None);
             }
-            let (runner, to);
-            if let Some(start) = gpu_ring {
-                (runner, to, rest) =
-                    (start.gpu, start.plus(gpu_offset(position)), Part::Gap(envelope.record_bytes() - ENVELOPE_BYTES));
-            } else {
-                self.staged.resize(HOST_PIECE_BYTES, 0);
-                (runner, to) = (from.gpu, Location::of_mut(&mut self.staged));
-                rest = Part::Host { address: to.address as usize, len };
+            if send.buffer.may_be_spoiled() {
+                return Err(shared.peers.give_up());
             }
-            // SAFETY: the piece lies inside a send that is ready and has not finished. It fits `staged`, or
-            // the GPU slots that are ours until the record is published.
-            unsafe { self.copier.copy(runner, to, from, len) }?;
+            self.staged.resize(HOST_PIECE_BYTES, 0);
+            let staged = Location::of_mut(&mut self.staged);
+            // SAFETY: the piece lies inside a send that is ready and has not finished, and it fits `staged`.
+            unsafe { self.copier.copy(from.gpu, staged, from, len) }?;
+            from = staged;
         }
-        // FILLED: the copy is done before the record's stamp moves.
-        Ok(self.publish(shared, &envelope, rest, patience)?.then_some(envelope))
+        let piece = Part::Host { address: from.address as usize, len };
+        Ok(self.publish(shared, &envelope, piece, patience)?.then_some(envelope))
     }
 }
 
 impl Mover for SendQueue {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, posting: Option<&RawStream>) -> Result<bool> {
         let Some(send) = lock(&shared.posted).next_send(self.peer) else { return Ok(false) };
         // A rank that never opened the ring cannot say there that it has left.
         shared.peers.departure_of(self.peer).map_or(Ok(()), Err)?;
-        if let (Some(gpu), GpuRing::NotAskedFor | GpuRing::AskedFor) = (send.buffer.start.gpu, &self.gpu_ring) {
-            return self.seek_gpu_ring(shared, gpu, patience);
-        }
-        if self.offset == 0 && !send.buffer.wait_until_ready(patience)? {
-            return Ok(false);
-        }
-        if self.offset == 0 && send.buffer.may_be_spoiled() {
-            return Err(shared.peers.give_up());
-        }
-        let Some(envelope) = self.send_piece(shared, &send.buffer, send.tag, patience)? else { return Ok(false) };
+        let sent = match (send.buffer.start.gpu, self.gpu_rings) {
+            (Some(gpu), GpuRings::Open(open)) if gpu == open => self.queue_piece(shared, &send, patience, posting),
+            (None, _) | (_, GpuRings::Open(_) | GpuRings::Unavailable) => self.copy_piece(shared, &send, patience),
+            (Some(gpu), _) => return self.seek_gpu_rings(shared, gpu, patience),
+        };
+        let Some(envelope) = sent? else { return Ok(false) };
         self.offset += envelope.piece_bytes;
         send.count_piece();
         if envelope.is_last() {

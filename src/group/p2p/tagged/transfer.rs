@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::buffer::Buffer;
 use crate::os::{Bell, lock};
-use crate::{Result, wait};
+use crate::stream::Progress;
+use crate::{RawStream, Result, wait};
 
 /// A send or a receive that has been posted.
 pub struct Transfer {
@@ -18,6 +19,12 @@ pub struct Transfer {
     pub(super) is_send: bool,
     /// Its message had been set aside, so nothing that is still in a ring concerns it.
     pub(super) is_unloading: AtomicBool,
+    /// Its caller's stream is about to wait for it.
+    pub(super) is_awaited: AtomicBool,
+    /// Some of it is on a stream.
+    pub(super) is_queued: AtomicBool,
+    /// What a send to this rank held, if it had to finish before its receive was posted.
+    pub(super) copy: Mutex<Vec<u8>>,
     pieces_moved: AtomicUsize,
     outcome: OnceLock<Result<usize>>,
     finished: Bell,
@@ -25,19 +32,31 @@ pub struct Transfer {
 
 impl Transfer {
     pub(super) fn new(buffer: Buffer, peer: Option<usize>, tag: u64, is_send: bool) -> Arc<Self> {
-        let (is_unloading, pieces_moved, outcome, finished) = Default::default();
-        Arc::new(Self { buffer, peer, tag, is_send, is_unloading, pieces_moved, outcome, finished })
+        let (is_unloading, is_awaited, is_queued, copy, pieces_moved, outcome, finished) = Default::default();
+        Arc::new(Self {
+            buffer,
+            peer,
+            tag,
+            is_send,
+            is_unloading,
+            is_awaited,
+            is_queued,
+            copy,
+            pieces_moved,
+            outcome,
+            finished,
+        })
     }
 
-    /// The rank at its other end, or why it failed. `None` until it has finished.
+    /// The rank at its other end, or why it failed. `None` until it has finished, which on a GPU means that it is queued.
     #[inline]
     pub fn outcome(&self) -> Option<&Result<usize>> {
         self.outcome.get()
     }
 
-    /// Says whether it has finished. Unlike `Matcher::wait`, this moves nothing and watches no other rank.
+    /// Says whether it has finished.
     #[inline]
-    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+    pub(super) fn wait(&self, timeout: Duration) -> Result<bool> {
         Ok(self.outcome().is_some()
             || wait::until(&mut self.finished.sleeper(), timeout, |_| Result::<_>::Ok(self.outcome()))?.is_some())
     }
@@ -47,7 +66,35 @@ impl Transfer {
         let _owner = lock(&self.buffer.owner).take_if(|_| self.outcome().is_some());
     }
 
-    /// Nothing may touch its memory after this. The first outcome stands.
+    /// Work on its memory has just been queued on `stream`.
+    #[inline]
+    pub fn note_queued(&self, stream: &RawStream) -> Result<()> {
+        self.is_queued.store(true, Relaxed);
+        self.buffer.mark.as_ref().map_or(Ok(()), |mark| mark.move_to(stream))
+    }
+
+    /// Puts `stream` behind what has been queued for it.
+    #[inline]
+    pub(super) fn precede(&self, stream: &RawStream) -> Result<()> {
+        let Some(mark) = self.queued_mark() else { return Ok(()) };
+        // An event of a capture means nothing after it.
+        if self.is_captured() && !mark.gpu().enter().and_then(|_entered| stream.raw().is_capturing())? {
+            return Ok(());
+        }
+        mark.precede(stream)
+    }
+
+    #[inline]
+    pub(super) fn queued_mark(&self) -> Option<&Progress> {
+        self.buffer.mark.as_ref().filter(|_| self.is_queued.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_captured(&self) -> bool {
+        self.buffer.is_captured
+    }
+
+    /// No step may touch its memory after this. The first outcome stands.
     pub(super) fn finish(&self, outcome: Result<usize>) {
         _ = self.outcome.set(outcome);
         self.finished.ring();

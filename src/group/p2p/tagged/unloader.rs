@@ -10,19 +10,17 @@ use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
 use super::transfer::Transfer;
 use crate::os::lock;
-use crate::{Error, Result};
-
-pub(super) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
-    let reason = || "the allocator refused them, for a message that no receive has asked for yet".into();
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
-        bytes: len as u64,
-        kind: "host",
-        reason: reason(),
-    })
-}
+use crate::{Error, RawStream, Result};
 
 /// The receive fits. Host memory is filled at once. GPU memory may still be in use, so that is left to the `Unloader`.
-pub(super) fn deliver(shared: &Arc<Shared>, receive: Arc<Transfer>, message: Unexpected) {
+pub(super) fn deliver(shared: &Arc<Shared>, receive: Arc<Transfer>, mut message: Unexpected) {
+    if let Some(send) = message.lent.take() {
+        match shared.own_route.hand_over(&send, &receive) {
+            Ok(None) => return receive.finish(Ok(message.source)),
+            Ok(Some(bytes)) => message.bytes = bytes,
+            Err(error) => return [send, receive].iter().for_each(|transfer| transfer.finish(Err(error.clone()))),
+        }
+    }
     if receive.buffer.start.gpu.is_none() {
         return receive.finish(fill(&mut Copier::default(), &receive, &message));
     }
@@ -48,7 +46,7 @@ fn fill(copier: &mut Copier, receive: &Transfer, message: &Unexpected) -> Result
 pub(super) struct Unloader(Copier);
 
 impl Mover for Unloader {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, _: Option<&RawStream>) -> Result<bool> {
         let Some((receive, message)) = lock(&shared.posted).unloads.front().cloned() else { return Ok(false) };
         if !receive.buffer.wait_until_ready(patience)? {
             return Ok(false);
