@@ -27,7 +27,8 @@ def shift(going, coming, *, step=1):
 
 
 def warm_up(device, step=1):
-    shift([torch.ones(1, device=device)], [torch.ones(1, device=device)], step=step)
+    """A kernel's first launch waits for the GPU, as does a pair's first message."""
+    shift([torch.ones(4, device=device).add_(1)], [torch.ones(4, device=device)], step=step)
     torch.cuda.synchronize()
 
 
@@ -175,8 +176,8 @@ def test_a_wait_with_a_timeout_waits_for_the_gpu_too(rank, device):
     tensor = torch.zeros(4, device=device)
     if rank == 0:
         torch.cuda._sleep(LONG_KERNEL)
-    work = dist.irecv(tensor, 0) if rank else dist.isend(tensor + 1, 1)
+    work = dist.irecv(tensor, 0) if rank else dist.isend(tensor.add_(1), 1)
     with pytest.raises(TimeoutError):
         work.wait(datetime.timedelta(milliseconds=20))
     assert not work.is_completed()
-    assert work.wait(datetime.timedelta(seconds=10)) and work.is_completed() and tensor.eq(rank).all()
+    assert work.wait(datetime.timedelta(seconds=10)) and work.is_completed() and tensor.eq(1).all()

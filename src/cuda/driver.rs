@@ -61,44 +61,24 @@ impl StreamHandle {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
-    /// The stream must be capturing, here and in the next two.
-    pub fn capture_id(self) -> Result<u64> {
-        self.capture().map(|(id, ..)| id)
+    /// No other stream of this process ever has it. The stream must not be capturing.
+    #[inline]
+    pub fn id(self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the stream is alive, and `id` outlives the call.
+        unsafe { call!(cuStreamGetId(self.0, &mut id)) }.map(|()| id)
     }
 
-    /// The capture's id, and the nodes that the stream's next work will follow.
-    pub fn capture_frontier(self) -> Result<(u64, Vec<usize>)> {
-        self.capture().map(|(id, _, nodes)| (id, nodes.iter().map(|node| node.addr()).collect()))
-    }
-
-    /// Gives it a node that does nothing, so that its capture cannot end until it has been joined.
-    pub fn capture_nothing(self) -> Result<()> {
-        let ((_, graph, nodes), mut node) = (self.capture()?, std::ptr::null_mut());
-        let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
-        // SAFETY: the graph and its nodes live while it is captured.
-        unsafe { call!(cuGraphAddEmptyNode(&mut node, graph, nodes.as_ptr(), nodes.len())) }?;
-        // SAFETY: as above, and the edges' data may be null.
-        unsafe { call!(cuStreamUpdateCaptureDependencies_v2(self.0, &mut node, std::ptr::null(), 1, set)) }
-    }
-
-    fn capture(self) -> Result<(u64, sys::CUgraph, Vec<sys::CUgraphNode>)> {
+    /// The capture's id, and the nodes that the stream's next work will follow. It must be capturing.
+    pub fn capture(self) -> Result<(u64, Vec<usize>)> {
         let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        let (mut graph, mut nodes, mut edges, mut count) =
-            (std::ptr::null_mut(), std::ptr::null(), std::ptr::null(), 0);
-        // SAFETY: the stream is alive, and all of those outlive the call.
+        let (graph, mut nodes, mut edges, mut count) = (std::ptr::null_mut(), std::ptr::null(), std::ptr::null(), 0);
+        // SAFETY: the stream is alive, the graph may be null, and the rest outlive the call.
         unsafe {
-            call!(cuStreamGetCaptureInfo_v3(
-                self.0,
-                &mut status,
-                &mut id,
-                &mut graph,
-                &mut nodes,
-                &mut edges,
-                &mut count
-            ))
+            call!(cuStreamGetCaptureInfo_v3(self.0, &mut status, &mut id, graph, &mut nodes, &mut edges, &mut count))
         }?;
         // SAFETY: the driver's list has that many, until the next call on the stream.
-        Ok((id, graph, (0..count).map(|at| unsafe { *nodes.add(at) }).collect()))
+        Ok((id, (0..count).map(|at| unsafe { *nodes.add(at) }.addr()).collect()))
     }
 
     /// The stream must not be capturing: a query would break the capture.

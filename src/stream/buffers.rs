@@ -25,8 +25,14 @@ pub(crate) mod sealed {
         fn is_short_lived(&self) -> bool {
             false
         }
+        /// What must follow a call on a short-lived stream anyway, so that the call needs no event of its own.
+        fn mark(&self) -> Option<&crate::stream::Progress> {
+            None
+        }
         #[cfg(feature = "cudarc-019")]
-        fn cudarc(&self) -> Option<&cudarc::driver::CudaStream>;
+        fn cudarc(&self) -> Option<&cudarc::driver::CudaStream> {
+            None
+        }
     }
 
     pub trait Buffer {
@@ -106,11 +112,6 @@ impl sealed::Stream for RawStream {
     }
 
     fn keep_alive(&self) -> Option<std::sync::Arc<dyn std::any::Any + Send + Sync>> {
-        None
-    }
-
-    #[cfg(feature = "cudarc-019")]
-    fn cudarc(&self) -> Option<&cudarc::driver::CudaStream> {
         None
     }
 }

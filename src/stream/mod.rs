@@ -19,4 +19,5 @@ pub(crate) use hold::{HoldSite, Owner, failure_epoch};
 pub(crate) use order::{Capture, Order, Turn};
 pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};
+pub(crate) use progress::Marking;
 pub use progress::{Progress, await_all_work, chain_streams, copy_part};

@@ -28,6 +28,8 @@ pub(crate) enum Capture {
 struct Used {
     /// Of a stream that may have gone, it is only a name.
     handle: StreamHandle,
+    /// Of a short-lived stream outside a capture, where a new one can have an old one's handle.
+    id: Option<u64>,
     work: Work,
     _alive: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -129,22 +131,26 @@ impl Order {
     #[inline]
     pub fn take_turn(&mut self, stream: &dyn Stream, capture: Capture) -> Result<Turn> {
         let (handle, is_capturing) = (StreamHandle(stream.handle().cast()), self.check_stream(stream, capture)?);
-        let capture_id = is_capturing.then(|| handle.capture_id()).transpose()?;
+        let capture_id = is_capturing.then(|| handle.capture().map(|(id, _)| id)).transpose()?;
         // An event cannot cross the edge of a capture; `RawStream` leaves that order to the caller.
         let earlier = match capture_id {
             Some(id) => self.captured.as_ref().filter(|(earlier, _)| *earlier == id).map(|(_, used)| used),
             None => self.eager.as_ref(),
         };
+        let is_short_lived = stream.is_short_lived() || handle.0 as usize == PER_THREAD_STREAM;
+        let id = (is_short_lived && !is_capturing).then(|| handle.id()).transpose()?;
+        let earlier = earlier.filter(|earlier| id.is_none() || earlier.id != id);
         earlier.map_or(Ok(()), |earlier| self.follow(earlier, handle, is_capturing))?;
-        let mark = match &mut self.marks[usize::from(is_capturing)] {
-            _ if !(stream.is_short_lived() || handle.0 as usize == PER_THREAD_STREAM) => None,
-            Some(mark) => Some(mark.clone()),
-            none => Some(none.insert(Event::new(self.gpu)?.into()).clone()),
+        let mark = match (&mut self.marks[usize::from(is_capturing)], stream.mark()) {
+            _ if !is_short_lived => None,
+            (_, Some(mark)) => Some(mark.event().clone()),
+            (Some(mark), _) => Some(mark.clone()),
+            (none, _) => Some(none.insert(Event::new(self.gpu)?.into()).clone()),
         };
         let mut turn = Turn { stream: handle, is_capturing, mark, _replaced: None };
         let is_same =
             |used: &Used| matches!(used.work, Work::On(earlier) if earlier == handle && !turn.is_short_lived());
-        let used = || Used { handle, work: turn.work(), _alive: stream.keep_alive() };
+        let used = || Used { handle, id, work: turn.work(), _alive: stream.keep_alive() };
         if let Some(id) = capture_id {
             self.captured = Some((id, used()));
         } else if !self.eager.as_ref().is_some_and(is_same) {
@@ -161,7 +167,7 @@ impl Order {
                 Err(Error::invalid("this end's last stream is being captured, so no other can follow it"))
             }
             Work::On(earlier) => self.event.chain(*earlier, stream),
-            // A second edge would only slow the graph. Outside a capture, a new stream can have an old one's handle.
+            // A second edge would only slow the graph.
             Work::Before(_) if is_capturing && earlier.handle == stream && stream.0 as usize != PER_THREAD_STREAM => {
                 Ok(())
             }

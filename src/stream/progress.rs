@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::RawStream;
+use super::{AsStream, RawStream, sealed};
 use crate::cuda::{Event, call};
 use crate::memory::Part;
 use crate::os::spawn;
@@ -25,8 +25,16 @@ impl Progress {
 
     /// As `mark`, but also in a capture, where only `precede` may use it.
     pub fn record(gpu: Gpu, stream: &RawStream) -> Result<Self> {
-        let (_entered, event) = (gpu.enter()?, Event::new(gpu)?);
-        event.record(stream.raw()).map(|()| Self(gpu, event.into()))
+        Self::unplaced(gpu).and_then(|progress| progress.move_to(stream).map(|()| progress))
+    }
+
+    /// It has passed until it is moved.
+    pub(crate) fn unplaced(gpu: Gpu) -> Result<Self> {
+        Event::new(gpu).map(|event| Self(gpu, event.into()))
+    }
+
+    pub(super) fn event(&self) -> &Arc<Event> {
+        &self.1
     }
 
     /// Of its stream.
@@ -54,6 +62,33 @@ impl Progress {
     /// A stream that has failed runs nothing any more, so that counts too.
     pub fn has_passed(&self) -> bool {
         self.1.is_over()
+    }
+}
+
+/// A short-lived stream, on which each call moves that point behind it.
+pub(crate) struct Marking<'a>(pub &'a RawStream, pub &'a Progress);
+
+impl AsStream for Marking<'_> {}
+
+impl sealed::Stream for Marking<'_> {
+    fn handle(&self) -> *mut std::ffi::c_void {
+        self.0.handle()
+    }
+
+    fn context(&self) -> Option<*mut std::ffi::c_void> {
+        None
+    }
+
+    fn keep_alive(&self) -> Option<Arc<dyn std::any::Any + Send + Sync>> {
+        None
+    }
+
+    fn is_short_lived(&self) -> bool {
+        true
+    }
+
+    fn mark(&self) -> Option<&Progress> {
+        Some(self.1)
     }
 }
 

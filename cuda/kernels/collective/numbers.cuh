@@ -6,6 +6,28 @@ namespace warpring::detail {
 
 enum Op : u32 { SUM, PRE_MUL_SUM, AVERAGE, PRODUCT, MIN, MAX, AND, OR, XOR };
 
+// What a function that is not inlined needs of an exchange. Through a reference, each use would be a trip to memory.
+struct Recipe {
+  u8 op, dtype, item_bytes, size;
+};
+
+// One from each rank, in registers.
+template <u32 N>
+struct Units {
+  uint4 of[N];
+
+  // A loop cannot index registers, so they move down instead.
+  template <class Work>
+  WARPRING_FN void each_after_first(Recipe recipe, Work work) {
+    WARPRING_NO_UNROLL
+    for (u32 rank = 1; rank < min(u32(recipe.size), N); rank++) {
+      work(of[1]);
+      WARPRING_UNROLL
+      for (u32 at = 1; at + 1 < N; at++) of[at] = of[at + 1];
+    }
+  }
+};
+
 struct F64 {
   using Item = double;
   using Wide = double;
@@ -94,15 +116,15 @@ struct Floats {
     return op <= AVERAGE ? a + b : op == PRODUCT ? times(a, b) : a != a || (op == MIN ? a < b : a > b) ? a : b;
   }
 
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
-    const u32 op = exchange.op;
-    Floats total(units[0]);
-    WARPRING_NO_UNROLL
-    for (u32 rank = 1; rank < exchange.size; rank++) {
-      const Floats next(units[rank]);
-      op <= AVERAGE ? total.add(next) : total.each([&](Wide a, u32 k) { return fold(op, a, next.values[k]); });
-    }
-    if (op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(exchange.size); });
+  template <u32 N>
+  static WARPRING_FN uint4 reduce(Recipe recipe, Units<N> units) {
+    Floats total(units.of[0]);
+    units.each_after_first(recipe, [&](uint4 unit) {
+      const Floats next(unit);
+      recipe.op <= AVERAGE ? total.add(next)
+                           : total.each([&](Wide a, u32 k) { return fold(recipe.op, a, next.values[k]); });
+    });
+    if (recipe.op == AVERAGE) total.each([&](Wide value, u32) { return value / Wide(recipe.size); });
     return total.packed();
   }
 
@@ -139,19 +161,25 @@ struct ByteFloats {
     return min(code, beyond) | __float_as_uint(wide) >> 31 << 7;
   }
 
-  WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) const {
-    u64 low = 0, high = 0;
+  // Four at a time, which leaves registers for the units.
+  template <u32 N>
+  WARPRING_FN uint4 reduce(Recipe recipe, Units<N> units) const {
+    uint4 result = {};
     WARPRING_NO_UNROLL
-    for (u32 at = 0; at < UNIT; at++) {
-      const auto item_of = [&](u32 rank) { return widen(word_of(units[rank], at / 4) >> at % 4 * 8); };
-      float total = item_of(0);
-      WARPRING_NO_UNROLL
-      for (u32 rank = 1; rank < exchange.size; rank++) total = Floats<F32>::fold(exchange.op, total, item_of(rank));
-      const u64 bits = u64(narrow(exchange.op == AVERAGE ? total / exchange.size : total)) << at % 8 * 8;
-      low |= at < 8 ? bits : 0;
-      high |= at < 8 ? 0 : bits;
+    for (u32 at = 0; at < 4; at++) {
+      const auto widened = [&](uint4 unit, u32 k) { return widen(word_of(unit, at) >> 8 * k); };
+      Floats<F32> total(uint4{});
+      total.each([&](float, u32 k) { return widened(units.of[0], k); });
+      Units<N>(units).each_after_first(recipe, [&](uint4 unit) {
+        total.each([&](float a, u32 k) { return total.fold(recipe.op, a, widened(unit, k)); });
+      });
+      u32 word = 0;
+      WARPRING_UNROLL
+      for (u32 k = 0; k < 4; k++)
+        word |= narrow(recipe.op == AVERAGE ? total.values[k] / recipe.size : total.values[k]) << 8 * k;
+      result = {result.y, result.z, result.w, word};
     }
-    return unit_of(low, high);
+    return result;
   }
 };
 
@@ -166,58 +194,54 @@ struct Integers {
   };
 
   template <class Fold>
-  static WARPRING_FN uint4 fold(const Exchange& exchange, const uint4* units, Fold fold) {
-    Packed total = {units[0]};
-    WARPRING_NO_UNROLL
-    for (u32 rank = 1; rank < exchange.size; rank++) {
-      const Packed next = {units[rank]};
-      WARPRING_UNROLL
-      for (u32 k = 0; k < COUNT; k++) total.items[k] = fold(total.items[k], next.items[k]);
-    }
+  static WARPRING_FN uint4 each(uint4 one, uint4 other, Fold fold) {
+    Packed total = {one}, next = {other};
+    WARPRING_UNROLL
+    for (u32 k = 0; k < COUNT; k++) total.items[k] = fold(total.items[k], next.items[k]);
     return total.unit;
   }
 
-  static WARPRING_FN uint4 mean(const Exchange& exchange, const uint4* units, Item sign) {
-    Packed means;
-    WARPRING_NO_UNROLL
-    for (u32 k = 0; k < COUNT; k++) {
-      u64 total = 0;
-      WARPRING_NO_UNROLL
-      for (u32 rank = 0; rank < exchange.size; rank++) total += u64(Item(((const Item*)&units[rank])[k] ^ sign)) - sign;
-      const bool is_negative = sign && total >> 63;
-      const u64 size = is_negative ? -total : total;
-      const u64 mean = sizeof(Item) < 4 ? u32(size) / exchange.size : size / exchange.size;
-      means.items[k] = is_negative ? -mean : mean;
-    }
-    return means.unit;
-  }
-
-  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4* units) {
-    const Item sign = exchange.dtype <= u32(DType::I64) ? SIGN : 0;
+  static WARPRING_FN uint4 fold(Recipe recipe, uint4 one, uint4 other) {
     // It turns either order into that of unsigned numbers.
-    const Item key = exchange.op == MIN ? sign : ~sign;
-    switch (exchange.op) {
-      case AVERAGE:
-        return mean(exchange, units, sign);
-      case PRODUCT:
-        return fold(exchange, units, [](Item a, Item b) { return 1u * a * b; });
-      case MIN:
-      case MAX:
-        return fold(exchange, units, [&](Item a, Item b) { return Item(a ^ key) < Item(b ^ key) ? a : b; });
-      default:
-        return fold(exchange, units, [](Item a, Item b) { return a + b; });
-    }
+    const Item key = (recipe.dtype <= u32(DType::I64) ? SIGN : 0) ^ (recipe.op == MIN ? 0 : ~Item(0));
+    return recipe.op == SUM ? each(one, other, [](Item a, Item b) { return a + b; })
+           : recipe.op == PRODUCT
+               ? each(one, other, [](Item a, Item b) { return 1u * a * b; })
+               : each(one, other, [&](Item a, Item b) { return Item(a ^ key) < Item(b ^ key) ? a : b; });
   }
 };
 
-WARPRING_FN uint4 reduce_integers(const Exchange& exchange, const uint4* units) {
-  const u32 op = exchange.op, bytes = exchange.item_bytes;
+__device__ __noinline__ uint4 fold_integers(Recipe recipe, uint4 one, uint4 other) {
+  const u32 op = recipe.op, bytes = recipe.item_bytes;
   const auto bitwise = [&](u32 a, u32 b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; };
-  return op >= AND    ? Integers<u32>::fold(exchange, units, bitwise)
-         : bytes == 8 ? Integers<u64>::reduce(exchange, units)
-         : bytes == 4 ? Integers<u32>::reduce(exchange, units)
-         : bytes == 2 ? Integers<unsigned short>::reduce(exchange, units)
-                      : Integers<u8>::reduce(exchange, units);
+  return op >= AND    ? Integers<u32>::each(one, other, bitwise)
+         : bytes == 8 ? Integers<u64>::fold(recipe, one, other)
+         : bytes == 4 ? Integers<u32>::fold(recipe, one, other)
+         : bytes == 2 ? Integers<unsigned short>::fold(recipe, one, other)
+                      : Integers<u8>::fold(recipe, one, other);
+}
+
+// It rounds towards zero.
+template <u32 N>
+WARPRING_FN uint4 mean_of_integers(Recipe recipe, Units<N> units) {
+  const u32 spare = 64 - 8 * recipe.item_bytes;
+  const bool is_signed = recipe.dtype <= u32(DType::I64);
+  u64 low = 0, high = 0;
+  WARPRING_NO_UNROLL
+  for (u32 at = 0; at < UNIT; at += recipe.item_bytes) {
+    const auto item_of = [&](uint4 unit) {
+      const u64 at_top = (at < 8 ? words_of(unit).first : words_of(unit).second) >> at % 8 * 8 << spare;
+      return is_signed ? u64((long long)at_top >> spare) : at_top >> spare;
+    };
+    u64 total = item_of(units.of[0]);
+    Units<N>(units).each_after_first(recipe, [&](uint4 unit) { total += item_of(unit); });
+    const bool is_negative = is_signed && total >> 63;
+    const u64 mean = (is_negative ? -total : total) / recipe.size;
+    const u64 bits = (is_negative ? -mean : mean) << spare >> spare << at % 8 * 8;
+    low |= at < 8 ? bits : 0;
+    high |= at < 8 ? 0 : bits;
+  }
+  return unit_of(low, high);
 }
 
 // The types that are summed as f32.
@@ -242,9 +266,8 @@ WARPRING_FN double factor_of(const Exchange& exchange) {
   return exchange.factor_dtype == u32(DType::F16) ? F16::widen(unit, 0) : BF16::widen(unit, 0);
 }
 
-__device__ __noinline__ uint4 scaled(const Exchange& exchange, uint4 unit) {
-  const double factor = factor_of(exchange);
-  return for_float(exchange.dtype, [&](auto type) {
+__device__ __noinline__ uint4 scaled(u32 dtype, double factor, uint4 unit) {
+  return for_float(dtype, [&](auto type) {
     Floats<decltype(type)> values(unit);
     values.scale(factor);
     return values.packed();
@@ -253,7 +276,7 @@ __device__ __noinline__ uint4 scaled(const Exchange& exchange, uint4 unit) {
 
 // What a rank puts into the reduction.
 WARPRING_FN uint4 contribution(const Exchange& exchange, uint4 unit) {
-  return WARPRING_LIKELY(exchange.op != PRE_MUL_SUM) ? unit : scaled(exchange, unit);
+  return WARPRING_LIKELY(exchange.op != PRE_MUL_SUM) ? unit : scaled(exchange.dtype, factor_of(exchange), unit);
 }
 
 // The group has more than N / 2 ranks.
@@ -280,15 +303,32 @@ struct FloatSum {
   }
 };
 
+template <u32 N>
+__device__ __noinline__ uint4 reduce_floats(Recipe recipe, Units<N> units) {
+  return for_float(recipe.dtype, [&](auto type) { return Floats<decltype(type)>::reduce(recipe, units); });
+}
+
+// These need a wider accumulator for each of many items.
+template <u32 N>
+__device__ __noinline__ uint4 reduce_by_item(Recipe recipe, Units<N> units) {
+  if (recipe.dtype > u32(DType::F8E5M2)) return mean_of_integers(recipe, units);
+  return ByteFloats(recipe.dtype == u32(DType::F8E4M3)).reduce(recipe, units);
+}
+
 // Where both apply, it gives the same bits.
 struct AnyReduction {
   static constexpr bool is_general = true;
 
-  static __device__ __noinline__ uint4 reduce(const Exchange& exchange, const uint4* units) {
-    if (exchange.dtype > u32(DType::F8E5M2)) return reduce_integers(exchange, units);
-    if (exchange.dtype > u32(DType::BF16))
-      return ByteFloats(exchange.dtype == u32(DType::F8E4M3)).reduce(exchange, units);
-    return for_float(exchange.dtype, [&](auto type) { return Floats<decltype(type)>::reduce(exchange, units); });
+  template <u32 N>
+  static WARPRING_FN uint4 reduce(const Exchange& exchange, const uint4 (&from)[N]) {
+    const Recipe recipe = {u8(exchange.op), u8(exchange.dtype), u8(exchange.item_bytes), u8(exchange.size)};
+    Units<N> units;
+    each_of<N>(~0u, [&](u32 rank) { units.of[rank] = from[rank]; });
+    if (recipe.dtype <= u32(DType::BF16)) return reduce_floats(recipe, units);
+    if (recipe.dtype <= u32(DType::F8E5M2) || recipe.op == AVERAGE) return reduce_by_item(recipe, units);
+    uint4 total = from[0];
+    each_of<N>((1 << recipe.size) - 2, [&](u32 rank) { total = fold_integers(recipe, total, from[rank]); });
+    return total;
   }
 };
 

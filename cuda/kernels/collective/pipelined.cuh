@@ -19,9 +19,15 @@ WARPRING_FN void copy_rows(Rows rows, u8* to, const u8* from, u32 bytes) {
   WARPRING_UNROLL
   for (u32 row = 0; row < ROWS; row++)
     held[row] = rows.template load<Direction>(from + place(row), left_of(bytes, place(row)));
+  const auto target = [&] {
+    if constexpr (Direction::is_send)
+      return AlignedRows{};
+    else
+      return rows;
+  }();
   WARPRING_UNROLL
   for (u32 row = 0; row < ROWS; row++)
-    rows.template store<Direction>(to + place(row), left_of(bytes, place(row)), held[row].unit());
+    target.template store<Direction>(to + place(row), left_of(bytes, place(row)), held[row].unit());
 }
 
 template <class Direction>
@@ -81,6 +87,7 @@ struct Reducer : Copier<Rows> {
 
   WARPRING_FN void send_scaled() const {
     const Exchange& exchange = round.exchange;
+    const double factor = factor_of(exchange);
     WARPRING_NO_UNROLL
     for (u32 turn = 0; turn < exchange.size; turn++) {
       const u32 peer = exchange.in_turn(turn), bytes = round.fills(peer) ? round.sends(peer) : 0;
@@ -93,7 +100,7 @@ struct Reducer : Copier<Rows> {
       for (u32 at = threadIdx.x * UNIT; at < bytes; at += Team::size() * UNIT) {
         const auto loaded = next;
         next = load(at + Team::size() * UNIT);
-        IntoRing::store((uint4*)(round.outbound(peer) + at), scaled(exchange, loaded.unit()));
+        IntoRing::store((uint4*)(round.outbound(peer) + at), scaled(exchange.dtype, factor, loaded.unit()));
       }
     }
   }

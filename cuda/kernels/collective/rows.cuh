@@ -22,7 +22,7 @@ WARPRING_FN uint4 unit_from(u32 thread, uint4 unit) {
   return {word(unit.x), word(unit.y), word(unit.z), word(unit.w)};
 }
 
-// Every part is whole aligned units.
+// For slots, and for parts that are whole aligned units.
 struct AlignedRows : Flat {
   struct Loaded {
     uint4 held = {};
@@ -40,17 +40,17 @@ struct AlignedRows : Flat {
   }
 };
 
+// The whole warp stores a whole row.
 template <class Access>
-__device__ __noinline__ void store_in_row(u8* to, u32 bytes, uint4 unit) {
+WARPRING_FN void store_skewed(u8* to, uint4 unit) {
   const u32 skew = (u64)to % UNIT, thread = threadIdx.x % WARP;
-  if (!__shfl_sync(WHOLE_WARP, skew != 0 && bytes >= ROW, 0))
-    return bytes ? store_unit<Access>(to, bytes, unit) : void();
   const uint4 vector = shifted(unit_from(thread - 1, unit), unit, UNIT - skew);
   if (thread != 0) Access::store((uint4*)(to - skew), vector);
   // The first thread's has the row's last bytes and then its first.
   const uint4 ends = unit_from(0, vector);
   u8* start = to - skew - thread * UNIT;
-  if (thread < UNIT) start[thread + (thread < skew ? ROW : 0)] = word_of(ends, thread / 4) >> thread % 4 * 8;
+  if (thread < UNIT)
+    Access::store(start + thread + (thread < skew ? ROW : 0), u8(word_of(ends, thread / 4) >> thread % 4 * 8));
 }
 
 template <class Memory>
@@ -76,7 +76,10 @@ struct AnyRows : Memory {
   template <class Access>
   WARPRING_FN void store(u8* to, u32 bytes, uint4 unit) const {
     const Place place = this->find(to, bytes);
-    store_in_row<Access>(place.at, place.bytes, unit);
+    if (__shfl_sync(WHOLE_WARP, (u64)place.at % UNIT != 0 && place.bytes >= ROW, 0))
+      store_skewed<Access>(place.at, unit);
+    else if (place.bytes)
+      store_unit<Access>(place.at, place.bytes, unit);
   }
 };
 

@@ -43,6 +43,7 @@ WARPRING_FN bool row_meets(const RingConfig& ring, bool ok) {
 WARPRING_FN void move_batch(const MessageBatch& batch) {
   const MessageBatch::Row& row = batch.rows[blockIdx.y];
   const RingConfig& ring = row.ring;
+  follow_last_kernel(false);
   bool ok = true;
   WARPRING_NO_UNROLL
   for (u32 index = row.first; index < row.end && (index == row.first || (ok = row_meets(ring, ok))); index++) {

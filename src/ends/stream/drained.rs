@@ -1,23 +1,39 @@
-//! Lets a producer's CPU see that there is room with no read of GPU memory, so that its sends need never wait on the GPU.
+//! What each side's CPU can see of the other's GPU with few reads of GPU memory, for callers that decide there when a
+//! call may be queued. All calls on such a ring are eager, and it starts at 0.
 
 use std::sync::atomic::Ordering::Acquire;
 
 use super::{StreamConsumer, StreamProducer};
+use crate::Result;
 use crate::layout::End;
+use crate::protocol::is_released;
+
+/// A report costs as much as a launch, so short messages make one only at each multiple of this many slots.
+pub(super) const REPORTED_EVERY: u64 = 8;
 
 impl StreamConsumer {
     /// From now on its stream says in the host page how far it has received.
     pub(crate) fn report_drained(&mut self) {
         self.end.reports_drained = true;
     }
+
+    /// Whether the next message's first slot is there. If not, the producer must be.
+    #[inline]
+    pub(crate) fn has_next_begun(&self) -> Result<bool> {
+        let core = self.end.device.core();
+        let standing = self.end.device.check().and_then(|()| core.check_peer());
+        if core.memory().has_begun(core.end(), self.end.cursor) { Ok(true) } else { standing.map(|()| false) }
+    }
 }
 
 impl StreamProducer {
-    /// For a ring that starts at 0, whose consumer reports, and whose sends are all eager.
+    /// Its consumer must report.
     #[inline]
     pub(crate) fn has_reported_room(&self, len: usize) -> bool {
         let (memory, geometry) = (self.end.device.core().memory(), &self.info().geometry);
-        let drained = memory.page(End::CONSUMER).drained.load(Acquire);
-        self.end.cursor + geometry.slots_for(len) <= drained.saturating_add(geometry.capacity)
+        let credit = memory.page(End::CONSUMER).drained.load(Acquire).saturating_add(geometry.capacity);
+        let unreported = credit..self.end.cursor + geometry.slots_for(len);
+        unreported.end < credit.saturating_add(REPORTED_EVERY)
+            && unreported.rev().all(|position| is_released(memory, End::CONSUMER.seat(), position))
     }
 }

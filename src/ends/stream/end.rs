@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::choice::Choice;
+use super::drained::REPORTED_EVERY;
 use super::launch::{LaunchContext, Launcher};
 use super::staging::Staging;
 use super::{StreamOptions, Wait};
@@ -138,7 +139,8 @@ impl StreamEnd {
             has_arrived,
         };
         let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&mut context));
-        let reports = self.reports_drained && slots > 0;
+        let reports =
+            self.reports_drained && (slots > 1 || slots == 1 && (self.cursor + 1).is_multiple_of(REPORTED_EVERY));
         let queued = queued.and_then(|()| if reports { context.report_drained(self.cursor + slots) } else { Ok(()) });
         let queued = queued.and(turn.finish());
         drop(activity);

@@ -43,7 +43,7 @@ impl Collective<'_> {
         }
         let (longest, inputs, outputs) = (Some(input.share(size)), shares(input, size), shares(output, size));
         let own = [outputs[rank]; _];
-        let scatter = Exchange { sends: inputs, receives: own, longest, sends_all_the_same: false, ..exchange };
+        let scatter = Exchange { sends: inputs, receives: own, longest, has_one_payload: false, ..exchange };
         Ok((scatter, Some(Exchange { sends: own, receives: outputs, longest, reduction: None, ..exchange })))
     }
 
@@ -101,7 +101,7 @@ impl Collective<'_> {
             expected: receives.map(call),
             reduction,
             longest,
-            sends_all_the_same: matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast),
+            has_one_payload: matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast | Kind::Reduce),
             root: kind.has_root().then_some(root),
         })
     }

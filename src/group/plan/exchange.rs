@@ -16,8 +16,8 @@ pub(crate) struct Exchange {
     pub reduction: Option<Reduction>,
     /// The longest part of any rank, where the calls prove that all ranks know it.
     pub longest: Option<usize>,
-    /// Every rank sends all of its peers the same bytes.
-    pub sends_all_the_same: bool,
+    /// The peers to which a rank sends anything all get the same bytes.
+    pub has_one_payload: bool,
     /// That of its collective, if it has one. Most pairs then move nothing.
     pub root: Option<usize>,
 }
@@ -32,6 +32,12 @@ impl Exchange {
     #[inline]
     pub fn has_one_source(&self) -> bool {
         self.sends[1..self.size].iter().all(|&part| part == self.sends[0])
+    }
+
+    /// What this rank sends to others, if it `has_one_payload`.
+    #[inline]
+    pub fn payload(&self) -> Option<Span> {
+        self.peers().map(|peer| self.sends[peer]).find(|part| part.len > 0)
     }
 
     /// Whether its addresses are those of a coalesced call's list.

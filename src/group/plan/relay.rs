@@ -86,7 +86,7 @@ impl<'a> Relay<'a> {
 
     fn idle(&self) -> Exchange {
         let (none, longest) = (Parts::default(), Some(self.share));
-        Exchange { sends: none, receives: none, longest, reduction: None, sends_all_the_same: false, ..*self.direct }
+        Exchange { sends: none, receives: none, longest, reduction: None, has_one_payload: false, ..*self.direct }
     }
 
     fn batch(&self, whole: Span, batch: Option<usize>) -> Span {

@@ -177,6 +177,7 @@ impl Topology {
             return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
         }
         let (teams, most) = match (exchange.root.is_some(), uses_outboxes, reduces) {
+            (true, true, true) => (MOST_TEAMS, 32 << 10),
             (true, ..) => (MOST_TEAMS, 64 << 10),
             (_, true, _) => (2, 32 << 10),
             (.., true) => (if self.size > 4 { MOST_TEAMS } else { 2 }, 16 << 10),
@@ -191,7 +192,7 @@ impl Topology {
 
     #[inline]
     pub fn pipeline(&self, exchange: &Exchange) -> Pipeline {
-        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.sends_all_the_same;
+        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.has_one_payload;
         let room = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
         let (blocks, teams, most) = if self.low_latency_lanes > 0 {
             self.spinning_pipeline(exchange, uses_outboxes)

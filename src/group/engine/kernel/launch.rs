@@ -278,7 +278,10 @@ impl Launcher {
         arguments.describe(exchange);
         if pipeline.uses_outboxes {
             exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
-            arguments.peers[exchange.rank].outbound = self.outboxes[exchange.rank];
+            // The root of a reduction sends nothing, and the other ranks nothing to themselves.
+            let (own, payload) = (&mut arguments.peers[exchange.rank], exchange.payload());
+            (own.outbound, own.sends) = (self.outboxes[exchange.rank], payload.map_or(0, |payload| payload.len as u64));
+            own.source = payload.map_or(own.source, |payload| payload.address);
             arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
         }
         // SAFETY: those are its parameters, and the caller vouches for the spans.

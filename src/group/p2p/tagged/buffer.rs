@@ -1,6 +1,8 @@
 //! The caller's memory for one transfer, and what kind of values it holds.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -64,6 +66,10 @@ impl Element {
     }
 }
 
+/// A send that is queued as it is posted needs no mark before it, so only its poster may see one that has none yet.
+const UNPLACED: u64 = u64::MAX;
+const ELSEWHERE: u64 = u64::MAX - 1;
+
 /// Dense memory on the host or on a GPU.
 pub struct Buffer {
     pub(super) start: Location,
@@ -71,6 +77,8 @@ pub struct Buffer {
     pub(super) element: Element,
     /// Follows the GPU work that the caller had queued when it posted the transfer, and then each piece that is queued.
     pub(super) mark: Option<Progress>,
+    /// The id of the stream on which the mark lies, or `UNPLACED`, or `ELSEWHERE`.
+    mark_stream: AtomicU64,
     /// The caller's, which lives only while it posts the transfer.
     pub(super) stream: RawStream,
     pub(super) is_captured: bool,
@@ -93,6 +101,7 @@ impl Buffer {
             len,
             element,
             mark: None,
+            mark_stream: UNPLACED.into(),
             stream: RawStream::DEFAULT,
             is_captured: false,
             is_stand_in: false,
@@ -106,9 +115,43 @@ impl Buffer {
         let _entered = gpu.enter()?;
         (self.stream, self.is_captured) = (*stream, stream.raw().is_capturing()?);
         if self.len > 0 || self.is_captured {
-            (self.start.gpu, self.mark) = (Some(gpu), Some(Progress::record(gpu, stream)?));
+            (self.start.gpu, self.mark) = (Some(gpu), Some(Progress::unplaced(gpu)?));
         }
         Ok(self)
+    }
+
+    /// Its mark, which this puts on the caller's stream if it lies nowhere yet.
+    #[inline]
+    pub(super) fn marked(&self) -> Result<Option<&Progress>> {
+        if self.mark.is_some() && self.mark_stream.load(Relaxed) == UNPLACED {
+            self.move_mark(&self.stream)?;
+        }
+        Ok(self.mark.as_ref())
+    }
+
+    #[inline]
+    pub(super) fn move_mark(&self, stream: &RawStream) -> Result<()> {
+        self.mark.as_ref().map_or(Ok(()), |mark| mark.move_to(stream)).and_then(|()| self.note_mark_on(stream))
+    }
+
+    #[inline]
+    pub(super) fn note_mark_on(&self, stream: &RawStream) -> Result<()> {
+        self.id_of(stream).map(|id| self.mark_stream.store(id.unwrap_or(ELSEWHERE), Relaxed))
+    }
+
+    /// Puts `stream` behind its mark.
+    #[inline]
+    pub(super) fn precede(&self, stream: &RawStream) -> Result<()> {
+        match self.marked()? {
+            Some(mark) if self.id_of(stream)? != Some(self.mark_stream.load(Relaxed)) => mark.precede(stream),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn id_of(&self, stream: &RawStream) -> Result<Option<u64>> {
+        let gpu = self.start.gpu.filter(|_| !self.is_captured);
+        gpu.map(|gpu| gpu.enter().and_then(|_entered| stream.raw().id())).transpose()
     }
 
     /// Keeps what `owner` makes until the transfer has finished. It is given the mark, unless a graph orders the memory.
@@ -125,7 +168,7 @@ impl Buffer {
     /// Whether the caller's earlier work is done with the memory.
     #[inline]
     pub(super) fn wait_until_ready(&self, timeout: Duration) -> Result<bool> {
-        let Some(mark) = &self.mark else { return Ok(true) };
+        let Some(mark) = self.marked()? else { return Ok(true) };
         Ok(wait::until(&mut wait::Closely, timeout, |_| Result::<_>::Ok(mark.has_passed().then_some(())))?.is_some())
     }
 }

@@ -9,7 +9,7 @@ use super::gpu_routes::captured_blocks;
 use super::matcher::Shared;
 use super::own_route::queue_copy;
 use super::transfer::Transfer;
-use crate::cuda::OwnStream;
+use crate::cuda::{OwnStream, launch_nothing};
 use crate::ends::{BatchEnd, capture_batch};
 use crate::os::lock;
 use crate::{Error, Gpu, RawStream, Result};
@@ -38,8 +38,8 @@ impl Batch {
 impl Gatherer {
     pub fn post(&mut self, shared: &Shared, transfer: &Arc<Transfer>) -> Result<()> {
         let extends = transfer.buffer.is_stand_in;
-        let (mark, gpu) = (transfer.buffer.mark.as_ref().expect("a captured buffer has one"), check(shared, transfer)?);
-        let frontier = gpu.enter().and_then(|_entered| transfer.buffer.stream.raw().capture_frontier())?;
+        let (gpu, mark) = (check(shared, transfer)?, transfer.buffer.marked()?.expect("a captured buffer has one"));
+        let frontier = gpu.enter().and_then(|_entered| transfer.buffer.stream.raw().capture())?;
         // That capture has failed, for want of a wait.
         self.open.take_if(|batch| batch.frontier.0 != frontier.0);
         if self.open.as_ref().is_some_and(|batch| batch.branch.gpu != gpu || !extends && batch.frontier != frontier) {
@@ -53,7 +53,7 @@ impl Gatherer {
         mark.precede(&batch.stream())?;
         if is_new {
             // Otherwise a batch that nobody waits for would be left out in silence.
-            gpu.enter().and_then(|_entered| batch.branch.handle.capture_nothing())?;
+            gpu.enter().and_then(|_entered| launch_nothing(gpu, batch.branch.handle))?;
         }
         let owner = &mut *lock(&transfer.buffer.owner);
         *owner = Some(Box::new((owner.take(), batch.branch.clone())));

@@ -21,10 +21,19 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(25);
 /// Waking it for each would cost more than the message does.
 const TICK: Duration = Duration::from_millis(1);
 
+/// A thread that is posting this send or waiting for this receive, and its stream.
+#[derive(Clone, Copy)]
+pub(super) struct Caller<'a>(&'a Transfer, &'a RawStream);
+
+impl<'a> Caller<'a> {
+    pub fn stream_for(caller: Option<Self>, transfer: &Transfer) -> Option<&'a RawStream> {
+        caller.filter(|caller| std::ptr::eq(caller.0, transfer)).map(|caller| caller.1)
+    }
+}
+
 pub(super) trait Mover: Send {
     /// Moves at most one piece, and says whether it got anywhere within `patience`. An error ends the route.
-    /// `posting` is the stream of a caller that is posting the route's only transfer.
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, posting: Option<&RawStream>) -> Result<bool>;
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, caller: Option<Caller>) -> Result<bool>;
 
     /// Leaves the rings, and fails the transfer that it holds. The peer hears of a failure unless `is_orderly`.
     fn stop(&mut self, shared: &Shared, error: &Error, is_orderly: bool);
@@ -53,24 +62,61 @@ impl Driver {
     /// Makes steps on this thread for as long as `transfer` needs them, up to `budget`, unless another thread
     /// is making them. Whatever is left goes to the route's thread.
     #[inline]
-    pub fn help(&self, shared: &Arc<Shared>, transfer: &Transfer, budget: Duration, posting: Option<&RawStream>) {
+    pub fn help(&self, shared: &Arc<Shared>, transfer: &Transfer, budget: Duration, stream: Option<&RawStream>) {
         let Some(mut mover) = self.try_take() else { return };
+        self.steps_for(shared, &mut **mover, transfer, budget, stream);
+        drop(mover);
+        if self.has_work(shared) {
+            self.wake(shared);
+        }
+    }
+
+    /// Lists a send on this route. If it `is_short`, this thread makes the steps that need no wait.
+    #[inline]
+    pub fn post(&self, shared: &Arc<Shared>, to: usize, send: &Arc<Transfer>, is_short: bool) -> Result<()> {
+        let mut mover = is_short.then(|| self.try_take()).flatten();
+        if mover.is_none() {
+            send.buffer.marked()?;
+        }
+        let posted = lock(&shared.posted).post_send(to, send);
+        match (posted, &mut mover) {
+            (Err(error), _) => send.finish(Err(error)),
+            (Ok(is_first), Some(mover)) => {
+                if is_first {
+                    self.steps_for(shared, &mut ***mover, send, Duration::ZERO, Some(&send.buffer.stream));
+                }
+                send.buffer.marked().inspect_err(|error| self.stop_held(shared, &mut ***mover, error, false))?;
+            }
+            (Ok(_), None) => {}
+        }
+        drop(mover);
+        if self.has_work(shared) {
+            self.wake(shared);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn steps_for(
+        &self,
+        shared: &Arc<Shared>,
+        mover: &mut dyn Mover,
+        transfer: &Transfer,
+        budget: Duration,
+        stream: Option<&RawStream>,
+    ) {
         // What the ring holds already is worth taking even with no time left.
-        let (started, mut steps_overdue) = (Instant::now(), 0);
+        let (started, mut steps_overdue, caller) = (Instant::now(), 0, stream.map(|stream| Caller(transfer, stream)));
         // A signal handler may close the group, so none may run while this thread holds the mover.
         uninterrupted(|| {
             while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(shared) {
                 let left = budget.saturating_sub(started.elapsed());
                 steps_overdue += usize::from(left.is_zero());
-                if !self.step(shared, &mut **mover, left, posting) {
+                if !self.step(shared, mover, left, caller) {
                     break;
                 }
             }
         });
-        drop(mover);
-        if self.has_work(shared) {
-            self.wake(shared);
-        }
     }
 
     /// For work that its poster is likely to do itself. The thread takes it on within a `TICK` otherwise.
@@ -135,14 +181,8 @@ impl Driver {
     }
 
     #[inline]
-    fn step(
-        &self,
-        shared: &Arc<Shared>,
-        mover: &mut dyn Mover,
-        patience: Duration,
-        posting: Option<&RawStream>,
-    ) -> bool {
-        mover.step(shared, patience, posting).unwrap_or_else(|error| {
+    fn step(&self, shared: &Arc<Shared>, mover: &mut dyn Mover, patience: Duration, caller: Option<Caller>) -> bool {
+        mover.step(shared, patience, caller).unwrap_or_else(|error| {
             let why_stopped = lock(&shared.posted).why_stopped();
             let error = match (why_stopped, self.route) {
                 // The ring's error only follows from it.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::copier::{Copier, Location};
-use super::driver::in_time;
 use super::peers::Peers;
 use super::record::GPU_PIECE_BYTES;
 use super::transfer::Transfer;
@@ -22,6 +21,8 @@ const CAPTURED_SLOT_BYTES: usize = 16 << 10;
 const MOST_CAPTURED_BLOCKS: u32 = 32;
 /// From this size a send that crosses a link goes beside its caller's stream.
 const OVERLAPS_FROM: usize = 256 << 10;
+/// A longer receive goes beside its caller's stream, whose later work could keep it from making room for its sender.
+const INLINE_UP_TO: usize = 4 << 20;
 
 /// Captured messages wait in their kernels, so every rank's must fit one GPU.
 pub(super) fn captured_blocks(peers: &Peers, gpu: Gpu) -> Result<u32> {
@@ -59,11 +60,16 @@ impl<End> GpuRoute<End> {
 
     /// Makes the transfer's first piece on `stream` follow its caller's work, unless that must be waited for here.
     fn follow(&self, transfer: &Transfer, offset: usize, stream: &RawStream) -> Result<bool> {
-        match &transfer.buffer.mark {
+        match transfer.buffer.marked()? {
             Some(mark) if offset == 0 && self.takes_turns => Ok(mark.has_passed()),
-            Some(mark) if offset == 0 => mark.precede(stream).map(|()| true),
+            Some(_) if offset == 0 => transfer.buffer.precede(stream).map(|()| true),
             _ => Ok(true),
         }
+    }
+
+    fn own_stream(&self) -> RawStream {
+        // SAFETY: it outlives the ends.
+        unsafe { RawStream::short_lived(self.stream.handle.0.cast()) }
     }
 }
 
@@ -97,15 +103,13 @@ impl Outbound {
     ) -> Result<bool> {
         let is_brief = || send.buffer.len < OVERLAPS_FROM || self.eager.info().gpu_uuid() == Some(self.gpu().uuid());
         let inline = posting.filter(|_| is_brief());
-        // SAFETY: both live through this call.
-        let stream = unsafe { RawStream::short_lived(inline.map_or(self.stream.handle, RawStream::raw).0.cast()) };
+        let stream = inline.copied().unwrap_or(self.own_stream());
         if !(self.eager.has_reported_room(len) && (inline.is_some() || self.follow(send, offset, &stream)?)) {
             return Ok(false);
         }
         // SAFETY: the piece lies inside the send, whose memory is kept until its mark has passed.
-        let queued =
-            self.eager.send(&stream, &unsafe { RawBuffer::new(send.buffer.start.address + offset as u64, len) });
-        queued.and(send.note_queued(&stream)).map(|()| true)
+        let piece = unsafe { RawBuffer::new(send.buffer.start.address + offset as u64, len) };
+        send.queue(&stream, |stream| self.eager.send(stream, &piece)).map(|()| true)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -145,33 +149,36 @@ impl Inbound {
         })
     }
 
-    fn own_stream(&self) -> RawStream {
-        // SAFETY: it outlives the ends.
-        unsafe { RawStream::new(self.stream.handle.0.cast()) }
-    }
-
-    fn has_arrived(&mut self) -> Result<bool> {
-        Ok(in_time(self.eager.peek(&self.own_stream(), Duration::ZERO))?.is_some())
+    fn has_arrived(&self) -> Result<bool> {
+        self.eager.has_next_begun()
     }
 
     /// Queues the receive of a piece that has been announced. Unless it `may_wait` on the GPU, for that long, the piece
-    /// must have arrived. The receive is on this GPU.
+    /// must have arrived. The receive is on this GPU. `waiting` is the stream of a caller that waits for it and no other.
     #[inline]
     pub fn try_recv(
         &mut self,
         receive: &Transfer,
-        offset: usize,
-        len: usize,
+        (offset, len): (usize, usize),
         may_wait: Option<Duration>,
+        waiting: Option<&RawStream>,
     ) -> Result<bool> {
-        let (stream, may_wait) = (self.own_stream(), may_wait.filter(|_| !self.takes_turns));
-        if !((may_wait.is_some() || self.has_arrived()?) && self.follow(receive, offset, &stream)?) {
+        let may_wait = may_wait.filter(|_| !self.takes_turns);
+        let inline = waiting.filter(|_| receive.buffer.len <= INLINE_UP_TO);
+        let stream = inline.copied().unwrap_or(self.own_stream());
+        let follow = || {
+            inline.map_or_else(
+                || self.follow(receive, offset, &stream),
+                |_| receive.buffer.precede(&stream).map(|()| true),
+            )
+        };
+        if !((may_wait.is_some() || self.has_arrived()?) && follow()?) {
             return Ok(false);
         }
         may_wait.inspect(|&timeout| self.eager.set_timeout(timeout));
         // SAFETY: the piece lies inside the receive, whose memory is kept until its mark has passed.
         let mut piece = unsafe { RawBuffer::new(receive.buffer.start.address + offset as u64, len) };
-        self.eager.recv_into(&stream, &mut piece).and(receive.note_queued(&stream)).map(|()| true)
+        receive.queue(&stream, |stream| self.eager.recv_into(stream, &mut piece)).map(|()| true)
     }
 
     /// Copies a piece out if it has arrived, and returns once that is done.

@@ -156,19 +156,7 @@ impl Matcher {
             return self.send_to_self(&send).map(|()| send);
         }
         let is_short = send.buffer.start.gpu.is_some() || send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
-        let outcome = lock(&shared.posted).post_send(to, &send);
-        match outcome {
-            Err(error) => send.finish(Err(error)),
-            Ok(is_first) => {
-                if is_first && is_short {
-                    shared.send_queues[to].help(shared, &send, Duration::ZERO, Some(&send.buffer.stream));
-                }
-                if send.outcome().is_none() {
-                    shared.send_queues[to].wake(shared);
-                }
-            }
-        }
-        Ok(send)
+        shared.send_queues[to].post(shared, to, &send, is_short).map(|()| send)
     }
 
     /// Posts a receive from one rank, or from any. A message from a GPU comes through a ring on the buffer's
@@ -178,7 +166,7 @@ impl Matcher {
         if receive.is_captured() {
             return lock(&shared.gatherer).post(shared, &receive).map(|()| receive);
         }
-        let gpu = receive.buffer.start.gpu.map(|gpu| gpu.ordinal());
+        let gpu = receive.buffer.marked()?.map(|mark| mark.gpu().ordinal());
         let mut posted = lock(&shared.posted);
         posted.gpu = gpu.or(own_gpu).or(posted.gpu);
         let outcome = posted.post_receive(&shared.peers, &receive);
@@ -199,14 +187,19 @@ impl Matcher {
     #[inline]
     pub fn wait(&self, transfer: &Transfer, stream: Option<&RawStream>, timeout: Duration) -> Result<bool> {
         if transfer.buffer.mark.is_none() {
-            return self.wait_for_outcome(transfer, timeout);
+            return self.wait_for_outcome(transfer, None, timeout);
         }
         let (shared, started) = (self.shared()?, Instant::now());
         if transfer.is_captured() && transfer.outcome().is_none() {
             lock(&shared.gatherer).launch(shared);
         }
+        if let (false, Some(stream), Some(gpu)) = (transfer.is_captured(), stream, transfer.buffer.start.gpu)
+            && gpu.enter().and_then(|_entered| stream.raw().is_capturing())?
+        {
+            return Err(Error::invalid("a send or a receive from before a capture cannot be waited for inside it"));
+        }
         transfer.is_awaited.store(stream.is_some(), Relaxed);
-        let waited = self.wait_for_outcome(transfer, timeout);
+        let waited = self.wait_for_outcome(transfer, stream, timeout);
         transfer.is_awaited.store(false, Relaxed);
         match (waited?, stream) {
             (false, _) => Ok(false),
@@ -241,7 +234,7 @@ impl Matcher {
     }
 
     #[inline]
-    fn wait_for_outcome(&self, transfer: &Transfer, timeout: Duration) -> Result<bool> {
+    fn wait_for_outcome(&self, transfer: &Transfer, stream: Option<&RawStream>, timeout: Duration) -> Result<bool> {
         if transfer.outcome().is_some() {
             return Ok(true);
         }
@@ -252,7 +245,7 @@ impl Matcher {
             (_, from) => {
                 // One thread cannot sleep on several rings.
                 let budget = from.map_or(Duration::ZERO, |_| timeout.min(PATIENCE));
-                shared.recv_queues_from(from).for_each(|queue| queue.help(shared, transfer, budget, None));
+                shared.recv_queues_from(from).for_each(|queue| queue.help(shared, transfer, budget, stream));
             }
         }
         let mut pieces_moved = transfer.pieces_moved();
@@ -386,17 +379,17 @@ impl Matcher {
 
     /// Host memory is copied before this returns.
     fn send_to_self(&self, send: &Arc<Transfer>) -> Result<()> {
-        let (shared, Buffer { element, start, .. }) = (&*self.0, &send.buffer);
+        let (shared, element) = (&*self.0, send.buffer.element);
         if let Some(error) = &lock(&shared.posted).why_closed {
             send.finish(Err(error.clone()));
             return Ok(());
         }
-        if start.gpu.is_none() {
+        if send.buffer.marked()?.is_none() {
             shared.own_route.set_aside(send, Duration::ZERO)?;
             send.let_go();
         }
         let (source, lent) = (shared.peers.member.rank, Some(send.clone()));
-        let message = Unexpected { source, tag: send.tag, element: *element, bytes: vec![], lent };
+        let message = Unexpected { source, tag: send.tag, element, bytes: vec![], lent };
         let met = lock(&shared.posted).keep(&shared.peers, message);
         met.into_iter().for_each(|(receive, message)| deliver(shared, receive, message));
         Ok(())

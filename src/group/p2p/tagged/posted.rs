@@ -122,12 +122,16 @@ impl Posted {
             Route::To(peer) => !self.is_stopped && !self.peers[peer].sends.is_empty(),
             _ if self.why_closed.is_some() => false,
             Route::From(peer) => {
-                let peer = &self.peers[peer];
-                peer.why_receiving_ended.is_none()
-                    && (peer.is_mid_message || peer.receives + self.receives_from_any > 0)
+                self.peers[peer].why_receiving_ended.is_none()
+                    && (self.peers[peer].is_mid_message || self.awaits_any_from(peer))
             }
             Route::Unexpected => !self.unloads.is_empty(),
         }
+    }
+
+    /// Whether some receive that no message has met could be met from `peer`.
+    pub fn awaits_any_from(&self, peer: usize) -> bool {
+        self.peers[peer].receives + self.receives_from_any > 0
     }
 
     /// Says whether no other send is ahead of it.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::copier::{Copier, Location, zeroed_bytes};
-use super::driver::{Mover, in_time};
+use super::driver::{Caller, Mover, in_time};
 use super::gpu_routes::Inbound;
 use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
@@ -16,7 +16,7 @@ use super::transfer::Transfer;
 use super::unloader::deliver;
 use crate::memory::Part;
 use crate::os::lock;
-use crate::{Consumer, Error, Gpu, Header, RawStream, Result, wait};
+use crate::{Consumer, Error, Gpu, Header, Result, wait};
 
 /// Where a message goes.
 enum Sink {
@@ -111,12 +111,15 @@ impl RecvQueue {
         envelope: &Envelope,
         receive: &Transfer,
         patience: Duration,
+        caller: Option<Caller>,
     ) -> Result<bool> {
-        let peer = self.peer;
+        let (peer, piece) = (self.peer, (envelope.offset, envelope.piece_bytes));
+        // The receives behind it must not wait for that stream.
+        let waiting = Caller::stream_for(caller, receive).filter(|_| !lock(&shared.posted).awaits_any_from(peer));
         self.take_from_gpu(shared, envelope, patience, |route, _| {
             // A rank that has gone may not have sent all that it announced.
             let may_wait = receive.is_awaited.load(Relaxed) && shared.peers.departure_of(peer).is_none();
-            route.try_recv(receive, envelope.offset, envelope.piece_bytes, may_wait.then(|| *lock(&shared.timeout)))
+            route.try_recv(receive, piece, may_wait.then(|| *lock(&shared.timeout)), waiting)
         })
     }
 
@@ -207,7 +210,7 @@ impl RecvQueue {
 }
 
 impl Mover for RecvQueue {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, _: Option<&RawStream>) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, caller: Option<Caller>) -> Result<bool> {
         // A rank that never made a ring cannot say there that it has left. What it did send comes first.
         let departure = shared.peers.departure_of(self.peer);
         let Some(envelope) = self.peek(shared, if departure.is_some() { Duration::ZERO } else { patience })? else {
@@ -229,7 +232,7 @@ impl Mover for RecvQueue {
             None => false,
             Some(Sink::Receive(receive)) if envelope.kind == PIECE_ON_GPU && receive.buffer.start.gpu == self.gpu => {
                 let receive = receive.clone();
-                self.queue_piece(shared, &envelope, &receive, patience)?
+                self.queue_piece(shared, &envelope, &receive, patience, caller)?
             }
             Some(Sink::Receive(receive)) if envelope.offset == 0 && !receive.buffer.wait_until_ready(patience)? => {
                 false

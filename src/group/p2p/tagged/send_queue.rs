@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::copier::{Copier, Location};
-use super::driver::{Mover, in_time};
+use super::driver::{Caller, Mover, in_time};
 use super::gpu_routes::Outbound;
 use super::matcher::Shared;
 use super::record::*;
@@ -170,12 +170,14 @@ impl SendQueue {
 }
 
 impl Mover for SendQueue {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, posting: Option<&RawStream>) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, caller: Option<Caller>) -> Result<bool> {
         let Some(send) = lock(&shared.posted).next_send(self.peer) else { return Ok(false) };
         // A rank that never opened the ring cannot say there that it has left.
         shared.peers.departure_of(self.peer).map_or(Ok(()), Err)?;
         let sent = match (send.buffer.start.gpu, self.gpu_rings) {
-            (Some(gpu), GpuRings::Open(open)) if gpu == open => self.queue_piece(shared, &send, patience, posting),
+            (Some(gpu), GpuRings::Open(open)) if gpu == open => {
+                self.queue_piece(shared, &send, patience, Caller::stream_for(caller, &send))
+            }
             (None, _) | (_, GpuRings::Open(_) | GpuRings::Unavailable) => self.copy_piece(shared, &send, patience),
             (Some(gpu), _) => return self.seek_gpu_rings(shared, gpu, patience),
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::buffer::Buffer;
 use crate::os::{Bell, lock};
-use crate::stream::Progress;
+use crate::stream::{Marking, Progress};
 use crate::{RawStream, Result, wait};
 
 /// A send or a receive that has been posted.
@@ -70,7 +70,15 @@ impl Transfer {
     #[inline]
     pub fn note_queued(&self, stream: &RawStream) -> Result<()> {
         self.is_queued.store(true, Relaxed);
-        self.buffer.mark.as_ref().map_or(Ok(()), |mark| mark.move_to(stream))
+        self.buffer.move_mark(stream)
+    }
+
+    /// Gives `call` that stream, on which it queues a piece and so moves the mark.
+    #[inline]
+    pub(super) fn queue(&self, stream: &RawStream, call: impl FnOnce(&Marking) -> Result<()>) -> Result<()> {
+        self.is_queued.store(true, Relaxed);
+        call(&Marking(stream, self.buffer.mark.as_ref().expect("it is on a GPU")))?;
+        self.buffer.note_mark_on(stream)
     }
 
     /// Puts `stream` behind what has been queued for it.
@@ -81,7 +89,7 @@ impl Transfer {
         if self.is_captured() && !mark.gpu().enter().and_then(|_entered| stream.raw().is_capturing())? {
             return Ok(());
         }
-        mark.precede(stream)
+        self.buffer.precede(stream)
     }
 
     #[inline]

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::copier::{Copier, Location};
-use super::driver::Mover;
+use super::driver::{Caller, Mover};
 use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
 use super::transfer::Transfer;
 use crate::os::lock;
-use crate::{Error, RawStream, Result};
+use crate::{Error, Result};
 
 /// The receive fits. Host memory is filled at once. GPU memory may still be in use, so that is left to the `Unloader`.
 pub(super) fn deliver(shared: &Arc<Shared>, receive: Arc<Transfer>, mut message: Unexpected) {
@@ -46,7 +46,7 @@ fn fill(copier: &mut Copier, receive: &Transfer, message: &Unexpected) -> Result
 pub(super) struct Unloader(Copier);
 
 impl Mover for Unloader {
-    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, _: Option<&RawStream>) -> Result<bool> {
+    fn step(&mut self, shared: &Arc<Shared>, patience: Duration, _: Option<Caller>) -> Result<bool> {
         let Some((receive, message)) = lock(&shared.posted).unloads.front().cloned() else { return Ok(false) };
         if !receive.buffer.wait_until_ready(patience)? {
             return Ok(false);
