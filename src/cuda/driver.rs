@@ -69,16 +69,26 @@ impl StreamHandle {
         unsafe { call!(cuStreamGetId(self.0, &mut id)) }.map(|()| id)
     }
 
-    /// The capture's id, and the nodes that the stream's next work will follow. It must be capturing.
-    pub fn capture(self) -> Result<(u64, Vec<usize>)> {
+    /// The stream must be capturing.
+    pub fn capture(self) -> Result<CaptureState> {
         let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        let (graph, mut nodes, mut edges, mut count) = (std::ptr::null_mut(), std::ptr::null(), std::ptr::null(), 0);
-        // SAFETY: the stream is alive, the graph may be null, and the rest outlive the call.
+        let (mut graph, mut nodes, mut edges, mut count) =
+            (std::ptr::null_mut(), std::ptr::null(), std::ptr::null(), 0);
+        // SAFETY: the stream is alive, and all of those outlive the call.
         unsafe {
-            call!(cuStreamGetCaptureInfo_v3(self.0, &mut status, &mut id, graph, &mut nodes, &mut edges, &mut count))
+            call!(cuStreamGetCaptureInfo_v3(
+                self.0,
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut edges,
+                &mut count
+            ))
         }?;
         // SAFETY: the driver's list has that many, until the next call on the stream.
-        Ok((id, (0..count).map(|at| unsafe { *nodes.add(at) }.addr()).collect()))
+        let frontier = (0..count).map(|at| unsafe { *nodes.add(at) }.addr()).collect();
+        Ok(CaptureState { id, graph: graph as usize, frontier })
     }
 
     /// The stream must not be capturing: a query would break the capture.
@@ -103,29 +113,70 @@ impl StreamHandle {
         unsafe { call!(cuLaunchHostFunc(self.0, Some(finish::<T>), value)).inspect_err(|_| finish::<T>(value)) }
     }
 
-    /// Stores `value` at `target`, then holds the stream until the 64-bit word at `awaited` is at least `level`.
-    /// The GPU gets through one batch sooner than two calls.
+    /// The GPU gets through one batch sooner than separate calls.
     ///
     /// # Safety
-    /// Both addresses must stay mapped until the stream has passed.
+    /// The addresses must stay mapped until the stream has passed.
     #[inline]
-    pub unsafe fn write_then_wait(self, target: u64, value: u32, awaited: u64, level: u64) -> Result<()> {
-        use sys::CUstreamBatchMemOpType::{CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_MEM_OP_WRITE_VALUE_32};
-        let [mut write, mut wait] = [sys::CUstreamBatchMemOpParams { pad: [0; 6] }; 2];
-        write.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
-        write.writeValue.address = target;
-        write.writeValue.__bindgen_anon_1.value = value;
-        wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
-        wait.waitValue.address = awaited;
-        wait.waitValue.__bindgen_anon_1.value64 = level;
-        wait.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+    pub unsafe fn run_steps<const N: usize>(self, steps: [MemoryStep; N]) -> Result<()> {
         // SAFETY: the caller's promise. The driver copies the batch, and runs it in order.
-        unsafe { call!(cuStreamBatchMemOp_v2(self.0, 2, [write, wait].as_mut_ptr(), 0)) }
+        unsafe { call!(cuStreamBatchMemOp_v2(self.0, N as u32, steps.map(MemoryStep::params).as_mut_ptr(), 0)) }
     }
 
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.0)) }
+    }
+}
+
+/// Where a capturing stream stands.
+#[derive(Clone, PartialEq)]
+pub(crate) struct CaptureState {
+    pub id: u64,
+    graph: usize,
+    /// The nodes that its next work will follow.
+    frontier: Vec<usize>,
+}
+
+impl CaptureState {
+    /// Of the whole graph as it is now. The capture must still be going on.
+    pub fn count_nodes(&self) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the graph lives while it is captured, and the list may be null.
+        unsafe { call!(cuGraphGetNodes(self.graph as _, std::ptr::null_mut(), &mut count)) }.map(|()| count)
+    }
+}
+
+/// What a stream can do to a word at an address, with no kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum MemoryStep {
+    Write(u64, u64),
+    WriteHalf(u64, u32),
+    /// Until it is at least that.
+    Await(u64, u64),
+}
+
+impl MemoryStep {
+    #[inline]
+    fn params(self) -> sys::CUstreamBatchMemOpParams {
+        use sys::CUstreamBatchMemOpType::*;
+        let mut params = sys::CUstreamBatchMemOpParams { pad: [0; 6] };
+        match self {
+            Self::Write(address, value) => {
+                (params.writeValue.operation, params.writeValue.address) = (CU_STREAM_MEM_OP_WRITE_VALUE_64, address);
+                params.writeValue.__bindgen_anon_1.value64 = value;
+            }
+            Self::WriteHalf(address, value) => {
+                (params.writeValue.operation, params.writeValue.address) = (CU_STREAM_MEM_OP_WRITE_VALUE_32, address);
+                params.writeValue.__bindgen_anon_1.value = value;
+            }
+            Self::Await(address, level) => {
+                (params.waitValue.operation, params.waitValue.address) = (CU_STREAM_MEM_OP_WAIT_VALUE_64, address);
+                params.waitValue.__bindgen_anon_1.value64 = level;
+                params.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+            }
+        }
+        params
     }
 }
 

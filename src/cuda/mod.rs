@@ -21,7 +21,7 @@ pub use allocation::mapped_gpu_bytes;
 pub(crate) use copy::{Stretch, copy_stretches, launch_nothing};
 #[cfg(feature = "cli")]
 pub(crate) use driver::driver_version;
-pub(crate) use driver::{StreamHandle, call, outcome};
+pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, outcome};
 pub(crate) use event::Event;
 pub use gpu::Gpu;
 pub(crate) use kernels::{Grid, GroupKernels, Kernel, Kernels, argument};

@@ -62,8 +62,8 @@ pub(crate) struct EndPage {
     /// In a consumer's page: the producer holds this end's event, and this end the producer's. The holder's monitor's.
     pub producer_has_event: AtomicU64,
     pub consumer_has_event: AtomicU64,
-    /// In a consumer's page, if it reports that: the position below which its receives have run. Its stream's.
-    pub drained: AtomicU64,
+    /// If the end reports it, the position below which its calls have run. Its stream's, until its peer's monitor gives up.
+    pub reported: AtomicU64,
     spare1: [AtomicU64; 3],
     /// In the producer's page: one more than the position up to which its CPU has queued sends on a stream. It is zero
     /// where only the stamps can tell. No GPU reads its cache line.

@@ -131,7 +131,7 @@ impl Order {
     #[inline]
     pub fn take_turn(&mut self, stream: &dyn Stream, capture: Capture) -> Result<Turn> {
         let (handle, is_capturing) = (StreamHandle(stream.handle().cast()), self.check_stream(stream, capture)?);
-        let capture_id = is_capturing.then(|| handle.capture().map(|(id, _)| id)).transpose()?;
+        let capture_id = is_capturing.then(|| handle.capture().map(|capture| capture.id)).transpose()?;
         // An event cannot cross the edge of a capture; `RawStream` leaves that order to the caller.
         let earlier = match capture_id {
             Some(id) => self.captured.as_ref().filter(|(earlier, _)| *earlier == id).map(|(_, used)| used),

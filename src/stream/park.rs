@@ -16,6 +16,8 @@ pub(crate) struct ParkWords<'a> {
     pub park: &'a AtomicU64,
     pub overdue: &'a AtomicU64,
     pub doorbell: &'a AtomicU64,
+    /// What lets the stream go.
+    pub rung: u64,
 }
 
 /// A place at which a stream parks. The monitor asks it, so it may only read host memory.
@@ -29,7 +31,7 @@ pub(crate) trait ParkSite: Send + 'static {
 impl ParkSite for (Arc<RingMemory>, End) {
     fn words(&self) -> ParkWords<'_> {
         let page = self.0.page(self.1);
-        ParkWords { park: &page.park, overdue: &page.overdue, doorbell: &page.doorbell }
+        ParkWords { park: &page.park, overdue: &page.overdue, doorbell: &page.doorbell, rung: RUNG }
     }
 
     fn is_over(&self) -> bool {
@@ -50,7 +52,7 @@ impl ParkWatch {
         // Again and again, since each kernel that still finds what it waits for lowers the doorbell after it.
         let look = move || {
             if parks.iter_mut().fold(false, |lets_go, park| lets_go | park.must_end()) {
-                parks.iter().for_each(|park| park.site.words().doorbell.store(RUNG, Release));
+                parks.iter().map(|park| park.site.words()).for_each(|words| words.doorbell.store(words.rung, Release));
             }
         };
         Tick::start(look).map(|_tick| Self { _tick })

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::choice::Choice;
-use super::drained::REPORTED_EVERY;
 use super::launch::{LaunchContext, Launcher};
 use super::staging::Staging;
 use super::{StreamOptions, Wait};
@@ -27,7 +26,7 @@ pub(super) struct StreamEnd {
     pub is_in_graph: bool,
     /// A consumer's receives need not wait for their messages.
     pub posts_ahead: bool,
-    pub reports_drained: bool,
+    pub reports: bool,
     /// What a receive has returned in place of its message, if the producer did not close.
     pub death: Option<Box<Error>>,
     /// The last message that the CPU saw arrive: its position, its header and its preview.
@@ -81,7 +80,7 @@ impl StreamEnd {
             cursor,
             is_in_graph: false,
             posts_ahead: false,
-            reports_drained: false,
+            reports: false,
             death: None,
             arrived,
             share,
@@ -126,7 +125,7 @@ impl StreamEnd {
         let parked = self.choice.parks_next(is_capturing).into();
         let activity = turn.note(self.device.activity());
         let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(&turn));
-        let has_arrived = self.has_seen_next();
+        let (has_arrived, reports) = (self.has_seen_next(), self.reports_for(slots));
         let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
         let mut context = LaunchContext {
             launcher: self.launcher,
@@ -138,10 +137,8 @@ impl StreamEnd {
             table,
             has_arrived,
         };
-        let queued = if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| work(&mut context));
-        let reports =
-            self.reports_drained && (slots > 1 || slots == 1 && (self.cursor + 1).is_multiple_of(REPORTED_EVERY));
-        let queued = queued.and_then(|()| if reports { context.report_drained(self.cursor + slots) } else { Ok(()) });
+        let queued =
+            if goes_quiet { context.go_quiet() } else { Ok(()) }.and_then(|()| reports.around(&mut context, work));
         let queued = queued.and(turn.finish());
         drop(activity);
         if is_capturing {

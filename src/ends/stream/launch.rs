@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use super::plan::{LEAN_BLOCK_BYTES, Launch, Plan};
 use super::spans::{self, LISTED_SPANS, ManySpans, Span};
 use super::staging::{QUICK_COPY_BYTES, Staging, upload};
-use crate::cuda::{Grid, Kernel, Kernels, StreamHandle, argument, call};
+use crate::cuda::{Grid, Kernel, Kernels, MemoryStep, StreamHandle, argument, call};
 use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
 use crate::memory::RingMemory;
 use crate::{Error, Gpu, Header, Result, RingConfig};
@@ -73,8 +73,25 @@ impl LaunchContext<'_> {
         self.store(offset_of!(EndPage, quiet), 1)
     }
 
-    pub fn report_drained(&self, position: u64) -> Result<()> {
-        self.store(offset_of!(EndPage, drained), position)
+    pub fn report(&self, position: u64) -> Result<()> {
+        self.store(offset_of!(EndPage, reported), position)
+    }
+
+    /// Holds a consumer's stream until its producer has reported `position`.
+    pub fn await_report(&self, position: u64) -> Result<()> {
+        let park = page_address(&self.config, offset_of!(EndPage, park));
+        let reported = page_address(&RingConfig { end: End::PRODUCER.0, ..self.config }, offset_of!(EndPage, reported));
+        let steps = [
+            MemoryStep::Write(park, position << 32 | u64::from(self.timeout_ms())),
+            MemoryStep::Await(reported, position),
+            MemoryStep::Write(park, 0),
+        ];
+        // SAFETY: the page stays pinned until queued work is done.
+        unsafe { self.stream.run_steps(steps) }
+    }
+
+    fn timeout_ms(&self) -> u32 {
+        self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32
     }
 
     fn store(&self, field: usize, value: u64) -> Result<()> {
@@ -88,11 +105,12 @@ impl LaunchContext<'_> {
         if self.parked == 0 || std::mem::take(&mut self.has_arrived) {
             return Ok(());
         }
-        let timeout_ms = self.config.timeout_ns.div_ceil(1_000_000).clamp(1, u32::MAX.into()) as u32;
         let (park, doorbell) = (offset_of!(EndPage, park), offset_of!(EndPage, doorbell));
         let (park, doorbell) = (page_address(&self.config, park), page_address(&self.config, doorbell));
         // SAFETY: the page stays pinned until queued work is done. The low half of `park` comes first.
-        unsafe { self.stream.write_then_wait(park, timeout_ms, doorbell, slots) }
+        unsafe {
+            self.stream.run_steps([MemoryStep::WriteHalf(park, self.timeout_ms()), MemoryStep::Await(doorbell, slots)])
+        }
     }
 
     /// Launches a one-thread kernel whose parameters are the config, `middle`, whether the end parks, and for one that

@@ -42,6 +42,8 @@ pub(crate) struct Topology {
     pub handles: Option<Handles>,
     /// Some ranks spin on one GPU, so a grid that fills it must wait until they have all come.
     pub has_entry_barrier: bool,
+    /// A fork puts a graph on further hardware queues, where it could hold up a rank that parks or is in the same process.
+    pub forks_graphs: bool,
     pub reason: &'static str,
     /// Where more than two ranks spin on one GPU, the blocks that each may have resident.
     pub room: Option<usize>,
@@ -75,6 +77,9 @@ impl Topology {
         let parks = pairs.any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
         let beside =
             |rank: usize| others(rank).filter(|(_, other)| other.identity.gpu == ranks[rank].identity.gpu).count();
+        let is_beside_in_process = |one: &RankInfo, other: &RankInfo| {
+            (one.identity.gpu, one.identity.process) == (other.identity.gpu, other.identity.process)
+        };
         let neighbours = (0..size).map(beside).max().unwrap_or(0);
         let multiprocessors = ranks.iter().map(|rank| rank.multiprocessors as usize).min().unwrap_or(1);
         // The ranks that wait must leave the last one some empty SMs.
@@ -111,6 +116,8 @@ impl Topology {
             through_host,
             handles: None,
             has_entry_barrier: has_low_latency && neighbours > 0,
+            forks_graphs: !parks
+                && !(0..size).any(|rank| others(rank).any(|(_, other)| is_beside_in_process(&ranks[rank], other))),
             reason,
             room: (!parks && neighbours > 1).then_some(room),
             blocks,

@@ -2,6 +2,7 @@
 //! protocol.
 
 mod arguments;
+mod chain;
 mod launch;
 mod memory;
 mod path;
@@ -11,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use chain::ChainBreaker;
 use launch::Launcher;
 use memory::GroupMemory;
 #[cfg(feature = "internals")]
@@ -21,6 +23,7 @@ use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::group::control::{Mesh, Roster};
 use crate::group::plan::{Entry, MOST_THREADS, Plan, RankInfo, Topic, Topology};
+use crate::layout::RUNG;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
 use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
@@ -32,6 +35,7 @@ pub(crate) struct KernelEngine {
     pub order: Order,
     launcher: Launcher,
     pacer: Pacer,
+    chain_breaker: Option<ChainBreaker>,
     pub holding: Option<Holding>,
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
@@ -75,6 +79,7 @@ impl KernelEngine {
             order,
             launcher,
             pacer,
+            chain_breaker: topology.forks_graphs.then(|| ChainBreaker::new(gpu)).transpose()?,
             holding: None,
             broken: None,
             activity: reclaim::track(Activity { gpu, last: None, untracked: false }),
@@ -181,7 +186,12 @@ impl KernelEngine {
         }
         self.launcher.begin_call();
         let registry = &self.resources.as_ref().expect("only `drop` takes them").registry;
-        let queued = launch(&self.launcher, registry, turn.stream).and(turn.finish());
+        let launch = || launch(&self.launcher, registry, turn.stream);
+        let queued = match &mut self.chain_breaker {
+            Some(breaker) if turn.is_capturing => breaker.around(turn.stream, launch),
+            _ => launch(),
+        };
+        let queued = queued.and(turn.finish());
         drop(busy);
         if let (Err(error), false) = (&queued, turn.is_capturing) {
             // Part of it may be queued, so nothing can follow.
@@ -227,7 +237,7 @@ struct PeerPark {
 impl ParkSite for PeerPark {
     fn words(&self) -> ParkWords<'_> {
         let words = &self.roster.own_page().peers[self.peer];
-        ParkWords { park: &words.park, overdue: &words.overdue, doorbell: &words.doorbell }
+        ParkWords { park: &words.park, overdue: &words.overdue, doorbell: &words.doorbell, rung: RUNG }
     }
 
     fn is_over(&self) -> bool {

@@ -9,7 +9,7 @@ use super::gpu_routes::captured_blocks;
 use super::matcher::Shared;
 use super::own_route::queue_copy;
 use super::transfer::Transfer;
-use crate::cuda::{OwnStream, launch_nothing};
+use crate::cuda::{CaptureState, OwnStream, launch_nothing};
 use crate::ends::{BatchEnd, capture_batch};
 use crate::os::lock;
 use crate::{Error, Gpu, RawStream, Result};
@@ -23,7 +23,7 @@ pub(super) struct Gatherer {
 
 struct Batch {
     /// Where the caller's stream stood at the last posting.
-    frontier: (u64, Vec<usize>),
+    frontier: CaptureState,
     branch: Arc<OwnStream>,
     transfers: Vec<Arc<Transfer>>,
 }
@@ -41,7 +41,7 @@ impl Gatherer {
         let (gpu, mark) = (check(shared, transfer)?, transfer.buffer.marked()?.expect("a captured buffer has one"));
         let frontier = gpu.enter().and_then(|_entered| transfer.buffer.stream.raw().capture())?;
         // That capture has failed, for want of a wait.
-        self.open.take_if(|batch| batch.frontier.0 != frontier.0);
+        self.open.take_if(|batch| batch.frontier.id != frontier.id);
         if self.open.as_ref().is_some_and(|batch| batch.branch.gpu != gpu || !extends && batch.frontier != frontier) {
             self.launch(shared);
         }

@@ -1,7 +1,7 @@
 //! Who makes a route's steps: a caller that waits for one of its transfers, or else the route's own thread.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -20,6 +20,10 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(25);
 /// While short receives are being posted, the thread looks this often for one that nobody waits for.
 /// Waking it for each would cost more than the message does.
 const TICK: Duration = Duration::from_millis(1);
+/// It goes on for this many after the last, since a pipeline's receives are several ticks apart.
+const LINGERING_TICKS: u32 = 32;
+/// A caller that has more to queue on a GPU polls this long, since the GPU may run dry while it is being woken.
+const POLLS_FOR: Duration = Duration::from_millis(5);
 
 /// A thread that is posting this send or waiting for this receive, and its stream.
 #[derive(Clone, Copy)]
@@ -45,8 +49,7 @@ pub(super) struct Driver {
     /// Started when the route first needs it.
     thread: Mutex<Option<JoinHandle<()>>>,
     bell: Bell,
-    /// Something was posted since the thread last looked.
-    is_in_use: AtomicBool,
+    ticks_left: AtomicU32,
     /// The thread will look again within a `TICK`.
     is_ticking: AtomicBool,
     /// Somebody needs the mover to rest for a moment.
@@ -55,8 +58,8 @@ pub(super) struct Driver {
 
 impl Driver {
     pub fn new(route: Route, mover: impl Mover + 'static) -> Self {
-        let (thread, bell, is_in_use, is_ticking, is_paused) = Default::default();
-        Self { route, mover: Mutex::new(Box::new(mover)), thread, bell, is_in_use, is_ticking, is_paused }
+        let (thread, bell, ticks_left, is_ticking, is_paused) = Default::default();
+        Self { route, mover: Mutex::new(Box::new(mover)), thread, bell, ticks_left, is_ticking, is_paused }
     }
 
     /// Makes steps on this thread for as long as `transfer` needs them, up to `budget`, unless another thread
@@ -110,10 +113,13 @@ impl Driver {
         // A signal handler may close the group, so none may run while this thread holds the mover.
         uninterrupted(|| {
             while transfer.needs_its_route() && steps_overdue < SLOTS && self.has_work(shared) {
-                let left = budget.saturating_sub(started.elapsed());
+                let waited = started.elapsed();
+                let (left, polls) = (budget.saturating_sub(waited), caller.is_some() && waited < budget.min(POLLS_FOR));
                 steps_overdue += usize::from(left.is_zero());
-                if !self.step(shared, mover, left, caller) {
-                    break;
+                match self.step(shared, mover, if polls { Duration::ZERO } else { left }, caller) {
+                    true => {}
+                    false if polls => std::thread::yield_now(),
+                    false => break,
                 }
             }
         });
@@ -122,7 +128,7 @@ impl Driver {
     /// For work that its poster is likely to do itself. The thread takes it on within a `TICK` otherwise.
     #[inline]
     pub fn mention(&self, shared: &Arc<Shared>) {
-        self.is_in_use.store(true, Relaxed);
+        self.ticks_left.store(LINGERING_TICKS, Relaxed);
         // The table's lock orders this with the thread: either it sees the work, or we see that it sleeps.
         if !self.is_ticking.load(SeqCst) {
             self.wake(shared);
@@ -228,7 +234,8 @@ impl Sleeper for Idle<'_> {
 
     fn arm(&mut self) {
         self.until_rung.arm();
-        self.driver.is_ticking.store(self.driver.is_in_use.swap(false, Relaxed), SeqCst);
+        let ticks = self.driver.ticks_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        self.driver.is_ticking.store(ticks.is_ok(), SeqCst);
     }
 
     fn sleep(&mut self, limit: Duration) {

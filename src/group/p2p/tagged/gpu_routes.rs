@@ -29,6 +29,12 @@ pub(super) fn captured_blocks(peers: &Peers, gpu: Gpu) -> Result<u32> {
     Ok((gpu.multiprocessors()? / peers.member.size as u32).clamp(1, MOST_CAPTURED_BLOCKS))
 }
 
+/// Their kernels never wait, so on a ring in their own GPU they may take all of that.
+fn eager_options(gpu: Gpu, is_near: bool) -> Result<StreamOptions> {
+    let options = StreamOptions::new().wait(Wait::Spin);
+    Ok(if is_near { options.blocks(gpu.multiprocessors()?) } else { options })
+}
+
 fn captured_options(peers: &Peers, gpu: Gpu, takes_turns: bool) -> Result<StreamOptions> {
     let options = StreamOptions::new();
     Ok(if takes_turns {
@@ -82,11 +88,9 @@ impl Outbound {
             let (Some(eager), Some(captured)) = (eager?, captured?) else { return Ok(None) };
             let receiver = eager.core().memory().page(crate::layout::End::CONSUMER).identity();
             let takes_turns = sharing(&gpu.identity(), receiver.as_ref()).time_sliced;
-            // It sends only when there is room, so it may take the whole GPU.
-            let options = StreamOptions::new().wait(Wait::Spin);
             let is_near = eager.info().gpu_uuid() == Some(gpu.uuid());
-            let eager =
-                eager.for_streams_with(&gpu, if is_near { options.blocks(gpu.multiprocessors()?) } else { options })?;
+            let mut eager = eager.for_streams_with(&gpu, eager_options(gpu, is_near)?)?;
+            eager.use_reports();
             let captured = captured.for_streams_with(&gpu, captured_options(peers, gpu, takes_turns)?)?;
             Ok(Some(Self { eager, captured, stream: OwnStream::new(gpu)?, takes_turns, scratch: None }))
         })
@@ -138,19 +142,12 @@ impl Inbound {
             peers.create_gpu_ring(peer, &spec)?.for_streams_with(&gpu, options)
         };
         reclaim::put_off(|| {
-            // A receive can wait for as long as its sender computes, and a parked one keeps no SM from that.
-            let mut eager =
-                ring(EAGER_SLOTS, 2 * GPU_PIECE_BYTES / EAGER_SLOTS, StreamOptions::new().wait(Wait::Park))?;
-            // The envelopes are its announcements.
-            eager.set_post_ahead(true);
-            eager.report_drained();
+            let options = eager_options(gpu, !is_in_host_memory)?;
+            let mut eager = ring(EAGER_SLOTS, 2 * GPU_PIECE_BYTES / EAGER_SLOTS, options)?;
+            eager.use_reports()?;
             let captured = ring(CAPTURED_SLOTS, CAPTURED_SLOT_BYTES, captured_options(peers, gpu, takes_turns)?)?;
             Ok(Self { eager, captured, stream: OwnStream::new(gpu)?, takes_turns, scratch: None })
         })
-    }
-
-    fn has_arrived(&self) -> Result<bool> {
-        self.eager.has_next_begun()
     }
 
     /// Queues the receive of a piece that has been announced. Unless it `may_wait` on the GPU, for that long, the piece
@@ -172,7 +169,7 @@ impl Inbound {
                 |_| receive.buffer.precede(&stream).map(|()| true),
             )
         };
-        if !((may_wait.is_some() || self.has_arrived()?) && follow()?) {
+        if !((may_wait.is_some() || self.eager.has_reported_message(len)?) && follow()?) {
             return Ok(false);
         }
         may_wait.inspect(|&timeout| self.eager.set_timeout(timeout));
@@ -186,7 +183,7 @@ impl Inbound {
     /// # Safety
     /// `to` must be writable for `len` bytes, which are at most a piece.
     pub unsafe fn try_copy_out(&mut self, copier: &mut Copier, to: Location, len: usize) -> Result<bool> {
-        if !(self.has_arrived()? && self.eager.is_done()?) {
+        if !(self.eager.has_reported_message(len)? && self.eager.is_done()?) {
             return Ok(false);
         }
         let (gpu, stream) = (self.gpu(), self.own_stream());
