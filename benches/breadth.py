@@ -127,15 +127,16 @@ def worker(rank: int, peers: list[str], store: str) -> None:
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), max(COUNTS), rank)
     if "warpring" in peers:
         import warpring.torch  # noqa: F401
-    for peer in peers:
-        for ranks in COUNTS:
-            meeting, group = dist.new_group(list(range(ranks)), backend="gloo"), group_of(peer, ranks)
-            for case in cases(group, rank, ranks) if rank < ranks else ():
+    for ranks in COUNTS:
+        meeting, groups = dist.new_group(list(range(ranks)), backend="gloo"), [group_of(peer, ranks) for peer in peers]
+        # The peers take turns at each call, since a machine's speed drifts.
+        for alike in zip(*(cases(group, rank, ranks) for group in groups), strict=True) if rank < ranks else ():
+            for peer, case in zip(peers, alike, strict=True):
                 row = dict(peer=peer, ranks=ranks) | measure(case, meeting)
                 if rank == 0:
                     print(json.dumps(row), flush=True)
-            torch.cuda.synchronize()
-            dist.barrier()
+        torch.cuda.synchronize()
+        dist.barrier()
     os._exit(0)
 
 

@@ -5,6 +5,7 @@ communication. Each line is JSON: the median µs of a step, and a loss that the 
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -24,7 +25,7 @@ from torch.distributed.nn import functional
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-RANKS, WIDTH, WARM_STEPS, TIMED_STEPS = 4, 2048, 2, 7
+RANKS, WIDTH, WARM_STEPS, TIMED_STEPS = 4, 2048, 2, 15
 # It gives the loss.
 Step = Callable[[], Tensor]
 
@@ -51,8 +52,9 @@ def training(model: Callable[[Tensor], Tensor], batch: Tensor) -> Step:
     return step
 
 
-def ddp(rank: int, _: DeviceMesh) -> Step:
-    return training(nn.parallel.DistributedDataParallel(layers(8), gradient_as_bucket_view=True), rows(2048, rank))
+def ddp(rank: int, mesh: DeviceMesh) -> Step:
+    model = nn.parallel.DistributedDataParallel(layers(8), process_group=mesh.get_group(), gradient_as_bucket_view=True)
+    return training(model, rows(2048, rank))
 
 
 def fsdp(rank: int, mesh: DeviceMesh) -> Step:
@@ -69,8 +71,8 @@ def tensor(_: int, mesh: DeviceMesh) -> Step:
     return training(model, rows(8192, 0))
 
 
-def pipeline(rank: int, _: DeviceMesh) -> Step:
-    stage = PipelineStage(layers(1), rank, RANKS, torch.device("cuda", 0))
+def pipeline(rank: int, mesh: DeviceMesh) -> Step:
+    stage = PipelineStage(layers(1), rank, RANKS, torch.device("cuda", 0), group=mesh.get_group())
     schedule: Any = Schedule1F1B(stage, 16, loss_fn=nn.functional.mse_loss)
     batch = rows(16 * 1024, 0)
 
@@ -83,9 +85,10 @@ def pipeline(rank: int, _: DeviceMesh) -> Step:
     return step
 
 
-def context(rank: int, _: DeviceMesh) -> Step:
+def context(rank: int, mesh: DeviceMesh) -> Step:
     """The forward pass of ring attention: keys and values go round while each block is scored."""
     query, after, before = rows(2048, rank).view(1, 16, 2048, 128), (rank + 1) % RANKS, (rank - 1) % RANKS
+    group = mesh.get_group()
 
     def step() -> Tensor:
         output = torch.zeros_like(query)
@@ -93,7 +96,7 @@ def context(rank: int, _: DeviceMesh) -> Step:
             held = torch.stack([query, query])
             for _hop in range(RANKS - 1):
                 coming = torch.empty_like(held)
-                both = [dist.P2POp(dist.isend, held, after), dist.P2POp(dist.irecv, coming, before)]
+                both = [dist.P2POp(dist.isend, held, after, group), dist.P2POp(dist.irecv, coming, before, group)]
                 works = dist.batch_isend_irecv(both)
                 output += nn.functional.scaled_dot_product_attention(query, held[0], held[1])
                 for work in works:
@@ -104,16 +107,17 @@ def context(rank: int, _: DeviceMesh) -> Step:
     return step
 
 
-def experts(rank: int, _: DeviceMesh) -> Step:
+def experts(rank: int, mesh: DeviceMesh) -> Step:
     """Top-4 routing to one expert on each rank, with the counts exchanged first."""
     expert, batch = layers(1), rows(1024, rank).requires_grad_()
     choices = torch.randint(RANKS, (8, 4 * len(batch)))
-    exchange: Any = functional.all_to_all_single
+    group = mesh.get_group()
+    exchange = functools.partial(functional.all_to_all_single, group=group)
 
     def model(x: Tensor) -> Tensor:
         for choice in choices:
             order, counts = choice.argsort(stable=True), choice.bincount(minlength=RANKS)
-            dist.all_to_all_single(coming := torch.empty_like(counts), counts)
+            dist.all_to_all_single(coming := torch.empty_like(counts), counts, group=group)
             sends, takes = counts.tolist(), coming.tolist()
             mine = exchange(x.new_empty(sum(takes), WIDTH), x[order // 4], takes, sends)
             back = exchange(x.new_empty(len(order), WIDTH), expert(mine), sends, takes)
@@ -126,47 +130,51 @@ def experts(rank: int, _: DeviceMesh) -> Step:
 JOBS = {job.__name__: job for job in (ddp, fsdp, tensor, experts, context, pipeline)}
 
 
-def measure(step: Step, meeting: Any) -> dict[str, float]:
-    times = []
+def measure(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+    """The peers take turns at each step, since a machine's speed drifts."""
+    times, losses = {peer: list[float]() for peer in steps}, {}
     for _ in range(WARM_STEPS + TIMED_STEPS):
-        torch.cuda.synchronize()
-        dist.barrier(meeting)
-        begun = time.perf_counter()
-        loss = step().item()
-        torch.cuda.synchronize()
-        dist.barrier(meeting)
-        times.append(time.perf_counter() - begun)
-    return dict(us=round(statistics.median(times[WARM_STEPS:]) * 1e6), loss=loss)
+        for peer, step in steps.items():
+            torch.cuda.synchronize()
+            dist.barrier()
+            begun = time.perf_counter()
+            losses[peer] = step().item()
+            torch.cuda.synchronize()
+            dist.barrier()
+            times[peer].append(time.perf_counter() - begun)
+    return {
+        peer: dict(us=round(statistics.median(times[peer][WARM_STEPS:]) * 1e6), loss=losses[peer]) for peer in steps
+    }
 
 
-def worker(rank: int, peer: str, jobs: list[str], store: str) -> None:
+def worker(rank: int, peers: list[str], jobs: list[str], store: str) -> None:
     torch.cuda.set_device(0)
-    if peer == "warpring":
+    if "warpring" in peers:
         import warpring.torch  # noqa: F401
-    dist.init_process_group(peer, f"file://{store}", DEADLINE, RANKS, rank)
-    meeting: Any = dist.new_group(timeout=timedelta(seconds=120), backend="gloo")
-    mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), "cuda")
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), RANKS, rank)
+    groups: dict[str, Any] = {peer: dist.new_group(timeout=DEADLINE, backend=peer) for peer in peers}
+    meshes = {peer: DeviceMesh.from_group(group, "cuda", mesh_dim_names=(peer,)) for peer, group in groups.items()}
     torch.set_default_dtype(torch.bfloat16)
     for job in jobs:
         with torch.device("cuda"):
-            step = JOBS[job](rank, mesh)
-        row = dict(peer=peer, job=job) | measure(step, meeting)
-        # A pipeline's last stage has its loss.
-        if rank == RANKS - 1:
-            print(json.dumps(row), flush=True)
-    dist.barrier(meeting)
+            steps = {peer: JOBS[job](rank, mesh) for peer, mesh in meshes.items()}
+        for peer, found in measure(steps).items():
+            # A pipeline's last stage has its loss.
+            if rank == RANKS - 1:
+                print(json.dumps(dict(peer=peer, job=job) | found), flush=True)
+    dist.barrier()
     os._exit(0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("peer", choices=["warpring", "nccl"])
+    parser.add_argument("peers", nargs="+", choices=["warpring", "nccl"])
     parser.add_argument("--job", action="append", choices=JOBS, help="[default: all]")
     arguments = parser.parse_args()
     # Every rank's grid must be resident at once.
     os.environ.update(ENVIRONMENT, NCCL_MAX_CTAS=str(128 // RANKS))
     with tempfile.TemporaryDirectory() as folder:
-        options = (arguments.peer, arguments.job or list(JOBS), f"{folder}/store")
+        options = (arguments.peers, arguments.job or list(JOBS), f"{folder}/store")
         torch.multiprocessing.spawn(worker, options, nprocs=RANKS)  # type: ignore[attr-defined, no-untyped-call]
 
 

@@ -34,10 +34,10 @@ def print_calls(runner: Runner, peers: list[str], repeats: int, variables: dict[
 
 def print_jobs(runner: Runner, peers: list[str], repeats: int, variables: dict[str, str]) -> None:
     times, losses = Samples(), dict[str, float]()
-    for peer in peers * repeats:
-        for row in json_lines(runner.script("benches/jobs.py", peer, **variables)):
+    for _ in range(repeats):
+        for row in json_lines(runner.script("benches/jobs.py", *peers, **variables)):
             if math.isclose(losses.setdefault(row["job"], row["loss"]), row["loss"], rel_tol=LOSSES_WITHIN):
-                times.add(peer, row["job"], value=row["us"] / 1000)
+                times.add(row["peer"], row["job"], value=row["us"] / 1000)
             else:
                 runner.fail(f"the losses of {row['job']} differ: {losses[row['job']]} and {row['loss']}")
     lines = list[list[Cell]]()

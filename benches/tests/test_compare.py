@@ -114,9 +114,9 @@ def test_the_backend_s_calls_and_jobs_stand_beside_nccl_s(machine: Machine) -> N
     calls = [("gather", 8.0), ("all_reduce, functional", 0.95)]
     row = "dict(peer=peer, op=op, ranks=2, bytes=1024, us=us if peer == 'nccl' else 1, ok=True)"
     machine.python("breadth.py", f"[print(json.dumps({row})) for peer in sys.argv[1:] for op, us in {calls}]")
-    jobs = "[('pipeline', 2000 + 100 * is_nccl, 1), ('ddp', 1000, 1 + is_nccl)]"
-    row = "dict(job=job, us=us, loss=loss)"
-    machine.python("jobs.py", f"is_nccl = 'nccl' in sys.argv\n[print(json.dumps({row})) for job, us, loss in {jobs}]")
+    jobs = "[('pipeline', 2000 + 100 * (peer == 'nccl'), 1), ('ddp', 1000, 1 + (peer == 'nccl'))]"
+    row = "dict(peer=peer, job=job, us=us, loss=loss)"
+    machine.python("jobs.py", f"[print(json.dumps({row})) for peer in sys.argv[1:] for job, us, loss in {jobs}]")
     lines, notes = machine.compare("--part backend", status=1)
     assert "| all_reduce, functional | 2 | 1 KiB | 1.00 | 0.95 | 0.95 | >= 0.9 holds |" in lines
     assert "| The geometric mean of 2 | | | | | 2.76 | >= 2 holds |" in lines

@@ -109,6 +109,9 @@ THREAD_KERNEL warpring_release(IN RingConfig ring, u32 parked) {
   if (parked) rearm_consumer(ring, state.cursor + 1);
 }
 
+// A node for a branch of a graph.
+THREAD_KERNEL warpring_nothing() {}
+
 THREAD_KERNEL warpring_leave(IN RingConfig ring, u64 state) { leave(ring, state); }
 
 // Proves that a GPU's stores and loads reach memory on another: `*to = *from + addend`.

@@ -12,7 +12,7 @@ use crate::arguments::Timeout;
 use crate::errors::Outcome;
 use crate::frameworks::stream_of;
 use crate::group::{NativeGroup, end_messages};
-use crate::guarded::{waiting, waiting_on};
+use crate::guarded::{waiting, waiting_on, within};
 use crate::keep_alive::{self, KeepAlive, LentArrays};
 
 /// A dense tensor's storage, its address, its length, its dtype's name, whether it stands in for a strided one, and for
@@ -41,7 +41,6 @@ impl Matcher {
         (storage, address, len, dtype, is_stand_in, gpu): Tensor,
         call: impl FnOnce(tagged::Buffer) -> warpring::Result<Arc<tagged::Transfer>> + Send,
     ) -> Outcome<Transfer> {
-        self.1.let_go();
         // SAFETY: the buffer keeps the storage, which PyTorch's users leave alone until they have waited.
         let mut buffer = unsafe { tagged::Buffer::new(address, len, tagged::Element::named(&dtype)?) }?;
         buffer.is_stand_in = is_stand_in;
@@ -53,6 +52,7 @@ impl Matcher {
             let buffer = buffer.owned_by(|mark| Storage(vec![storage], mark.map(|mark| (mark, self.1.clone()))));
             Ok(Transfer { transfer: call(buffer)?, matcher: self.0.clone(), is_on_gpu: gpu.is_some() })
         })
+        .inspect(|_| self.1.let_go())
     }
 }
 
@@ -91,6 +91,11 @@ impl Matcher {
         self.0.has_failed()
     }
 
+    /// Waits for the transfers that are queued on a GPU.
+    fn synchronize(&self, py: Python, timeout: Timeout) -> Outcome {
+        waiting_on(py, true, &false.into(), || within(timeout.on_cpu(), "queued transfers", || self.0.synchronize()))
+    }
+
     /// `abort` must follow, which frees what is left.
     fn close(&self, py: Python, timeout: Timeout) -> Outcome<bool> {
         waiting_on(py, true, &false.into(), || Ok(self.0.close(timeout.on_cpu())?))
@@ -98,7 +103,6 @@ impl Matcher {
 
     fn abort(&self, py: Python) {
         py.detach(|| end_messages(&self.0));
-        self.1.let_go();
     }
 }
 

@@ -39,7 +39,7 @@ def captured(work):
 
 
 @on_ranks(2)
-def test_a_send_waits_for_no_gpu(rank, device):
+def test_a_send_waits_for_no_gpu_and_a_barrier_waits_for_it(rank, device):
     warm_up(device)
     tensor, begun = torch.zeros(1 << 20, device=device), torch.cuda.Event()
     if rank == 0:
@@ -49,7 +49,8 @@ def test_a_send_waits_for_no_gpu(rank, device):
         assert not begun.query()
     else:
         dist.recv(tensor, 0)
-    assert tensor.eq(5).all()
+    dist.barrier()
+    assert begun.query() and tensor.eq(5).all()
 
 
 @on_ranks(2)

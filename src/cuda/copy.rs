@@ -28,12 +28,6 @@ struct Entry {
     end_block: u64,
 }
 
-/// A kernel that copies nothing. The GPU's context must be current.
-pub(crate) fn launch_nothing(gpu: Gpu, stream: StreamHandle) -> Result<()> {
-    // SAFETY: that is its parameter, whose entries are all empty.
-    unsafe { gpu.kernels()?.copy.launch(stream, Grid::ONE_THREAD, &[argument(&[Entry::zeroed(); LISTED])]) }
-}
-
 /// # Safety
 /// The GPU's context must be current, and every stretch valid on it until the work has run.
 pub(crate) unsafe fn copy_stretches(gpu: Gpu, stream: StreamHandle, stretches: &[Stretch]) -> Result<()> {

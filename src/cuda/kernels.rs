@@ -52,6 +52,7 @@ pub(crate) struct Kernels {
     pub relay: Kernel,
     pub copy: Kernel,
     pub batch: Kernel,
+    nothing: Kernel,
 }
 
 /// An array has a kernel for up to two, four and eight ranks.
@@ -148,6 +149,12 @@ impl GroupKernels {
 }
 
 impl Kernels {
+    /// Their context must be current.
+    pub fn launch_nothing(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: it has no parameters.
+        unsafe { self.nothing.launch(stream, Grid::ONE_THREAD, &[null_mut()]) }
+    }
+
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
         let module = Module::load(gpu, STREAM_PTX)?;
         let get = |name| module.kernel(name);
@@ -169,6 +176,7 @@ impl Kernels {
             leave: get(c"warpring_leave")?,
             relay: get(c"warpring_relay")?,
             copy: get(c"warpring_copy")?,
+            nothing: get(c"warpring_nothing")?,
             batch: get(c"warpring_batch")?,
         })
     }

@@ -18,7 +18,7 @@ pub(crate) mod topology;
 
 pub(crate) use allocation::Allocation;
 pub use allocation::mapped_gpu_bytes;
-pub(crate) use copy::{Stretch, copy_stretches, launch_nothing};
+pub(crate) use copy::{Stretch, copy_stretches};
 #[cfg(feature = "cli")]
 pub(crate) use driver::driver_version;
 pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, outcome};

@@ -154,8 +154,8 @@ impl Communicator {
             match engine {
                 // SAFETY: the caller's promise.
                 Engine::Cpu(engine) => unsafe { engine.run(plan, timeout) }.map(|()| *calls += 1),
-                // SAFETY: the caller's promise.
                 Engine::Kernel(engine) => {
+                    // SAFETY: the caller's promise.
                     unsafe { engine.run((plan, list), stream, capture, timeout) }.map(|is_launched| {
                         *calls += u64::from(is_launched);
                         Step::note(mesh, *calls);

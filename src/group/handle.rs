@@ -39,8 +39,8 @@ impl GroupHandle {
         }
         self.roster.give_up();
         self.rings.upgrade().inspect(|rings| rings.abort());
-        self.matcher.upgrade().inspect(|matcher| matcher.abort());
         FailureHold::note_error_of(self.roster.member.id);
+        self.matcher.upgrade().inspect(|matcher| matcher.abort());
     }
 }
 

@@ -46,13 +46,13 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
             "borrow" => [&WAITS[..], &READS].concat(),
             "release" => [&RELEASES[..], &READS, &WAITS[2..]].concat(),
             "leave" => WAITS[2..].to_vec(),
-            "relay" | "copy" | "fill" | "check" => Vec::new(),
+            "relay" | "nothing" | "copy" | "fill" | "check" => Vec::new(),
             _ => panic!("say which edges `{name}` has"),
         };
         assert_eq!(edges_in(body), expected.into_iter().map(String::from).collect(), "in {name}");
         checked += 1;
     }
-    assert_eq!(checked, 24);
+    assert_eq!(checked, 25);
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
 fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
     for (name, body) in kernels(PTX[0])
         .chain(kernels(PTX[2]))
-        .filter(|(name, _)| !["warpring_leave", "warpring_relay", "warpring_copy"].contains(name))
+        .filter(|(name, _)| !["warpring_leave", "warpring_relay", "warpring_copy", "warpring_nothing"].contains(name))
     {
         let (before, _) = body.split_once("griddepcontrol.wait").unwrap_or_else(|| panic!("{name} never waits"));
         assert!(!before.lines().any(|line| line.contains(".global") && !line.contains("cvta")), "{name}");

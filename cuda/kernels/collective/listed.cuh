@@ -26,7 +26,7 @@ struct List {
 
 static_assert(sizeof(List) == 8200, "layout");
 
-__device__ __noinline__ Place find_in(const List& list, u64 address, u32 bytes) {
+WARPRING_FN Place find_in(const List& list, u64 address, u32 bytes) {
   const u64 offset = address << 16 >> 16, part = address >> 48 & 0xff;
   u32 index = 0;
   WARPRING_NO_UNROLL

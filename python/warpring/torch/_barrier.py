@@ -28,6 +28,7 @@ class Barriers:
         replayed = torch.cuda.current_stream(gpu.device).record_event() if gpu else None
 
         def wait_for_all(engine: Engine, limit: float) -> None:
+            self._cpu.matcher.synchronize(limit)
             if gpu and replayed:
                 _finish(gpu.engine, replayed, limit)
             if not self._is_apart:

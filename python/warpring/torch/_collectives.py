@@ -49,7 +49,7 @@ class CpuCollectives(_Collectives):
         place, size, ranks = layout.island.index(layout.rank), len(layout.island), layout.island_global_ranks
         group = group or Group(_native.NativeGroup.join(layout.name, (place, size), ranks, -1, timeout))
         super().__init__(group, layout, timeout, SlowPaths(layout), False)
-        self.roster = group._native.roster()
+        self.roster, self.matcher = group._native.roster(), _native.Matcher(group._native)
         self.worker = Worker("collectives")
 
     def run(self, call: Call, outputs: Tensors, is_async: bool, timeout: float) -> Work:

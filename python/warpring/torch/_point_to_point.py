@@ -26,7 +26,7 @@ class PointToPoint:
 
     def __init__(self, cpu: CpuCollectives, layout: Layout, timeout: float, abort_group: Callable[[], None]) -> None:
         self._cpu, self._layout, self._abort_group = cpu, layout, abort_group
-        self._matcher = _native.Matcher(cpu.group._native)
+        self._matcher = cpu.matcher
         # The matcher numbers ranks by their places in the island.
         self._places = {rank: place for place, rank in enumerate(layout.island)}
         self._threads: set[threading.Thread] = set()
@@ -66,7 +66,8 @@ class PointToPoint:
 
     def close(self, timeout: float, has_failed: bool) -> Exception | None:
         """Gives queued transfers `timeout` to finish, and then a failure that no call has raised."""
-        deadline, unreported = time.monotonic() + timeout, None
+        deadline = time.monotonic() + timeout
+        unreported: Exception | None = None
         try:
             if not (has_failed or self._has_drained(timeout, deadline)):
                 unreported = TimeoutError(f"a send had not been received after {timeout} s, and was dropped")

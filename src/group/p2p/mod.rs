@@ -3,6 +3,7 @@
 mod channels;
 mod rings;
 pub mod tagged;
+mod watched;
 
 pub use channels::Channels;
 pub use rings::PairRings;

@@ -6,21 +6,20 @@
 //! A rank that ends without having used a pair *declines* it in that page.
 //! Either it then finds the offers and leaves their ends, or their maker finds the word and leaves those ends for it.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::time::Duration;
 
+use super::watched::Watched;
 use crate::cuda::reclaim;
-use crate::ends::spoiling_failure_of;
 use crate::group::control::{Member, Mesh, Purpose};
 use crate::group::plan::{RankInfo, Topic, Topology};
 use crate::layout::{Driver, End, STATE_CLOSED, STATE_GAVE_UP};
 use crate::memory::{Offer, RingMemory, gain_by_swapping_rows, swap_rows};
 use crate::os::lock;
-use crate::protocol::{leave, report_hang_up};
+use crate::protocol::leave;
 use crate::rendezvous::Shared;
-use crate::stream::FailureHold;
 use crate::{Channel, Consumer, Error, Gpu, Producer, Result, RingSpec, wait};
 
 const CPU_SLOTS: usize = 16;
@@ -34,7 +33,7 @@ enum Pair {
     /// Those of `ENDS` that this rank has so far.
     Unused([Option<Shared>; 2]),
     /// The rings are listed if the communicator drives their ends itself.
-    InUse(Vec<(Weak<RingMemory>, End)>),
+    InUse(Vec<Watched>),
     Ended(Option<Error>),
 }
 
@@ -137,8 +136,7 @@ impl PairRings {
             swap_rows(rings);
         }
         ends.iter().filter(|_| declined != 0).for_each(|own| leave(&*own.memory, own.end.peer(), declined));
-        *pair =
-            Pair::InUse(ends.iter().filter(|_| is_watched).map(|own| (Arc::downgrade(&own.memory), own.end)).collect());
+        *pair = Pair::InUse(ends.iter().filter(|_| is_watched).map(Watched::of).collect());
         Ok(Some(ends))
     }
 
@@ -209,21 +207,15 @@ impl PairRings {
     pub(crate) fn abort(&self) {
         self.is_aborted.store(true, SeqCst);
         self.end(true);
-        for (_, memory, end) in self.watched() {
-            leave(&*memory, end, STATE_GAVE_UP);
-            memory.page(end).abort.store(1, Relaxed);
-            report_hang_up(&*memory, end);
-            FailureHold::note_error_of(memory.id);
+        for (_, end) in self.watched() {
+            end.give_up();
+            end.note_abort();
         }
     }
 
     /// The first failure on a GPU of the ends that are in use. It lets their streams go.
     pub(crate) fn check(&self) -> Result<()> {
-        let failure_of = |(peer, memory, end): (_, Arc<RingMemory>, _)| {
-            let error = spoiling_failure_of(&memory, end)?;
-            FailureHold::note_error_of(memory.id);
-            Some(self.explain(peer, error))
-        };
+        let failure_of = |(peer, end): (_, Watched)| Some(self.explain(peer, end.failure()?));
         self.watched().into_iter().filter_map(failure_of).reduce(|first, _| first).map_or(Ok(()), Err)
     }
 
@@ -244,9 +236,9 @@ impl PairRings {
         self.mesh.member()
     }
 
-    fn watched(&self) -> Vec<(usize, Arc<RingMemory>, End)> {
+    fn watched(&self) -> Vec<(usize, Watched)> {
         let of = |peer: usize| match &*lock(&self.pairs[peer]) {
-            Pair::InUse(rings) => rings.iter().filter_map(|(ring, end)| Some((peer, ring.upgrade()?, *end))).collect(),
+            Pair::InUse(ends) => ends.iter().map(|end| (peer, end.clone())).collect(),
             _ => vec![],
         };
         self.mesh.member().peers().filter(|_| !self.mesh.roster().is_inherited()).flat_map(of).collect()

@@ -42,7 +42,8 @@ pub(crate) struct Topology {
     pub handles: Option<Handles>,
     /// Some ranks spin on one GPU, so a grid that fills it must wait until they have all come.
     pub has_entry_barrier: bool,
-    /// A fork puts a graph on further hardware queues, where it could hold up a rank that parks or is in the same process.
+    /// It gains only where ranks run together on a GPU. It puts a graph on further hardware queues, where it could hold up a
+    /// rank of the same process.
     pub forks_graphs: bool,
     pub reason: &'static str,
     /// Where more than two ranks spin on one GPU, the blocks that each may have resident.
@@ -116,7 +117,8 @@ impl Topology {
             through_host,
             handles: None,
             has_entry_barrier: has_low_latency && neighbours > 0,
-            forks_graphs: !parks
+            forks_graphs: neighbours > 0
+                && !parks
                 && !(0..size).any(|rank| others(rank).any(|(_, other)| is_beside_in_process(&ranks[rank], other))),
             reason,
             room: (!parks && neighbours > 1).then_some(room),

@@ -1,13 +1,13 @@
 //! Keeps a captured model from being one long chain of kernels.
 //!
-//! Past a few hundred in a row, the driver replays each of a model's small kernels 1 to 2 µs more slowly, which is more than
-//! a quick collective saves. A fork ends a chain. So now and then a call gets a kernel beside it that does nothing.
+//! When two processes replay such chains of a few hundred together, each small kernel takes 1 to 2 µs longer, which is more
+//! than a quick collective saves. A fork ends a chain. So now and then a call gets a kernel beside it that does nothing.
 
-use crate::cuda::{Event, OwnStream, StreamHandle, launch_nothing};
+use crate::cuda::{Event, OwnStream, StreamHandle};
 use crate::{Gpu, Result};
 
 /// Of other libraries' nodes, between two forks. `examples/python/decode.py` set it.
-const MOST_NODES: usize = 48;
+const MOST_NODES: usize = 40;
 
 pub(super) struct ChainBreaker {
     side: OwnStream,
@@ -36,7 +36,7 @@ impl ChainBreaker {
             return Ok(());
         }
         self.event.chain(stream, side)?;
-        let launched = launch().and_then(|()| launch_nothing(self.side.gpu, side));
+        let launched = launch().and_then(|()| self.side.gpu.kernels()?.launch_nothing(side));
         self.event.chain(side, stream)?;
         self.accounted = before.count_nodes()?;
         launched

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 
 use super::gpu_routes::captured_blocks;
-use super::matcher::Shared;
 use super::own_route::queue_copy;
+use super::shared::Shared;
 use super::transfer::Transfer;
-use crate::cuda::{CaptureState, OwnStream, launch_nothing};
+use crate::cuda::{CaptureState, OwnStream};
 use crate::ends::{BatchEnd, capture_batch};
 use crate::os::lock;
 use crate::{Error, Gpu, RawStream, Result};
@@ -53,7 +53,7 @@ impl Gatherer {
         mark.precede(&batch.stream())?;
         if is_new {
             // Otherwise a batch that nobody waits for would be left out in silence.
-            gpu.enter().and_then(|_entered| launch_nothing(gpu, batch.branch.handle))?;
+            gpu.enter().and_then(|_entered| gpu.kernels()?.launch_nothing(batch.branch.handle))?;
         }
         let owner = &mut *lock(&transfer.buffer.owner);
         *owner = Some(Box::new((owner.take(), batch.branch.clone())));

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::matcher::Shared;
 use super::posted::Route;
 use super::record::SLOTS;
+use super::shared::Shared;
 use super::transfer::Transfer;
 use crate::os::{Bell, UntilRung, lock, spawn};
 use crate::wait::interrupt::uninterrupted;

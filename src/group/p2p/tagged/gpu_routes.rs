@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::copier::{Copier, Location};
+use super::gpu_watch::GpuWatch;
 use super::peers::Peers;
 use super::record::GPU_PIECE_BYTES;
 use super::transfer::Transfer;
@@ -12,7 +13,7 @@ use crate::cuda::topology::sharing;
 use crate::cuda::{OwnStream, Scratch, reclaim};
 use crate::layout::Identity;
 use crate::stream::FailureHold;
-use crate::{Error, Gpu, RawBuffer, RawStream, Result, RingSpec, StreamConsumer, StreamOptions, StreamProducer, Wait};
+use crate::{Gpu, RawBuffer, RawStream, Result, RingSpec, StreamConsumer, StreamOptions, StreamProducer, Wait};
 
 /// It bounds the pieces that a receiver has queued, which must fit the driver's queue.
 const EAGER_SLOTS: usize = 64;
@@ -116,19 +117,14 @@ impl Outbound {
         send.queue(&stream, |stream| self.eager.send(stream, &piece)).map(|()| true)
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.eager.check().and(self.captured.check())
-    }
-
     pub fn is_done(&self) -> Result<bool> {
         self.eager.is_done()
     }
 
-    /// The eager sends that are queued have room, so they still arrive.
-    pub fn give_up(&self) {
-        let core = self.captured.device().core();
-        core.give_up();
-        core.stop_kernels();
+    /// The eager sends that are queued have room, so they may still arrive.
+    pub fn watch(&self, watch: &GpuWatch, peer: usize) {
+        watch.add(peer, &self.eager.device().core().attachment, false);
+        watch.add(peer, &self.captured.device().core().attachment, true);
     }
 }
 
@@ -198,21 +194,12 @@ impl Inbound {
         unsafe { copier.copy(from.gpu, to, from, len) }.map(|()| true)
     }
 
-    /// Both are asked, since that lets their streams go.
-    pub fn check(&self) -> Result<(), Error> {
-        self.eager.check().and(self.captured.check())
-    }
-
     pub fn is_done(&self) -> Result<bool> {
         self.eager.is_done()
     }
 
-    /// The receives that wait then fail, and hold their streams.
-    pub fn give_up(&self) {
-        for core in [&self.eager, &self.captured].map(|end| end.device().core()) {
-            core.give_up();
-            core.stop_kernels();
-        }
+    pub fn watch(&self, watch: &GpuWatch, peer: usize) {
+        [&self.eager, &self.captured].iter().for_each(|end| watch.add(peer, &end.device().core().attachment, true));
     }
 
     pub fn holds(&self) -> impl Iterator<Item = Arc<FailureHold>> {

@@ -1,144 +1,31 @@
-//! One rank's tagged messages: posting them, waiting for them, and the end of them all.
+//! Posting one rank's tagged messages, and waiting for them.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
-use super::captured::Gatherer;
-use super::driver::{Driver, PATIENCE};
-use super::gpu_routes::{Inbound, Outbound};
-use super::own_route::OwnRoute;
-use super::peers::Peers;
-use super::posted::{Posted, Route, Unexpected};
+use super::driver::PATIENCE;
+use super::posted::Unexpected;
 use super::record::{GPU_PIECE_BYTES, HOST_PIECE_BYTES, SLOTS};
-use super::recv_queue::RecvQueue;
-use super::send_queue::SendQueue;
+use super::shared::Shared;
 use super::transfer::Transfer;
-use super::unloader::{Unloader, deliver};
+use super::unloader::deliver;
 use crate::group::control::Mesh;
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::stream::FailureHold;
 use crate::{Error, RawStream, Result, wait};
 
 /// A wait looks this often for a death, since its peer may itself be waiting for the rank that died.
 const GLANCE: Duration = Duration::from_millis(50);
 
-/// What the callers and the routes' threads share.
-pub(super) struct Shared {
-    pub peers: Peers,
-    pub posted: Mutex<Posted>,
-    /// By rank. Those of this rank are never used.
-    send_queues: Vec<Driver>,
-    recv_queues: Vec<Driver>,
-    unloader: Driver,
-    pub own_route: OwnRoute,
-    /// By rank. They outlast their movers, since dropping an end lets a stream go that it holds.
-    pub outbound: Vec<Mutex<Option<Outbound>>>,
-    pub inbound: Vec<Mutex<Option<Inbound>>>,
-    /// Set before any of those.
-    pub uses_gpu: AtomicBool,
-    gatherer: Mutex<Gatherer>,
-    /// Of each wait on a GPU.
-    pub timeout: Mutex<Duration>,
-    failure: OnceLock<Error>,
-    /// Why a transfer that was queued may not have run.
-    gpu_failure: OnceLock<Error>,
-}
-
-impl Shared {
-    pub fn driver(&self, route: Route) -> &Driver {
-        match route {
-            Route::To(peer) => &self.send_queues[peer],
-            Route::From(peer) => &self.recv_queues[peer],
-            Route::Unexpected => &self.unloader,
-        }
-    }
-
-    /// The routes on which a message from `source`, or from any rank, can come.
-    fn recv_queues_from(&self, source: Option<usize>) -> impl Iterator<Item = &Driver> {
-        self.peers
-            .member
-            .peers()
-            .filter(move |&peer| source.is_none_or(|source| source == peer))
-            .map(|peer| &self.recv_queues[peer])
-    }
-
-    fn stop_receiving(&self, error: &Error, is_orderly: bool) {
-        self.recv_queues_from(None).chain([&self.unloader]).for_each(|driver| driver.stop(self, error, is_orderly));
-    }
-
-    /// Whether all that is queued on a GPU has run, apart from replays.
-    fn is_done(&self) -> Result<bool> {
-        let sent = self.outbound.iter().filter_map(|route| Some(lock(route).as_ref()?.is_done()));
-        let received = self.inbound.iter().filter_map(|route| Some(lock(route).as_ref()?.is_done()));
-        sent.chain(received).try_fold(true, |all, is_done| Ok(all && is_done?))
-    }
-
-    /// Every end is asked, since that lets its stream go.
-    #[inline]
-    fn check_gpus(&self) -> Result<()> {
-        if !self.uses_gpu.load(Relaxed) {
-            return Ok(());
-        }
-        for (peer, (to, from)) in self.outbound.iter().zip(&self.inbound).enumerate() {
-            let received = lock(from).as_ref().map_or(Ok(()), Inbound::check);
-            if let Err(error) = received.and(lock(to).as_ref().map_or(Ok(()), Outbound::check)) {
-                self.gpu_failure.get_or_init(|| self.peers.name_ranks(peer, error));
-            }
-        }
-        self.gpu_failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// Every transfer has finished when this returns.
-    fn stop(&self, error: Error, is_orderly: bool) {
-        let mut posted = lock(&self.posted);
-        let was_stopped = std::mem::replace(&mut posted.is_stopped, true);
-        let error = posted.close(error);
-        drop(posted);
-        if !(is_orderly || was_stopped) {
-            // First, so that a rank that finds a ring abandoned also finds the cause.
-            self.peers.give_up();
-        }
-        self.stop_receiving(&error, is_orderly);
-        self.peers.member.peers().for_each(|peer| self.send_queues[peer].stop(self, &error, is_orderly));
-        self.send_queues.iter().chain(&self.recv_queues).chain([&self.unloader]).for_each(Driver::join);
-        if !(is_orderly || was_stopped) {
-            if !matches!(self.is_done(), Ok(true)) {
-                self.gpu_failure.get_or_init(|| error);
-            }
-            self.outbound.iter().for_each(|route| _ = lock(route).as_ref().map(Outbound::give_up));
-            self.inbound.iter().for_each(|route| _ = lock(route).as_ref().map(Inbound::give_up));
-        }
-        self.peers.let_go();
-    }
-}
-
 /// Any thread may use it. It makes a ring or a thread only when a route first needs one.
-pub struct Matcher(ParentOnly<Arc<Shared>>);
+pub struct Matcher(pub(super) ParentOnly<Arc<Shared>>);
 
 impl Matcher {
     /// A mesh must have only one.
     pub(crate) fn new(mesh: Mesh, timeout: Duration) -> Self {
-        let peers = Peers::new(mesh);
-        let ranks = || 0..peers.member.size;
-        Self(ParentOnly::new(Arc::new(Shared {
-            posted: Mutex::new(Posted::new(peers.member.size)),
-            send_queues: ranks().map(|peer| Driver::new(Route::To(peer), SendQueue::to(peer))).collect(),
-            recv_queues: ranks().map(|peer| Driver::new(Route::From(peer), RecvQueue::from(peer))).collect(),
-            unloader: Driver::new(Route::Unexpected, Unloader::default()),
-            own_route: OwnRoute::default(),
-            outbound: ranks().map(|_| None.into()).collect(),
-            inbound: ranks().map(|_| None.into()).collect(),
-            uses_gpu: false.into(),
-            gatherer: Mutex::default(),
-            timeout: timeout.into(),
-            failure: OnceLock::new(),
-            gpu_failure: OnceLock::new(),
-            peers,
-        })))
+        Self(ParentOnly::new(Shared::new(mesh, timeout).into()))
     }
 
     /// How long one wait on a GPU may last, for transfers from now on.
@@ -288,83 +175,8 @@ impl Matcher {
         }
     }
 
-    /// Fails once a wait has ended everything or a kernel has failed, as each later posting does.
     #[inline]
-    pub fn check(&self) -> Result<()> {
-        let shared = self.shared()?;
-        shared.check_gpus().and(shared.failure.get().cloned().map_or(Ok(()), Err))
-    }
-
-    #[inline]
-    pub(crate) fn check_gpus(&self) -> Result<()> {
-        self.shared()?.check_gpus()
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.shared().map_or(true, |shared| shared.failure.get().or(shared.gpu_failure.get()).is_some())
-    }
-
-    /// Whether all that is queued on a GPU has run, apart from replays.
-    pub fn is_done(&self) -> Result<bool> {
-        self.shared()?.is_done()
-    }
-
-    /// Fails the waiting receives, and gives the sends and the queued work `timeout` to finish. If they do not, it gives
-    /// up and says no. The error is a kernel's failure of which the program has not heard.
-    pub fn close(&self, timeout: Duration) -> Result<bool> {
-        let Ok(shared) = self.shared() else { return Ok(true) };
-        let is_news = !self.has_failed() && !self.holds().iter().any(|hold| hold.was_reported());
-        let error = lock(&shared.posted).close(shared.peers.member.closed_here());
-        let is_drained = wait::poll_until(timeout, || {
-            // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
-            shared.stop_receiving(&error, true);
-            let has_sent = shared.peers.member.peers().all(|peer| !lock(&shared.posted).has_work(Route::To(peer)));
-            let is_done = has_sent && shared.is_done()?;
-            shared.check_gpus().map(|()| is_done.then_some(()))
-        });
-        shared.stop(error, matches!(is_drained, Ok(Some(()))));
-        match is_drained {
-            Err(Error::Interrupted) | Ok(None) => Ok(false),
-            Err(failure) if is_news => Err(failure),
-            _ => Ok(true),
-        }
-    }
-
-    /// Ends every transfer now. Unless it has closed, that ends the group as a failure.
-    pub fn give_up(&self) {
-        _ = self.shared().map(|shared| shared.stop(shared.peers.member.closed_here(), false));
-    }
-
-    /// The same, and the streams go on that its failures hold.
-    pub fn abort(&self) {
-        self.give_up();
-        let Ok(shared) = self.shared() else { return };
-        _ = shared.check_gpus();
-        shared.inbound.iter().for_each(|route| drop(lock(route).take()));
-        shared.outbound.iter().for_each(|route| drop(lock(route).take()));
-    }
-
-    /// Of its receives.
-    pub fn holds(&self) -> Vec<Arc<FailureHold>> {
-        let routes = self.shared().into_iter().flat_map(|shared| &shared.inbound);
-        routes.flat_map(|route| Vec::from_iter(lock(route).iter().flat_map(Inbound::holds))).collect()
-    }
-
-    /// As a drop does.
-    pub(crate) fn end(&self) {
-        if !std::thread::panicking() {
-            _ = self.close(Duration::ZERO);
-        }
-        self.abort();
-    }
-
-    fn fail(&self, error: Error) {
-        let error = self.0.failure.get_or_init(|| error);
-        self.0.stop(error.clone(), false);
-    }
-
-    #[inline]
-    fn shared(&self) -> Result<&Arc<Shared>> {
+    pub(super) fn shared(&self) -> Result<&Arc<Shared>> {
         if self.0.is_inherited() { Err(Error::Forked) } else { Ok(&self.0) }
     }
 
@@ -393,11 +205,5 @@ impl Matcher {
         let met = lock(&shared.posted).keep(&shared.peers, message);
         met.into_iter().for_each(|(receive, message)| deliver(shared, receive, message));
         Ok(())
-    }
-}
-
-impl Drop for Matcher {
-    fn drop(&mut self) {
-        self.end();
     }
 }

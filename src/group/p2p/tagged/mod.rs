@@ -15,7 +15,9 @@ mod buffer;
 mod captured;
 mod copier;
 mod driver;
+mod ending;
 mod gpu_routes;
+mod gpu_watch;
 mod matcher;
 mod own_route;
 mod peers;
@@ -23,6 +25,7 @@ mod posted;
 mod record;
 mod recv_queue;
 mod send_queue;
+mod shared;
 mod transfer;
 mod unloader;
 

@@ -9,9 +9,9 @@ use bytemuck::Zeroable;
 use super::copier::{Copier, Location, zeroed_bytes};
 use super::driver::{Caller, Mover, in_time};
 use super::gpu_routes::Inbound;
-use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
 use super::record::*;
+use super::shared::Shared;
 use super::transfer::Transfer;
 use super::unloader::deliver;
 use crate::memory::Part;
@@ -196,7 +196,7 @@ impl RecvQueue {
         match Gpu::new(ordinal).and_then(|gpu| Inbound::offer(peers, self.peer, &request.sender, gpu, is_pinned)) {
             Ok(route) => {
                 self.gpu = Some(route.gpu());
-                shared.uses_gpu.store(true, Relaxed);
+                route.watch(&shared.gpu_watch, self.peer);
                 *lock(&shared.inbound[self.peer]) = Some(route);
             }
             Err(why) => {

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -10,8 +9,8 @@ use bytemuck::Zeroable;
 use super::copier::{Copier, Location};
 use super::driver::{Caller, Mover, in_time};
 use super::gpu_routes::Outbound;
-use super::matcher::Shared;
 use super::record::*;
+use super::shared::Shared;
 use super::transfer::Transfer;
 use crate::memory::Part;
 use crate::os::lock;
@@ -79,7 +78,7 @@ impl SendQueue {
         }
         self.gpu_rings = match Outbound::open(&shared.peers, self.peer, gpu) {
             Ok(Some(route)) => {
-                shared.uses_gpu.store(true, Relaxed);
+                route.watch(&shared.gpu_watch, self.peer);
                 *lock(&shared.outbound[self.peer]) = Some(route);
                 GpuRings::Open(gpu)
             }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::copier::{Copier, Location};
 use super::driver::{Caller, Mover};
-use super::matcher::Shared;
 use super::posted::{Route, Unexpected};
+use super::shared::Shared;
 use super::transfer::Transfer;
 use crate::os::lock;
 use crate::{Error, Result};
