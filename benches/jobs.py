@@ -71,10 +71,11 @@ def tensor(_: int, mesh: DeviceMesh) -> Step:
     return training(model, rows(8192, 0))
 
 
-def pipeline(rank: int, mesh: DeviceMesh) -> Step:
+def pipeline(rank: int, mesh: DeviceMesh, microbatch: int = 1024) -> Step:
+    """PyTorch's own work on the CPU bounds it."""
     stage = PipelineStage(layers(1), rank, RANKS, torch.device("cuda", 0), group=mesh.get_group())
     schedule: Any = Schedule1F1B(stage, 16, loss_fn=nn.functional.mse_loss)
-    batch = rows(16 * 1024, 0)
+    batch = rows(16 * microbatch, 0)
 
     def step() -> Tensor:
         losses: list[Tensor] = []
@@ -83,6 +84,11 @@ def pipeline(rank: int, mesh: DeviceMesh) -> Step:
         return sum(losses, torch.zeros(()))
 
     return step
+
+
+def long_pipeline(rank: int, mesh: DeviceMesh) -> Step:
+    """The GPU bounds this one."""
+    return pipeline(rank, mesh, 8192)
 
 
 def context(rank: int, mesh: DeviceMesh) -> Step:
@@ -127,7 +133,7 @@ def experts(rank: int, mesh: DeviceMesh) -> Step:
     return training(model, batch)
 
 
-JOBS = {job.__name__: job for job in (ddp, fsdp, tensor, experts, context, pipeline)}
+JOBS = {job.__name__: job for job in (ddp, fsdp, tensor, experts, context, pipeline, long_pipeline)}
 
 
 def measure(steps: dict[str, Step]) -> dict[str, dict[str, float]]:

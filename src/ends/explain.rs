@@ -106,6 +106,9 @@ fn holding(memory: &RingMemory, end: End) -> Option<String> {
 }
 
 pub(super) fn name_of(memory: &RingMemory, end: End) -> String {
+    if let Some((_, name)) = memory.peer_name.get().filter(|(peer, _)| *peer == end) {
+        return name.clone();
+    }
     let role = match end {
         End::PRODUCER => "the producer".into(),
         _ if memory.info.is_broadcast() => format!("the consumer in seat {}", end.seat()),

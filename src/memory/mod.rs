@@ -52,6 +52,8 @@ pub(crate) struct RingMemory {
     pub device: Option<DeviceBody>,
     /// Of a peer's broadcast in host memory, whose slots a borrower must not write.
     pub broadcast_file: Option<Fd>,
+    /// The other end and what errors call it, if it is a rank of a group.
+    pub peer_name: OnceLock<(End, String)>,
     /// Wakes the listener that waits on this ring's consumer.
     pub wake_fd: OnceLock<Fd>,
     /// For each end that an event loop waits for, what wakes that.

@@ -117,6 +117,7 @@ impl RingMemory {
             events: Default::default(),
             has_foreign_peer: false.into(),
             imports: Default::default(),
+            peer_name: Default::default(),
         }
     }
 }

@@ -177,6 +177,7 @@ impl Topology {
             return (self.blocks, 1, MOST_THREADS * HELD_BYTES);
         }
         let (teams, most) = match (exchange.root.is_some(), uses_outboxes, reduces) {
+            (true, true, true) => (MOST_TEAMS, 32 << 10),
             (true, ..) => (MOST_TEAMS, 64 << 10),
             (_, true, _) => (2, 32 << 10),
             (.., true) => (if self.size > 4 { MOST_TEAMS } else { 2 }, 16 << 10),

@@ -10,6 +10,7 @@ use crate::error::Id;
 use crate::group::control::{Member, Mesh, Purpose};
 use crate::layout::End;
 use crate::os::lock;
+use crate::rendezvous::Shared;
 use crate::{Consumer, Error, Producer, Result, RingSpec};
 
 pub(super) struct Peers {
@@ -43,7 +44,9 @@ impl Peers {
 
     pub fn create_gpu_ring(&self, peer: usize, spec: &RingSpec) -> Result<Consumer> {
         let mesh = self.mesh()?;
-        mesh.connection(peer)?.create_ring(mesh.purpose(Purpose::TaggedGpuRing), spec, End::CONSUMER).map(Consumer::new)
+        mesh.connection(peer)?
+            .create_ring(mesh.purpose(Purpose::TaggedGpuRing), spec, End::CONSUMER)
+            .map(|ring| Consumer::new(self.named(ring, peer)))
     }
 
     /// `None` if the peer has offered none.
@@ -51,7 +54,13 @@ impl Peers {
         let mesh = self.mesh()?;
         let ring =
             mesh.connection(peer)?.open_ring(mesh.purpose(Purpose::TaggedGpuRing), End::PRODUCER, Duration::ZERO)?;
-        Ok(ring.map(Producer::new))
+        Ok(ring.map(|ring| Producer::new(self.named(ring, peer))))
+    }
+
+    /// A held stream's failure can reach the program with no call of ours to explain it.
+    fn named(&self, ring: Shared, peer: usize) -> Shared {
+        _ = ring.memory.peer_name.set((ring.end.peer(), self.member.describe(peer)));
+        ring
     }
 
     /// Why `peer` is no longer in the group. All that it sent is visible afterwards.
