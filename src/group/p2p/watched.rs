@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use crate::Error;
 use crate::ends::spoiling_failure_of;
-use crate::layout::{End, STATE_GAVE_UP};
+use crate::layout::{End, STATE_GAVE_UP, Status};
 use crate::memory::RingMemory;
 use crate::protocol::{leave, report_hang_up};
 use crate::rendezvous::Shared;
@@ -24,6 +24,12 @@ impl Watched {
     pub fn failure(&self) -> Option<Error> {
         let memory = self.0.upgrade()?;
         spoiling_failure_of(&memory, self.1).inspect(|_| FailureHold::note_error_of(memory.id))
+    }
+
+    /// Whether that is a send's that lay behind another call's failure, of which the program has been told.
+    pub fn has_failed_behind_another(&self) -> bool {
+        let failure = self.0.upgrade().and_then(|memory| memory.page(self.1).failure());
+        failure.is_some_and(|failure| matches!(Status::from_code(failure.status), Status::BehindFailure))
     }
 
     /// Ends its waits, on whatever thread or stream.

@@ -53,7 +53,7 @@ impl Matcher {
         shared.stop(error, matches!(is_drained, Ok(Some(()))));
         match is_drained {
             Err(Error::Interrupted) | Ok(None) => Ok(false),
-            Err(failure) if is_news => Err(failure),
+            Err(failure) if is_news && !shared.gpu_watch.has_failed_behind_another() => Err(failure),
             _ => Ok(true),
         }
     }

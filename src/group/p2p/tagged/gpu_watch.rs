@@ -29,13 +29,18 @@ impl GpuWatch {
     #[inline]
     pub fn check(&self, peers: &Peers) -> Result<()> {
         if self.has_ends.load(Relaxed) {
-            let failures =
-                Vec::from_iter(lock(&self.ends).iter().filter_map(|(peer, end, _)| Some((*peer, end.failure()?))));
-            failures
-                .into_iter()
-                .for_each(|(peer, error)| _ = self.failure.get_or_init(|| peers.name_ranks(peer, error)));
+            let failure_of =
+                |(peer, end, _): &(_, Watched, _)| Some((*peer, end.failure()?, end.has_failed_behind_another()));
+            let failures = Vec::from_iter(lock(&self.ends).iter().filter_map(failure_of));
+            for (peer, error, is_own) in failures {
+                self.failure.get_or_init(|| if is_own { error } else { peers.name_ranks(peer, error) });
+            }
         }
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub fn has_failed_behind_another(&self) -> bool {
+        lock(&self.ends).iter().any(|(_, end, _)| end.has_failed_behind_another())
     }
 
     /// The calls that wait then fail, and a receive holds its stream.
