@@ -33,7 +33,8 @@ KERNEL(group_pipelined_general, 512, 2)(EXCHANGE) { move_pieces<AnyMover<Flat>>(
 KERNEL(group_pipelined_listed, 512, 2)(EXCHANGE, LIST) {
   move_pieces<AnyMover<Listed>>(exchange, AnyRows<Listed>{{list}});
 }
-KERNEL(group_pipelined_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer>(exchange); }
+KERNEL(group_pipelined_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer<FloatSum>>(exchange); }
+KERNEL(group_pipelined_pair_general, 512, 2)(EXCHANGE) { move_pieces<PairReducer<AnyReduction>>(exchange); }
 KERNEL(group_direct_low_latency, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_shots(exchange, direct); }
 KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }
 KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<FloatSum>(exchange, direct); }

@@ -33,6 +33,8 @@ fn every_collective_and_operation_gives_every_rank_the_same_right_bits() {
             &sum_in_rank_order(size, |rank| floats(rank, len)),
         );
         [5, 4096].into_iter().for_each(|len| operations(&mut group, len));
+        // Too long for a low-latency round, even in bytes.
+        (!parks && size == 2).then(|| operations(&mut group, (2 << 20) + 16));
         sends(&mut group);
         if size == 3 {
             edges_of_the_numbers(&mut group);

@@ -93,6 +93,6 @@ fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_hav
         assert!(polls_words || !name.contains("_low_latency"), "{name}");
         fenced += usize::from(is_fenced);
     }
-    assert_eq!(fenced, 9);
+    assert_eq!(fenced, 10);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

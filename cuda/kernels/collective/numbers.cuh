@@ -133,7 +133,7 @@ struct Floats {
   static WARPRING_FN double times(double a, double b) { return __dmul_rn(a, b); }
 };
 
-// The two floats of one byte, which accumulate in f32. src/group/engine/cpu/fp8.rs has the same steps.
+// The two floats of one byte, which accumulate in f32. src/group/engine/cpu/fp8.rs gives the same bits.
 struct ByteFloats {
   u32 fraction, bias;
   u32 beyond;  // the first code that is no finite number
@@ -143,13 +143,11 @@ struct ByteFloats {
 
   static WARPRING_FN float two_to(int power) { return __uint_as_float(127 + power << 23); }
 
+  // Both fit an f16 as they are, apart from the bias and the NaN of e4m3.
   WARPRING_FN float widen(u8 item) const {
     const u32 code = item & 0x7f;
-    const u32 bits = code == 0x7c && code == beyond ? 0x7f800000
-                     : code >= beyond               ? 0x7fc00000
-                     : code >> fraction             ? code + (127 - bias << fraction) << 23 - fraction
-                                                    : __float_as_uint(code * two_to(1 - int(bias + fraction)));
-    return __uint_as_float(bits | u32(item >> 7) << 31);
+    const float wide = F16::widen({(item & 0x80u) << 8 | code << 10 - fraction}, 0) * two_to(15 - bias);
+    return code == 0x7f ? __uint_as_float(0x7fc00000) : wide;
   }
 
   WARPRING_FN u8 narrow(float wide) const {

@@ -145,12 +145,17 @@ template <class Memory>
 using AnyMover = Reducer<AnyReduction, AnyRows<Memory>>;
 
 // Two ranks' all-reduce, in whole aligned units. Its own values stay in registers while it waits.
+template <class Reduction>
 struct PairReducer {
   static constexpr bool may_use_outboxes = false;
   const Round& round;
-  const Batch<IntoRing> own;
+  Batch<IntoRing> own;
 
-  WARPRING_FN PairReducer(const Round& round, AlignedRows) : round(round), own(round.source(0), round.sends(0)) {}
+  WARPRING_FN PairReducer(const Round& round, AlignedRows) : round(round), own(round.source(0), round.sends(0)) {
+    WARPRING_UNROLL
+    for (u32 k = 0; k < DEPTH; k++)
+      if (Reduction::is_general) own.held[k] = contribution(round.exchange, own.held[k]);
+  }
 
   WARPRING_FN void send() const { own.store(round.outbound(1 - round.exchange.rank)); }
 
@@ -158,16 +163,27 @@ struct PairReducer {
     const Exchange& exchange = round.exchange;
     const u32 peer = 1 - exchange.rank;
     Batch<OutOfRing> other(round.slot_from(peer), own.count * UNIT);
-    for_short_float(exchange.dtype, [&](auto type) {
+    const auto combine = [&](auto fold) {
       WARPRING_UNROLL
-      for (u32 k = 0; k < DEPTH && other.place(k) < other.count; k++) {
+      for (u32 k = 0; k < DEPTH && other.place(k) < other.count; k++) other.held[k] = fold(own.held[k], other.held[k]);
+    };
+    if constexpr (Reduction::is_general) {
+      combine([&](uint4 ours, uint4 theirs) {
+        uint4 units[2] = {theirs, theirs};
+        put(units, exchange.rank, ours);
+        return Reduction::reduce(exchange, units);
+      });
+    } else {
+      for_short_float(exchange.dtype, [&](auto type) {
         // A sum of two has the same bits in either order, and the GPU has only one NaN.
-        Floats<decltype(type)> total(own.held[k]);
-        total.add(other.held[k]);
-        total.scale(exchange.factor);
-        other.held[k] = total.packed();
-      }
-    });
+        combine([&](uint4 ours, uint4 theirs) {
+          Floats<decltype(type)> total(ours);
+          total.add(theirs);
+          total.scale(exchange.factor);
+          return total.packed();
+        });
+      });
+    }
     other.store(round.target(0));
   }
 };

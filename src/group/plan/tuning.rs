@@ -185,8 +185,9 @@ impl Topology {
         };
         let blocks = self.blocks.min(MOST_LANES / 2);
         let lanes = blocks * teams.min(self.lanes / blocks);
-        // A root moves as much as all the others, so it spreads the same lanes over more blocks.
-        let blocks = if exchange.root == Some(exchange.rank) { self.root_blocks.clamp(blocks, lanes) } else { blocks };
+        // A root that moves as much as all the others spreads the same lanes over more blocks.
+        let is_busy = exchange.root == Some(exchange.rank) && (reduces || !uses_outboxes);
+        let blocks = if is_busy { self.root_blocks.clamp(blocks, lanes) } else { blocks };
         (blocks, lanes / blocks, most)
     }
 

@@ -15,8 +15,8 @@ use super::registry::{Direct, Registry};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
-    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Reduction, Relay, RmsNorm, STRIP,
-    Topology, UNIT, WARP,
+    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Relay, RmsNorm, STRIP, Topology, UNIT,
+    WARP,
 };
 use crate::{DType, Result};
 
@@ -333,19 +333,18 @@ impl Launcher {
 
     fn pipelined_kernel(&self, exchange: &Exchange, pipeline: &Pipeline) -> Kernel {
         // The terms of `PairReducer` in the kernel.
-        let is_pair = |sum: Reduction| {
-            exchange.size == 2
-                && !self.topology.parks
-                && pipeline.holds_a_piece()
-                && sum.dtype != DType::F64
-                && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
-        };
-        match exchange.reduction {
+        let is_pair = exchange.size == 2
+            && !self.topology.parks
+            && pipeline.holds_a_piece()
+            && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
+            && exchange.is_in_units_of(UNIT);
+        match (exchange.reduction, exchange.is_plain()) {
             _ if exchange.is_listed() => self.kernels.pipelined_listed,
-            _ if !exchange.is_plain() => self.kernels.pipelined_general,
-            None => self.kernels.pipelined_copy,
-            Some(sum) if is_pair(sum) => self.kernels.pipelined_pair,
-            Some(_) => self.kernels.pipelined_sum,
+            (None, true) => self.kernels.pipelined_copy,
+            (Some(sum), true) if is_pair && sum.dtype != DType::F64 => self.kernels.pipelined_pair,
+            (Some(_), _) if is_pair => self.kernels.pipelined_pair_general,
+            (Some(_), true) => self.kernels.pipelined_sum,
+            (_, false) => self.kernels.pipelined_general,
         }
     }
 
