@@ -110,10 +110,10 @@ struct Reducer : Copier<Rows> {
     for_size(round.exchange, [&](auto most) { receive_from<most.ranks>(); });
   }
 
-  // The fewer the ranks, the more rows are in flight.
+  // A small group has registers for a second row.
   template <u32 N>
   WARPRING_FN void receive_from() const {
-    constexpr u32 ROWS = Reduction::is_general && N == 2 ? 2 : MOST_RANKS / N;
+    constexpr u32 ROWS = N <= 4 ? 2 : 1;
     const Exchange& exchange = round.exchange;
     const u32 rank = exchange.rank, bytes = round.receives(rank), step = Team::size() * UNIT,
               own = threadIdx.x % WARP * UNIT;
