@@ -44,6 +44,8 @@ fn only_a_pair_that_has_messages_has_rings() {
     on_every_rank(&[3], false, |join| {
         let mut group = join();
         let (rank, before) = (group.place().0, ring_resources());
+        // A quicker rank's offer would have been counted.
+        group.host.barrier(LONG).unwrap();
         match rank {
             0 => group.expect(Call::Send(1), vec![], &[7u8], &[]),
             1 => group.expect(Call::Recv(0), vec![0], &[], &[7u8]),
