@@ -7,6 +7,7 @@ from .runner import ROOT, Runner, bundled
 
 SCRIPTS = {
     "gloo": ["benches/all_reduce.py"],
+    "cold-start": ["benches/cold_start.py"],
     "shrink": ["benches/shrink.py"],
     "dataloader": ["examples/python/dataloader.py"],
 }

@@ -1,4 +1,5 @@
-// The kernels behind a group's collectives. `scripts/ptx` turns them into cuda/ptx/group.ptx.
+// The kernels behind a group's collectives. `scripts/kernels` builds them.
+#define WARPRING_MOST_TEAMS 4
 #include "collective/pipelined.cuh"
 #include "collective/direct.cuh"
 #include "collective/rms_norm.cuh"

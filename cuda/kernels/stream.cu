@@ -1,4 +1,5 @@
-// The kernels behind a stream end. `scripts/ptx` turns them into cuda/ptx/stream.ptx.
+// The kernels behind a stream end. `scripts/kernels` builds them.
+#define WARPRING_MOST_TEAMS 8
 #include "stream/batch.cuh"
 #include "stream/copy.cuh"
 

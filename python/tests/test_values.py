@@ -299,3 +299,12 @@ def test_a_tensor_that_is_used_again_goes_as_it_is_now(ring, device):
             rx.recv_into(target.zero_(), tag=tag)
             assert torch.equal(target, tensor)
         change(tensor), change(target)
+
+
+def test_a_view_that_pytorch_has_copied_is_refused(monkeypatch):
+    class Slot:
+        address, nbytes = 1 << 20, 16
+
+    monkeypatch.setattr(torch, "as_tensor", lambda *_, **__: torch.zeros(16, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="copies memory that lies on another GPU"):
+        warpring._values.frameworks.view(Slot(), 0, "torch", "float32", (4,), 16, 0)

@@ -14,6 +14,7 @@ struct Machine {
     gpus: usize,
     all_linked: bool,
     under_mps: bool,
+    has_watchdog: bool,
     cores: usize,
     descriptors: u64,
 }
@@ -27,6 +28,7 @@ pub(super) fn run(format: &Format) -> Outcome {
         gpus: gpus.len(),
         all_linked: gpus.iter().all(|gpu| links(gpu, &gpus).len() + 1 == gpus.len()),
         under_mps: gpus.iter().any(Gpu::is_under_mps),
+        has_watchdog: gpus.iter().any(Gpu::has_watchdog),
         cores: std::thread::available_parallelism()?.get(),
         descriptors: getrlimit(Resource::RLIMIT_NOFILE)?.0,
     };
@@ -63,7 +65,7 @@ pub(super) fn describe(gpus: &[Gpu]) -> Vec<Value> {
     let describe_one = |gpu: &Gpu| {
         json!({
             "ordinal": gpu.ordinal(), "name": gpu.name(), "uuid": uuid_text(&gpu.uuid()), "vmm": gpu.has_vmm(),
-            "peer_access": links(gpu, gpus),
+            "peer_access": links(gpu, gpus), "watchdog": gpu.has_watchdog(),
         })
     };
     gpus.iter().map(describe_one).collect()
@@ -73,7 +75,8 @@ pub(super) fn describe(gpus: &[Gpu]) -> Vec<Value> {
 pub(super) fn gpu_line(gpu: &Value) -> String {
     let handles = if gpu["vmm"] == true { "VMM and IPC" } else { "only IPC" };
     let (label, name, uuid) = (format!("GPU {}:", gpu["ordinal"]), plain(&gpu["name"]), plain(&gpu["uuid"]));
-    format!("{label:<11}{name}, {uuid}, {handles} handles, peer access to {}", gpu["peer_access"])
+    let watchdog = if gpu["watchdog"] == true { ", a display's watchdog" } else { "" };
+    format!("{label:<11}{name}, {uuid}, {handles} handles, peer access to {}{watchdog}", gpu["peer_access"])
 }
 
 fn plain(value: &Value) -> String {
@@ -84,6 +87,7 @@ impl Machine {
     fn path(&self) -> &'static str {
         match self {
             Self { gpus: 0, .. } => "host rings between CPU threads",
+            Self { has_watchdog: true, .. } => "GPU rings; stream ends and groups park on a GPU that has a watchdog",
             Self { gpus: 1, under_mps: true, .. } => {
                 "GPU rings; stream ends spin, since MPS runs both processes together"
             }
@@ -99,6 +103,10 @@ impl Machine {
             (
                 self.gpus > 0 && !self.under_mps,
                 "Processes that share a GPU exchange small messages far faster under MPS; compare `warpring bench` with `warpring bench --mps`.",
+            ),
+            (
+                self.has_watchdog,
+                "A display's watchdog ends any kernel that waits for seconds, such as a kernel end's. Streams and groups park there, which is slower. Move the display to another GPU, or set `Option \"Interactive\" \"0\"` in xorg.conf.",
             ),
             (self.gpus > 1, "Between two GPUs, create the ring on the consumer's."),
             (!self.all_linked, "Some GPUs have no peer access; `nvidia-smi topo -p2p r` shows which."),
@@ -144,9 +152,18 @@ mod tests {
 
     #[test]
     fn mps_is_advised_only_where_it_is_missing() {
-        let machine = |gpus, under_mps| Machine { gpus, all_linked: true, under_mps, cores: 8, descriptors: 1 << 20 };
+        let machine = |gpus, under_mps| Machine {
+            gpus,
+            all_linked: true,
+            under_mps,
+            has_watchdog: false,
+            cores: 8,
+            descriptors: 1 << 20,
+        };
         assert!(machine(1, false).path().contains("park") && machine(1, false).advice()[0].contains("MPS"));
         assert!(machine(1, true).path().contains("spin") && machine(1, true).advice().is_empty());
         assert!(Machine { all_linked: false, ..machine(2, true) }.path().contains("host rings"));
+        let on_a_desktop = Machine { has_watchdog: true, ..machine(1, true) };
+        assert!(on_a_desktop.path().contains("park") && on_a_desktop.advice()[0].contains("watchdog"));
     }
 }

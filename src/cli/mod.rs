@@ -19,6 +19,7 @@ mod verify;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 
 use clap::{Parser, Subcommand};
 
@@ -89,11 +90,20 @@ fn complain(error: impl std::fmt::Display) {
     _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+/// The command's own kernels run through cudarc, which would take the toolkit's stub for the driver. So it starts again
+/// without the stub's folder.
+fn avoid_stub() -> Outcome {
+    let Some(stub) = crate::cuda::folder_of_stub() else { return Ok(()) };
+    let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let others = std::env::join_paths(std::env::split_paths(&path).filter(|folder| *folder != stub))?;
+    Err(pair::same_command()?.env("LD_LIBRARY_PATH", others).exec().into())
+}
+
 /// Runs the command and returns its exit status. `launcher` starts this program again.
 pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let command = Arguments::parse_from(["warpring".into()].into_iter().chain(arguments.clone())).command;
     pair::COMMAND_LINE.get_or_init(|| [launcher, arguments].concat());
-    let outcome = match command {
+    let outcome = avoid_stub().and_then(|()| match command {
         Command::Pingpong(arguments) => pingpong::run(&arguments),
         Command::Send(arguments) => pipe::send(&arguments),
         Command::Recv(arguments) => pipe::recv(&arguments),
@@ -102,7 +112,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Doctor(format) => doctor::run(&format),
         Command::Verify(arguments) => verify::run(&arguments),
-    };
+    });
     match outcome {
         Ok(()) => 0,
         Err(error) => {

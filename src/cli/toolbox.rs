@@ -9,6 +9,7 @@ use cudarc::driver::{
 use cudarc::nvrtc::Ptx;
 
 use super::Outcome;
+use crate::cuda::image::TOOLS;
 use crate::{Gpu, RawBuffer, RawStream, RingConfig};
 
 const KERNELS: [&str; 8] =
@@ -27,7 +28,7 @@ impl Toolbox {
         let gpu = Gpu::new(ordinal)?;
         gpu.kernels()?;
         let context = CudaContext::new(ordinal)?;
-        let module = context.load_module(Ptx::from_src(include_str!("../../cuda/ptx/tools.ptx")))?;
+        let (module, _) = TOOLS.load(gpu, |code| -> Outcome<_> { Ok(context.load_module(Ptx::from_binary(code))?) })?;
         let kernels = KERNELS.iter().map(|name| module.load_function(name)).collect::<Result<_, _>>()?;
         let stream = context.new_stream()?;
         Ok(Self { gpu, wrong: stream.alloc_zeros(1)?, stream, kernels })

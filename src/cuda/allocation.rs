@@ -1,9 +1,9 @@
 //! GPU memory that other processes can map.
 
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 
-use cudarc::driver::sys::{self, CUmemAccess_flags as Access};
+use cudarc::driver::sys::{self, CUmemAccess_flags as Access, CUmemAllocationHandleType as HandleType};
 
 use super::{Gpu, call, reclaim};
 use crate::error::During;
@@ -15,8 +15,7 @@ pub(crate) type IpcHandle = [u8; 64];
 type Export = (IpcHandle, Weak<Allocation>);
 
 const READ_WRITE: Access = Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-const POSIX_FD: sys::CUmemAllocationHandleType =
-    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const POSIX_FD: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// A process cannot open its own legacy handle, so its second end shares the first one's allocation.
 static EXPORTED: PerProcess<Mutex<Vec<Export>>> = PerProcess::new();
@@ -54,6 +53,8 @@ pub(crate) struct Allocation {
 enum Kind {
     Vmm {
         is_shared: bool,
+        access: Access,
+        exposed: Once,
         /// The same memory at another address, for each GPU that has asked to see it read-only.
         aliases: Mutex<Vec<Arc<Allocation>>>,
     },
@@ -67,16 +68,26 @@ enum Kind {
     },
 }
 
-fn vmm_properties(location: sys::CUmemLocation, bytes: usize) -> Result<(sys::CUmemAllocationProp, usize)> {
+fn vmm_properties(
+    location: sys::CUmemLocation,
+    bytes: usize,
+    shared_by: HandleType,
+) -> Result<(sys::CUmemAllocationProp, usize)> {
     // SAFETY: it is plain data, and zero is a value of each of its enums.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = POSIX_FD;
+    properties.requestedHandleTypes = shared_by;
     properties.location = location;
     let (mut granule, minimum) = (1, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     // SAFETY: both pointers outlive the call.
     unsafe { call!(cuMemGetAllocationGranularity(&mut granule, &properties, minimum)) }?;
     Ok((properties, bytes.next_multiple_of(granule)))
+}
+
+/// Whether the driver will not share memory in the way that it was asked to. Asking again would not help.
+pub(crate) fn is_refusal(error: &Error) -> bool {
+    // 2 is a lack of memory, and the 700s end a context. A lack of descriptors has no code of its own.
+    matches!(error, Error::Cuda { code, .. } if !matches!(code, 2 | 700..800)) && Fd::new_event().is_ok()
 }
 
 fn explain_shortage(gpu: Gpu, place: usize, bytes: usize) -> impl Fn(Error) -> Error {
@@ -91,9 +102,14 @@ fn explain_shortage(gpu: Gpu, place: usize, bytes: usize) -> impl Fn(Error) -> E
 
 impl Allocation {
     /// The GPU's context must be current. It gives the rounded length too.
-    fn create_handle(gpu: Gpu, place: usize, bytes: usize) -> Result<(sys::CUmemGenericAllocationHandle, usize)> {
+    fn create_handle(
+        gpu: Gpu,
+        place: usize,
+        bytes: usize,
+        shared_by: HandleType,
+    ) -> Result<(sys::CUmemGenericAllocationHandle, usize)> {
         reclaim::before_allocating();
-        let ((properties, bytes), mut handle) = (vmm_properties(gpu.location_at(place)?, bytes)?, 0);
+        let ((properties, bytes), mut handle) = (vmm_properties(gpu.location_at(place)?, bytes, shared_by)?, 0);
         // SAFETY: both pointers outlive the call.
         unsafe { call!(cuMemCreate(&mut handle, bytes, &properties, 0)) }
             .map_err(explain_shortage(gpu, place, bytes))?;
@@ -103,14 +119,15 @@ impl Allocation {
     /// Unlike the driver's usual memory, it can be freed while the GPU is busy.
     pub(super) fn create_private(gpu: Gpu, bytes: usize) -> Result<Arc<Self>> {
         let _entered = gpu.enter_aside()?;
-        Self::create_handle(gpu, gpu.ordinal(), bytes)
+        Self::create_handle(gpu, gpu.ordinal(), bytes, HandleType::CU_MEM_HANDLE_TYPE_NONE)
             .and_then(|(handle, bytes)| Self::map(gpu, handle, bytes, READ_WRITE, false))
     }
 
     /// Memory of the GPU with the ordinal `place`, mapped for `gpu`. Returns the shareable handle too.
     pub fn create_vmm(gpu: Gpu, place: usize, bytes: usize) -> Result<(Arc<Self>, Fd)> {
         let _entered = gpu.enter_aside()?;
-        let (handle, bytes) = Self::create_handle(gpu, place, bytes)?;
+        let note_refusal = |error: &Error| _ = is_refusal(error).then(|| gpu.note_refused_export());
+        let (handle, bytes) = Self::create_handle(gpu, place, bytes, POSIX_FD).inspect_err(note_refusal)?;
         let shareable = Fd::open(|| {
             let mut raw: i32 = -1;
             // SAFETY: for this handle type the driver stores one new descriptor.
@@ -120,12 +137,13 @@ impl Allocation {
             nix::fcntl::fcntl(&fd, nix::fcntl::F_SETFD(nix::fcntl::FdFlag::FD_CLOEXEC)).during("set close-on-exec")?;
             Ok::<_, Error>(fd)
         });
+        let shareable = shareable.inspect_err(note_refusal);
         Ok((Self::map(gpu, handle, bytes, READ_WRITE, true)?, shareable?))
     }
 
     pub fn import_vmm(gpu: Gpu, shareable: &Fd, bytes: usize) -> Result<Arc<Self>> {
         let _entered = gpu.enter_aside()?;
-        let (_, bytes) = vmm_properties(gpu.location(), bytes)?;
+        let (_, bytes) = vmm_properties(gpu.location(), bytes, POSIX_FD)?;
         let mut handle = 0;
         // SAFETY: for this handle type the pointer argument is the descriptor's number.
         unsafe { call!(cuMemImportFromShareableHandle(&mut handle, shareable.raw() as usize as *mut _, POSIX_FD)) }?;
@@ -143,7 +161,7 @@ impl Allocation {
         // SAFETY: the address is mapped, and `handle` outlives the call.
         unsafe { call!(cuMemRetainAllocationHandle(&mut handle, self.address as *mut _)) }?;
         aliases.push(Self::map(gpu, handle, self.bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READ, true)?);
-        Ok(aliases.last().map(|alias| alias.address))
+        Ok(aliases.last().inspect(|alias| alias.expose()).map(|alias| alias.address))
     }
 
     /// Takes over `handle`: the mapping alone then keeps the memory alive.
@@ -157,11 +175,16 @@ impl Allocation {
         let mut address = 0;
         // SAFETY: `address` outlives the call.
         let mapped = unsafe { call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }.and_then(|()| {
-            let allocation = Self { gpu, address, bytes, kind: Kind::Vmm { is_shared, aliases: Mutex::default() } };
+            let allocation = Self {
+                gpu,
+                address,
+                bytes,
+                kind: Kind::Vmm { is_shared, access, exposed: Once::new(), aliases: Mutex::default() },
+            };
             // SAFETY: the range was just reserved. The driver refuses a handle that is too small.
             unsafe { call!(cuMemMap(address, bytes, 0, handle, 0)) }?;
             count(is_shared, bytes as isize);
-            allocation.grant(gpu, access)?;
+            allocation.grant(gpu.location(), access)?;
             Ok(Arc::new(allocation))
         });
         // SAFETY: nothing uses the handle after this.
@@ -169,8 +192,23 @@ impl Allocation {
         mapped
     }
 
-    fn grant(&self, to: Gpu, flags: Access) -> Result<()> {
-        let access = sys::CUmemAccessDesc { location: to.location(), flags };
+    /// For memory in which the program has arrays: a copy between two GPUs may run on either. Enabling peer access does
+    /// that for the driver's usual memory, but not for this. It opens no context, and skips a GPU that has no link.
+    #[inline]
+    pub fn expose(&self) {
+        let Kind::Vmm { access, exposed, .. } = &self.kind else { return };
+        exposed.call_once(|| {
+            let _entered = self.gpu.enter_aside();
+            for other in (0..Gpu::count().unwrap_or(0)).filter(|&other| self.gpu.can_access_ordinal(other)) {
+                if let Err(refusal) = self.gpu.location_at(other).and_then(|to| self.grant(to, *access)) {
+                    tracing::debug!("GPU {other} cannot reach an array of {:?}: {refusal}", self.gpu);
+                }
+            }
+        });
+    }
+
+    fn grant(&self, location: sys::CUmemLocation, flags: Access) -> Result<()> {
+        let access = sys::CUmemAccessDesc { location, flags };
         // SAFETY: the range is this allocation's.
         unsafe { call!(cuMemSetAccess(self.address, self.bytes, &access, 1)) }
     }
@@ -227,7 +265,7 @@ impl Allocation {
     pub fn reach_from(self: &Arc<Self>, other: Gpu) -> Result<Arc<Self>> {
         let _entered = other.enter_aside()?;
         match &self.kind {
-            Kind::Vmm { .. } => self.grant(other, READ_WRITE)?,
+            Kind::Vmm { .. } => self.grant(other.location(), READ_WRITE)?,
             Kind::IpcImport { handle, lease: Some(lease) } => return Self::import_ipc(other, *handle, lease, 0),
             _ if other == self.gpu => {}
             // SAFETY: the context is retained for the life of the process.
@@ -246,13 +284,18 @@ impl Drop for Allocation {
         let (address, bytes) = (self.address, self.bytes);
         let gone = move |is_shared| move |()| count(is_shared, -(bytes as isize));
         match &mut self.kind {
-            // Neither call waits for the GPU.
-            Kind::Vmm { is_shared, .. } => {
+            &mut Kind::Vmm { is_shared, .. } => {
+                let unmap = move || {
+                    // SAFETY: this value owned the range, and no queued work touches it.
+                    _ = unsafe { call!(cuMemUnmap(address, bytes)) }.map(gone(is_shared));
+                    // SAFETY: as above.
+                    _ = unsafe { call!(cuMemAddressFree(address, bytes)) };
+                };
+                if self.gpu.unmapping_stalls() {
+                    return reclaim::free_when_idle(self.gpu, bytes, None, unmap);
+                }
                 let _entered = self.gpu.enter_aside();
-                // SAFETY: this value owns the range, and no queued work touches it.
-                _ = unsafe { call!(cuMemUnmap(address, bytes)) }.map(gone(*is_shared));
-                // SAFETY: as above.
-                _ = unsafe { call!(cuMemAddressFree(address, bytes)) };
+                unmap();
             }
             Kind::IpcExport { importers } => {
                 reclaim::free_when_idle(self.gpu, bytes, importers.take(), move || {

@@ -3,18 +3,19 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 
+use super::{library, status_of};
 use crate::os::fork::PerProcess;
 use crate::{Error, Result};
 
 /// Calls a driver function and names it in the error. Needs `unsafe` around it.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::outcome(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::cuda::outcome(stringify!($function), $crate::cuda::status_of!($function($($argument),*)))
     };
 }
 pub(crate) use call;
 
-/// Loads and starts the driver. cudarc panics on a missing library or symbol, so this comes first.
+/// Loads and starts the driver.
 pub(super) fn start() -> Result<()> {
     static STARTED: PerProcess<OnceLock<Result<()>>> = PerProcess::new();
     STARTED.get().get_or_init(probe).clone()
@@ -22,13 +23,12 @@ pub(super) fn start() -> Result<()> {
 
 /// The newest CUDA release that the driver supports.
 pub(crate) fn driver_version() -> Result<(i32, i32)> {
-    // SAFETY: loading the driver's library runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::no_gpu("the NVIDIA driver (libcuda.so.1) was not found"));
+    if library::driver().is_none() {
+        return Err(Error::no_gpu(format!("the NVIDIA driver ({}) was not found", library::DRIVER)));
     }
     let mut version = 0;
     // SAFETY: every driver has this function, and it needs no context.
-    unsafe { call!(cuDriverGetVersion(&mut version)) }.map_err(|error| Error::no_gpu(error.to_string()))?;
+    unsafe { call!(cuDriverGetVersion(&mut version)) }.map_err(failure_to_start)?;
     Ok((version / 1000, version % 1000 / 10))
 }
 
@@ -38,9 +38,16 @@ fn probe() -> Result<()> {
         return Err(Error::no_gpu(format!("the driver supports CUDA {major}.{minor}, and 12.4 is needed")));
     }
     // SAFETY: it takes no pointers.
-    unsafe { call!(cuInit(0)) }.map_err(|error| match error {
-        Error::Cuda { code: 3, .. } => Error::no_gpu("CUDA cannot start in the child of a process that used it"),
-        error => Error::no_gpu(error.to_string()),
+    unsafe { call!(cuInit(0)) }.map_err(failure_to_start)
+}
+
+fn failure_to_start(error: Error) -> Error {
+    Error::no_gpu(match error {
+        Error::Cuda { code: 3, .. } => "CUDA cannot start in the child of a process that used it".into(),
+        Error::Cuda { code: 34, .. } => {
+            format!("{} is the toolkit's stub, and no driver; take its folder off LD_LIBRARY_PATH", library::DRIVER)
+        }
+        error => error.to_string(),
     })
 }
 
@@ -54,6 +61,12 @@ unsafe impl Send for StreamHandle {}
 unsafe impl Sync for StreamHandle {}
 
 impl StreamHandle {
+    /// `CU_STREAM_PER_THREAD`, which means another stream in each thread.
+    #[inline]
+    pub fn is_per_thread(self) -> bool {
+        self.0 as usize == 2
+    }
+
     pub fn is_capturing(self) -> Result<bool> {
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and `status` outlives the call.
@@ -94,7 +107,7 @@ impl StreamHandle {
     /// The stream must not be capturing: a query would break the capture.
     pub fn is_done(self) -> Result<bool> {
         // SAFETY: the stream is alive.
-        is_done("cuStreamQuery", unsafe { sys::cuStreamQuery(self.0) })
+        is_done("cuStreamQuery", unsafe { status_of!(cuStreamQuery(self.0)) })
     }
 
     /// A stream that has failed runs nothing any more.
@@ -194,9 +207,13 @@ fn describe(call: &'static str, result: sys::CUresult) -> Error {
     let mut text = std::ptr::null();
     // SAFETY: the driver stores null or a pointer to a static string.
     let text = unsafe {
-        sys::cuGetErrorString(result, &mut text);
+        status_of!(cuGetErrorString(result, &mut text));
         text.as_ref().map(|text| CStr::from_ptr(text).to_string_lossy())
     };
-    let code = result as u32;
-    Error::Cuda { call, code, description: format!("{} (CUDA error {code})", text.unwrap_or("unknown error".into())) }
+    let (code, text) = (result as u32, text.unwrap_or("unknown error".into()));
+    let cause = match result {
+        sys::CUresult::CUDA_ERROR_LAUNCH_TIMEOUT => "; the display's watchdog ended a kernel, see `warpring doctor`",
+        _ => "",
+    };
+    Error::Cuda { call, code, description: format!("{text} (CUDA error {code}){cause}") }
 }

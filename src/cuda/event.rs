@@ -2,7 +2,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, call, outcome};
+use super::{Gpu, StreamHandle, call, library, outcome, status_of};
 use crate::os::fork::ParentOnly;
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl Event {
     /// One that was never recorded has passed.
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        super::driver::is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.0.1) })
+        super::driver::is_done("cuEventQuery", unsafe { status_of!(cuEventQuery(self.0.1)) })
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -83,8 +83,8 @@ type ContextRecorder = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys
 /// The oldest driver that we support lacks it.
 fn context_recorder() -> Result<ContextRecorder> {
     static FOUND: OnceLock<Option<ContextRecorder>> = OnceLock::new();
-    // SAFETY: that is the function's type, and cudarc never unloads the driver.
-    let find = || unsafe { sys::culib().get::<ContextRecorder>(b"cuCtxRecordEvent\0") }.ok().map(|found| *found);
+    // SAFETY: that is the function's type, and the driver is never unloaded.
+    let find = || unsafe { library::driver()?.get::<ContextRecorder>(b"cuCtxRecordEvent") }.ok().map(|found| *found);
     FOUND.get_or_init(find).ok_or_else(|| Error::no_gpu("that needs a driver for CUDA 12.5 or later"))
 }
 

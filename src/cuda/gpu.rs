@@ -1,13 +1,13 @@
 use std::ffi::CStr;
 use std::fmt;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{GroupKernels, Kernels, StreamHandle, call, driver, tally, topology};
+use super::{Kernels, StreamHandle, call, driver, status_of, tally, topology};
 use crate::layout::Identity;
 use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
@@ -26,9 +26,10 @@ struct Device {
     context: sys::CUcontext,
     utility: StreamHandle,
     mps: bool,
-    room: AtomicU32,
+    has_watchdog: bool,
+    /// The driver has refused to export VMM memory, though it claims to.
+    refuses_export: AtomicBool,
     kernels: OnceLock<Result<Kernels>>,
-    group_kernels: OnceLock<Result<GroupKernels>>,
 }
 
 // SAFETY: a context may be made current on any thread.
@@ -125,24 +126,27 @@ impl Gpu {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32)
     }
 
-    /// How many blocks this process may keep waiting on it, if other processes are to find empty SMs.
-    #[inline]
-    pub(crate) fn room(&self) -> u32 {
-        self.0.room.load(Relaxed)
+    pub(crate) fn major_architecture(&self) -> Result<i32> {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
     }
 
-    /// A group has found that many ranks run here together. They are likely to stay after it has gone.
-    pub(crate) fn limit_room(&self, blocks: u32) {
-        self.0.room.fetch_min(blocks, Relaxed);
+    /// It drives a display, so the driver ends a kernel that runs for seconds, and the context with it.
+    pub(crate) fn has_watchdog(&self) -> bool {
+        self.0.has_watchdog
+    }
+
+    pub(super) fn note_refused_export(&self) {
+        self.0.refuses_export.store(true, Relaxed);
     }
 
     pub(crate) fn has_vmm(&self) -> bool {
-        [
-            Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
-            Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-        ]
-        .into_iter()
-        .all(|attribute| self.attribute(attribute).is_ok_and(|supported| supported != 0))
+        !self.0.refuses_export.load(Relaxed)
+            && [
+                Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            ]
+            .into_iter()
+            .all(|attribute| self.attribute(attribute).is_ok_and(|supported| supported != 0))
     }
 
     #[cfg(feature = "cli")]
@@ -183,9 +187,9 @@ impl Gpu {
         unsafe { self.read(self.kernels()?.failures, bytemuck::bytes_of_mut(&mut count)) }.map(|()| count)
     }
 
-    pub(crate) fn group_kernels(&self) -> Result<&'static GroupKernels> {
-        let load = || self.enter_aside().and_then(|_entered| GroupKernels::load(*self));
-        self.0.group_kernels.get_or_init(load).as_ref().map_err(Error::clone)
+    /// Whether `cuMemUnmap` could stall behind a wait. There is none before the kernels have been loaded.
+    pub(super) fn unmapping_stalls(&self) -> bool {
+        matches!(self.0.kernels.get(), Some(Ok(kernels)) if kernels.unmapping_waits)
     }
 
     /// Makes its context current until the guard drops.
@@ -258,9 +262,9 @@ impl Device {
             context,
             utility,
             mps,
-            room: u32::MAX.into(),
+            has_watchdog: attribute_of(handle, Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
+            refuses_export: false.into(),
             kernels: OnceLock::new(),
-            group_kernels: OnceLock::new(),
         })
     }
 }
@@ -338,11 +342,11 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(mode) = &mut self.capture_mode {
             // SAFETY: `mode` outlives the call.
-            unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+            unsafe { status_of!(cuThreadExchangeStreamCaptureMode(mode)) };
         }
         if let Some(context) = &mut self.pushed {
             // SAFETY: this guard pushed it, and cannot leave its thread.
-            unsafe { sys::cuCtxPopCurrent_v2(context) };
+            unsafe { status_of!(cuCtxPopCurrent_v2(context)) };
         }
     }
 }

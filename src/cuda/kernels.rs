@@ -1,15 +1,14 @@
-//! The library's kernels, from the checked-in PTX of `cuda/kernels/stream.cu` and `group.cu`.
+//! The kernels of `cuda/kernels/stream.cu` and `group.cu`. A load stalls behind a pending wait, so all are loaded before
+//! the first.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, call, tally};
+use super::image::{self, Image};
+use super::{Gpu, StreamHandle, call, tally, unmapping};
 use crate::Result;
-
-const STREAM_PTX: &str = concat!(include_str!("../../cuda/ptx/stream.ptx"), "\0");
-const GROUP_PTX: &str = concat!(include_str!("../../cuda/ptx/group.ptx"), "\0");
 
 /// `blocks` blocks of `teams` rows of `threads` threads.
 #[derive(Clone, Copy)]
@@ -34,6 +33,8 @@ unsafe impl Sync for Kernel {}
 pub(crate) struct Kernels {
     /// Whether a launch may overlap the end of the kernel before it.
     pub can_overlap: bool,
+    pub(super) unmapping_waits: bool,
+    pub group: GroupKernels,
     /// The address of `warpring_failures`.
     pub failures: u64,
     pub send_lean: Kernel,
@@ -84,18 +85,13 @@ struct Module {
 
 impl Module {
     /// Into the current context.
-    fn load(gpu: Gpu, ptx: &str) -> Result<Self> {
-        let can_overlap = gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
-        // See `follow_last_kernel` in cuda/kernels/common/launch.cuh.
-        let ptx = if can_overlap {
-            ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
-        } else {
-            ptx.into()
+    fn load(gpu: Gpu, image: &Image) -> Result<Self> {
+        let load = |code: Vec<u8>| {
+            let mut handle = null_mut();
+            // SAFETY: it is a whole ELF file, or text that ends in a NUL.
+            unsafe { call!(cuModuleLoadData(&mut handle, code.as_ptr().cast())) }.map(|()| handle)
         };
-        let mut handle = null_mut();
-        // SAFETY: the text ends in a NUL.
-        unsafe { call!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
-        Ok(Self { handle, can_overlap })
+        image.load(gpu, load).map(|(handle, can_overlap)| Self { handle, can_overlap })
     }
 
     /// Loads it now, since a lazy load would stall behind a pending wait.
@@ -117,8 +113,8 @@ impl Module {
 }
 
 impl GroupKernels {
-    pub(super) fn load(gpu: Gpu) -> Result<Self> {
-        let module = Module::load(gpu, GROUP_PTX)?;
+    fn load(gpu: Gpu) -> Result<Self> {
+        let module = Module::load(gpu, &image::GROUP)?;
         let get = |name| module.kernel(name);
         Ok(Self {
             can_overlap: module.can_overlap,
@@ -158,10 +154,12 @@ impl Kernels {
     }
 
     pub(super) fn load(gpu: Gpu) -> Result<Self> {
-        let module = Module::load(gpu, STREAM_PTX)?;
+        let module = Module::load(gpu, &image::STREAM)?;
         let get = |name| module.kernel(name);
         Ok(Self {
             can_overlap: module.can_overlap,
+            unmapping_waits: unmapping::waits(gpu)?,
+            group: GroupKernels::load(gpu)?,
             failures: module.address_of(c"warpring_failures")?,
             send_lean: get(c"warpring_send_lean")?,
             recv_lean: get(c"warpring_recv_lean")?,

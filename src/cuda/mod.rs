@@ -1,4 +1,4 @@
-//! The CUDA driver, loaded at run time through cudarc's raw bindings.
+//! The CUDA driver, loaded at run time.
 //!
 //! While a wait is pending on a GPU, `cuMemFree`, `cuMemHostUnregister` and loading a module block
 //! until it ends, and hold up launches from other threads too. So kernels are loaded once, and those
@@ -9,15 +9,18 @@ mod copy;
 mod driver;
 mod event;
 mod gpu;
+pub(crate) mod image;
 mod kernels;
+mod library;
 mod own_stream;
 pub(crate) mod reclaim;
 mod scratch;
 pub(crate) mod tally;
 pub(crate) mod topology;
+mod unmapping;
 
-pub(crate) use allocation::Allocation;
 pub use allocation::mapped_gpu_bytes;
+pub(crate) use allocation::{Allocation, is_refusal};
 pub(crate) use copy::{Stretch, copy_stretches};
 #[cfg(feature = "cli")]
 pub(crate) use driver::driver_version;
@@ -25,5 +28,8 @@ pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, outcome};
 pub(crate) use event::Event;
 pub use gpu::Gpu;
 pub(crate) use kernels::{Grid, GroupKernels, Kernel, Kernels, argument};
+#[cfg(feature = "cli")]
+pub(crate) use library::folder_of_stub;
+pub(crate) use library::{Symbol, status_of};
 pub(crate) use own_stream::OwnStream;
 pub(crate) use scratch::{Pinned, Scratch};

@@ -67,7 +67,8 @@ pub(crate) struct Pinned {
 impl Pinned {
     pub fn new(gpu: Gpu, mapping: Arc<Mapping>) -> Result<Self> {
         let (_entered, start) = (gpu.enter_aside()?, mapping.start().cast());
-        let mut pinned = Self::register(gpu, mapping, sys::CU_MEMHOSTREGISTER_DEVICEMAP)?;
+        let mut pinned =
+            Self::register(gpu, mapping, sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE)?;
         // SAFETY: it was just registered.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, start, 0)) }?;
         Ok(pinned)

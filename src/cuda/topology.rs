@@ -75,11 +75,12 @@ pub(crate) fn warn_of_taking_turns(name: &str) {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Sharing {
-    /// A spinning kernel would keep the GPU from the peer.
+    /// A spinning kernel would keep the GPU from the peer, or from its display.
     pub time_sliced: bool,
     pub reason: &'static str,
 }
 
+pub(crate) const WATCHDOG: &str = "a GPU has a display's watchdog, which would end a kernel that waits long";
 const TAKES_TURNS: &str = "the peer shares this GPU without MPS";
 
 impl Sharing {

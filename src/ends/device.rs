@@ -17,7 +17,7 @@ use crate::layout::{self, Driver, End, EndPage, EndState, Geometry, KERNEL_LAYOU
 use crate::memory::{GpuView, MappingGuard, RingMemory};
 use crate::os::fork::ParentOnly;
 use crate::os::lock;
-use crate::stream::{Holding, Owner, Release, Turn};
+use crate::stream::{Holding, Owner, Quota, Release, Turn};
 use crate::{Error, Gpu, Result, RingConfig};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,6 +32,7 @@ pub(crate) struct Handover {
 /// Everything that queued work may still touch.
 struct Resources {
     _companion: Option<Box<dyn Send + Sync>>,
+    _quota: Option<Arc<Quota>>,
     mapped: Arc<Mapped>,
 }
 
@@ -135,7 +136,7 @@ impl DeviceEnd {
             );
         }
         let mapped = Arc::new(Mapped { _state: state, _body: body, _guest_row, _memory: memory, _page: page });
-        Ok((config, Resources { _companion: None, mapped }))
+        Ok((config, Resources { _companion: None, _quota: None, mapped }))
     }
 
     #[inline]
@@ -160,6 +161,13 @@ impl DeviceEnd {
     /// Keeps `companion` until the end's queued work is done.
     pub fn keep(&mut self, companion: impl Send + Sync + 'static) {
         self.resources._companion = Some(Box::new(companion));
+    }
+
+    /// For the library's kernels. It is kept until the end's queued work is done.
+    pub fn open_quota(&mut self) -> Result<Arc<Quota>> {
+        let memory = self.core.memory();
+        let members = if memory.info.is_broadcast() { 0 } else { 2 };
+        Ok(self.resources._quota.insert(Quota::new(self.gpu, memory.number.into(), members, &self.activity)?).clone())
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
@@ -200,7 +208,9 @@ impl DeviceEnd {
         Ok(())
     }
 
+    /// For the program's own use.
     pub fn slot_address(&self, position: u64) -> u64 {
+        self.core.memory().gpu_region().inspect(|region| region.expose());
         self.config.data + position % u64::from(self.config.capacity) * self.config.slot_stride
     }
 

@@ -212,6 +212,18 @@ impl Communicator {
         self.options.gpu.map_or(Ok(()), |_| self.step.keep(&self.mesh, self.calls, is_before))
     }
 
+    /// The most blocks that this rank's collectives have on the GPU at once, from now on. `None` lifts the limit.
+    pub fn set_max_blocks(&mut self, blocks: Option<u32>) -> Result<()> {
+        match (&mut self.engine, blocks) {
+            (_, Some(0)) => Err(Error::invalid("max_blocks must be at least 1")),
+            (Engine::Kernel(engine), _) => {
+                engine.set_max_blocks(blocks.unwrap_or(u32::MAX));
+                Ok(())
+            }
+            (Engine::Cpu(_), _) => Err(Error::invalid("only a group on a GPU has blocks to limit")),
+        }
+    }
+
     pub fn hold_on_failure(&mut self) -> Result<()> {
         let Engine::Kernel(engine) = &mut self.engine else {
             return Err(Error::invalid("only a group on a GPU has a stream to hold"));

@@ -15,7 +15,9 @@ pub(crate) struct Description {
     pub version: u64,
     pub capacity: u64,
     pub slot_bytes: u64,
-    pub broadcast: u64,
+    pub broadcast: u32,
+    /// Tells it from the machine's other rings.
+    pub number: u32,
     /// The first position: zero, except in tests of counter wrap.
     pub start: u64,
     pub body: Origin,

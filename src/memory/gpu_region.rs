@@ -11,7 +11,7 @@ use bytemuck::Zeroable;
 
 use super::{GpuView, RegionOffer, proof};
 use crate::cuda::topology::{NoLink, Unreachable};
-use crate::cuda::{Allocation, call};
+use crate::cuda::{Allocation, call, is_refusal};
 use crate::layout::{IN_IPC, IN_VMM, Origin};
 use crate::os::lock;
 use crate::{Error, Gpu, Handles, Result};
@@ -61,10 +61,22 @@ impl GpuRegion {
         let (allocation, file);
         if choose_handles(gpu, handles)? == Handles::Vmm {
             origin.gpu = if place == gpu.ordinal() { gpu.uuid() } else { Gpu::uuid_at(place)? };
-            (allocation, file) = Allocation::create_vmm(gpu, place, whole)?;
+            (allocation, file) = match Allocation::create_vmm(gpu, place, whole) {
+                Err(_) if !gpu.has_vmm() => return Self::create_on(gpu, place, handles, bytes),
+                created => created?,
+            };
         } else {
             origin.place = IN_IPC;
-            (allocation, origin.ipc_handle, file) = Allocation::create_ipc(gpu, whole)?;
+            let explain = |error| match is_refusal(&error) {
+                true => {
+                    Error::no_gpu(format!("the driver will not share memory of {gpu:?} ({error}); use a host ring"))
+                }
+                false => error,
+            };
+            (allocation, origin.ipc_handle, file) = Allocation::create_ipc(gpu, whole).map_err(explain)?;
+            if handles.is_none() {
+                tracing::warn!("{gpu:?} has no VMM handles, so its memory is shared by legacy IPC");
+            }
         }
         let _entered = gpu.enter_aside()?;
         // SAFETY: the allocation holds that many bytes. All are cleared, since peers can read them.
@@ -96,15 +108,14 @@ impl GpuRegion {
         }
         let is_far = !is_own || FORCE_PEER_PATH.load(Relaxed);
         let allocation = match self.map_for(gpu, is_far) {
-            // 2 is a lack of memory.
-            Err(refusal @ Error::Cuda { code, .. }) if !is_own && code != 2 => {
+            Err(refusal) if is_refusal(&refusal) => {
                 let why = if owner.is_some() { NoLink::Refused } else { NoLink::Hidden };
                 return Ok(Err(Unreachable { why, refusal: Some(refusal) }));
             }
             mapped => mapped?,
         };
         // SAFETY: `gpu` has the whole region mapped there.
-        if is_far && !unsafe { proof::stores_arrive(gpu, allocation.address, self.bytes) }? {
+        if is_far && !unsafe { proof::stores_arrive(gpu, &allocation, self.bytes) }? {
             return Ok(Err(NoLink::StoresLost.into()));
         }
         self.cpu_view.get_or_init(|| GpuView::of_gpu_memory(gpu, allocation.clone()));
@@ -123,6 +134,14 @@ impl GpuRegion {
     pub fn read_only_shift(&self, gpu: Gpu) -> Result<Option<u64>> {
         let State::Mapped(allocation) = &*lock(&self.state) else { return Ok(None) };
         Ok(allocation.read_only_address(gpu)?.map(|address| address.wrapping_sub(allocation.address)))
+    }
+
+    /// Lets this process's other GPUs reach it too, since the program is about to have arrays in it.
+    #[inline]
+    pub fn expose(&self) {
+        if let State::Mapped(allocation) = &*lock(&self.state) {
+            allocation.expose();
+        }
     }
 
     /// The driver does not promise that legacy IPC memory outlives its exporter.
@@ -152,10 +171,6 @@ fn choose_handles(gpu: Gpu, wanted: Option<Handles>) -> Result<Handles> {
     match (wanted, gpu.has_vmm()) {
         (None | Some(Handles::Vmm), true) => Ok(Handles::Vmm),
         (Some(Handles::Vmm), false) => Err(Error::no_gpu(format!("{gpu:?} has no VMM handles; ask for IPC"))),
-        (Some(Handles::Ipc), _) => Ok(Handles::Ipc),
-        (None, false) => {
-            tracing::warn!("{gpu:?} has no VMM handles, so its memory is shared by legacy IPC");
-            Ok(Handles::Ipc)
-        }
+        (Some(Handles::Ipc), _) | (None, false) => Ok(Handles::Ipc),
     }
 }

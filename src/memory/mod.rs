@@ -45,6 +45,8 @@ pub(crate) struct RingMemory {
     pub info: RingInfo,
     pub id: Id,
     pub start: u64,
+    /// Unlike `id`, it is the same in every process.
+    pub number: u32,
     /// The host page, and then a host ring's body or a GPU ring's previews.
     pub mapping: Arc<Mapping>,
     /// The start of `mapping`, one indirection closer.

@@ -11,7 +11,7 @@ use super::region::handles_of;
 use super::{DeviceBody, GpuRegion, Region, RegionOffer, RingMemory};
 use crate::error::{During, Id};
 use crate::layout::{Description, End, Geometry, LAYOUT_VERSION, Origin, Preview, STAMP_MASK, write_words};
-use crate::os::Fd;
+use crate::os::{Fd, fork};
 use crate::protocol::{Memory, Reader, Word};
 use crate::{Error, Gpu, Result, RingInfo, RingSpec};
 
@@ -55,6 +55,7 @@ impl RingMemory {
             capacity: geometry.capacity,
             slot_bytes: geometry.slot_bytes as u64,
             broadcast: geometry.broadcast.into(),
+            number: fork::random() as u32,
             start: spec.start,
             ..Description::zeroed()
         };
@@ -70,7 +71,7 @@ impl RingMemory {
         let (host, host_offer) = Region::on_host(host_bytes(&geometry, body.is_some()))?;
         let offer = Offer { description, file: host_offer.file, gpu_file: body_offer.map(|offer| offer.file) };
         let device = body.map(|body| DeviceBody::new(name, body));
-        let memory = Self::assemble(describe(name, &description)?, spec.start, host, device);
+        let memory = Self::assemble(describe(name, &description)?, &description, host, device);
         write_words(&memory.head().description, &description);
         if spec.start != 0 {
             // As if the lap before had been sent and received.
@@ -100,15 +101,16 @@ impl RingMemory {
         let host = Region::import(&info.name, &Origin::zeroed(), &offer.file, bytes)?;
         let file = (info.is_broadcast() && device.is_none()).then(|| offer.file.duplicate());
         let broadcast_file = file.transpose().during("duplicate a descriptor")?;
-        Ok(Self { broadcast_file, ..Self::assemble(info, offer.description.start, host, device) })
+        Ok(Self { broadcast_file, ..Self::assemble(info, &offer.description, host, device) })
     }
 
-    fn assemble(info: RingInfo, start: u64, host: Region, device: Option<DeviceBody>) -> Self {
+    fn assemble(info: RingInfo, description: &Description, host: Region, device: Option<DeviceBody>) -> Self {
         let mapping = host.mapping().expect("the page is made and imported as host memory").clone();
         Self {
             info,
             id: Id::new(),
-            start,
+            start: description.start,
+            number: description.number,
             base: mapping.start(),
             mapping,
             device,

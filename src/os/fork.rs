@@ -136,3 +136,8 @@ pub(crate) fn process_token() -> u64 {
     static SEED: PerProcess<RandomState> = PerProcess::new();
     SEED.get().hash_one(std::process::id())
 }
+
+/// Another at each call, and in each process.
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one(process_token())
+}

@@ -33,6 +33,7 @@ impl Slab {
         let (address, (region, offer)) = match gpu {
             Some(gpu) => {
                 let (region, offer) = GpuRegion::create(gpu, None, bytes)?;
+                region.expose();
                 (region.cpu_view("a pool")?.address, (Region::Gpu(region), offer))
             }
             None => {

@@ -19,5 +19,5 @@ pub(crate) use creator::create;
 pub(crate) use handshake::{HandshakeMessage, Received, Refusal, Role};
 pub(crate) use lending::lend;
 pub(crate) use monitor::{Watch, Watched, Watcher};
-pub(crate) use name::Claim;
 pub use name::Name;
+pub(crate) use name::{Claim, SharedFile};

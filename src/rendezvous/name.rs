@@ -138,20 +138,12 @@ impl Claim {
 fn try_lock(path: &Path) -> std::io::Result<Option<Fd>> {
     // Whoever may use the folder can then tell a dead holder from a live one.
     let readable = Mode::from_bits_truncate(0o644);
-    let flags = OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    let open = |access| Fd::open(|| nix::fcntl::open(path, access | flags, readable));
+    let open = |access| open_lock(path, access, readable);
     let (lock, is_another_user_s) = match open(OFlag::O_RDWR | OFlag::O_CREAT) {
         Err(Errno::EACCES) => (open(OFlag::O_RDONLY).map_err(|_| Errno::EACCES)?, true),
         opened => (opened?, false),
     };
-    // SAFETY: it takes no pointers.
-    match Errno::result(unsafe { libc::flock(lock.raw(), libc::LOCK_EX | libc::LOCK_NB) }) {
-        Err(Errno::EWOULDBLOCK) => return Ok(None),
-        locked => locked?,
-    };
-    // The last holder may have unlinked the file between our open and our lock.
-    let ours = fstat(&lock)?;
-    if !fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (ours.st_dev, ours.st_ino)) {
+    if !locks_the_file_at(path, &lock, libc::LOCK_EX)? {
         return Ok(None);
     }
     if is_another_user_s {
@@ -163,6 +155,47 @@ fn try_lock(path: &Path) -> std::io::Result<Option<Fd>> {
     // The umask may have taken some away.
     _ = fchmod(&lock, readable);
     Ok(Some(lock))
+}
+
+fn open_lock(path: &Path, access: OFlag, mode: Mode) -> nix::Result<Fd> {
+    Fd::open(|| nix::fcntl::open(path, access | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK, mode))
+}
+
+fn locks_the_file_at(path: &Path, lock: &Fd, kind: libc::c_int) -> nix::Result<bool> {
+    // SAFETY: it takes no pointers.
+    match Errno::result(unsafe { libc::flock(lock.raw(), kind | libc::LOCK_NB) }) {
+        Err(Errno::EWOULDBLOCK) => return Ok(false),
+        locked => locked?,
+    };
+    // The last holder may have unlinked the file between our open and our lock.
+    let ours = fstat(lock)?;
+    Ok(fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (ours.st_dev, ours.st_ino)))
+}
+
+/// A name's lock file, which this user's processes hold together. The last removes it, or else a later sweep does.
+pub(crate) struct SharedFile {
+    path: PathBuf,
+    pub file: Fd,
+}
+
+impl SharedFile {
+    pub fn open(name: &Name) -> Result<Self> {
+        let path = name.lock_path();
+        let attempt = || {
+            let file = open_lock(&path, OFlag::O_RDWR | OFlag::O_CREAT, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            locks_the_file_at(&path, &file, libc::LOCK_SH).map(|is_locked| is_locked.then_some(file))
+        };
+        let file = wait::poll_until(LINGER, || attempt().during(format_args!("open {path:?}")))?;
+        Ok(Self { file: file.ok_or_else(|| Error::NameInUse { name: name.text.clone() })?, path })
+    }
+}
+
+impl Drop for SharedFile {
+    fn drop(&mut self) {
+        if locks_the_file_at(&self.path, &self.file, libc::LOCK_EX) == Ok(true) {
+            _ = fs::remove_file(&self.path);
+        }
+    }
 }
 
 impl Drop for Claim {

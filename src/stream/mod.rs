@@ -1,4 +1,4 @@
-//! What stream ends and groups share: their arguments, order across streams and graphs, pacing, parking and holding.
+//! What stream ends and groups share: their arguments, order across streams and graphs, pacing, quotas, parking and holding.
 
 mod buffers;
 #[cfg(feature = "cudarc-019")]
@@ -8,6 +8,7 @@ mod order;
 mod pacer;
 mod park;
 mod progress;
+mod quota;
 mod tick;
 
 pub use buffers::{AsStream, RawBuffer, RawStream, Source, Target};
@@ -21,3 +22,4 @@ pub(crate) use pacer::Pacer;
 pub(crate) use park::{ParkSite, ParkWatch, ParkWords};
 pub(crate) use progress::Marking;
 pub use progress::{Progress, await_all_work, chain_streams, copy_part};
+pub(crate) use quota::{Footprint, Quota, budget};

@@ -15,9 +15,6 @@ use crate::cuda::{Event, StreamHandle};
 use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
-/// `CU_STREAM_PER_THREAD`, which means another stream in each thread, and so is short-lived.
-const PER_THREAD_STREAM: usize = 2;
-
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Capture {
     Allowed,
@@ -137,7 +134,7 @@ impl Order {
             Some(id) => self.captured.as_ref().filter(|(earlier, _)| *earlier == id).map(|(_, used)| used),
             None => self.eager.as_ref(),
         };
-        let is_short_lived = stream.is_short_lived() || handle.0 as usize == PER_THREAD_STREAM;
+        let is_short_lived = stream.is_short_lived() || handle.is_per_thread();
         let id = (is_short_lived && !is_capturing).then(|| handle.id()).transpose()?;
         let earlier = earlier.filter(|earlier| id.is_none() || earlier.id != id);
         earlier.map_or(Ok(()), |earlier| self.follow(earlier, handle, is_capturing))?;
@@ -168,9 +165,7 @@ impl Order {
             }
             Work::On(earlier) => self.event.chain(*earlier, stream),
             // A second edge would only slow the graph.
-            Work::Before(_) if is_capturing && earlier.handle == stream && stream.0 as usize != PER_THREAD_STREAM => {
-                Ok(())
-            }
+            Work::Before(_) if is_capturing && earlier.handle == stream && !stream.is_per_thread() => Ok(()),
             Work::Before(mark) => mark.precede(stream),
         }
     }

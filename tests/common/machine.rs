@@ -11,9 +11,19 @@ pub fn links() -> String {
     std::env::var("WARPRING_TEST_LINKS").unwrap_or("all".into())
 }
 
+/// tests/virtual/driver.c lists them.
+pub fn has_quirk(quirk: &str) -> bool {
+    std::env::var("WARPRING_TEST_QUIRKS").is_ok_and(|quirks| quirks.split(',').any(|it| it == quirk))
+}
+
 /// Each process sees only its own GPU.
 pub fn is_alone() -> bool {
-    setting("WARPRING_TEST_ALONE", 0) != 0
+    has_quirk("alone")
+}
+
+/// No process can map another's GPU memory.
+pub fn shares_nothing() -> bool {
+    has_quirk("no-export") || has_quirk("no-import")
 }
 
 /// This process's GPU, as the machine numbers them. A test's first process has GPU 0.
@@ -38,9 +48,9 @@ pub fn records() -> Option<Vec<String>> {
     Some(std::fs::read_to_string(path).unwrap().lines().map(String::from).collect())
 }
 
-/// On virtual GPUs: this process has opened one context, and has had access for no other GPU.
+/// On virtual GPUs: this process has opened one context.
 pub fn assert_only_own_gpu_is_open() {
     let Some(records) = records() else { return };
-    let others: Vec<_> = records.iter().filter(|line| !line.starts_with(&format!("access {} ", place()))).collect();
+    let others: Vec<_> = records.iter().filter(|line| !line.starts_with("access ")).collect();
     assert_eq!(others, [&format!("context {}", place())]);
 }

@@ -15,7 +15,7 @@ fn every_collective_and_operation_gives_every_rank_the_same_right_bits() {
         warnings::keep();
         let mut group = join();
         let (gpu, tools) = group.gpu.as_ref().unwrap();
-        let parks = !tools.gpu.is_under_mps() && gpu.size() > machine::gpu_count();
+        let parks = !tools.gpu.is_under_mps() && gpu.size() > machine::gpu_count() || machine::has_quirk("watchdog");
         assert_eq!(gpu.wait_mode().0, if parks { Wait::Park } else { Wait::Spin });
         if machine::gpu_count() == 1 {
             warnings::expect(parks.then_some("take turns on one GPU"));
@@ -49,6 +49,23 @@ fn the_smallest_and_the_largest_group_work() {
     on_every_rank(&[1, 8], true, |join| {
         let mut group = join();
         [1001, 150_000].into_iter().for_each(|len| moves(&mut group, len));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_that_run_a_call_on_different_numbers_of_blocks_get_the_same_bits() {
+    on_every_rank(&[2, 3], true, |join| {
+        let mut group = join();
+        let (rank, gpu) = (group.place().0, &mut group.gpu.as_mut().unwrap().0);
+        fails!(gpu.set_max_blocks(Some(0)), Invalid, "at least 1");
+        gpu.set_max_blocks([Some(3), None, Some(1)][rank]).unwrap();
+        let (is_limited, before) = (rank != 1 && gpu.wait_mode().0 == Wait::Spin, warpring::internals::launches());
+        group.expect(Call::AllReduce(Op::Max), vec![1u8; 32 << 10], &[], &vec![1; 32 << 10]);
+        let is_wide = machine::gpu_count() == 1;
+        assert!(!(is_limited && is_wide) || warpring::internals::launches() - before > 2);
+        [1001, 70_000, 1_200_000].into_iter().for_each(|len| moves(&mut group, len));
+        rms_norm::matches_the_cpu::<f32>(&mut group, 1e-5);
     });
 }
 

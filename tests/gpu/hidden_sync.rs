@@ -37,7 +37,7 @@ fn calls_neither_allocate_nor_wait_even_a_first_send_beside_a_pending_wait() {
     for wait in [Wait::Spin, Wait::Park] {
         let (mut tx, mut rx) = posting_ahead(&tools, on_gpu(), wait);
         let mut allocations = Vec::with_capacity(2);
-        // The first time round, cudarc looks up each driver function.
+        // The first time round, each driver function is looked up, and each end gets its quota.
         for _ in 0..2 {
             let before = ALLOCATIONS.get();
             // Nothing has been sent, so a call that waited would time out.

@@ -3,7 +3,7 @@
 use cudarc::driver::sys;
 use warpring::bindings::tagged::{Buffer, Element};
 use warpring::bindings::{Communicator, GroupOptions, Member};
-use warpring::{Channel, DType, Handles, Op};
+use warpring::{Channel, DType, Gpu, Handles, Op};
 
 use super::collectives::*;
 use super::machine::*;
@@ -22,6 +22,7 @@ fn ring_refusal(handles: Handles) -> Option<&'static str> {
         ("islands" | "none", false, _) => Some("has no peer access"),
         ("islands" | "none", true, _) | ("legacy", true, Handles::Vmm) => Some("which this process cannot see"),
         ("false", ..) => Some("its stores do not arrive"),
+        _ if shares_nothing() => Some("the driver will not"),
         _ => None,
     }
 }
@@ -33,6 +34,8 @@ fn slower_path() -> Option<&'static str> {
         ("islands" | "none", true) => Some("neither see nor map another's GPU, so the buffers are in host memory"),
         ("false", _) => Some("loses its stores, so the buffers are in host memory"),
         ("legacy", true) => Some("legacy IPC"),
+        _ if has_quirk("no-vmm") => Some("legacy IPC"),
+        _ if shares_nothing() => Some("will not share some rank's GPU memory, so the buffers are in host memory"),
         _ => None,
     }
 }
@@ -156,7 +159,8 @@ fn a_group_of_every_gpu_is_exact_on_the_best_path_and_warns_of_a_slower_one() {
         warnings::keep();
         let mut group = join();
         let ((wait, reason), (rank, size)) = (group.gpu.as_ref().unwrap().0.wait_mode(), group.place());
-        assert!(wait == Wait::Spin && reason.contains(slower_path().unwrap_or("a GPU of its own")), "{reason}");
+        let usual = if has_quirk("watchdog") { (Wait::Park, "watchdog") } else { (Wait::Spin, "a GPU of its own") };
+        assert!(wait == usual.0 && reason.contains(slower_path().unwrap_or(usual.1)), "{reason}");
         warnings::expect(slower_path());
         if let (Some(records), None | Some("legacy IPC")) = (records(), slower_path()) {
             assert!((0..size).all(|owner| records.contains(&format!("access {rank} {owner}"))), "{records:?}");
@@ -199,8 +203,11 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
         let transfer = if rank == 0 { matcher.recv(buffer, Some(1), 7, None) } else { matcher.send(buffer, 0, 7) };
         assert!(matcher.wait(&transfer.unwrap(), None, LONG).unwrap() && is_filled(&download(&tools, &values), 1));
         let refusal = ring_refusal(Handles::Vmm);
-        warnings::expect(refusal.filter(|_| rank == 1));
-        if let (Some(records), None) = (records(), refusal) {
+        if has_quirk("no-vmm") {
+            assert_eq!(warnings::take().iter().any(|warning| warning.contains("legacy IPC")), rank == 0);
+        }
+        warnings::expect(refusal.filter(|_| rank == usize::from(!has_quirk("no-export"))));
+        if let (Some(records), None, false) = (records(), refusal, has_quirk("no-vmm")) {
             let owners: Vec<_> =
                 records.iter().filter_map(|line| line.strip_prefix("access ")?.split(' ').nth(1)).collect();
             assert_eq!(owners, ["0"; 2]);
@@ -209,6 +216,61 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
         group.mesh().barrier_apart(LONG).unwrap();
     });
     [role.start_at(0, 0), role.start_at(last_gpu(), 1)].into_iter().for_each(Peer::finish);
+}
+
+#[test]
+#[ignore = "needs two GPUs"]
+fn memory_that_the_driver_will_not_share_by_vmm_goes_by_legacy_ipc_or_says_so() {
+    let scene = Scene::new();
+    let opener = scene.role(|_| {
+        let tools = tools();
+        let opened = Producer::open(&scene.name("r"), LONG).and_then(|tx| tx.for_streams(&tools.gpu));
+        match shares_nothing() {
+            true => fails!(opened, NoGpu, "will not map it", "use a host ring"),
+            false => opened.unwrap().send(&tools.stream, &upload(&tools, 999, 1)).unwrap(),
+        }
+    });
+    let created = Consumer::create(&scene.name("r"), on_gpu());
+    if has_quirk("no-export") {
+        return fails!(created, NoGpu, "will not share memory", "use a host ring");
+    }
+    let mut rx = created.unwrap();
+    assert_eq!(rx.info().handles(), Some(if has_quirk("no-vmm") { Handles::Ipc } else { Handles::Vmm }));
+    opener.start_at(0, "").finish();
+    assert!(shares_nothing() || is_filled(&rx.recv(LONG).unwrap(), 1));
+}
+
+#[test]
+#[ignore = "needs a virtual link that hangs"]
+fn a_link_that_hangs_is_an_error_that_names_the_likely_cause() {
+    let scene = Scene::new();
+    let opener = scene.role(|_| {
+        let (tools, tx) = (tools(), Producer::open(&scene.name("r"), LONG).unwrap());
+        fails!(tx.for_streams(&tools.gpu), NoGpu, "did not return", "ACS");
+    });
+    let _rx = Consumer::create(&scene.name("r"), on_gpu()).unwrap();
+    opener.start_at(last_gpu(), "").finish();
+}
+
+/// A copy between two GPUs may run on either.
+#[test]
+#[ignore = "needs two GPUs"]
+fn a_pool_and_a_slot_in_use_are_mapped_for_every_linked_gpu_with_no_context_there() {
+    Scene::new().alone(|| {
+        let (tools, own) = (tools(), own_gpu());
+        let grants = || records().map(|lines| lines.iter().filter(|line| *line == "access 0 1").count());
+        let expect = |count: usize| {
+            let is_linked = !is_alone() && links() != "none" && (links() != "islands" || gpu_count() > 2);
+            assert!(grants().is_none_or(|found| found == if is_linked { count } else { 0 }), "{:?}", records());
+        };
+        let (mut tx, _rx) = stream_ends(&tools, on_gpu(), Wait::Spin);
+        expect(0);
+        tx.reserve(&tools.stream, 8).unwrap().publish().unwrap();
+        expect(1);
+        let _buffer = warpring::MemoryPool::on_gpu(&Gpu::new(own).unwrap()).alloc(4096).unwrap();
+        expect(2);
+        assert_only_own_gpu_is_open();
+    });
 }
 
 /// Never under MPS, where killing one client can take down the others.

@@ -43,7 +43,7 @@ fn the_two_gpu_path_and_its_proof_work_when_forced_on_one_card() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_stream_end_parks_only_if_it_takes_turns_with_its_peer() {
-    let scene = Scene::new();
+    let (scene, has_watchdog) = (Scene::new(), machine::has_quirk("watchdog"));
     let peer = scene.role(|_| {
         let tools = tools();
         warnings::keep();
@@ -53,7 +53,7 @@ fn a_stream_end_parks_only_if_it_takes_turns_with_its_peer() {
         warnings::expect((!tools.gpu.is_under_mps()).then_some("take turns on one GPU"));
     });
     let tools = tools();
-    let shared = if tools.gpu.is_under_mps() { Wait::Spin } else { Wait::Park };
+    let shared = if tools.gpu.is_under_mps() && !has_watchdog { Wait::Spin } else { Wait::Park };
     let mut tx = Producer::create(&scene.name("r"), on_gpu()).unwrap().for_streams(&tools.gpu).unwrap();
     tx.send(&tools.stream, &upload(&tools, 99, 1)).unwrap();
     peer.start_at(0, "").finish();
@@ -71,7 +71,7 @@ fn a_stream_end_parks_only_if_it_takes_turns_with_its_peer() {
     (0..3).for_each(|_| tx.send(&tools.stream, &sent).unwrap());
     rx.synchronize().unwrap();
     assert!(received.iter().all(|buffer| is_filled(&download(&tools, buffer), 2)));
-    assert_eq!((tx.wait_mode().0, rx.wait_mode().0), (Wait::Spin, Wait::Spin));
+    assert_eq!([tx.wait_mode().0, rx.wait_mode().0], [if has_watchdog { Wait::Park } else { Wait::Spin }; 2]);
 }
 
 #[test]

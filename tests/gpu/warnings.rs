@@ -35,10 +35,18 @@ pub fn keep() {
     tracing::subscriber::set_global_default(Keeper).unwrap();
 }
 
+/// Those since the last call.
+pub fn take() -> Vec<String> {
+    let mut found = std::mem::take(&mut *WARNINGS.lock().unwrap());
+    // The card has no use for that architecture's machine code.
+    found.retain(|warning| !(super::machine::has_quirk("sm86") && warning.starts_with("compiling kernels")));
+    found
+}
+
 /// Asserts that there has been one warning since the last call, which has that text, or with `None` that there was none.
 #[track_caller]
 pub fn expect(text: Option<&str>) {
-    let found = std::mem::take(&mut *WARNINGS.lock().unwrap());
+    let found = take();
     let is_right =
         found.len() == usize::from(text.is_some()) && found.iter().zip(text).all(|(it, text)| it.contains(text));
     assert!(is_right, "expected {text:?}, and the warnings are {found:?}");

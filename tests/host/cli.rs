@@ -241,6 +241,31 @@ fn doctor_explains_a_machine_with_no_gpu() {
     );
 }
 
+/// Each library has only the two functions, so every other symbol is missing.
+#[test]
+fn the_toolkit_s_stub_hides_no_driver_and_is_named_where_it_is_the_only_one() {
+    let scene = Scene::new();
+    let library = |path: &str, status: u32| {
+        let (source, path) = (scene.name("driver.c"), scene.folder().join(path));
+        let functions = format!(
+            "int cuInit() {{ return {status}; }} int cuDriverGetVersion(int* v) {{ *v = 12060; return {status}; }}"
+        );
+        std::fs::write(&source, functions).and_then(|()| std::fs::create_dir_all(path.parent().unwrap())).unwrap();
+        assert!(Command::new("cc").args(["-shared", "-o"]).arg(path).arg(source).status().unwrap().success());
+    };
+    let driver = |folders: &[&str]| {
+        let path = Vec::from_iter(folders.iter().map(|folder| scene.name(folder))).join(":");
+        let output = command(&["doctor", "--json"]).env("LD_LIBRARY_PATH", path).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["driver"].clone()
+    };
+    library("stubs/libcuda.so", 34);
+    library("real/libcuda.so.1", 0);
+    library("linked/libcuda.so.1", 34);
+    let found = driver(&["stubs", "real"]);
+    assert!(found["cuda"] == "12.6" && found["problem"].as_str().unwrap().contains("cuDeviceGetCount"), "{found}");
+    assert!(driver(&["linked", "real"])["problem"].as_str().unwrap().contains("is the toolkit's stub"));
+}
+
 #[test]
 fn bench_gives_rows_and_a_chart() {
     let scene = Scene::new();

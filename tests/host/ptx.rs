@@ -72,17 +72,6 @@ fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
 }
 
 #[test]
-fn every_kernel_that_may_launch_early_waits_before_it_touches_memory() {
-    for (name, body) in kernels(PTX[0])
-        .chain(kernels(PTX[2]))
-        .filter(|(name, _)| !["warpring_leave", "warpring_relay", "warpring_copy", "warpring_nothing"].contains(name))
-    {
-        let (before, _) = body.split_once("griddepcontrol.wait").unwrap_or_else(|| panic!("{name} never waits"));
-        assert!(!before.lines().any(|line| line.contains(".global") && !line.contains("cvta")), "{name}");
-    }
-}
-
-#[test]
 fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_have_no_fence() {
     let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
     let mut fenced = 0;

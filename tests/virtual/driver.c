@@ -1,5 +1,6 @@
 // For tests: a stand-in for libcuda that shows one card as several GPUs, each with its own UUID and context.
-// It is linked against the real driver, which so answers every call that is not defined here.
+// It is linked against the real driver under the name REAL_DRIVER, which so answers every call that is not defined
+// here.
 //
 //   WARPRING_TEST_GPUS     how many there are, from 2 to 8
 //   WARPRING_TEST_LINKS    which can map each other's memory:
@@ -7,6 +8,16 @@
 //                            islands  those in the same half
 //                            false    all claim to, but the last GPU's link to the first leads nowhere
 //                            legacy   all, but memory on a hidden GPU only by legacy IPC
+//                            hangs    all claim to, but a kernel of the last GPU never ends once it has mapped the
+//                            first's
+//   WARPRING_TEST_QUIRKS   any of these, with commas between them:
+//                            sm86        they claim that architecture, and refuse what only Hopper can do
+//                            few-sms     each has 6 SMs
+//                            watchdog    each drives a display
+//                            slow-unmap  cuMemUnmap waits for all the context's work
+//                            no-vmm      VMM memory cannot be exported, though the driver says that it can
+//                            no-export   nor can memory be shared by legacy IPC
+//                            no-import   no handle can be opened, even on its own GPU
 //   WARPRING_TEST_RECORDS  a folder. The file named for a process gets "context GPU" and "access GPU OWNER" lines.
 //
 // A `gpu` is the same number in every process. A `device` is an ordinal under CUDA_VISIBLE_DEVICES.
@@ -40,6 +51,8 @@ typedef struct {
 } IpcHandle;
 
 enum { OK, INVALID_VALUE, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201, NO_PEER_ACCESS = 217 };
+enum { NOT_READY = 600, NOT_SUPPORTED = 801 };
+enum { KERNEL_EXEC_TIMEOUT = 17, MAJOR = 75, MINOR };
 enum { MULTIPROCESSOR_COUNT = 16, MPS_ENABLED = 133, DEVICE_ORDINAL = 9, PINNED = 1, ON_DEVICE = 1 };
 enum { MOST_GPUS = 8, MOST_NOTES = 1 << 14 };
 
@@ -59,14 +72,14 @@ int cuMemFree_v2(u64 address);
 int cuMemGetAddressRange_v2(u64* base, size_t* bytes, u64 address);
 int cuMemsetD8_v2(u64 address, unsigned char value, size_t bytes);
 int cuCtxSynchronize(void);
-int cuMemUnmap(u64 address, size_t bytes);
 int cuMemRelease(u64 handle);
 
-static void* real(const char* name) { return dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name); }
+static void* real(const char* name) { return dlsym(dlopen(REAL_DRIVER, RTLD_LAZY), name); }
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int gpus, devices, gpu_of[MOST_GPUS];
-static const char *links, *records;
+static const char *links, *quirks, *records;
+static bool is_hung;
 static void* contexts[MOST_GPUS];  // by device
 
 static void record(const char* format, ...) {
@@ -80,6 +93,8 @@ static void record(const char* format, ...) {
   va_end(arguments);
   fclose(file);
 }
+
+static bool has(const char* quirk) { return quirks && strstr(quirks, quirk); }
 
 // Devices and contexts
 
@@ -112,6 +127,7 @@ static int started;
 static void start(void) {
   const char *count = getenv("WARPRING_TEST_GPUS"), *visible = getenv("CUDA_VISIBLE_DEVICES");
   links = getenv("WARPRING_TEST_LINKS");
+  quirks = getenv("WARPRING_TEST_QUIRKS");
   records = getenv("WARPRING_TEST_RECORDS");
   gpus = count ? atoi(count) : 0;
   if (gpus < 2 || gpus > MOST_GPUS || !links || !records) {
@@ -156,7 +172,22 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   TRY(REAL(cuDeviceGetAttribute)(&is_under_mps, MPS_ENABLED, 0));
   // Under MPS the GPUs' kernels are resident together, so each has only its share of the card.
   if (attribute == MULTIPROCESSOR_COUNT && is_under_mps) *value /= gpus;
+  if (attribute == MULTIPROCESSOR_COUNT && has("few-sms")) *value = 6;
+  if (attribute == KERNEL_EXEC_TIMEOUT) *value = has("watchdog");
+  if ((attribute == MAJOR || attribute == MINOR) && has("sm86")) *value = attribute == MAJOR ? 8 : 6;
   return OK;
+}
+
+// The library uses it only for launches that start early.
+int cuLaunchKernelEx(const void* config, void* function, void** arguments, void** extra) {
+  return has("sm86") ? NOT_SUPPORTED : REAL(cuLaunchKernelEx)(config, function, arguments, extra);
+}
+
+int cuStreamQuery(void* stream) { return is_hung ? NOT_READY : REAL(cuStreamQuery)(stream); }
+
+int cuMemUnmap(u64 address, size_t bytes) {
+  if (has("slow-unmap")) TRY(cuCtxSynchronize());
+  return REAL(cuMemUnmap)(address, bytes);
 }
 
 int cuDevicePrimaryCtxRetain(void** context, int device) {
@@ -275,6 +306,7 @@ static int* descriptor_in(Parcel* parcel) {
 
 int cuMemExportToShareableHandle(void* shareable, u64 handle, int type, u64 flags) {
   Note made;
+  if (has("no-vmm") || has("no-export")) return NOT_SUPPORTED;
   TRY(recall(&made, true, handle));
   Parcel parcel = {.owner = made.owner};
   int *descriptor = descriptor_in(&parcel), ends[2];
@@ -288,6 +320,7 @@ int cuMemExportToShareableHandle(void* shareable, u64 handle, int type, u64 flag
 // The real driver answers INVALID_DEVICE for a GPU that a job's cgroup hides.
 int cuMemImportFromShareableHandle(u64* handle, void* shareable, int type) {
   Parcel parcel = {0};
+  if (has("no-import")) return NOT_SUPPORTED;
   const int* descriptor = descriptor_in(&parcel);
   if (recvmsg((intptr_t)shareable, &parcel.message, MSG_PEEK | MSG_DONTWAIT) <= 0) return INVALID_VALUE;
   const bool is_refused = device_of(parcel.owner) < 0 && (!strcmp(links, "legacy") || !strcmp(links, "none"));
@@ -335,9 +368,12 @@ int cuMemSetAccess(u64 address, size_t bytes, const Access* grants, size_t count
     TRY(check(grant->location.device));
     const int gpu = gpu_of[grant->location.device];
     if (!are_linked(gpu, mapping.owner)) return INVALID_DEVICE;
-    if (leads_nowhere(gpu, mapping.owner)) TRY(map_decoy(address, bytes));
+    // A GPU on which this process has no context never uses its access.
+    const bool is_used = contexts[grant->location.device], is_decoy = is_used && leads_nowhere(gpu, mapping.owner);
+    if (is_decoy) TRY(map_decoy(address, bytes));
     TRY(REAL(cuMemSetAccess)(address, bytes, &(Access){{ON_DEVICE, 0}, grant->flags}, 1));
-    if (leads_nowhere(gpu, mapping.owner)) TRY(blank(address, bytes));
+    if (is_decoy) TRY(blank(address, bytes));
+    is_hung |= is_used && !strcmp(links, "hangs") && gpu == gpus - 1 && mapping.owner == 0;
     record("access %d %d\n", gpu, mapping.owner);
   }
   return OK;
@@ -354,6 +390,7 @@ static FILE* open_owner_of(const IpcHandle* handle, const char* mode) {
 
 int cuIpcGetMemHandle(IpcHandle* handle, u64 address) {
   int device;
+  if (has("no-export")) return NOT_SUPPORTED;
   TRY(cuCtxGetDevice(&device));
   TRY(REAL(cuIpcGetMemHandle)(handle, address));
   FILE* file = open_owner_of(handle, "we");
@@ -366,6 +403,7 @@ int cuIpcCloseMemHandle(u64 address);
 
 int cuIpcOpenMemHandle_v2(u64* address, IpcHandle handle, unsigned flags) {
   int device;
+  if (has("no-import")) return NOT_SUPPORTED;
   TRY(cuCtxGetDevice(&device));
   FILE* file = open_owner_of(&handle, "re");
   if (!file) return INVALID_VALUE;

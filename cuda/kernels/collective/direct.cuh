@@ -61,9 +61,9 @@ WARPRING_FN void reduce_own_part(const Exchange& exchange, const Direct& direct,
   const u32 ranks = exchange.all_peers | 1 << exchange.rank;
   u8* buffers[N] = {};
   each_of<N>(ranks, [&](u32 rank) { buffers[rank] = buffer_of(rank); });
-  const u64 end = direct.part_end, stride = u64(gridDim.x) * blockDim.x * UNIT;
+  const u64 end = direct.part_end, stride = u64(exchange.lanes) * blockDim.x * UNIT;
   WARPRING_NO_UNROLL
-  for (u64 at = direct.part_begin + (blockIdx.x * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
+  for (u64 at = direct.part_begin + (exchange.block() * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
     // The compiler would merge a bare array with that of the staged call, which lives in memory.
     struct {
       uint4 of[N];

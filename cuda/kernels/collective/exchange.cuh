@@ -1,5 +1,6 @@
 // What a collective's kernel is given.
 #pragma once
+#include "../common/team.cuh"
 #include "page.cuh"
 
 #define WARPRING_UNLIKELY(condition) (!WARPRING_LIKELY(!(condition)))
@@ -14,6 +15,8 @@ constexpr u32 GATHER = 4;
 constexpr u32 UNLESS_DIRECT = 8;
 // It is the first kernel of its collective to end a round.
 constexpr u32 BEGINS = 16;
+// A norm's kernel leaves the ranks' sum in the output, for another to normalise.
+constexpr u32 SUMS_ONLY = 32;
 // An inbox starts with rows that have a column for each sender. src/group/engine/kernel/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
@@ -67,12 +70,16 @@ struct Exchange {
   u32 compares;        // no kernel before it has compared the ranks' calls
   u32 has_one_source;  // every peer gets the same bytes
   u32 reduces;
-  u32 movers;  // in a low-latency round, the threads of a block that move data
+  u32 movers;             // in a low-latency round, the threads of a block that move data
+  u32 first_lane, lanes;  // a crowded GPU runs a call's lanes in several launches, lowest first
   PeerPart peers[MOST_RANKS];
   u64* failures;          // `warpring_failures` of the stream kernels
   const void* factor_at;  // unless null, it takes the place of `factor`
   u64 factor_dtype;
 
+  WARPRING_FN u32 lane() const { return first_lane + Team::index(); }
+  // The same where a block is one team.
+  WARPRING_FN u32 block() const { return first_lane + blockIdx.x; }
   WARPRING_FN bool does_only(u32 step) const { return (steps & (SEND | RECEIVE)) == step; }
   WARPRING_FN RankPage& own_page() const { return page->ranks[rank]; }
   WARPRING_FN u8* inbound(u32 peer) const { return inbox + peer * COLUMN; }
@@ -81,6 +88,6 @@ struct Exchange {
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 664 && sizeof(GroupState) == 3328, "layout");
+static_assert(sizeof(Exchange) == 672 && sizeof(GroupState) == 3328, "layout");
 
 }  // namespace warpring::detail

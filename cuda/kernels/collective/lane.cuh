@@ -29,7 +29,7 @@ struct Lane {
 
   // After `follow_last_kernel`.
   WARPRING_FN Lane(const Exchange& exchange) : exchange(exchange) {
-    const ulonglong2 words = __ldcg((const ulonglong2*)&exchange.state->lanes[Team::index()]);
+    const ulonglong2 words = __ldcg((const ulonglong2*)&exchange.state->lanes[exchange.lane()]);
     before = {words.x, words.y};
     failed_and_seen = __ldcg((const ulonglong2*)exchange.state);
     failures_now = __ldcg(exchange.failures);
@@ -45,12 +45,12 @@ struct Lane {
 
   // One thread of each lane calls it, once in a kernel.
   WARPRING_FN void count_call() const {
-    if (Team::index() == 0 && exchange.steps & BEGINS && is_sound()) atomicAdd(&exchange.state->begun, 1);
+    if (exchange.lane() == 0 && exchange.steps & BEGINS && is_sound()) atomicAdd(&exchange.state->begun, 1);
   }
 
   // One thread calls it, once the team has agreed on `ok`.
   WARPRING_FN void end(LaneState now, bool ok) const {
-    __stcg((ulonglong2*)&exchange.state->lanes[Team::index()], ulonglong2{now.rounds, now.low_latency});
+    __stcg((ulonglong2*)&exchange.state->lanes[exchange.lane()], ulonglong2{now.rounds, now.low_latency});
     if (WARPRING_UNLIKELY(!ok)) hold_group(exchange);
   }
 };

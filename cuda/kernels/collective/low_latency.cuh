@@ -75,19 +75,20 @@ struct LowLatency {
 
   WARPRING_FN LowLatency(const Exchange& exchange) : exchange(exchange) {
     const u32 warp = threadIdx.x / WARP, in_warp = threadIdx.x % WARP * UNIT;
-    first_offset = (warp * gridDim.x + blockIdx.x) * WARP * UNIT + in_warp;
-    first_place = exchange.low_latency_at + warp * exchange.slot_stride + 2 * blockIdx.x * exchange.row_bytes + in_warp;
+    first_offset = (warp * exchange.lanes + exchange.block()) * WARP * UNIT + in_warp;
+    first_place =
+        exchange.low_latency_at + warp * exchange.slot_stride + 2 * exchange.block() * exchange.row_bytes + in_warp;
   }
 
   // Comes before any post. Loads that come before it are on their way meanwhile.
   WARPRING_FN void start() {
     const u32 failed = __ldcg((const u32*)&exchange.state->failed);
-    first_place += __ldcg((const u32*)&exchange.state->lanes[blockIdx.x].low_latency) % 2 * exchange.row_bytes;
+    first_place += __ldcg((const u32*)&exchange.state->lanes[exchange.block()].low_latency) % 2 * exchange.row_bytes;
     ok = !failed;
   }
 
   // Where this thread's unit of a piece lies in the message, and where in a column.
-  WARPRING_FN u32 offset_of(u32 piece) const { return first_offset + piece * exchange.movers * gridDim.x * UNIT; }
+  WARPRING_FN u32 offset_of(u32 piece) const { return first_offset + piece * exchange.movers * exchange.lanes * UNIT; }
   WARPRING_FN u32 place_of(u32 piece) const {
     return first_place + piece * (exchange.movers / WARP) * exchange.slot_stride;
   }
@@ -130,12 +131,7 @@ struct LowLatency {
 };
 
 // `__syncthreads_and`, for warps that reach it in different places.
-WARPRING_FN bool all_agree(bool ok) {
-  u32 result = ok;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(result)::"memory");
-  return result;
-}
+WARPRING_FN bool all_agree(bool ok) { return Team::all_at(0, ok); }
 
 // A block's last warp moves no data. Its stamps compare the calls and free the slots.
 WARPRING_FN bool keeps_stamps(const Exchange& exchange) { return threadIdx.x >= exchange.movers; }

@@ -68,10 +68,14 @@ struct BF16 {
   }
   // To nearest even. sm_70 has no instruction for it.
   static WARPRING_FN Item narrow(Wide wide) {
-    const u32 bits = __float_as_uint(wide);
-    Item item = wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    asm("// sm_90: cvt.rn.bf16.f32 %0, %1;" : "+h"(item) : "f"(wide));
+#if __CUDA_ARCH__ >= 800
+    Item item;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(item) : "f"(wide));
     return item;
+#else
+    const u32 bits = __float_as_uint(wide);
+    return wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
   }
 };
 

@@ -209,7 +209,7 @@ WARPRING_FN void move_pieces(const Exchange& exchange, Rows rows = {}) {
   bool ok = lane.is_sound() && (threadIdx.x != 0 || lane.has_sound_inputs());
   u64 counts = lane.before.rounds;
   WARPRING_NO_UNROLL
-  for (u64 piece = exchange.first_piece + Team::index(); piece < exchange.end_piece; piece += Team::count()) {
+  for (u64 piece = exchange.first_piece + exchange.lane(); piece < exchange.end_piece; piece += exchange.lanes) {
     const Round round(exchange, piece, counts, Mover::may_use_outboxes && exchange.outbox_stride);
     const Mover mover(round, rows);
     const bool has_peer = threadIdx.x < exchange.size && round.meets(threadIdx.x);

@@ -164,9 +164,13 @@ struct NormMover : LowLatency<N> {
     if (ok && piece.unit.left) this->post_to_all(this->place_of(piece.index), own);
   }
 
+  WARPRING_FN void collect(const Piece& piece, uint4 own, uint4 (&units)[N]) {
+    LowLatency<N>::collect(ok && piece.unit.left ? exchange.all_peers : 0, this->place_of(piece.index), own, units);
+  }
+
   WARPRING_FN void add(const Piece& piece, uint4 own, uint4& residual) {
     uint4 units[N];
-    this->collect(ok && piece.unit.left ? exchange.all_peers : 0, this->place_of(piece.index), own, units);
+    collect(piece, own, units);
     const float squares = piece.unit.add_to_residual(
         residual, [&](auto type) { return sum_in_rank_order<decltype(type)>(exchange, units).packed(); });
     if (threadIdx.x % WARP == 0)
@@ -180,6 +184,19 @@ struct NormMover : LowLatency<N> {
     for (u32 strip = threadIdx.x % WARP; strip < norm.strips; strip += WARP)
       squares += StripSquares::await(exchange, norm.squares + (piece.row * norm.strips + strip), number, ok);
     piece.unit.normalise(residual, weight, sum_over_warp(squares));
+  }
+
+  // For blocks that are not all resident, and so cannot wait for each other's squares.
+  WARPRING_FN void sum() {
+    follow_last_kernel(false);
+    this->start();
+    each_piece(0, [&](const Piece& piece) { send(piece, piece.unit.load(norm.input)); });
+    each_piece(0, [&](const Piece& piece) {
+      uint4 units[N];
+      collect(piece, piece.unit.load(norm.input), units);
+      piece.unit.store(norm.output, FloatSum::reduce(exchange, units));
+    });
+    if (!all_agree(ok)) each_piece(0, [&](const Piece& piece) { piece.unit.store(norm.output, spoiled_unit()); });
   }
 
   // The first piece, which is often the only one, stays in registers.
@@ -214,7 +231,9 @@ struct NormMover : LowLatency<N> {
 
 template <u32 N>
 WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm) {
-  WARPRING_LIKELY(!keeps_stamps(exchange)) ? NormMover<N>(exchange, norm).move() : keep_stamps(exchange);
+  if (WARPRING_UNLIKELY(keeps_stamps(exchange))) return keep_stamps(exchange);
+  NormMover<N> mover(exchange, norm);
+  WARPRING_UNLIKELY(exchange.steps & SUMS_ONLY) ? mover.sum() : mover.move();
 }
 
 }  // namespace warpring::detail

@@ -6,7 +6,6 @@
 // Every pair meets in such a round, so the stamps of the next such round free that slot.
 #pragma once
 #include "../common/doorbell.cuh"
-#include "../common/team.cuh"
 #include "wait.cuh"
 
 namespace warpring::detail {
@@ -47,9 +46,9 @@ struct Round {
   WARPRING_FN u8* target(u32 peer) const { return exchange.peers[peer].target + at; }
 
   WARPRING_FN u32 count(u32 peer) const { return u8(counts >> 8 * peer); }
-  static WARPRING_FN u32 slot(u32 count) { return 2 * Team::index() + count % 2; }
+  WARPRING_FN u32 slot(u32 count) const { return 2 * exchange.lane() + count % 2; }
   WARPRING_FN u64* stamp_in(u8* column, u32 count) const {
-    return (u64*)(column + (Team::index() * exchange.row_bytes + count % 2 * STAMP_BYTES));
+    return (u64*)(column + (exchange.lane() * exchange.row_bytes + count % 2 * STAMP_BYTES));
   }
   WARPRING_FN u8* slot_to(u32 peer) const {
     const PeerPart& part = exchange.peers[peer];

@@ -4,11 +4,13 @@
 
 namespace warpring::detail {
 
-// On sm_90 and later the loader uncomments these lines. A kernel may then be launched while the one
-// before it still runs, and waits here until that one is done. With `overlaps`, the next may be too.
+// On sm_90 and later a kernel may be launched while the one before it still runs,
+// and waits here until that one is done. With `overlaps`, the next may be too.
 WARPRING_FN void follow_last_kernel(bool overlaps = true) {
-  asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory");
-  if (overlaps) asm volatile("// sm_90: griddepcontrol.launch_dependents;");
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (overlaps) asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 }  // namespace warpring::detail

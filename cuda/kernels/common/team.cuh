@@ -6,8 +6,8 @@
 
 namespace warpring::detail {
 
-// In one block. src/ends/stream/plan.rs keeps to it.
-constexpr u32 MOST_TEAMS = 8;
+// In one block. src/ends/stream/plan.rs and src/group/plan/topology.rs keep to it.
+constexpr u32 MOST_TEAMS = WARPRING_MOST_TEAMS;
 
 struct Team {
   static WARPRING_FN u32 rank() { return threadIdx.x; }
@@ -16,12 +16,25 @@ struct Team {
   static WARPRING_FN u32 count() { return blockDim.y * gridDim.x; }
   static WARPRING_FN bool is_bookkeeper() { return rank() / 32 == 1; }
 
-  // A barrier that tells every member whether `ok` holds for all.
+  // A barrier that tells every member whether `ok` holds for all. Whole warps call it.
+  template <u32 id = 0>
   static WARPRING_FN bool all(bool ok) {
+#ifdef WARPRING_FEW_BARRIERS
+    // An id in a register is quicker, but reserves 16 barriers, and two such blocks would not fit an SM.
+    if constexpr (id + 1 < MOST_TEAMS)
+      if (!WARPRING_LIKELY(threadIdx.y == id)) return all<id + 1>(ok);
+    return all_at(id, ok);
+#else
+    return all_at(threadIdx.y, ok);
+#endif
+  }
+
+  // Before sm_90, a barrier that is not aligned reserves 16 too.
+  static WARPRING_FN bool all_at(u32 id, bool ok) {
     u32 result = ok;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
                  : "+r"(result)
-                 : "r"(threadIdx.y), "r"(size())
+                 : "r"(id), "r"(size())
                  : "memory");
     return result;
   }

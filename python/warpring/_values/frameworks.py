@@ -161,7 +161,12 @@ class _GpuBytes:
     def __init__(self, slot: Slot, offset: int, nbytes: int) -> None:
         self._slot = slot
         data = (slot.address + offset, False)
-        self.__cuda_array_interface__ = {"version": 2, "shape": (nbytes,), "typestr": "|u1", "data": data}
+        self.__cuda_array_interface__: dict[str, Any] = {
+            "version": 2,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": data,
+        }
 
 
 def view(slot: Slot, offset: int, kind: str, dtype: str | None, shape: Shape, nbytes: int, gpu: int) -> Any:
@@ -187,8 +192,11 @@ def _view_on_gpu(memory: _GpuBytes, kind: str, dtype: str, shape: Shape, gpu: in
         raise TypeError(f"working in place on a GPU needs PyTorch or CuPy, and a type that they have, not {dtype}")
     if chosen == "torch":
         return tensors().view(memory, dtype, shape, gpu)
-    with optional("cupy").cuda.Device(gpu):
-        return optional("cupy").asarray(memory).view(_numpy_dtype(dtype)).reshape(shape)
+    # `cupy.asarray` would copy a slot that lies on another GPU.
+    cupy, interface = optional("cupy"), memory.__cuda_array_interface__
+    unowned = cupy.cuda.UnownedMemory(interface["data"][0], interface["shape"][0], memory, device_id=gpu)
+    with cupy.cuda.Device(gpu):
+        return cupy.ndarray(shape, _numpy_dtype(dtype), cupy.cuda.MemoryPointer(unowned, 0))
 
 
 def parse_dtype(dtype: Any, gpu: int) -> tuple[str, str]:

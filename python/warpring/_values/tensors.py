@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from . import captures  # noqa: F401
-from .common import Description, Shape, is_forked
+from .common import Description, Shape, is_forked, require_in_place
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -99,6 +99,8 @@ def view(memory: object, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:
     if 0 in shape:
         return torch.empty(shape, dtype=DTYPES[dtype], device=device_of(gpu))
     flat = torch.frombuffer(memory, dtype=torch.uint8) if gpu < 0 else torch.as_tensor(memory, device=device_of(gpu))
+    if gpu >= 0:
+        require_in_place(flat.data_ptr(), memory, "PyTorch")
     return flat.view(DTYPES[dtype]).view(shape)
 
 

@@ -14,6 +14,7 @@ from torch.futures import Future
 from .. import Group, _native
 from .._values.tensors import current_stream
 from ._work import Tensors, Work, seconds_of
+from ._worker import on_stream
 
 
 class SideStream:
@@ -46,8 +47,9 @@ class SideStream:
                 call()
             finally:
                 torch._C._cuda_setStream(*before)
+                # Unlike `set_device`, it opens no context there.
                 if device != gpu:
-                    torch.cuda.set_device(device)
+                    torch.cuda._maybe_exchange_device(device)
                 done = self._native.mark(self._handle)
                 self._queued.append((done, tensors))
         return StreamWork(self, done, outputs, tensors, is_aside=True)
@@ -58,7 +60,7 @@ class SideStream:
         with self._lock:
             is_last = bool(self._queued) and self._queued[-1][0] is done
             stream = self._stream if is_last else self._spare if is_aside else None
-            with torch.cuda.stream(stream):
+            with on_stream(stream, self.device):
                 done.precede(self.group, [])
                 future.set_result(outputs)
         return future

@@ -14,6 +14,7 @@ from .._values.tensors import current_stream
 from ._errors import FINAL
 from ._tensors import fill
 from ._work import Tensors, ThreadWork, Work, seconds_of
+from ._worker import on_stream
 
 
 class Owner(Protocol):
@@ -122,6 +123,6 @@ class Transfer(Work):
             return self._native.extend(stream)
         # The caller's stream may be waiting for another rank by now.
         aside = torch.cuda.Stream(target.device)  # type: ignore[no-untyped-call]
-        with torch.cuda.stream(aside):
+        with on_stream(aside, target.device):
             fill(target, data)
         aside.synchronize()

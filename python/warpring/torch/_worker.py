@@ -1,8 +1,9 @@
 """Background threads: running jobs in order, their streams, and their end."""
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -70,6 +71,13 @@ def use_own_stream(device: torch.device) -> None:
         if str(device) not in vars(_streams):
             vars(_streams)[str(device)] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         torch.cuda.set_stream(vars(_streams)[str(device)])
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None, device: torch.device) -> Iterator[None]:
+    """`torch.cuda.stream` alone opens a context on the thread's own device, which for a new thread is GPU 0."""
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield
 
 
 def finish_own_stream(device: torch.device) -> None:

@@ -20,13 +20,13 @@ pub fn note_capture(begins: bool) {
     *captures = Some(captures.unwrap_or(0).saturating_add_signed(if begins { 1 } else { -1 }));
 }
 
-pub(super) fn are_watched() -> bool {
+pub(crate) fn are_watched() -> bool {
     lock(CAPTURES.get()).is_some()
 }
 
 /// Runs `work` unless a capture is under way, and lets none begin meanwhile. If nobody says, it goes by
 /// `presumes_none`.
-pub(super) fn outside<T>(presumes_none: bool, work: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn outside<T>(presumes_none: bool, work: impl FnOnce() -> T) -> Option<T> {
     let captures = lock(CAPTURES.get());
     captures.map_or(presumes_none, |count| count == 0).then(work)
 }

@@ -10,6 +10,7 @@ mod deferred;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+pub(crate) use captures::{are_watched as are_captures_watched, outside as outside_captures};
 pub use captures::{note_capture, watch_captures};
 pub(crate) use deferred::{Until, put_off, unfenced};
 
@@ -40,16 +41,18 @@ pub(crate) enum Work {
 
 impl Activity {
     pub fn is_idle(&self) -> bool {
-        !self.untracked
-            && match &self.last {
-                None => true,
-                Some(Work::On(stream)) => self.gpu.enter_aside().is_ok_and(|_entered| stream.is_idle()),
-                Some(Work::Before(event)) => event.is_over(),
-            }
+        !self.untracked && self.last.as_ref().is_none_or(|work| work.is_done(self.gpu))
     }
 }
 
 impl Work {
+    pub fn is_done(&self, gpu: Gpu) -> bool {
+        match self {
+            Self::On(stream) => gpu.enter_aside().is_ok_and(|_entered| stream.is_idle()),
+            Self::Before(event) => event.is_over(),
+        }
+    }
+
     /// Lets `queue` put more behind it, and gives an event that follows that.
     pub fn end_with(&self, gpu: Gpu, queue: impl FnOnce(StreamHandle) -> Result<()>) -> Result<Event> {
         let _entered = gpu.enter()?;

@@ -92,6 +92,7 @@ pub(crate) unsafe fn capture_batch(
             rows: from_fn(|at| *rows.get(at).unwrap_or(&rows[0])),
             messages: from_fn(|at| words.get(at).copied().unwrap_or_default()),
         };
+        let blocks = context.fit_batch(blocks.max(count));
         let grid = Grid { blocks: (blocks / count).max(1), teams: 4, threads: 128 };
         // SAFETY: that is its parameter, and the caller vouches for the messages.
         unsafe { kernels.batch.launch_rows(context.stream, grid, count, &[argument(&arguments)]) }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Wait;
-use crate::cuda::topology::{Sharing, sharing, warn_of_taking_turns};
+use crate::cuda::topology::{Sharing, WATCHDOG, sharing, warn_of_taking_turns};
 use crate::ends::end_core::EndCore;
 use crate::layout::End;
 use crate::protocol::peers;
@@ -45,6 +45,9 @@ impl Choice {
     pub fn survey(&self, core: &EndCore, gpu: Gpu) -> (Sharing, bool) {
         if self.is_settled || core.attachment.is_inherited() {
             return (self.sharing, true);
+        }
+        if gpu.has_watchdog() {
+            return (Sharing { time_sliced: true, reason: WATCHDOG }, true);
         }
         let (memory, own) = (core.memory(), gpu.identity());
         // On a broadcast ring, consumers can keep the GPU from one another too.

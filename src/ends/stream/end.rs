@@ -12,7 +12,7 @@ use crate::ends::device::{DeviceEnd, Handover};
 use crate::layout::{Driver, PREVIEWS, Preview, RUNG};
 use crate::memory::MappingGuard;
 use crate::stream::sealed::Stream;
-use crate::stream::{Capture, Order, Pacer, ParkWatch, Release};
+use crate::stream::{Capture, Order, Pacer, ParkWatch, Quota, Release};
 use crate::{Error, Gpu, Header, Result};
 
 pub(super) struct StreamEnd {
@@ -20,6 +20,7 @@ pub(super) struct StreamEnd {
     pub device: DeviceEnd,
     pub order: Order,
     launcher: Launcher,
+    quota: Arc<Quota>,
     choice: Choice,
     /// Where queued work will leave the cursor. Graph replays move the real one unseen.
     pub cursor: u64,
@@ -59,6 +60,7 @@ impl StreamEnd {
         let mut device = DeviceEnd::new(handover, gpu, Driver::Stream)?;
         device.set_timeout(options.timeout);
         holds.then(|| device.hold_on_failure()).transpose().inspect_err(|_| device.core().give_up())?;
+        let quota = device.open_quota().inspect_err(|_| device.core().give_up())?;
         let core = device.core();
         choice.update(core, gpu);
         if choice.may_park() {
@@ -76,6 +78,7 @@ impl StreamEnd {
             device,
             order,
             launcher,
+            quota,
             choice,
             cursor,
             is_in_graph: false,
@@ -127,8 +130,11 @@ impl StreamEnd {
         let (geometry, config) = (&core.memory().info.geometry, self.device.launch_config(&turn));
         let (has_arrived, reports) = (self.has_seen_next(), self.reports_for(slots));
         let (gpu, table) = (self.device.gpu, (!is_capturing).then_some(&mut self.table));
+        self.quota.begin_call(&turn);
         let mut context = LaunchContext {
             launcher: self.launcher,
+            quota: &self.quota,
+            kernels_wait: parked == 0 && !self.reports,
             geometry,
             stream: turn.stream,
             config,

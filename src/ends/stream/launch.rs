@@ -9,6 +9,7 @@ use super::staging::{QUICK_COPY_BYTES, Staging, upload};
 use crate::cuda::{Grid, Kernel, Kernels, MemoryStep, StreamHandle, argument, call};
 use crate::layout::{End, EndPage, Geometry, PACKET_BYTES};
 use crate::memory::RingMemory;
+use crate::stream::{Footprint, Quota};
 use crate::{Error, Gpu, Header, Result, RingConfig};
 
 /// The `host-to-gpu` benchmark set it: this many fill PCIe, and more only lengthen its queue.
@@ -29,15 +30,13 @@ pub(super) struct Launcher {
 
 impl Launcher {
     pub fn new(gpu: Gpu, memory: &RingMemory, blocks: Option<u32>) -> Result<Self> {
-        let most = gpu.multiprocessors()?;
+        let (kernels, most) = (gpu.kernels()?, gpu.multiprocessors()?);
         let half = most.div_ceil(2);
         let default = |on_gpu: u32| if memory.device.is_some() { on_gpu } else { half.min(HOST_RING_BLOCKS) };
-        let (blocks, parked_blocks) =
-            (blocks.unwrap_or(default(half).min(gpu.room())), blocks.unwrap_or(default(most)));
+        let (blocks, parked_blocks) = (blocks.unwrap_or(default(half)), blocks.unwrap_or(default(most)));
         if !(1..=most).contains(&blocks) {
             return Err(Error::invalid(format!("`blocks` must be from 1 to {most} on {gpu:?}, not {blocks}")));
         }
-        let kernels = gpu.kernels()?;
         let lone_bytes = if memory.device.is_some() { 0 } else { memory.info.slot_bytes().min(LEAN_BLOCK_BYTES) };
         Ok(Self {
             kernels,
@@ -52,6 +51,9 @@ impl Launcher {
 /// Its GPU's context is current while it lives.
 pub(super) struct LaunchContext<'a> {
     pub launcher: Launcher,
+    pub quota: &'a Quota,
+    /// Otherwise its stream does the waiting.
+    pub kernels_wait: bool,
     pub geometry: &'a Geometry,
     pub stream: StreamHandle,
     pub config: RingConfig,
@@ -125,27 +127,34 @@ impl LaunchContext<'_> {
         arguments[1..=middle.len()].copy_from_slice(middle);
         arguments[middle.len() + 1] = argument(&self.parked);
         // SAFETY: the caller's promise, and the end keeps what the config points to.
-        unsafe { self.launch(kernel, Grid::ONE_THREAD, &arguments) }
+        unsafe { self.launch(kernel, Grid::ONE_THREAD, self.fit(1, true).starts_early, &arguments) }
     }
 
-    /// The kernel ahead may be a collective that waits for a late rank, and has the other half of the room.
+    /// What a grid of that many blocks may be, beside the others that wait on this GPU.
     #[inline]
-    fn early_blocks(&self) -> u32 {
-        self.launcher.early_blocks.min(self.gpu.room() / 2)
+    pub fn fit(&self, blocks: u32, overlaps: bool) -> Footprint {
+        let starts_early = self.parked == 0 && blocks <= self.launcher.early_blocks;
+        let grid = Footprint { blocks, starts_early, overlaps: overlaps && starts_early, is_brief: false };
+        if self.kernels_wait { self.quota.fit(grid) } else { grid }
+    }
+
+    /// The same for a batch, which waits in its kernel even if this end parks.
+    pub fn fit_batch(&self, blocks: u32) -> u32 {
+        self.quota.fit(Footprint { blocks, starts_early: false, overlaps: false, is_brief: false }).blocks
     }
 
     /// The largest grid behind which the next may start. A kernel with another shared memory size needs
     /// an SM to itself, so the two must leave some empty, or the peer's work would never run.
     #[inline]
     fn overlap_blocks(&self) -> u32 {
-        if self.parked == 0 { self.early_blocks() / 2 } else { 0 }
+        if self.parked == 0 { self.launcher.early_blocks / 2 } else { 0 }
     }
 
     /// # Safety
     /// As for `Kernel::launch`.
     #[inline]
-    unsafe fn launch(&self, kernel: Kernel, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
-        if self.parked == 0 && grid.blocks <= self.early_blocks() {
+    unsafe fn launch(&self, kernel: Kernel, grid: Grid, is_early: bool, arguments: &[*mut c_void]) -> Result<()> {
+        if is_early {
             // SAFETY: the caller's promise, and every stream kernel begins with `follow_last_kernel`.
             unsafe { kernel.launch_early(self.stream, grid, arguments) }
         } else {
@@ -178,17 +187,19 @@ impl LaunchContext<'_> {
             _ => self.launcher.blocks,
         };
         let plan = Plan::new(geometry, header, self.parked != 0, blocks);
-        let run = |context: &mut Self, kernel: Kernel, spans: *mut c_void, mut launch: Launch| {
+        let run = |context: &mut Self, kernel: Kernel, lean_at: Option<u64>, spans: *mut c_void, mut launch: Launch| {
             context.park(if context.config.end == 0 { launch.slots } else { 1 })?;
-            launch.transfer.overlaps = (launch.grid.blocks <= context.overlap_blocks()).into();
+            let granted = context.fit(launch.grid.blocks, launch.grid.blocks <= context.overlap_blocks());
+            (launch.grid.blocks, launch.transfer.overlaps) = (granted.blocks, granted.overlaps.into());
+            let kernel = if lean_at.is_some_and(|address| launch.is_lean(geometry, address)) { lean } else { kernel };
             launch.transfer.failures = kernels.failures;
             let arguments = [argument(&context.config), spans, argument(&launch.transfer)];
             // SAFETY: those are the kernel's parameters, and the caller vouches for the spans.
-            unsafe { context.launch(kernel, launch.grid, &arguments) }
+            unsafe { context.launch(kernel, launch.grid, granted.starts_early, &arguments) }
         };
         if (spans.len() > 1 || !carried.is_empty()) && !header.is_empty() {
             let run_list = |context: &mut Self, (list, end): (ManySpans, u64)| {
-                plan.launches(list.begin, end).try_for_each(|launch| run(context, many, argument(&list), launch))
+                plan.launches(list.begin, end).try_for_each(|launch| run(context, many, None, argument(&list), launch))
             };
             let Some(table) = self.table.take().filter(|_| spans.len() > LISTED_SPANS) else {
                 return spans::lists(spans, carried).try_for_each(|list| run_list(self, list));
@@ -198,9 +209,9 @@ impl LaunchContext<'_> {
         }
         let (address, _) = spans.next().unwrap_or_default();
         if header.len() > PACKET_BYTES || header.label().form != 0 || address == 0 {
-            return plan.launches(0, header.len() as u64).try_for_each(|launch| {
-                run(self, if launch.is_lean(geometry, address) { lean } else { one }, argument(&address), launch)
-            });
+            return plan
+                .launches(0, header.len() as u64)
+                .try_for_each(|launch| run(self, one, Some(address), argument(&address), launch));
         }
         self.park(1)?;
         // SAFETY: those are the kernel's parameters, and the caller vouches for the span.

@@ -35,7 +35,7 @@ impl StreamOptions {
 
     /// The most thread blocks that one call uses, from 1 to the GPU's number of SMs. The default is
     /// half of those, which leaves room for the peer's grid and for other work; all of them when the
-    /// end parks; and 16 on a host ring.
+    /// end parks; and 16 on a host ring. A spinning end uses fewer while other waits share its GPU.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks: Some(blocks), ..self }
     }

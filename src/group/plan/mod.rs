@@ -31,4 +31,4 @@ pub use select::Task;
 pub(super) use select::{Algorithm, Plan, select};
 pub use span::Span;
 pub(super) use topology::{LOW_LATENCY_SLOT, MOST_LANES, RankInfo, Topology};
-pub(super) use tuning::{LowLatency, MOST_THREADS, Pipeline, STRIP, UNIT, WARP};
+pub(super) use tuning::{LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline, STRIP, UNIT, WARP};

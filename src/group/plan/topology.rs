@@ -3,8 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::Handles;
-use crate::cuda::topology::sharing;
+use crate::cuda::topology::{WATCHDOG, sharing};
 use crate::layout::Identity;
+use crate::stream::budget;
 
 /// A lane is one team of threads in each rank, with two slots for each peer to itself.
 pub(crate) const MOST_LANES: usize = 128;
@@ -23,9 +24,12 @@ const BLOCKS_THROUGH_HOST: usize = 16;
 #[repr(C)]
 pub(crate) struct RankInfo {
     pub identity: Identity,
-    pub multiprocessors: u32,
-    /// How many blocks of a pipelined launch fit one.
-    pub occupancy: u32,
+    /// Random. The first rank's tells the group from the machine's others.
+    pub number: u32,
+    pub multiprocessors: u16,
+    /// How many of the widest blocks that wait for each other fit one.
+    pub occupancy: u8,
+    pub has_watchdog: u8,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -36,6 +40,9 @@ pub(crate) struct Topology {
     /// Some rank has registered memory.
     pub has_pools: bool,
     pub parks: bool,
+    /// Some ranks share a GPU in time slices.
+    pub takes_turns: bool,
+    pub is_on_one_gpu: bool,
     /// The inboxes are in host memory.
     pub through_host: bool,
     /// Of the inboxes on GPUs, if the best would not do.
@@ -46,8 +53,6 @@ pub(crate) struct Topology {
     /// rank of the same process.
     pub forks_graphs: bool,
     pub reason: &'static str,
-    /// Where more than two ranks spin on one GPU, the blocks that each may have resident.
-    pub room: Option<usize>,
     /// Of a pipelined launch.
     pub blocks: usize,
     /// What a root may have in their place, where the other ranks leave it room on its GPU.
@@ -75,7 +80,8 @@ impl Topology {
         let size = ranks.len();
         let others = |rank: usize| ranks.iter().enumerate().filter(move |&(other, _)| other != rank);
         let mut pairs = (0..size).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
-        let parks = pairs.any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
+        let takes_turns = pairs.any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
+        let parks = takes_turns || size > 1 && ranks.iter().any(|rank| rank.has_watchdog != 0);
         let beside =
             |rank: usize| others(rank).filter(|(_, other)| other.identity.gpu == ranks[rank].identity.gpu).count();
         let is_beside_in_process = |one: &RankInfo, other: &RankInfo| {
@@ -84,7 +90,12 @@ impl Topology {
         let neighbours = (0..size).map(beside).max().unwrap_or(0);
         let multiprocessors = ranks.iter().map(|rank| rank.multiprocessors as usize).min().unwrap_or(1);
         // The ranks that wait must leave the last one some empty SMs.
-        let room = power_of_two_within(multiprocessors.saturating_sub(2) / neighbours.max(1));
+        let capacity = ranks.iter().map(|rank| usize::from(rank.multiprocessors) * usize::from(rank.occupancy)).min();
+        let capacity = capacity.unwrap_or(1);
+        let room = power_of_two_within(
+            (multiprocessors.saturating_sub(2) / neighbours.max(1)).min(capacity / (neighbours + 1)),
+        );
+        let room_for_long_waits = power_of_two_within(budget(multiprocessors as u32) as usize / neighbours.max(1));
         let blocks = match (parks, through_host, neighbours) {
             (true, true, _) => BLOCKS_THROUGH_HOST,
             (true, ..) => MOST_LANES,
@@ -93,10 +104,14 @@ impl Topology {
             _ => room,
         };
         let has_low_latency = !parks && !through_host;
-        let low_latency_lanes =
-            if has_low_latency { room.min(MOST_LANES / size.next_power_of_two().max(2)) } else { 0 };
+        let low_latency_lanes = if has_low_latency {
+            room.min(room_for_long_waits).min(MOST_LANES / size.next_power_of_two().max(2))
+        } else {
+            0
+        };
         let reason = match (parks, neighbours) {
-            (true, _) => "some ranks share a GPU without MPS",
+            _ if takes_turns => "some ranks share a GPU without MPS",
+            (true, _) => WATCHDOG,
             (_, 0) => "each rank has a GPU of its own",
             _ => "the ranks that share a GPU run together",
         };
@@ -106,7 +121,6 @@ impl Topology {
             (false, true) => SPINNING_SLOT,
             (false, false) => SPINNING_SLOT / (size.next_power_of_two() / 2).max(1),
         };
-        let capacity = ranks.iter().map(|rank| (rank.multiprocessors * rank.occupancy) as usize).min().unwrap_or(1);
         let left_for_root = capacity.saturating_sub(neighbours * blocks + 2);
         let has_outboxes = !through_host && size > 2 && neighbours == size - 1;
         Self {
@@ -114,6 +128,8 @@ impl Topology {
             is_on_gpus: true,
             has_pools: false,
             parks,
+            takes_turns,
+            is_on_one_gpu: neighbours == size - 1,
             through_host,
             handles: None,
             has_entry_barrier: has_low_latency && neighbours > 0,
@@ -121,12 +137,11 @@ impl Topology {
                 && !parks
                 && !(0..size).any(|rank| others(rank).any(|(_, other)| is_beside_in_process(&ranks[rank], other))),
             reason,
-            room: (!parks && neighbours > 1).then_some(room),
             blocks,
             root_blocks: if neighbours > 1 && has_low_latency { power_of_two_within(left_for_root) } else { 0 },
             lanes: if has_low_latency { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
             low_latency_lanes,
-            overlapping_blocks: if has_low_latency { (room / 2).min(low_latency_lanes) } else { blocks },
+            overlapping_blocks: if has_low_latency { (room_for_long_waits / 2).min(low_latency_lanes) } else { blocks },
             slot_bytes,
             outbox_slot_bytes: usize::from(has_outboxes) * if parks { PARKED_SLOT } else { SPINNING_SLOT },
         }
@@ -140,8 +155,10 @@ pub(crate) mod tests {
     pub fn topology(gpus: &[u8], mps: u64, through_host: bool) -> Topology {
         let facts = |(process, &gpu): (usize, &u8)| RankInfo {
             identity: Identity { process: process as u64, mps, gpu: [gpu; 16] },
+            number: 0,
             multiprocessors: 132,
             occupancy: 2,
+            has_watchdog: 0,
         };
         Topology::of_gpus(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
     }

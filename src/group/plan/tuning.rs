@@ -3,6 +3,7 @@
 use super::topology::MOST_TEAMS;
 use super::{Exchange, LOW_LATENCY_SLOT, MOST_LANES, Topology};
 use crate::cuda::Grid;
+use crate::stream::Footprint;
 
 /// What a thread moves at once.
 pub(crate) const UNIT: usize = 16;
@@ -11,7 +12,7 @@ pub(crate) const WARP: usize = 32;
 pub(crate) const STRIP: usize = WARP * UNIT;
 pub(crate) const MOST_THREADS: usize = 512;
 /// The launch bounds in cuda/kernels/group.cu say why.
-const MOST_NORM_MOVERS: usize = 256;
+pub(crate) const MOST_NORM_MOVERS: usize = 256;
 /// What a warp has in flight in a pipeline.
 const CHUNK: usize = 4 << 10;
 /// A thread holds this much of a two-rank reduction in its registers while it waits.
@@ -50,6 +51,16 @@ impl LowLatency {
         Grid { blocks: self.blocks as u32, teams: 1, threads: (self.movers + WARP) as u32 }
     }
 
+    #[inline]
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            blocks: self.blocks as u32,
+            starts_early: self.starts_early,
+            overlaps: self.overlaps,
+            is_brief: false,
+        }
+    }
+
     pub fn pieces(&self, len: usize) -> usize {
         len.div_ceil(self.blocks * self.movers * UNIT).max(1)
     }
@@ -63,7 +74,6 @@ pub(crate) struct Pipeline {
     threads: usize,
     pub piece_bytes: usize,
     pub uses_outboxes: bool,
-    pub overlaps: bool,
 }
 
 impl Pipeline {
@@ -116,9 +126,9 @@ impl Topology {
     }
 
     /// For `len` bytes of this rank's part. Its blocks do not wait, so they need not all be resident.
-    pub fn direct_grid(&self, len: usize) -> Grid {
+    pub fn direct_grid(&self, len: usize, most_blocks: u32) -> Grid {
         let blocks = len.div_ceil(MOST_THREADS * UNIT).clamp(1, (2 * self.blocks).min(MOST_LANES));
-        Grid { blocks: blocks as u32, teams: 1, threads: MOST_THREADS as u32 }
+        Grid { blocks: most_blocks.min(blocks as u32), teams: 1, threads: MOST_THREADS as u32 }
     }
 
     /// The longest part that a low-latency round can take.
@@ -208,8 +218,14 @@ impl Topology {
                 .clamp(WARP, MOST_THREADS),
             _ => MOST_THREADS / teams,
         };
-        let overlaps = !self.parks && !self.has_entry_barrier;
-        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes, overlaps }
+        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes }
+    }
+
+    /// Of a pipelined launch.
+    #[inline]
+    pub fn footprint_of(&self, grid: Grid) -> Footprint {
+        let (starts_early, is_brief) = (!self.parks, self.has_entry_barrier);
+        Footprint { blocks: grid.blocks, starts_early, overlaps: starts_early && !is_brief, is_brief }
     }
 }
 
@@ -246,7 +262,7 @@ mod tests {
             let most =
                 |may: fn(&LowLatency) -> bool| grids.iter().filter(|grid| may(grid)).map(|grid| grid.blocks).max();
             let resident = most(|grid| grid.overlaps).unwrap() + most(|grid| grid.starts_early).unwrap();
-            assert!((size - 1) * resident < 132, "{size} ranks of {resident} blocks");
+            assert!((size - 1) * resident <= 116, "{size} ranks of {resident} blocks");
         }
     }
 

@@ -102,6 +102,12 @@ impl StreamGroup {
         self.0.channels.set_timeout(timeout);
     }
 
+    /// Limits the thread blocks that this rank's collectives have on the GPU at once, for calls from now on. That leaves
+    /// SMs to arithmetic on other streams. The ranks need not agree, and a group that parks has no limit.
+    pub fn set_max_blocks(&mut self, blocks: Option<u32>) -> Result<()> {
+        self.0.set_max_blocks(blocks)
+    }
+
     /// Makes a collective or a `recv` that fails hold its stream, even under `WARPRING_ON_FAILURE=fill`.
     pub fn hold_on_failure(&mut self) -> Result<()> {
         self.0.hold_on_failure()

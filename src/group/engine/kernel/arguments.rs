@@ -11,6 +11,7 @@ pub(super) const RECEIVE: u32 = 2;
 const GATHER: u32 = 4;
 pub(super) const UNLESS_DIRECT: u32 = 8;
 pub(super) const BEGINS: u32 = 16;
+pub(super) const SUMS_ONLY: u32 = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -55,6 +56,8 @@ pub(super) struct Arguments {
     pub has_one_source: u32,
     pub reduces: u32,
     pub movers: u32,
+    pub first_lane: u32,
+    pub lanes: u32,
     pub peers: [PeerPart; MOST_RANKS],
     pub failures: u64,
     pub factor_at: u64,
@@ -136,4 +139,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 664 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);
+const _: () = assert!(size_of::<Arguments>() == 672 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,15 +10,16 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, BEGINS, List, NormArguments, RECEIVE, SEND, UNLESS_DIRECT};
+use super::arguments::{Arguments, BEGINS, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT};
 use super::memory::{GroupMemory, InboxLayout};
 use super::registry::{Direct, Registry};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
-    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, Pipeline, Plan, Relay, RmsNorm, STRIP, Topology, UNIT,
-    WARP,
+    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline, Plan, Relay,
+    RmsNorm, STRIP, Topology, UNIT, WARP,
 };
+use crate::stream::{Footprint, Quota, Turn};
 use crate::{DType, Result};
 
 const MOST_NORM_BLOCKS: u64 = 1 << 16;
@@ -29,6 +31,9 @@ const MOST_NORM_WARPS: u32 = 16;
 pub(super) struct Launcher {
     topology: Topology,
     kernels: &'static GroupKernels,
+    quota: Arc<Quota>,
+    /// The user's limit.
+    pub most_blocks: u32,
     layout: InboxLayout,
     /// What every launch has in common.
     common: Arguments,
@@ -43,7 +48,13 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(member: &Member, topology: Topology, kernels: &'static GroupKernels, memory: &GroupMemory) -> Self {
+    pub fn new(
+        member: &Member,
+        topology: Topology,
+        kernels: &'static GroupKernels,
+        memory: &GroupMemory,
+        quota: Arc<Quota>,
+    ) -> Self {
         let mut common = Arguments {
             state: memory.state_address(),
             page: memory.page_address(),
@@ -53,6 +64,7 @@ impl Launcher {
             rank: member.rank as u32,
             size: member.size as u32,
             steps: SEND | RECEIVE,
+            lanes: 1,
             failures: memory.failures_address,
             ..Arguments::zeroed()
         };
@@ -70,6 +82,8 @@ impl Launcher {
         Self {
             topology,
             kernels,
+            quota,
+            most_blocks: u32::MAX,
             layout: memory.layout,
             common,
             list,
@@ -80,9 +94,21 @@ impl Launcher {
         }
     }
 
+    /// For `RankInfo`. The GPU's context must be current.
+    pub fn occupancy(kernels: &GroupKernels) -> Result<u32> {
+        let norm = kernels.low_latency_with_norm[2].occupancy((MOST_NORM_MOVERS + WARP) as u32)?;
+        Ok(norm.min(kernels.pipelined_general.occupancy(MOST_THREADS as u32)?))
+    }
+
     #[inline]
-    pub fn begin_call(&mut self) {
+    pub fn begin_call(&mut self, turn: &Turn) {
+        self.quota.begin_call(turn);
         *self.beginning.get_mut() = BEGINS;
+    }
+
+    #[inline]
+    fn fit(&self, grid: Footprint) -> Footprint {
+        self.quota.fit(grid.within(self.most_blocks))
     }
 
     /// The `steps` of the next kernel that ends a round.
@@ -167,22 +193,28 @@ impl Launcher {
     ) -> Result<()> {
         let (Plan { first, second, .. }, kernels) = (plan, self.kernels);
         // SAFETY: those are the parameters of each of these kernels, and the caller vouches for the spans.
-        let start = |kernel, grid, is_early, arguments: &Arguments| unsafe {
-            self.start(kernel, stream, grid, is_early, &[argument(arguments), argument(&direct)])
+        let start = |kernel, grid, footprint, arguments: &mut Arguments| unsafe {
+            self.start_lanes(kernel, stream, (grid, footprint), arguments, argument(&direct))
         };
         if let (Some(gather), Some(shape)) = (second, staged) {
             let mut arguments = self.low_latency_arguments(first, shape, first.longest_here());
             arguments.gather_into(&gather.receives[..gather.size]);
-            return start(kernels.direct_low_latency, shape.grid(), shape.starts_early, &arguments);
+            return start(kernels.direct_low_latency, shape.grid(), self.fit(shape.footprint()), &mut arguments);
         }
         let mut arguments = self.common;
         arguments.describe(first);
-        let voting = Arguments { steps: self.next_steps(SEND | RECEIVE), ..arguments };
-        start(kernels.direct_vote, Grid { threads: WARP as u32, ..Grid::ONE_THREAD }, true, &voting)?;
+        let (mut voting, one_warp) = (arguments, Grid { threads: WARP as u32, ..Grid::ONE_THREAD });
+        voting.steps = self.next_steps(SEND | RECEIVE);
+        start(kernels.direct_vote, one_warp, self.fit(LowLatency::ENTRY_BARRIER.footprint()), &mut voting)?;
         if direct.is_pooled() {
             let is_sum = first.reduction.is_some_and(|sum| sum.is_float_sum(first.size));
-            let kernel = if is_sum { kernels.direct_sum } else { kernels.direct_general };
-            start(kernel, self.topology.direct_grid(direct.part_bytes()), true, &arguments)?;
+            let (kernel, grid) = (
+                if is_sum { kernels.direct_sum } else { kernels.direct_general },
+                self.topology.direct_grid(direct.part_bytes(), self.most_blocks),
+            );
+            // Only its first block waits, as the vote's has.
+            let whole = Footprint { blocks: grid.blocks, starts_early: true, overlaps: true, is_brief: true };
+            start(kernel, grid, whole, &mut arguments)?;
         }
         // SAFETY: the caller's promise.
         let stage = |step| unsafe { self.launch_pipeline(stream, step, false, UNLESS_DIRECT) };
@@ -203,12 +235,16 @@ impl Launcher {
         norm: &RmsNorm,
         shape: LowLatency,
     ) -> Result<()> {
-        let (arguments, rows) =
-            (self.low_latency_arguments(sum, shape, norm.padded_bytes()), NormArguments::new(norm, self.squares));
-        let (kernel, parameters) =
-            (self.by_size(self.kernels.low_latency_with_norm), [argument(&arguments), argument(&rows)]);
+        let mut arguments = self.low_latency_arguments(sum, shape, norm.padded_bytes());
+        let (kernel, rows) = (self.by_size(self.kernels.low_latency_with_norm), NormArguments::new(norm, self.squares));
+        let granted = self.fit(shape.footprint());
+        let is_whole = granted.blocks as usize == shape.blocks;
+        arguments.steps |= if is_whole { 0 } else { SUMS_ONLY };
         // SAFETY: those are its parameters, and the caller vouches for the spans.
-        unsafe { self.start(kernel, stream, shape.grid(), shape.starts_early, &parameters) }
+        unsafe {
+            self.start_lanes(kernel, stream, (shape.grid(), granted), &mut arguments, argument(&rows))?;
+            if is_whole { Ok(()) } else { self.launch_norm(stream, norm) }
+        }
     }
 
     unsafe fn launch_norm(&self, stream: StreamHandle, norm: &RmsNorm) -> Result<()> {
@@ -225,7 +261,6 @@ impl Launcher {
             end_piece: shape.pieces(longest) as u64,
             piece_bytes: (LOW_LATENCY_SLOT / STRIP / 2 * self.layout.low_latency_stride) as u32,
             slot_stride: self.layout.low_latency_stride as u32,
-            overlaps: shape.overlaps.into(),
             movers: shape.movers as u32,
             steps: self.next_steps(SEND | RECEIVE),
             ..self.common
@@ -251,10 +286,9 @@ impl Launcher {
             true => self.by_size(self.kernels.low_latency),
             false => self.kernels.low_latency_general,
         };
+        let grid = (shape.grid(), self.fit(shape.footprint()));
         // SAFETY: those are its parameters, and the caller vouches for the spans.
-        unsafe {
-            self.start(kernel, stream, shape.grid(), shape.starts_early, &[argument(&arguments), argument(&*self.list)])
-        }
+        unsafe { self.start_lanes(kernel, stream, grid, &mut arguments, argument(&*self.list)) }
     }
 
     /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
@@ -265,13 +299,19 @@ impl Launcher {
         compares: bool,
         condition: u32,
     ) -> Result<()> {
-        let pipeline = self.topology.pipeline(exchange);
+        let mut pipeline = self.topology.pipeline(exchange);
         let (kernel, pieces) = (self.pipelined_kernel(exchange, &pipeline), exchange.pieces(pipeline.piece_bytes));
+        let wanted = self.topology.footprint_of(pipeline.grid(pieces));
+        let mut granted = if self.topology.parks { wanted } else { self.fit(wanted) };
+        if granted.blocks < wanted.blocks {
+            // A root's lanes are the same on fewer blocks.
+            pipeline = Topology { root_blocks: 0, ..self.topology }.pipeline(exchange);
+            granted.blocks = granted.blocks.min(pipeline.grid(pieces).blocks);
+        }
         let mut arguments = Arguments {
             end_piece: pieces as u64,
             piece_bytes: pipeline.piece_bytes as u32,
             slot_stride: self.topology.slot_bytes as u32,
-            overlaps: pipeline.overlaps.into(),
             compares: compares.into(),
             ..self.common
         };
@@ -285,26 +325,50 @@ impl Launcher {
             arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
         }
         // SAFETY: those are its parameters, and the caller vouches for the spans.
-        let start = |pieces, arguments: &Arguments| unsafe {
-            self.start(
-                kernel,
-                stream,
-                pipeline.grid(pieces),
-                !self.topology.parks,
-                &[argument(arguments), argument(&*self.list)],
-            )
+        let start = |pieces, mut arguments: Arguments| unsafe {
+            self.start_lanes(kernel, stream, (pipeline.grid(pieces), granted), &mut arguments, argument(&*self.list))
         };
         if !self.topology.parks {
-            return start(pieces, &Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
+            return start(pieces, Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
         }
         for first in (0..pieces).step_by(pipeline.lanes()) {
             let end = pieces.min(first + pipeline.lanes());
             (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
-            start(end - first, &Arguments { steps: SEND, ..arguments })?;
+            start(end - first, Arguments { steps: SEND, ..arguments })?;
             let meets =
                 |&peer: &usize| pipeline.uses_outboxes || first < exchange.pieces_with(peer, pipeline.piece_bytes);
             exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
-            start(end - first, &Arguments { steps: self.next_steps(RECEIVE), ..arguments })?;
+            start(end - first, Arguments { steps: self.next_steps(RECEIVE), ..arguments })?;
+        }
+        Ok(())
+    }
+
+    /// Runs the lanes of `grid` on the blocks that are `granted`. If those are fewer it takes several launches. Every rank
+    /// has its lowest unfinished lane running, so the ranks need not be granted alike.
+    #[inline]
+    unsafe fn start_lanes(
+        &self,
+        kernel: Kernel,
+        stream: StreamHandle,
+        (grid, granted): (Grid, Footprint),
+        arguments: &mut Arguments,
+        second: *mut c_void,
+    ) -> Result<()> {
+        (arguments.lanes, arguments.overlaps) = (grid.blocks * grid.teams, granted.overlaps.into());
+        let mut left = grid.blocks;
+        while left > 0 {
+            let blocks = if left <= granted.blocks { left } else { left.div_ceil(left.div_ceil(granted.blocks)) };
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.start(
+                    kernel,
+                    stream,
+                    Grid { blocks, ..grid },
+                    granted.starts_early,
+                    &[argument(arguments), second],
+                )
+            }?;
+            (left, arguments.first_lane) = (left - blocks, arguments.first_lane + blocks * grid.teams);
         }
         Ok(())
     }

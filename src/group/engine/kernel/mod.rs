@@ -22,11 +22,11 @@ use registry::Registry;
 use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::group::control::{Mesh, Roster};
-use crate::group::plan::{Entry, MOST_THREADS, Plan, RankInfo, Topic, Topology};
+use crate::group::plan::{Entry, Plan, RankInfo, Topic, Topology};
 use crate::layout::RUNG;
-use crate::os::fork::ParentOnly;
+use crate::os::fork::{self, ParentOnly};
 use crate::os::lock;
-use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Release, sealed};
+use crate::stream::{Capture, Holding, Order, Pacer, ParkSite, ParkWatch, ParkWords, Quota, Release, sealed};
 use crate::{Error, Gpu, MemoryPool, Result};
 
 /// Dropping it fails the collectives that are still waiting, and leaves the group behind the rest.
@@ -47,6 +47,7 @@ pub(crate) struct KernelEngine {
 /// Everything that queued work may still need.
 struct Resources {
     _park_watch: Option<ParkWatch>,
+    _quota: Arc<Quota>,
     memory: GroupMemory,
     registry: Registry,
     /// It keeps the connections, whose hang-up would tell the peers that this rank has died.
@@ -62,18 +63,25 @@ impl Drop for Resources {
 impl KernelEngine {
     /// A step of the join, in which the ranks find their topology. It gives what each has said of its GPU too.
     pub fn new(mesh: &Mesh, gpu: Gpu, timeout: Duration) -> Result<(Self, Topology, Vec<RankInfo>)> {
-        // The stream kernels too: loading them for a first message would stall behind a pending collective.
-        let (kernels, _) = (gpu.group_kernels()?, gpu.kernels()?);
-        let occupancy = gpu.enter().and_then(|_entered| kernels.pipelined_general.occupancy(MOST_THREADS as u32))?;
-        let own = RankInfo { identity: gpu.identity(), multiprocessors: gpu.multiprocessors()?, occupancy };
+        let (kernels, _entered) = (gpu.kernels()?, gpu.enter()?);
+        let own = RankInfo {
+            identity: gpu.identity(),
+            number: fork::random() as u32,
+            multiprocessors: gpu.multiprocessors()? as u16,
+            occupancy: Launcher::occupancy(&kernels.group)? as u8,
+            has_watchdog: gpu.has_watchdog().into(),
+        };
         let ranks = mesh.meet(Topic::Join, own, timeout)?;
         let (topology, inboxes) = path::share_inboxes(mesh, gpu, &ranks, timeout)?;
-        topology.room.inspect(|&room| gpu.limit_room(room as u32));
+        let activity = reclaim::track(Activity { gpu, last: None, untracked: false });
+        let members = if topology.is_on_one_gpu { topology.size } else { 0 };
+        let quota = Quota::new(gpu, ranks[0].number.into(), members, &activity)?;
         let (order, memory) = (Order::new(gpu)?, GroupMemory::new(mesh, gpu, &topology, inboxes)?);
-        let launcher = Launcher::new(mesh.member(), topology, kernels, &memory);
+        let launcher = Launcher::new(mesh.member(), topology, &kernels.group, &memory, quota.clone());
         let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
         let (_park_watch, pacer) = (topology.parks.then(|| ParkWatch::start(sites)).transpose()?, Pacer::new(gpu)?);
-        let resources = Resources { _park_watch, memory, registry: Registry::default(), mesh: mesh.clone() };
+        let resources =
+            Resources { _park_watch, _quota: quota, memory, registry: Registry::default(), mesh: mesh.clone() };
         let engine = Self {
             mesh: mesh.clone(),
             order,
@@ -82,7 +90,7 @@ impl KernelEngine {
             chain_breaker: topology.forks_graphs.then(|| ChainBreaker::new(gpu)).transpose()?,
             holding: None,
             broken: None,
-            activity: reclaim::track(Activity { gpu, last: None, untracked: false }),
+            activity,
             resources: ParentOnly::new(Some(resources)),
         };
         Ok((engine, topology, ranks))
@@ -92,6 +100,10 @@ impl KernelEngine {
     pub fn register(&mut self, pool: &MemoryPool, timeout: Duration) -> Result<Result<(), &'static str>> {
         let registry = &mut self.resources.as_mut().expect("only `drop` takes them").registry;
         self.mesh.set_up(|| registry.add(&self.mesh, self.order.gpu, pool, timeout))
+    }
+
+    pub fn set_max_blocks(&mut self, blocks: u32) {
+        self.launcher.most_blocks = blocks;
     }
 
     pub fn hold_on_failure(&mut self) -> Result<()> {
@@ -184,7 +196,7 @@ impl KernelEngine {
         if let Some(holding) = &self.holding {
             self.launcher.set_hold_mark(holding.mark_for(&turn));
         }
-        self.launcher.begin_call();
+        self.launcher.begin_call(&turn);
         let registry = &self.resources.as_ref().expect("only `drop` takes them").registry;
         let launch = || launch(&self.launcher, registry, turn.stream);
         let queued = match &mut self.chain_breaker {

@@ -18,7 +18,7 @@ use crate::{Error, Gpu, Handles, Result};
 /// Makes a group act as if its GPUs had no peer access.
 pub(crate) static FORCE_HOST_PATH: AtomicBool = AtomicBool::new(false);
 
-const BY_LEGACY_IPC: &str = "the driver will not map some rank's GPU memory by VMM handles, so legacy IPC shares it";
+const BY_LEGACY_IPC: &str = "the driver will not share some rank's GPU memory by VMM handles, so legacy IPC shares it";
 
 /// Every rank calls it. It gives each rank's inbox as `gpu` sees it.
 pub(super) fn share_inboxes(
@@ -28,7 +28,7 @@ pub(super) fn share_inboxes(
     timeout: Duration,
 ) -> Result<(Topology, Vec<GpuView>)> {
     let (attempt, best) = (Attempt { mesh, gpu, timeout }, Topology::of_gpus(ranks, false));
-    if best.parks {
+    if best.takes_turns {
         warn_of_taking_turns(&mesh.member().name);
     }
     let legacy = Topology { handles: Some(Handles::Ipc), reason: BY_LEGACY_IPC, ..best };
@@ -57,7 +57,7 @@ pub(super) fn share_inboxes(
 fn through_host_because(why: NoLink) -> &'static str {
     match why {
         NoLink::Hidden => "some rank can neither see nor map another's GPU, so the buffers are in host memory",
-        NoLink::Refused => "the driver will not map some rank's GPU memory, so the buffers are in host memory",
+        NoLink::Refused => "the driver will not share some rank's GPU memory, so the buffers are in host memory",
         NoLink::StoresLost => "some GPU reports peer access but loses its stores, so the buffers are in host memory",
         NoLink::NoPeerAccess => "some rank's GPU has no peer access to another's, so the buffers are in host memory",
     }
@@ -76,8 +76,17 @@ impl Attempt<'_> {
         let (own, trouble) = if topology.through_host {
             (Region::on_host(bytes)?, None)
         } else {
-            let (region, offer) = GpuRegion::create(self.gpu, topology.handles, bytes)?;
-            ((Region::Gpu(region), offer), FORCE_HOST_PATH.load(Relaxed).then_some(NoLink::NoPeerAccess))
+            match GpuRegion::create(self.gpu, Some(topology.handles.unwrap_or(Handles::Vmm)), bytes) {
+                Ok((region, offer)) => {
+                    ((Region::Gpu(region), offer), FORCE_HOST_PATH.load(Relaxed).then_some(NoLink::NoPeerAccess))
+                }
+                // The others wait for some offer, and then for this rank's vote.
+                Err(refusal @ Error::NoGpu { .. }) => {
+                    tracing::debug!("{refusal}");
+                    (Region::on_host(bytes)?, Some(NoLink::Refused))
+                }
+                Err(error) => return Err(error),
+            }
         };
         let views = Window::of_inboxes(self.mesh, own, bytes, self.timeout)?.on_gpu(self.gpu, trouble, self.timeout)?;
         Ok(views.map(|views| views.into_iter().flatten().collect()))

@@ -38,7 +38,7 @@ fn eager_options(gpu: Gpu, is_near: bool) -> Result<StreamOptions> {
 
 fn captured_options(peers: &Peers, gpu: Gpu, takes_turns: bool) -> Result<StreamOptions> {
     let options = StreamOptions::new();
-    Ok(if takes_turns {
+    Ok(if takes_turns || gpu.has_watchdog() {
         options.wait(Wait::Park)
     } else {
         options.wait(Wait::Spin).blocks(captured_blocks(peers, gpu)?)

@@ -193,18 +193,21 @@ impl RecvQueue {
         // With no GPU there is nothing to be gained, and the sender says that it goes through the host.
         let Some(ordinal) = lock(&shared.posted).gpu else { return };
         let (peers, is_pinned) = (&shared.peers, request.kind == ASKS_FOR_PINNED_RINGS);
-        match Gpu::new(ordinal).and_then(|gpu| Inbound::offer(peers, self.peer, &request.sender, gpu, is_pinned)) {
+        let offer = |is_pinned| Inbound::offer(peers, self.peer, &request.sender, Gpu::new(ordinal)?, is_pinned);
+        let warn = |why: &Error| {
+            tracing::warn!("GPU memory from {} will come through host memory: {why}", peers.member.describe(self.peer));
+        };
+        let offered = match offer(is_pinned) {
+            Err(refusal @ Error::NoGpu { .. }) if !is_pinned => offer(true).inspect(|_| warn(&refusal)),
+            offered => offered,
+        };
+        match offered {
             Ok(route) => {
                 self.gpu = Some(route.gpu());
                 route.watch(&shared.gpu_watch, self.peer);
                 *lock(&shared.inbound[self.peer]) = Some(route);
             }
-            Err(why) => {
-                tracing::warn!(
-                    "GPU memory from {} will come through host memory: {why}",
-                    peers.member.describe(self.peer)
-                );
-            }
+            Err(why) => warn(&why),
         }
     }
 }

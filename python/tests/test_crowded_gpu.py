@@ -1,0 +1,83 @@
+"""Groups and rings of eight processes wait on one GPU at once, for ranks that are late behind a matmul."""
+
+import os
+
+import pytest
+
+RANK = """
+import random, torch
+
+rank, mixes, groups = int(os.environ["RANK"]), int(os.environ["MIXES"]), {}
+square, streams = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda"), [torch.cuda.Stream() for _ in range(3)]
+everyone = warpring.Group.join("everyone", rank, 8, 100)
+# A kernel's first launch stalls behind a pending wait.
+for stream in streams:
+    with torch.cuda.stream(stream):
+        square @ square, torch.empty(1 << 24, device="cuda").fill_(1).mul_(2).eq(2).all().item()
+
+
+def parts(draw):
+    ranks, size = draw.sample(range(8), 8), draw.choice([2, 2, 3, 4, 8])
+    return [tuple(sorted(ranks[at : at + size])) for at in range(0, 9 - size, size)]
+
+
+def group_of(members, lane, mix):
+    if lane not in groups:
+        place = members.index(rank), len(members)
+        groups[lane] = warpring.Group.join(f"g{mix}-{lane}-{members[0]}", *place, device="cuda:0")
+        groups[lane].timeout = 10
+    return groups[lane]
+
+
+def ring_of(pair, lane, mix):
+    name, sends = f"r{mix}-{lane}-{pair[0]}", rank == pair[0]
+    end = (warpring.Producer.create if sends else warpring.Consumer.open)(name, device="cuda:0")
+    end.timeout = 10
+    retired.append(end)
+    return end
+
+
+layouts = [[], [], []]
+for mix in range(mixes):
+    draw, results, retired = random.Random(mix), [], []
+    late = draw.sample(range(8), draw.randint(1, 5))
+    for lane, stream in enumerate(streams):
+        if not layouts[lane] or draw.random() < 0.25:
+            layouts[lane] = parts(draw)
+            retired.append(groups.pop(lane, None))
+        count, is_ring, is_captured = draw.choice([1 << 12, 1 << 16, 1 << 18, 1 << 22]), lane == 2, draw.random() < 0.2
+        members = next((members for members in layouts[lane] if rank in members), None)
+        if members is None or (is_ring and rank not in members[:2]):
+            continue
+        with torch.cuda.stream(stream):
+            peer = ring_of(members, lane, mix) if is_ring else group_of(members, lane, mix)
+            values = torch.empty(count, device="cuda").fill_(mix + rank)
+
+            def calls():
+                for _ in range(3):
+                    if not is_ring:
+                        peer.all_reduce(values, "max")
+                    else:
+                        peer.send(values) if rank == members[0] else peer.recv_into(values)
+
+            if is_captured and not is_ring:
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(capture_error_mode="thread_local"), calls(), graph.capture_end()
+                retired.append(graph)
+                calls = graph.replay
+            if rank in late:
+                time.sleep(0.01), square @ square
+            calls()
+            results.append(values.eq(mix + (members[0] if is_ring else members[-1])).all())
+    torch.cuda.synchronize()
+    assert all(result.item() for result in results), f"mix {mix}"
+    everyone.barrier()
+"""
+
+
+@pytest.mark.gpu
+def test_a_late_rank_finds_room_in_every_mix_of_groups_and_rings(peer):
+    mixes = os.environ.get("WARPRING_MIXES", "10")
+    ranks = [peer(RANK, RANK=str(rank), MIXES=mixes, CUDA_DEVICE_MAX_CONNECTIONS="8") for rank in range(8)]
+    for rank in ranks:
+        rank.finish()

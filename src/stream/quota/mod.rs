@@ -1,0 +1,171 @@
+//! Shares a GPU's SMs among the kernels that wait on it, across groups, rings and processes.
+//!
+//! If waiting blocks took every SM, the peer that they wait for could never run. So a rank or an end asks for its blocks
+//! before it launches them, and makes do with what is free. That is its own choice: no peer needs to know of it.
+//! It holds them until someone asks for room and its queued work has run. What a graph has, it holds until it is dropped.
+
+mod account;
+mod demand;
+mod ledger;
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+
+use account::{Account, Allowance};
+use demand::Demand;
+pub(crate) use demand::{Footprint, budget};
+use ledger::Ledger;
+
+use super::Turn;
+use crate::cuda::StreamHandle;
+use crate::cuda::reclaim::{self, Activity, Work};
+use crate::os::chores::Chore;
+use crate::os::fork::{self, PerProcess};
+use crate::os::lock;
+use crate::{Gpu, Result};
+
+/// This process's accounts for one GPU.
+struct Book {
+    gpu: Gpu,
+    budget: u32,
+    ledger: Ledger,
+    accounts: Mutex<HashMap<u64, Account>>,
+    /// The ledger's count of requests at the last review.
+    reviewed: AtomicU64,
+    chore: Chore,
+}
+
+static BOOKS: PerProcess<Mutex<Vec<Weak<Book>>>> = PerProcess::new();
+
+impl Book {
+    fn of(gpu: Gpu) -> Result<Arc<Self>> {
+        let mut books = lock(BOOKS.get());
+        books.retain(|book| book.strong_count() > 0);
+        if let Some(book) = books.iter().filter_map(Weak::upgrade).find(|book| book.gpu == gpu) {
+            return Ok(book);
+        }
+        let (budget, ledger) = (budget(gpu.multiprocessors()?), Ledger::open(gpu)?);
+        let (accounts, reviewed, chore) = Default::default();
+        let book = Arc::new(Self { gpu, budget, ledger, accounts, reviewed, chore });
+        books.push(Arc::downgrade(&book));
+        Ok(book)
+    }
+
+    #[inline]
+    fn has_request(&self) -> bool {
+        self.ledger.requests() != self.reviewed.load(Relaxed)
+    }
+
+    /// `launching` is the caller's own account and stream, unless this is a chore.
+    fn answer_request(&self, accounts: &mut HashMap<u64, Account>, launching: Option<(u64, StreamHandle)>) {
+        let requests = self.ledger.requests();
+        if requests == self.reviewed.load(Relaxed) {
+            return;
+        }
+        let _entered = self.gpu.enter_aside();
+        reclaim::outside_captures(launching.is_some(), || {
+            self.reviewed.store(requests, Relaxed);
+            for (&number, account) in accounts {
+                if let Some((_, stream)) = launching.filter(|&(own, _)| own == number) {
+                    account.review(&self.ledger, self.gpu, Some(&Work::On(stream)));
+                } else if let Some(Ok(activity)) = account.activity.upgrade().as_deref().map(Mutex::try_lock) {
+                    account.review(&self.ledger, self.gpu, activity.last.as_ref());
+                }
+            }
+        });
+    }
+
+    /// So that an idle process answers too.
+    fn answer_as_a_chore(self: &Arc<Self>) {
+        self.chore.request(|| {
+            let book = Arc::downgrade(self);
+            move || {
+                let Some(book) = book.upgrade() else { return false };
+                let accounts = &mut *lock(&book.accounts);
+                book.answer_request(accounts, None);
+                accounts.values().any(Account::may_give_back)
+            }
+        });
+    }
+}
+
+/// One rank's or end's. Its holder drops it only when its queued work has run.
+pub(crate) struct Quota {
+    book: Arc<Book>,
+    number: u64,
+    allowance: Arc<Allowance>,
+    /// Of the call in hand.
+    stream: AtomicUsize,
+    is_capturing: AtomicBool,
+}
+
+impl Quota {
+    /// `party` is the same in all `members` of a group or ring. Those are zero unless all of them spin on this GPU.
+    pub fn new(gpu: Gpu, party: u64, members: usize, activity: &Arc<Mutex<Activity>>) -> Result<Arc<Self>> {
+        let (book, number) = (Book::of(gpu)?, fork::random());
+        let account = Account::new(party, members, Arc::downgrade(activity));
+        let allowance = account.allowance.clone();
+        lock(&book.accounts).insert(number, account);
+        Ok(Arc::new(Self { book, number, allowance, stream: 0.into(), is_capturing: false.into() }))
+    }
+
+    /// Comes before a call's `fit`s. The turn must stay noted until those have been launched.
+    #[inline]
+    pub fn begin_call(&self, turn: &Turn) {
+        let is_elsewhere = turn.stream.0 as usize != self.stream.load(Relaxed) || turn.stream.is_per_thread();
+        if is_elsewhere && !self.allowance.has_moved.load(Relaxed)
+            || turn.is_capturing != self.is_capturing.load(Relaxed)
+            || self.book.has_request()
+        {
+            self.allowance.granted.store(0, Relaxed);
+        }
+        self.stream.store(turn.stream.0 as usize, Relaxed);
+        self.is_capturing.store(turn.is_capturing, Relaxed);
+    }
+
+    /// As much of `grid` as may be launched now, which is at least one block.
+    #[inline]
+    pub fn fit(&self, grid: Footprint) -> Footprint {
+        let granted: Demand = bytemuck::cast(self.allowance.granted.load(Relaxed));
+        if granted.covers(grid.demand()) { grid } else { self.negotiate(grid) }
+    }
+
+    #[cold]
+    fn negotiate(&self, grid: Footprint) -> Footprint {
+        let (book, stream) = (&self.book, StreamHandle(self.stream.load(Relaxed) as _));
+        let (is_capturing, accounts) = (self.is_capturing.load(Relaxed), &mut *lock(&book.accounts));
+        let ask = |accounts: &mut HashMap<u64, Account>| {
+            self.account_in(accounts).note_stream(stream, is_capturing);
+            book.answer_request(accounts, Some((self.number, stream)));
+            let account = self.account_in(accounts);
+            account.standing_cap(grid).ok_or_else(|| account.ask(&book.ledger, grid, book.budget))
+        };
+        let cap = match ask(accounts) {
+            Err(cap) if grid.within(cap) != grid => {
+                book.ledger.request_room();
+                let (Ok(cap) | Err(cap)) = ask(accounts);
+                tracing::debug!("other waits share {:?}, so {grid:?} becomes {:?}", book.gpu, grid.within(cap));
+                cap
+            }
+            Ok(cap) | Err(cap) => cap,
+        };
+        self.account_in(accounts).note_launch(grid.within(cap), is_capturing);
+        if book.ledger.is_shared() && reclaim::are_captures_watched() {
+            book.answer_as_a_chore();
+        }
+        grid.within(cap)
+    }
+
+    fn account_in<'a>(&self, accounts: &'a mut HashMap<u64, Account>) -> &'a mut Account {
+        accounts.get_mut(&self.number).expect("only `drop` removes it")
+    }
+}
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        let account = lock(&self.book.accounts).remove(&self.number);
+        account.and_then(|account| account.row).inspect(|&row| self.book.ledger.remove(row));
+    }
+}
