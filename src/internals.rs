@@ -9,7 +9,6 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use crate::ends::{EndCore, Handover, config_for};
-use crate::group::FORCE_HOST_PATH;
 use crate::layout::{Driver, End, EndState, Geometry, Identity};
 use crate::memory::{FORCE_PEER_PATH, RingMemory};
 use crate::os::{Mapping, socket};
@@ -42,9 +41,9 @@ pub fn force_peer_path(is_forced: bool) {
     FORCE_PEER_PATH.store(is_forced, Relaxed);
 }
 
-/// Makes groups keep their rings in host memory.
-pub fn force_host_path() {
-    FORCE_HOST_PATH.store(true, Relaxed);
+/// As `warpring bench --way`.
+pub fn force_ways(group: &mut crate::StreamGroup, names: &str) -> bool {
+    group.0.force_ways(names)
 }
 
 /// An end of a host ring for the CUDA header compiled as C++: its config holds host addresses.

@@ -87,7 +87,7 @@ class Programs:
     def library_path(self, name: str) -> str:
         """LD_LIBRARY_PATH for one program."""
         folders = [self.folder]
-        if name == "nccl_peer":
+        if name.startswith("nccl_"):
             folders.insert(0, self.nccl().parent)
         if name == "nvshmem_peer" and (library := self._nvshmem(NVSHMEM)):
             folders.append(library.parent)
@@ -98,7 +98,7 @@ class Programs:
 
     def _prepare(self, name: str) -> None:
         try:
-            if name == "nccl_peer":
+            if name.startswith("nccl_"):
                 self.nccl()
             if not (self.folder / name).exists():
                 self._build(name)
@@ -114,10 +114,14 @@ class Programs:
                 self._nvcc("floors/floor.cu", "-ldl")
             case "reduce_floor":
                 self._build_reduce_floor()
-            case "nccl_peer":
+            case "pcie_floor":
+                self._nvcc("floors/pcie_floor.cu", "-std=c++20")
+            case "nccl_peer" | "nccl_ranks":
                 if not (header := find("nccl.h", self.homes.get("nccl", self.folder), "nvidia/nccl")):
                     raise Unavailable("there is no nccl.h; give --nccl")
-                self._nvcc("peers/nccl_peer.cu", f"-I{header.parent}", f"-L{self.nccl().parent}", f"-l:{NCCL}")
+                paths = f"-I{header.parent}", f"-L{self.nccl().parent}"
+                # `nccl_ranks` exports a `dlsym` of its own.
+                self._nvcc(f"peers/{name}.cu", "-std=c++20", *paths, f"-l:{NCCL}", "-Xlinker", "-E")
             case "nvshmem_peer":
                 header, library = self._nvshmem("nvshmem.h"), self._nvshmem(NVSHMEM)
                 if not header or not library:

@@ -620,6 +620,9 @@ void warpring_group_free(struct warpring_group *group);
 // Names one float in GPU memory for the group's later calls with WARPRING_PRE_MUL_SUM_BY. Each reads it when it runs.
 warpring_status warpring_group_set_factor(struct warpring_group *group, const void *factor, warpring_dtype dtype);
 
+// Limits the thread blocks that this rank's later collectives have on the GPU at once. Zero lifts the limit.
+warpring_status warpring_group_set_max_blocks(struct warpring_group *group, uint32_t blocks);
+
 // Waits, or holds the stream, until every rank has come this far.
 warpring_status warpring_barrier(struct warpring_group *group, void *stream);
 

@@ -137,6 +137,12 @@ pub unsafe extern "C" fn warpring_group_set_factor(
     })
 }
 
+/// Limits the thread blocks that this rank's later collectives have on the GPU at once. Zero lifts the limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn warpring_group_set_max_blocks(group: Option<&mut warpring_group>, blocks: u32) -> warpring_status {
+    guard(|| Ok(required(group, "group")?.group.set_max_blocks((blocks > 0).then_some(blocks))?))
+}
+
 /// Waits, or holds the stream, until every rank has come this far.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warpring_barrier(group: Option<&mut warpring_group>, stream: *mut c_void) -> warpring_status {

@@ -1,6 +1,7 @@
 // The kernels behind a group's collectives. `scripts/kernels` builds them.
 #define WARPRING_MOST_TEAMS 4
 #include "collective/pipelined.cuh"
+#include "collective/copied.cuh"
 #include "collective/direct.cuh"
 #include "collective/rms_norm.cuh"
 #include "collective/shots.cuh"
@@ -27,18 +28,21 @@ KERNEL(group_low_latency_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<
 KERNEL(group_low_latency_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
 KERNEL(group_low_latency_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
 
-// Two blocks fit an SM, so two ranks can each have one on every SM.
-KERNEL(group_pipelined_copy, 512, 2)(EXCHANGE) { move_pieces<Copier<AlignedRows>>(exchange); }
-KERNEL(group_pipelined_sum, 512, 2)(EXCHANGE) { move_pieces<PlainReducer>(exchange); }
-KERNEL(group_pipelined_general, 512, 2)(EXCHANGE) { move_pieces<AnyMover<Flat>>(exchange, AnyRows<Flat>{}); }
-KERNEL(group_pipelined_listed, 512, 2)(EXCHANGE, LIST) {
+// A rank with a GPU of its own fills an SM with one block. Two of half the size fit, so two ranks on one GPU can each
+// have one on every SM.
+KERNEL(group_pipelined_copy, 1024, 1)(EXCHANGE) { move_pieces<Copier<AlignedRows>>(exchange); }
+KERNEL(group_pipelined_sum, 1024, 1)(EXCHANGE) { move_pieces<PlainReducer>(exchange); }
+KERNEL(group_pipelined_general, 1024, 1)(EXCHANGE) { move_pieces<AnyMover<Flat>>(exchange, AnyRows<Flat>{}); }
+KERNEL(group_pipelined_listed, 1024, 1)(EXCHANGE, LIST) {
   move_pieces<AnyMover<Listed>>(exchange, AnyRows<Listed>{{list}});
 }
-KERNEL(group_pipelined_pair, 512, 2)(EXCHANGE) { move_pieces<PairReducer<FloatSum>>(exchange); }
-KERNEL(group_pipelined_pair_general, 512, 2)(EXCHANGE) { move_pieces<PairReducer<AnyReduction>>(exchange); }
+KERNEL(group_pipelined_pair, 1024, 1)(EXCHANGE) { move_pieces<PairReducer<FloatSum>>(exchange); }
+KERNEL(group_pipelined_pair_general, 1024, 1)(EXCHANGE) { move_pieces<PairReducer<AnyReduction>>(exchange); }
 KERNEL(group_direct_low_latency, 544, 1)(EXCHANGE, DIRECT) { reduce_in_place_or_in_shots(exchange, direct); }
 KERNEL(group_direct_vote, 32, 1)(EXCHANGE, DIRECT) { vote_on_places(exchange, direct); }
-KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<FloatSum>(exchange, direct); }
-KERNEL(group_direct_general, 512, 2)(EXCHANGE, DIRECT) { reduce_in_place<AnyReduction>(exchange, direct); }
+KERNEL(group_direct_sum, 512, 2)(EXCHANGE, DIRECT) { work_in_place<FloatSum>(exchange, direct); }
+KERNEL(group_direct_general, 512, 2)(EXCHANGE, DIRECT) { work_in_place<AnyReduction>(exchange, direct); }
+KERNEL(group_direct_copy, 512, 2)(EXCHANGE, DIRECT) { work_in_place<NoReduction>(exchange, direct); }
+KERNEL(group_copied_round, 256, 1)(EXCHANGE) { meet_between_copies(exchange); }
 KERNEL(group_verdict, 1, 1)(EXCHANGE, const u64* verdict) { accept_verdict(exchange, verdict); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }

@@ -255,6 +255,10 @@ impl NativeGroup {
         self.group.run(py, timeout.on_cpu(), |group| Ok(group.register(&pool.pool, timeout.on_gpu())?))
     }
 
+    fn set_max_blocks(&self, py: Python, blocks: Option<u32>) -> Outcome {
+        self.group.run(py, Duration::MAX, |group| Ok(group.set_max_blocks(blocks)?))
+    }
+
     /// `verdict` is two 64-bit words, which the current stream has written.
     fn accept_verdict(&self, verdict: &Bound<PyAny>) -> Outcome {
         let (py, arrays) = (verdict.py(), [operand(verdict, Access::Read, &self.streams)?]);

@@ -1,6 +1,5 @@
 """Collectives in registered pools. tests/gpu/pools.rs checks which kernels they launch."""
 
-import contextlib
 import copy
 
 import pytest
@@ -40,19 +39,35 @@ def test_what_is_no_pool_or_another_backends_group_is_refused():
     dist.barrier()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 @on_ranks(2, 4)
-def test_ddp_trains_with_its_buckets_in_a_pool(rank, size, device):
+def test_a_model_trains_with_its_buffers_in_a_pool(rank, size, wrapper):
+    from torch.distributed.fsdp import fully_shard
+
     torch.manual_seed(0)
-    alone = torch.nn.Linear(1024, 1024).to(device)
-    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone), gradient_as_bucket_view=True)
-    pool = warpring.MemoryPool(device)
-    for step, batch in enumerate(torch.randn(4, size, 8, 1024).to(device)):
+    alone = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(2))).cuda()
+    model = copy.deepcopy(alone)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = dist.init_device_mesh("cuda", (size,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+    pool = warpring.torch.use_pool(model)
+    warpring.torch.set_max_blocks(8 if rank else None)
+    for batch in torch.randn(5, size, 8, 2048).cuda():
         for module, inputs in ((alone, batch), (model, batch[rank])):
             module.zero_grad()
             module(inputs).square().mean().backward()
-        torch.testing.assert_close(model.module.weight.grad, alone.weight.grad)
-        if step == 0:
-            with contextlib.nullcontext() if device == "cpu" else pool:
-                assert model.reducer._rebuild_buckets()
-            warpring.torch.register(pool)
-    assert device == "cpu" or pool.reserved_bytes >= alone.weight.nbytes
+        gradient = next(model.parameters()).grad
+        torch.testing.assert_close(gradient.full_tensor() if wrapper == "fsdp2" else gradient, alone[0].weight.grad)
+    assert pool.reserved_bytes >= alone[0].weight.nbytes
+
+
+@on_ranks(2)
+def test_a_model_that_cannot_use_a_pool_is_refused():
+    with pytest.raises(TypeError, match="fully_shard"):
+        warpring.torch.use_pool(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="must be on a GPU"):
+        warpring.torch.use_pool(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)))

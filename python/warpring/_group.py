@@ -91,11 +91,15 @@ class Group(EndsUnasked):
         return self._native.wait_mode()
 
     def register(self, pool: MemoryPool, timeout: float | None = None) -> None:
-        """Lets a large `all_reduce` on a GPU work in the ranks' own arrays, when all of them lie in the memory that
+        """Lets a large collective on a GPU work in the ranks' own arrays, when all of them lie in the memory that
         their pools have now. Every rank calls it. Call it again after a pool has grown."""
         if not isinstance(pool, MemoryPool):
             raise TypeError(f"register takes a warpring.MemoryPool, not a {type(pool).__name__}")
         self._native.register(pool._native, self._limit(timeout))
+
+    def set_max_blocks(self, blocks: int | None) -> None:
+        """Limits the thread blocks that this rank's collectives have on the GPU at once. None lifts the limit."""
+        self._native.set_max_blocks(None if blocks is None else min(whole_number("blocks", blocks), 1 << 16))
 
     def channel(self, rank: int) -> Channel:
         """This rank's own channel to another. It is independent of the collectives."""

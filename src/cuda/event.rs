@@ -1,8 +1,8 @@
-use std::sync::OnceLock;
+use std::time::Duration;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, call, library, outcome, status_of};
+use super::{Gpu, StreamHandle, Symbol, call, outcome, status_of};
 use crate::os::fork::ParentOnly;
 use crate::{Error, Result};
 
@@ -18,10 +18,30 @@ unsafe impl Sync for Owned {}
 
 impl Event {
     pub fn new(gpu: Gpu) -> Result<Self> {
+        Self::with(gpu, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub fn timed(gpu: Gpu) -> Result<Self> {
+        Self::with(gpu, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    /// Both are `timed`, and have passed.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        // cudarc declares it under a name that depends on the CUDA release, and every driver has this one.
+        static ELAPSED: Symbol = Symbol::new("cuEventElapsedTime");
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+        let mut ms = 0.0;
+        // SAFETY: those are its parameters, and both events are alive.
+        let status = unsafe { ELAPSED.get::<Elapsed>().map(|elapsed| elapsed(&mut ms, earlier.0.1, self.0.1)) };
+        outcome("cuEventElapsedTime", status.unwrap_or(sys::CUresult::CUDA_ERROR_NOT_FOUND))?;
+        Ok(Duration::from_secs_f32(ms.max(0.0) / 1e3))
+    }
+
+    fn with(gpu: Gpu, flags: sys::CUevent_flags) -> Result<Self> {
         let _entered = gpu.enter_aside()?;
         let mut event = std::ptr::null_mut();
         // SAFETY: `event` outlives the call.
-        unsafe { call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        unsafe { call!(cuEventCreate(&mut event, flags as u32)) }?;
         Ok(Self(ParentOnly::new(Owned(gpu, event))))
     }
 
@@ -82,10 +102,9 @@ type ContextRecorder = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys
 
 /// The oldest driver that we support lacks it.
 fn context_recorder() -> Result<ContextRecorder> {
-    static FOUND: OnceLock<Option<ContextRecorder>> = OnceLock::new();
-    // SAFETY: that is the function's type, and the driver is never unloaded.
-    let find = || unsafe { library::driver()?.get::<ContextRecorder>(b"cuCtxRecordEvent") }.ok().map(|found| *found);
-    FOUND.get_or_init(find).ok_or_else(|| Error::no_gpu("that needs a driver for CUDA 12.5 or later"))
+    static FOUND: Symbol = Symbol::new("cuCtxRecordEvent");
+    // SAFETY: that is the function's type.
+    unsafe { FOUND.get() }.ok_or_else(|| Error::no_gpu("that needs a driver for CUDA 12.5 or later"))
 }
 
 impl Drop for Owned {

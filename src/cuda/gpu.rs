@@ -158,6 +158,16 @@ impl Gpu {
         can_access(self.ordinal(), other)
     }
 
+    /// Whether its link to that GPU is known to be NVLink, which alone has native atomics.
+    pub(crate) fn has_nvlink_to(&self, other: &[u8; 16]) -> bool {
+        let (Ok(Some(Ok(other))), mut has) = (Self::ordinal_of(other).map(|found| found.map(handle_of)), 0) else {
+            return false;
+        };
+        let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        // SAFETY: `has` outlives the call.
+        unsafe { call!(cuDeviceGetP2PAttribute(&mut has, atomics, self.0.handle, other)) }.is_ok() && has != 0
+    }
+
     pub(super) fn location(&self) -> sys::CUmemLocation {
         location_of(self.0.handle)
     }

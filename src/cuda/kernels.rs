@@ -73,6 +73,8 @@ pub(crate) struct GroupKernels {
     pub direct_vote: Kernel,
     pub direct_sum: Kernel,
     pub direct_general: Kernel,
+    pub direct_copy: Kernel,
+    pub copied_round: Kernel,
     pub verdict: Kernel,
     pub norm: Kernel,
 }
@@ -140,6 +142,8 @@ impl GroupKernels {
             direct_vote: get(c"warpring_group_direct_vote")?,
             direct_sum: get(c"warpring_group_direct_sum")?,
             direct_general: get(c"warpring_group_direct_general")?,
+            direct_copy: get(c"warpring_group_direct_copy")?,
+            copied_round: get(c"warpring_group_copied_round")?,
             verdict: get(c"warpring_group_verdict")?,
             norm: get(c"warpring_norm")?,
         })

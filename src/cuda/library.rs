@@ -62,8 +62,16 @@ impl Symbol {
     /// The driver's function must have the parameters of `_declared`.
     #[inline]
     pub unsafe fn typed_as<F: Signature>(&self, _declared: F) -> Option<F::InC> {
+        // SAFETY: the caller's promise.
+        unsafe { self.get() }
+    }
+
+    /// # Safety
+    /// `F` must be a pointer to such a function as the driver's.
+    #[inline]
+    pub unsafe fn get<F>(&self) -> Option<F> {
         let address = Some(self.address.load(Relaxed)).filter(|address| !address.is_null()).or_else(|| self.find())?;
-        // SAFETY: the caller's promise, and `InC` is a pointer to a function.
+        // SAFETY: the caller's promise.
         Some(unsafe { std::mem::transmute_copy(&address) })
     }
 

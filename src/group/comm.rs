@@ -9,6 +9,8 @@ use super::handle::GroupHandle;
 use super::p2p::tagged::{Matcher, Message};
 use super::p2p::{Channels, PairRings};
 use super::plan::{Collective, Entry, Plan, Span, Task, Topic, Topology, select, select_batch};
+#[cfg(feature = "cli")]
+use super::{engine::Timing, plan::TUNED_KINDS, plan::TUNED_LENGTHS};
 use crate::stream::{Capture, FailureHold, Release, sealed};
 use crate::{Error, Gpu, MemoryPool, RawStream, Result, Wait, wait};
 
@@ -222,6 +224,23 @@ impl Communicator {
             }
             (Engine::Cpu(_), _) => Err(Error::invalid("only a group on a GPU has blocks to limit")),
         }
+    }
+
+    /// What was timed as it joined, and how long that took.
+    #[cfg(feature = "cli")]
+    pub(crate) fn tuning(&self) -> Option<&(Vec<Timing>, Duration)> {
+        self.kernels().map(|engine| &engine.tuning).filter(|(timings, _)| !timings.is_empty())
+    }
+
+    /// Makes each call go the first of those ways that is a candidate for it. Every rank calls it. Says whether any is.
+    #[cfg(feature = "cli")]
+    pub fn force_ways(&mut self, names: &str) -> bool {
+        let named = |kind, len| {
+            let ways = self.topology.candidates(kind, len);
+            names.split(',').find_map(|name| ways.iter().copied().find(|way| way.to_string() == name))
+        };
+        self.topology.choices = TUNED_KINDS.map(|kind| TUNED_LENGTHS.map(|len| named(kind, len)));
+        self.topology.choices.as_flattened().iter().any(Option::is_some)
     }
 
     pub fn hold_on_failure(&mut self) -> Result<()> {

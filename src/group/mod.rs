@@ -22,8 +22,6 @@ mod window;
 
 pub use comm::{Communicator, Options};
 pub use control::{Member, Mesh};
-#[cfg(feature = "internals")]
-pub(crate) use engine::FORCE_HOST_PATH;
 pub use handle::GroupHandle;
 pub use p2p::{PairRings, tagged};
 pub use plan::{Collective, Kind, Number, Op, RmsNorm, Span, Task};

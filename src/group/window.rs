@@ -65,6 +65,19 @@ impl<'a> Window<'a> {
         self.regions.iter().flatten().map(|(region, _)| region.mapping().cloned().ok_or_else(elsewhere)).collect()
     }
 
+    /// Each rank's regions as `gpu` sees them, or why it does not. The ranks must meet before any drops the window.
+    pub fn try_on(&self, gpu: Gpu) -> Result<Vec<Vec<Result<GpuView, NoLink>>>> {
+        let name = &self.mesh.member().name;
+        let view_of = |(region, _): &(Region, usize)| match region {
+            Region::Host(_) => GpuView::new(name, region, gpu).map(Ok),
+            Region::Gpu(region) => Ok(region.try_view_from(gpu)?.map_err(|unreachable| {
+                tracing::debug!("{}", unreachable.to_error(name, &gpu.uuid(), &region.owner));
+                unreachable.why
+            })),
+        };
+        self.regions.iter().map(|regions| regions.iter().map(view_of).collect()).collect()
+    }
+
     /// Each rank's regions as `gpu` sees them, in all ranks or in none. This rank may have `trouble` already.
     ///
     /// It waits for no free, since that would stall behind another group's pending wait.
@@ -74,20 +87,11 @@ impl<'a> Window<'a> {
         mut trouble: Option<NoLink>,
         timeout: Duration,
     ) -> Result<Result<Vec<Vec<GpuView>>, Refusal>> {
-        let name = &self.mesh.member().name;
-        let mut view_of = |(region, _): &(Region, usize)| match region {
-            Region::Host(_) => GpuView::new(name, region, gpu).map(Some),
-            Region::Gpu(region) => Ok(region.try_view_from(gpu)?.map_or_else(
-                |unreachable| {
-                    tracing::debug!("{}", unreachable.to_error(name, &gpu.uuid(), &region.owner));
-                    trouble = trouble.max(Some(unreachable.why));
-                    None
-                },
-                Some,
-            )),
-        };
-        let views_of = |regions: &Vec<_>| regions.iter().filter_map(|region| view_of(region).transpose()).collect();
-        let views = self.regions.iter().map(views_of).collect::<Result<_>>()?;
+        let mut reached =
+            |view: Result<GpuView, NoLink>| view.inspect_err(|&why| trouble = trouble.max(Some(why))).ok();
+        let views = Vec::from_iter(
+            self.try_on(gpu)?.into_iter().map(|views| views.into_iter().filter_map(&mut reached).collect()),
+        );
         // The regions last until here, since legacy IPC memory must outlive the peers' proofs.
         let votes = self.mesh.meet(self.topic, trouble.map_or(0, |why| why as u16), timeout)?;
         let first_with = |why: NoLink| Some((why, votes.iter().position(|&vote| vote == why as u16)?));

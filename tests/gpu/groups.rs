@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, Span, Task};
+use warpring::internals::force_ways;
 use warpring::{DType, Op, RawBuffer};
 
 use super::collectives::*;
@@ -73,7 +74,7 @@ fn ranks_that_run_a_call_on_different_numbers_of_blocks_get_the_same_bits() {
 #[ignore = "needs a GPU"]
 fn gpus_that_cannot_reach_each_other_go_through_host_memory_and_say_so() {
     on_every_rank(&[2], true, |join| {
-        warpring::internals::force_host_path();
+        ask_for_the_host_path();
         let mut group = join();
         assert!(group.gpu.as_ref().unwrap().0.wait_mode().1.contains("host memory"));
         moves(&mut group, 300_001);
@@ -83,32 +84,67 @@ fn gpus_that_cannot_reach_each_other_go_through_host_memory_and_say_so() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn graphs_replay_with_fresh_data_between_eager_calls_on_another_stream() {
-    on_every_rank(&[2], true, |join| {
-        let mut member = join();
-        let (rank, size) = member.place();
-        let (group, tools) = member.gpu.as_mut().unwrap();
-        let other = tools.stream.context().new_stream().unwrap();
-        for len in [1024, 1 << 20] {
-            let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
-            // SAFETY: both outlive the graph, which runs on that stream.
-            let (stream, raw) = unsafe { (tools.raw_stream(), RawBuffer::new(tools.address(&values), 4 * len)) };
-            fails!(group.all_reduce(&stream, &mut raw.clone(), Op::Sum), Invalid, "with_dtype");
-            let graph =
-                tools.capture(|| Ok(group.all_reduce(&stream, &mut raw.with_dtype(DType::F32), Op::Sum)?)).unwrap();
-            // More rounds than the stamps count.
-            for lap in 0..if len == 1024 { 140 } else { 3 } {
-                tools.stream.memcpy_htod(&floats(rank + lap, len), &mut values).unwrap();
-                match lap % 3 {
-                    2 => group.all_reduce(&other, &mut values, Op::Sum).unwrap(),
-                    _ => graph.launch().unwrap(),
-                }
-                let expected = sum_in_rank_order(size, |rank| floats(rank + lap, len));
-                assert!(tools.stream.clone_dtoh(&values).unwrap() == expected, "lap {lap} of {len}");
-            }
+fn a_call_that_the_copy_engines_move_is_replayed_and_fails_as_any_other() {
+    on_every_rank(&[3], true, |join| {
+        if machine::gpu_count() == 1 {
+            ask_for_the_host_path();
         }
-        group.synchronize().unwrap();
+        let join = &mut || {
+            let mut member = join();
+            let group = &mut member.gpu.as_mut().unwrap().0;
+            assert_eq!(force_ways(group, "copied-shared,copied"), group.wait_mode().0 == Wait::Spin);
+            member
+        };
+        replays(&mut join(), &[3 << 20]);
+        disagreements(join);
+        a_late_rank(join);
+        a_disagreement_leaves_nan(&mut join(), 3 << 20);
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_path_that_is_unknown_is_refused_and_one_rank_s_wish_for_the_host_counts_for_all() {
+    on_every_rank(&[2], false, |join| {
+        let (mut host, tools) = (join().host, tools());
+        if host.rank() == 1 {
+            ask_for_the_host_path();
+        }
+        assert!(host.for_streams(&tools.gpu, LONG).unwrap().wait_mode().1.contains("WARPRING_PATH"));
+        // SAFETY: no other thread reads the environment.
+        unsafe { std::env::set_var("WARPRING_PATH", "nvlink") };
+        fails!(host.for_streams(&tools.gpu, LONG), Invalid, "'auto', 'peer' or 'host', not 'nvlink'");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_replay_with_fresh_data_between_eager_calls_on_another_stream() {
+    on_every_rank(&[2], true, |join| replays(&mut join(), &[1024, 1 << 20]));
+}
+
+fn replays(member: &mut Rank, lengths: &[usize]) {
+    let (rank, size) = member.place();
+    let (group, tools) = member.gpu.as_mut().unwrap();
+    let other = tools.stream.context().new_stream().unwrap();
+    for &len in lengths {
+        let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
+        // SAFETY: both outlive the graph, which runs on that stream.
+        let (stream, raw) = unsafe { (tools.raw_stream(), RawBuffer::new(tools.address(&values), 4 * len)) };
+        fails!(group.all_reduce(&stream, &mut raw.clone(), Op::Sum), Invalid, "with_dtype");
+        let graph = tools.capture(|| Ok(group.all_reduce(&stream, &mut raw.with_dtype(DType::F32), Op::Sum)?)).unwrap();
+        // More rounds than the stamps count.
+        for lap in 0..if len == 1024 { 140 } else { 3 } {
+            tools.stream.memcpy_htod(&floats(rank + lap, len), &mut values).unwrap();
+            match lap % 3 {
+                2 => group.all_reduce(&other, &mut values, Op::Sum).unwrap(),
+                _ => graph.launch().unwrap(),
+            }
+            let expected = sum_in_rank_order(size, |rank| floats(rank + lap, len));
+            assert!(tools.stream.clone_dtoh(&values).unwrap() == expected, "lap {lap} of {len}");
+        }
+    }
+    group.synchronize().unwrap();
 }
 
 #[test]
@@ -117,14 +153,17 @@ fn a_rank_that_disagrees_or_is_late_is_named_to_all() {
     on_every_rank(&[3], true, |join| {
         disagreements(join);
         a_late_rank(join);
-        let mut member = join();
-        let len = 100 + member.place().0;
-        let (group, tools) = member.gpu.as_mut().unwrap();
-        let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
-        group.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
-        fails!(group.synchronize(), Disagreement);
-        assert!(tools.stream.clone_dtoh(&values).unwrap().iter().all(|value| value.is_nan()));
+        a_disagreement_leaves_nan(&mut join(), 100);
     });
+}
+
+fn a_disagreement_leaves_nan(member: &mut Rank, least: usize) {
+    let len = least + member.place().0;
+    let (group, tools) = member.gpu.as_mut().unwrap();
+    let mut values = tools.stream.alloc_zeros::<f32>(len).unwrap();
+    group.all_reduce(&tools.stream, &mut values, Op::Sum).unwrap();
+    fails!(group.synchronize(), Disagreement);
+    assert!(tools.stream.clone_dtoh(&values).unwrap().iter().all(|value| value.is_nan()));
 }
 
 #[test]

@@ -30,6 +30,12 @@ fn tools() -> Toolbox {
     Toolbox::new(machine::own_gpu()).unwrap()
 }
 
+/// In a role, before it has joined a group.
+fn ask_for_the_host_path() {
+    // SAFETY: no other thread reads the environment yet.
+    unsafe { std::env::set_var("WARPRING_PATH", "host") }
+}
+
 fn on_gpu() -> RingSpec {
     small().gpu(machine::own_gpu())
 }

@@ -183,6 +183,20 @@ fn a_group_of_every_gpu_is_exact_on_the_best_path_and_warns_of_a_slower_one() {
     });
 }
 
+#[test]
+#[ignore = "needs two GPUs"]
+fn a_wish_for_peer_access_is_met_or_refused_with_the_cause() {
+    on_every_rank(&[last_gpu() + 1], false, |join| {
+        // SAFETY: no other thread reads the environment yet.
+        unsafe { std::env::set_var("WARPRING_PATH", "peer") };
+        let (mut host, tools) = (join().host, tools());
+        match slower_path().and_then(|path| path.strip_suffix(", so the buffers are in host memory")) {
+            Some(cause) => fails!(host.for_streams(&tools.gpu, LONG), NoGpu, "WARPRING_PATH", cause),
+            None => drop(host.for_streams(&tools.gpu, LONG).unwrap()),
+        }
+    });
+}
+
 /// What the PyTorch backend's `send` and `recv` use.
 #[test]
 #[ignore = "needs two GPUs"]

@@ -7,6 +7,9 @@ use warpring::bindings::tagged::Message;
 use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, Span, Task};
 use warpring::{DType, Op};
 
+use cudarc::driver::result::memcpy_htod_async;
+use warpring::{MemoryPool, PoolBuffer};
+
 use super::*;
 
 /// `KEY` in cuda/kernels/collective/low_latency.cuh, which as a low-latency word looks empty.
@@ -38,6 +41,26 @@ fn input_of(rank: usize) -> Vec<u64> {
     (0..INPUT_BYTES / 8).map(word).collect()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Usual,
+    /// The calls are larger, and each burst goes other ways than tuning chose.
+    EveryWay,
+    /// The calls are larger, and their buffers lie in pools.
+    Pooled,
+}
+
+const WAYS: [&str; 8] = [
+    "copied-shared,copied",
+    "low-latency",
+    "low-latency-shared",
+    "pulled-0,pushed-0",
+    "copied",
+    "pushed-shared-1,pushed-1",
+    "pulled-shared-1,pulled-1",
+    "pulled-shared-3,pushed-shared-2,pulled-2,pushed-3",
+];
+
 /// Every rank draws the same.
 #[derive(Debug, Clone, Copy)]
 struct Draw {
@@ -56,20 +79,21 @@ struct Draw {
 }
 
 impl Draw {
-    fn new(random: &mut fastrand::Rng, size: usize) -> Self {
+    fn new(random: &mut fastrand::Rng, size: usize, mode: Mode) -> Self {
         let kind = KINDS[random.usize(..KINDS.len())];
         let combine = if kind.reduces() { random.usize(1..=REDUCTIONS.len()) } else { 0 };
         let item = combine.checked_sub(1).map_or(1, |at| REDUCTIONS[at].0.size());
         let is_whole = matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
         // The thresholds are powers of two, alone or times or over the number of ranks.
-        let near = match random.usize(..100) {
+        let near = match random.usize(..if mode == Mode::Usual { 100 } else { 3 }) {
             0 => [1 << random.u32(13..=23), (1 << random.u32(13..=20)) * size, (1 << random.u32(13..=23)) / size]
                 [random.usize(..3)],
             _ => random.usize(..8 << 10) >> random.u32(..10),
         };
         let beside = [0, 1, 16, 17][random.usize(..4)] * item;
         let bytes = if random.bool() { near + beside } else { near.saturating_sub(beside) };
-        let alignment = if random.bool() { 16 } else { item };
+        let is_neat = mode == Mode::Pooled && random.u8(..4) > 0;
+        let alignment = if is_neat || random.bool() { 16 } else { item };
         Self {
             kind,
             combine,
@@ -82,7 +106,11 @@ impl Draw {
             },
             is_in_place: is_whole && kind != Kind::Reduce && random.bool(),
             unevenness: (kind == Kind::AllToAll && random.bool()).then(|| random.usize(..4)),
-            skews: if random.bool() { 0 } else { random.u64(..) & (0x0101_0101_0101_0101 * (16 - item as u64)) },
+            skews: if is_neat || random.bool() {
+                0
+            } else {
+                random.u64(..) & (0x0101_0101_0101_0101 * (16 - item as u64))
+            },
             pieces: if random.u8(..4) == 0 { random.usize(2..=5) } else { 1 },
         }
     }
@@ -104,36 +132,47 @@ struct Rank {
     place: UserKernel,
     check: UserKernel,
     /// Every rank's, one after another.
-    inputs: CudaSlice<u64>,
-    outputs: CudaSlice<u8>,
+    inputs: PoolBuffer,
+    outputs: PoolBuffer,
     first_wrong: CudaSlice<u64>,
 }
 
 impl Rank {
-    fn join(name: &str, rank: usize, size: usize) -> Self {
+    fn join(name: &str, rank: usize, size: usize, mode: Mode) -> Self {
         let tools = tools();
         let kernels = UserKernels::of(&tools, include_str!("mixed_calls.cu"));
-        Self {
+        let pool = MemoryPool::on_gpu(&tools.gpu);
+        let upload = |bytes: &[u8]| {
+            let buffer = pool.alloc(bytes.len()).unwrap();
+            // SAFETY: it has that length, and the driver has staged the bytes when this returns.
+            unsafe { memcpy_htod_async(buffer.address(), bytes, tools.stream.cu_stream()) }.unwrap();
+            buffer
+        };
+        let mut joined = Self {
             place: kernels.get("place"),
             check: kernels.get("check"),
-            inputs: tools.stream.clone_htod(&(0..size).flat_map(input_of).collect::<Vec<_>>()).unwrap(),
-            outputs: tools.stream.clone_htod(&vec![0x5a; BURST * OUTPUT_BYTES]).unwrap(),
+            inputs: upload(bytemuck::cast_slice(&Vec::from_iter((0..size).flat_map(input_of)))),
+            outputs: upload(&vec![0x5a; BURST * OUTPUT_BYTES]),
             first_wrong: tools.stream.clone_htod(&[u64::MAX]).unwrap(),
             group: Communicator::join(Member::new(name, rank, size).unwrap(), GroupOptions::on(None).unwrap(), LONG)
                 .unwrap()
                 .for_streams(tools.gpu, LONG)
                 .unwrap(),
             tools,
+        };
+        if mode == Mode::Pooled {
+            joined.group.register(&pool, LONG).unwrap();
         }
+        joined
     }
 
     fn input(&self, draw: &Draw, rank: usize) -> u64 {
-        self.tools.address(&self.inputs) + (rank * INPUT_BYTES + draw.input_at) as u64
+        self.inputs.address() + (rank * INPUT_BYTES + draw.input_at) as u64
     }
 
     fn output(&self, draw: &Draw, number: usize) -> u64 {
         let skew = draw.skews.to_le_bytes()[self.group.member().rank];
-        self.tools.address(&self.outputs) + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
+        self.outputs.address() + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
     }
 
     fn run(&self, kernel: &UserKernel, bytes: usize, words: &[u64]) {
@@ -200,13 +239,16 @@ impl Rank {
         );
     }
 
-    fn play(&mut self, calls: usize) {
+    fn play(&mut self, calls: usize, mode: Mode) {
         let (rank, size) = (self.group.member().rank, self.group.member().size);
         let mut random = fastrand::Rng::with_seed(size as u64);
-        let draws: Vec<_> = (0..calls).map(|_| Draw::new(&mut random, size)).collect();
+        let draws: Vec<_> = (0..calls).map(|_| Draw::new(&mut random, size, mode)).collect();
         let numbered: Vec<_> = draws.iter().enumerate().collect();
         for burst in numbered.chunks(BURST) {
             let late = random.usize(..64 * size);
+            if mode == Mode::EveryWay {
+                self.group.force_ways(WAYS[random.usize(..WAYS.len())]);
+            }
             for &(number, draw) in burst {
                 if late == rank && number % BURST == 1 {
                     self.group.synchronize().unwrap();
@@ -252,16 +294,16 @@ impl Rank {
     }
 }
 
-fn mix(sizes: &[usize], share: usize, prepare: fn()) {
+fn mix(sizes: &[usize], share: usize, mode: Mode, prepare: fn()) {
     let scene = Scene::lasting(10 * LONG);
     let role = scene.role(|place| {
         prepare();
         let (rank, size) = place.split_once('/').unwrap();
-        let mut rank = Rank::join(&scene.name("g"), rank.parse().unwrap(), size.parse().unwrap());
+        let mut rank = Rank::join(&scene.name("g"), rank.parse().unwrap(), size.parse().unwrap(), mode);
         let usual = if rank.tools.gpu.is_under_mps() { 10_000 } else { 600 };
         let calls = std::env::var("WARPRING_MIXED_CALLS").map_or(usual, |calls| calls.parse().unwrap());
         rank.play_with_rank_0_late();
-        rank.play(calls / share);
+        rank.play(calls / share, mode);
         machine::assert_only_own_gpu_is_open();
     });
     for &size in sizes {
@@ -273,12 +315,26 @@ fn mix(sizes: &[usize], share: usize, prepare: fn()) {
 #[test]
 #[ignore = "needs a GPU"]
 fn mixed_calls_are_exact() {
-    mix(&[2, 3, 4, 6, 8], 1, || ());
+    mix(&[2, 3, 4, 6, 8], 1, Mode::Usual, || ());
 }
 
-/// It has no outboxes, so a long broadcast or reduction is relayed.
 #[test]
 #[ignore = "needs a GPU"]
 fn mixed_calls_through_host_memory_are_exact() {
-    mix(&[4], 4, warpring::internals::force_host_path);
+    mix(&[4], 4, Mode::Usual, ask_for_the_host_path);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mixed_calls_are_exact_whichever_way_each_goes() {
+    match machine::gpu_count() {
+        1 => mix(&[2, 3, 8], 8, Mode::EveryWay, ask_for_the_host_path),
+        gpus => mix(&[2, gpus.min(3), gpus], 8, Mode::EveryWay, || ()),
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mixed_calls_in_registered_pools_are_exact() {
+    mix(&[2, 3, 8], 4, Mode::Pooled, || ());
 }

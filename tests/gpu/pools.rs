@@ -162,7 +162,7 @@ fn an_all_reduce_gives_the_same_bits_whether_or_not_every_buffer_is_in_a_registe
                 assert!(values == guarded(expected.unwrap()), "{op:?} of {len}, lap {lap}, rank {rank} of {size}");
                 if can_be_direct && len == MEDIUM && machine::gpu_count() == 1 {
                     assert_eq!(launches() - before, 1, "lap {lap}");
-                } else if can_be_direct && !machine::has_quirk("few-sms") && (op, size) == (Op::Max, rank + 1) {
+                } else if can_be_direct && machine::gpu_count() == 1 && (op, size) == (Op::Max, rank + 1) {
                     // The vote, the pass if its own buffer is in the pool, and one or two steps in bulk.
                     assert_eq!(launches() - before, 2 + u64::from(is_registered) + u64::from(size > 2), "lap {lap}");
                 }

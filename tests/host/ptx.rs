@@ -76,12 +76,12 @@ fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_hav
     let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
     let mut fenced = 0;
     for (name, body) in kernels(PTX[2]) {
-        let is_fenced = name.contains("_pipelined_") || name.contains("_direct_");
+        let is_fenced = ["_pipelined_", "_direct_", "_copied_"].iter().any(|part| name.contains(part));
         assert_eq!(edges_in(body), if is_fenced { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
         let polls_words = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
         assert!(polls_words || !name.contains("_low_latency"), "{name}");
         fenced += usize::from(is_fenced);
     }
-    assert_eq!(fenced, 10);
+    assert_eq!(fenced, 12);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }

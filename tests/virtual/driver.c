@@ -12,6 +12,7 @@
 //                            first's
 //   WARPRING_TEST_QUIRKS   any of these, with commas between them:
 //                            sm86        they claim that architecture, and refuse what only Hopper can do
+//                            pcie        their links are not NVLink
 //                            few-sms     each has 6 SMs
 //                            watchdog    each drives a display
 //                            slow-unmap  cuMemUnmap waits for all the context's work
@@ -226,6 +227,12 @@ int cuDeviceCanAccessPeer(int* can, int from, int to) {
   TRY(check(from));
   TRY(check(to));
   return *can = from != to && are_linked(gpu_of[from], gpu_of[to]), OK;
+}
+
+// It is asked only for native atomics, which show NVLink.
+int cuDeviceGetP2PAttribute(int* value, int attribute, int from, int to) {
+  (void)attribute;
+  return has("pcie") ? *value = 0, OK : cuDeviceCanAccessPeer(value, from, to);
 }
 
 int cuCtxEnablePeerAccess(void* peer, unsigned flags) {

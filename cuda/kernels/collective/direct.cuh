@@ -1,8 +1,9 @@
-// An all-reduce in the ranks' own buffers, when all of them lie in registered pools. No rank knows where another's
-// lies, so a first round tells them. Each rank then reduces one part for everybody, and a second round ends the call.
+// A call in the ranks' own buffers, when all of them lie in registered pools. No rank knows where another's lie, so a
+// first round tells them. Each rank then does its part of the work, and a second round ends the call.
 // If some buffer lies elsewhere, the call is staged instead: a medium one in the same kernel, and a large one by the
 // pipelined kernels that are queued behind these.
 #pragma once
+#include "combine.cuh"
 #include "shots.cuh"
 #include "writers.cuh"
 
@@ -11,20 +12,33 @@ namespace warpring::detail {
 // Mirrors src/group/engine/kernel/registry.rs.
 struct Direct {
   static constexpr u32 MOST_SLABS = 256, SLAB_SHIFT = 48;
-  u64 place;         // one more than a slab's index, above an offset in it; zero for a buffer that lies elsewhere
+  static constexpr u64 ELSEWHERE = 0, NOTHING = 1;
+  // By peer: where it is to read, and where to write. Each is one more than a slab's index, above an offset in it.
+  Pair places[MOST_RANKS];
   u8* const* slabs;  // where each rank's are mapped here
-  u8* buffer;
-  u64 bytes;
-  u64 part_begin, part_end;  // what this rank reduces
+  u8 *source, *target;
+  Range range;  // of every buffer, that this rank works on
+  u64 is_pairwise;
+
+  // False if it lies in no pool.
+  WARPRING_FN bool find(u32 rank, u64 place, u8*& address) const {
+    const u64 slab = (place >> SLAB_SHIFT) - 1;
+    address = nullptr;
+    if (slab >= MOST_SLABS) return place == NOTHING;
+    const u64 start = __ldcg((const u64*)slabs + rank * MOST_SLABS + slab);
+    return address = (u8*)start + place % (1ull << SLAB_SHIFT), start != 0;
+  }
 };
 
-// One thread for each peer runs it. A stamp's second pair of words carries the place.
-WARPRING_FN bool swap_places(const Round& round, u32 peer, u64& place) {
+static_assert(sizeof(Direct) == 176, "layout");
+
+// One thread for each peer runs it. A stamp's second pair of words carries the places.
+WARPRING_FN bool swap_places(const Round& round, u32 peer, Pair& places) {
   const Exchange& exchange = round.exchange;
-  store_relaxed(round.stamp_in(exchange.peers[peer].outbound, round.count(peer)) + 2, place);
+  store_pair_relaxed(round.stamp_in(exchange.peers[peer].outbound, round.count(peer)) + 2, places.first, places.second);
   stamp(round, peer);
   if (!await_stamp(round, peer)) return false;
-  place = load_relaxed(round.stamp_in(exchange.inbound(peer), round.count(peer)) + 2);
+  places = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), round.count(peer)) + 2);
   return true;
 }
 
@@ -36,67 +50,39 @@ struct Vote {
 WARPRING_FN bool minds_writers() { return threadIdx.x == blockDim.x - 1; }
 
 // The first round, which fills in `buffers`. With `writes`, the block has begun writing if the call is direct.
-WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct, u8** buffers, bool writes) {
+WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct, Buffers& buffers, bool writes) {
   const Exchange& exchange = round.exchange;
   const u32 rank = threadIdx.x;
-  u64 place = direct.place;
+  Pair places = direct.places[rank % MOST_RANKS];
   const bool stamps = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
   const bool ok =
-      Team::all(stamps && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, place)));
+      Team::all(stamps && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, places)));
   const bool begins = writes && ok && minds_writers(), may_write = ok && (!begins || begin_writing(exchange));
-  const u64 slab = (place >> Direct::SLAB_SHIFT) - 1;
-  u8* start = nullptr;
-  if (rank < exchange.size && slab < Direct::MOST_SLABS) {
-    start = (u8*)__ldcg((const u64*)direct.slabs + rank * Direct::MOST_SLABS + slab);
-    buffers[rank] = start + place % (1ull << Direct::SLAB_SHIFT);
-  }
-  const bool is_direct = Team::all(may_write && (rank >= exchange.size || start));
+  const bool is_found = rank >= exchange.size || direct.find(rank, places.first, buffers.sources[rank]) &
+                                                     direct.find(rank, places.second, buffers.targets[rank]);
+  if (rank == exchange.rank) buffers.sources[rank] = direct.source, buffers.targets[rank] = direct.target;
+  const bool is_direct = Team::all(may_write && is_found);
   if (begins && !is_direct) end_writing(exchange);
   if (WARPRING_UNLIKELY(stamps && !may_write && minds_writers())) stop_writers(exchange);
   return {ok, is_direct};
 }
 
-template <u32 N, class Reduction, class Buffers>
-WARPRING_FN void reduce_own_part(const Exchange& exchange, const Direct& direct, Buffers buffer_of) {
-  const u32 ranks = exchange.all_peers | 1 << exchange.rank;
-  u8* buffers[N] = {};
-  each_of<N>(ranks, [&](u32 rank) { buffers[rank] = buffer_of(rank); });
-  const u64 end = direct.part_end, stride = u64(exchange.lanes) * blockDim.x * UNIT;
-  WARPRING_NO_UNROLL
-  for (u64 at = direct.part_begin + (exchange.block() * blockDim.x + threadIdx.x) * UNIT; at < end; at += stride) {
-    // The compiler would merge a bare array with that of the staged call, which lives in memory.
-    struct {
-      uint4 of[N];
-    } units = {};
-    each_of<N>(ranks, [&](u32 rank) { units.of[rank] = __ldcg((const uint4*)(buffers[rank] + at)); });
-    const uint4 total = Reduction::reduce(exchange, units.of);
-    if (WARPRING_LIKELY(at + UNIT <= end)) {
-      each_of<N>(ranks, [&](u32 rank) { __stcg((uint4*)(buffers[rank] + at), total); });
-      continue;
-    }
-    WARPRING_NO_UNROLL
-    for (u32 rank = 0; rank < exchange.size; rank++) store_ragged(buffer_of(rank) + at, end - at, total);
-  }
-}
-
 // The second round, after a barrier that has agreed on `ok`.
-WARPRING_FN void finish(const Lane& lane, const Round& round, const Direct& direct, bool ok, bool has_stamped = false) {
+WARPRING_FN void finish(const Lane& lane, const Round& round, bool ok, bool has_stamped = false) {
   const bool has_peer = threadIdx.x < round.exchange.size && threadIdx.x != round.exchange.rank;
   if (ok && has_peer && !has_stamped) stamp(round, threadIdx.x);
   ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));
   if (WARPRING_UNLIKELY(!ok)) {
     if (minds_writers()) stop_writers(round.exchange);
     Team::all(true);
+    spoil_outputs(round.exchange);
   }
-  WARPRING_NO_UNROLL
-  for (u64 at = threadIdx.x * UNIT; !ok && at < direct.bytes; at += blockDim.x * UNIT)
-    store_unit(direct.buffer + at, min(direct.bytes - at, u64(UNIT)), spoiled_unit());
   if (threadIdx.x == 0) lane.end({round.counts, lane.before.low_latency}, ok);
 }
 
 // A medium sum of more than two ranks, on the grid of its low-latency round. Every lane has both rounds.
 WARPRING_FN void reduce_in_place_or_in_shots(const Exchange& exchange, const Direct& direct) {
-  __shared__ u8* buffers[MOST_RANKS];
+  __shared__ Buffers buffers;
   follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
   const Round first(exchange, lane.before.rounds);
@@ -109,9 +95,8 @@ WARPRING_FN void reduce_in_place_or_in_shots(const Exchange& exchange, const Dir
     Team::all(true);
     return move_in_shots<MOST_RANKS, General<Flat>>(exchange);
   }
-  const auto buffer_of = [&](u32 rank) { return buffers[rank]; };
-  exchange.size <= 4 ? reduce_own_part<4, FloatSum>(exchange, direct, buffer_of)
-                     : reduce_own_part<MOST_RANKS, FloatSum>(exchange, direct, buffer_of);
+  exchange.size <= 4 ? reduce_sources<4, FloatSum>(exchange, buffers, direct.range)
+                     : reduce_sources<MOST_RANKS, FloatSum>(exchange, buffers, direct.range);
   Team::all(true);
   const Round second(exchange, first.counts);
   if (threadIdx.x < exchange.size) {
@@ -119,7 +104,7 @@ WARPRING_FN void reduce_in_place_or_in_shots(const Exchange& exchange, const Dir
     asm volatile("fence.acq_rel.sys;" ::: "memory");
     threadIdx.x == exchange.rank ? end_writing(exchange) : stamp_behind_fence(second, threadIdx.x);
   }
-  finish(lane, second, direct, true, true);
+  finish(lane, second, true, true);
 }
 
 // One warp has a large call's first round, so that the blocks which follow need not wait.
@@ -127,7 +112,7 @@ WARPRING_FN void vote_on_places(const Exchange& exchange, const Direct& direct) 
   follow_last_kernel(false);
   const Lane lane(exchange);
   const Round round(exchange, lane.before.rounds);
-  const Vote result = vote(lane, round, direct, exchange.state->buffers, false);
+  const Vote result = vote(lane, round, direct, *(Buffers*)exchange.state->buffers, false);
   if (threadIdx.x != 0) return;
   exchange.state->is_direct = result.is_direct;
   lane.count_call();
@@ -145,14 +130,33 @@ __device__ __noinline__ bool await_own_blocks(const Exchange& exchange) {
   return !load_relaxed(&exchange.state->failed);
 }
 
-// The rest of a large call. Only block 0 waits, so any number may be launched.
+struct NoReduction;
+
 template <class Reduction>
-WARPRING_FN void reduce_in_place(const Exchange& exchange, const Direct& direct) {
-  follow_last_kernel();
-  if (!__ldcg(&exchange.state->is_direct)) return;
-  const auto buffer_of = [&](u32 rank) { return (u8*)__ldcg((const u64*)exchange.state->buffers + rank); };
-  if (Team::all(!minds_writers() || begin_writing(exchange)))
-    for_size(exchange, [&](auto most) { reduce_own_part<most.ranks, Reduction>(exchange, direct, buffer_of); });
+WARPRING_FN void work_on(const Exchange& exchange, const Direct& direct, const Buffers& buffers) {
+  for_size(exchange, [&](auto most) { reduce_sources<most.ranks, Reduction>(exchange, buffers, direct.range); });
+}
+
+template <>
+WARPRING_FN void work_on<NoReduction>(const Exchange& exchange, const Direct& direct, const Buffers& buffers) {
+  copy_sources(exchange, buffers, direct.range, direct.is_pairwise);
+}
+
+// The rest of a large call. Only block 0 waits, so any number may be launched.
+// With `LOCAL` it has no rounds, and reduces the pieces that the copy engines have brought.
+template <class Reduction>
+WARPRING_FN void work_in_place(const Exchange& exchange, const Direct& direct) {
+  __shared__ Buffers buffers;
+  const bool is_local = exchange.steps & LOCAL;
+  follow_last_kernel(exchange.overlaps);
+  if (!is_local && !__ldcg(&exchange.state->is_direct)) return;
+  if (const u32 rank = threadIdx.x; rank < MOST_RANKS) {
+    const u64* voted = (const u64*)exchange.state->buffers + rank;
+    buffers.sources[rank] = is_local ? exchange.peers[rank].source : (u8*)__ldcg(voted);
+    buffers.targets[rank] = !is_local ? (u8*)__ldcg(voted + MOST_RANKS) : rank ? nullptr : direct.target;
+  }
+  if (Team::all(is_local || !minds_writers() || begin_writing(exchange))) work_on<Reduction>(exchange, direct, buffers);
+  if (is_local) return;
   Team::all(true);
   if (minds_writers()) __threadfence_system(), end_writing(exchange);
   if (blockIdx.x != 0) {
@@ -160,7 +164,7 @@ WARPRING_FN void reduce_in_place(const Exchange& exchange, const Direct& direct)
     return;
   }
   const Lane lane(exchange);
-  finish(lane, Round(exchange, lane.before.rounds), direct, Team::all(threadIdx.x != 0 || await_own_blocks(exchange)));
+  finish(lane, Round(exchange, lane.before.rounds), Team::all(threadIdx.x != 0 || await_own_blocks(exchange)));
 }
 
 }  // namespace warpring::detail

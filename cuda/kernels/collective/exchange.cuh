@@ -17,6 +17,10 @@ constexpr u32 UNLESS_DIRECT = 8;
 constexpr u32 BEGINS = 16;
 // A norm's kernel leaves the ranks' sum in the output, for another to normalise.
 constexpr u32 SUMS_ONLY = 32;
+// Of a call whose bytes the copy engines move: a reduction of this rank's own memory, and the last round.
+constexpr u32 LOCAL = 64, CLOSES = 128;
+// A block's teams send one at a time.
+constexpr u32 IN_TURNS = 256;
 // An inbox starts with rows that have a column for each sender. src/group/engine/kernel/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
@@ -30,7 +34,7 @@ struct alignas(16) LaneState {
 struct GroupState {
   u64 failed, failures_seen, holder;
   u64 is_direct, finished_blocks;  // of the call in hand, as is `buffers`
-  u8* buffers[MOST_RANKS];
+  u8* buffers[2 * MOST_RANKS];
   u64 begun;  // the collectives that began before any had failed
   u64 spare[2];
   LaneState lanes[MOST_LANES];
@@ -88,6 +92,6 @@ struct Exchange {
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 672 && sizeof(GroupState) == 3328, "layout");
+static_assert(sizeof(Exchange) == 672 && sizeof(GroupState) == 3392, "layout");
 
 }  // namespace warpring::detail

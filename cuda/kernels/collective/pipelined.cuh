@@ -201,10 +201,36 @@ WARPRING_FN void spoil(const Round& round, Rows rows) {
   }
 }
 
+// Lanes that start together would all send, and then all receive, and so leave each direction of PCIe idle half of the
+// time. A team has the turn only while it sends, which waits for no peer.
+struct SendingTurn {
+  static WARPRING_FN u32* word() {
+    __shared__ u32 is_taken;
+    return &is_taken;
+  }
+
+  static WARPRING_FN void open() {
+    if (threadIdx.x == 0) *word() = 0;
+    __syncthreads();
+  }
+
+  static WARPRING_FN void take() {
+    while (threadIdx.x == 0 && atomicExch(word(), 1)) __nanosleep(100);
+    Team::all(true);
+  }
+
+  // After the stamps, whose fence has waited for the stores.
+  static WARPRING_FN void pass() {
+    __syncwarp();
+    if (threadIdx.x == 0) atomicExch(word(), 0);
+  }
+};
+
 template <class Mover, class Rows = AlignedRows>
 WARPRING_FN void move_pieces(const Exchange& exchange, Rows rows = {}) {
   follow_last_kernel(exchange.overlaps);
   if (exchange.steps & UNLESS_DIRECT && __ldcg(&exchange.state->is_direct)) return;
+  if (exchange.steps & IN_TURNS) SendingTurn::open();
   const Lane lane(exchange);
   bool ok = lane.is_sound() && (threadIdx.x != 0 || lane.has_sound_inputs());
   u64 counts = lane.before.rounds;
@@ -214,9 +240,11 @@ WARPRING_FN void move_pieces(const Exchange& exchange, Rows rows = {}) {
     const Mover mover(round, rows);
     const bool has_peer = threadIdx.x < exchange.size && round.meets(threadIdx.x);
     if (exchange.steps & SEND) {
+      if (exchange.steps & IN_TURNS) SendingTurn::take();
       if (ok) mover.send();
       ok = Team::all(ok);
       if (ok && has_peer) stamp(round, threadIdx.x);
+      if (exchange.steps & IN_TURNS) SendingTurn::pass();
     }
     if (!(exchange.steps & RECEIVE)) return;
     ok = Team::all(ok && (!has_peer || await_stamp(round, threadIdx.x)));

@@ -6,11 +6,11 @@ import torch.distributed as dist
 
 from . import _shrinking
 from ._creation import create
-from ._pools import register
 from ._process_group import NAME
 from ._rms_norm import all_reduce_rms_norm
+from ._settings import register, set_max_blocks, use_pool
 
-__all__ = ["all_reduce_rms_norm", "register"]
+__all__ = ["all_reduce_rms_norm", "register", "set_max_blocks", "use_pool"]
 
 
 def _register() -> None:

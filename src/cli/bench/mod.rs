@@ -15,7 +15,7 @@ pub(super) use calls::StreamCalls;
 pub(super) use case::Case;
 use clap::ValueEnum;
 use clap::error::ErrorKind;
-pub(super) use collectives::Collectives;
+pub(super) use collectives::{Collectives, Settings};
 use indicatif::{ProgressBar, ProgressStyle};
 pub(super) use report::thousandths;
 use report::{Figure, Row};
@@ -46,6 +46,12 @@ pub(super) struct Arguments {
     /// With --ranks, launch call by call instead of replaying a graph
     #[arg(long, requires = "ranks")]
     eager: bool,
+    /// With --ranks, put the buffers in registered pools
+    #[arg(long, requires = "ranks")]
+    pooled: bool,
+    /// With --ranks, send each call the first of these ways that it can go, in place of the fastest; `verify` names them
+    #[arg(long, value_name = "NAME,...", requires = "ranks")]
+    way: Option<String>,
     /// Run all the processes under a private MPS daemon
     #[arg(long)]
     mps: bool,
@@ -101,7 +107,7 @@ fn between_two(arguments: &Arguments, cases: &[Case], gpus: usize) -> Outcome<Me
     let mut bench = Bench { control: pair.channel(RingSpec::new().slot_bytes(16))?, pair, options };
     let rows = sweep(cases, &[], |case, bytes| {
         if case.is_collective() {
-            return Collectives::new(bench.pair.group()?, tools.as_ref(), false)?.measure(case, bytes);
+            return Collectives::new(bench.pair.group()?, tools.as_ref(), Settings::default())?.measure(case, bytes);
         }
         Ok(Row { case, bytes, figure: bench.measure(case, bytes, tools.as_ref())? })
     })?;
@@ -114,10 +120,18 @@ fn between_two(arguments: &Arguments, cases: &[Case], gpus: usize) -> Outcome<Me
 fn among_ranks(arguments: &Arguments, cases: &[Case], gpus: usize, size: usize) -> Outcome<Measured> {
     ranks::run(size, |group| {
         let tools = (gpus > 0).then(|| Toolbox::new(group.rank() % gpus)).transpose()?;
-        let mut collectives = Collectives::new(group, tools.as_ref(), arguments.eager)?;
+        let longest = cases.iter().flat_map(|&case| sizes_of(case, &arguments.sizes)).max();
+        let (is_eager, way) = (arguments.eager, arguments.way.as_deref());
+        let pooled_up_to = longest.copied().filter(|_| arguments.pooled);
+        let mut collectives = Collectives::new(group, tools.as_ref(), Settings { is_eager, pooled_up_to, way })?;
         let rows = sweep(cases, &arguments.sizes, |case, bytes| collectives.measure(case, bytes))?;
         let launched = if arguments.eager || tools.is_none() { "call by call" } else { "replayed from a graph" };
-        Ok((rows, format!("{size} ranks, {}, {launched}", setting(tools.as_ref(), size, gpus.min(size)))))
+        let tuned = collectives.tuning.map_or(String::new(), |took| format!(", tuned in {} ms", took.as_millis()));
+        let pooled = if arguments.pooled { ", in pools" } else { "" };
+        Ok((
+            rows,
+            format!("{size} ranks, {}, {launched}{pooled}{tuned}", setting(tools.as_ref(), size, gpus.min(size))),
+        ))
     })
 }
 
@@ -131,10 +145,14 @@ fn setting(tools: Option<&Toolbox>, processes: usize, gpus: usize) -> String {
     format!("{}{}, {sharing}", if gpus > 1 { format!("{gpus} × ") } else { String::new() }, gpu.name())
 }
 
-/// Any `sizes` replace each case's own, except that a barrier has none.
+/// Any `sizes` replace the case's own, except that a barrier has none.
+fn sizes_of(case: Case, sizes: &[usize]) -> &[usize] {
+    if sizes.is_empty() || case == Case::Barrier { case.sizes() } else { sizes }
+}
+
 fn sweep(cases: &[Case], sizes: &[usize], mut measure: impl FnMut(Case, usize) -> Outcome<Row>) -> Outcome<Vec<Row>> {
-    let sizes_of = |case: Case| if sizes.is_empty() || case == Case::Barrier { case.sizes() } else { sizes };
-    let steps: Vec<_> = cases.iter().flat_map(|&case| sizes_of(case).iter().map(move |&bytes| (case, bytes))).collect();
+    let steps: Vec<_> =
+        cases.iter().flat_map(|&case| sizes_of(case, sizes).iter().map(move |&bytes| (case, bytes))).collect();
     let progress = if role().is_none() { ProgressBar::new(steps.len() as u64) } else { ProgressBar::hidden() };
     progress.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
     let mut rows = Vec::new();

@@ -28,6 +28,8 @@ pub(super) struct CheckedGroup {
     pub gpus: Vec<usize>,
     /// On GPUs, how the calls wait and why.
     pub path: Option<(String, String)>,
+    /// A line for each call that was timed as it joined.
+    pub tuning: Vec<String>,
     pub calls: Vec<CheckedCall>,
     /// A failure that belongs to no one call. The calls that it prevented are not listed.
     pub error: Option<String>,
@@ -59,7 +61,8 @@ pub(super) fn nccl_version() -> Outcome<String> {
 }
 
 pub(super) fn check(gpus: Vec<usize>, has_nccl: bool) -> CheckedGroup {
-    let mut group = CheckedGroup { gpus, path: None, calls: Vec::new(), error: None, nccl_error: None };
+    let mut group =
+        CheckedGroup { gpus, path: None, tuning: Vec::new(), calls: Vec::new(), error: None, nccl_error: None };
     group.error = group.check_warpring().err().map(|error| error.to_string());
     if has_nccl && !group.gpus.is_empty() && !group.calls.is_empty() {
         group.nccl_error = group.time_nccl().err().map(|error| error.to_string());
@@ -113,6 +116,7 @@ impl CheckedGroup {
             let outcome = Crew::with(self.ranks(), same_command()?, |crew| {
                 let path = self.join(crew, Library::Warpring)?;
                 self.path = text(&path["wait"]).zip(text(&path["reason"]));
+                self.tuning = path["tuning"].as_array().into_iter().flatten().filter_map(text).collect();
                 for &(case, bytes) in &plan[self.calls.len()..] {
                     progress.set_position(self.calls.len() as u64);
                     let us = time(crew, case, bytes).inspect_err(|_| under_way = Some((case, bytes)))?;

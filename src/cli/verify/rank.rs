@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::crew::Orders;
 use super::nccl::Nccl;
 use crate::cli::Outcome;
-use crate::cli::bench::{Case, Collectives};
+use crate::cli::bench::{Case, Collectives, Settings};
 use crate::cli::pair::TIMEOUT;
 use crate::cli::toolbox::Toolbox;
 use crate::{Group, Wait};
@@ -27,7 +27,8 @@ pub(super) fn order_nccl_version() -> Value {
     json!(NCCL_VERSION)
 }
 
-/// `gpus` has each rank's, or is empty for host memory. On GPUs warpring answers with its `wait` and the `reason`.
+/// `gpus` has each rank's, or is empty for host memory. On GPUs warpring answers with its `wait`, the `reason`
+/// and its `tuning`.
 pub(super) fn order_join(library: Library, name: &str, size: usize, gpus: &[usize]) -> Value {
     json!({ "nccl": library == Library::Nccl, "name": name, "size": size, "gpus": gpus })
 }
@@ -60,7 +61,7 @@ fn take_part(orders: &Orders, join: &Value, rank: usize) -> Outcome {
     let tools = number(&join["gpus"][rank]).map(Toolbox::new).transpose()?;
     let mut host = Group::join(name, rank, size, TIMEOUT)?;
     let (mut collectives, path) = match &tools {
-        None => (Collectives::new(host, None, false)?, Value::Null),
+        None => (Collectives::new(host, None, Settings::default())?, Value::Null),
         Some(tools) if join["nccl"] == true => {
             (Collectives::through(Nccl::load()?.join(&mut host, tools)?, host, tools), Value::Null)
         }
@@ -68,7 +69,10 @@ fn take_part(orders: &Orders, join: &Value, rank: usize) -> Outcome {
             let mut group = host.for_streams(&tools.gpu, TIMEOUT)?;
             group.set_timeout(CALL_TIMEOUT);
             let (wait, reason) = group.wait_mode();
-            let path = json!({ "wait": if wait == Wait::Park { "park" } else { "spin" }, "reason": reason });
+            let tuning =
+                Vec::from_iter(group.0.tuning().iter().flat_map(|(timings, _)| timings).map(ToString::to_string));
+            let path =
+                json!({ "wait": if wait == Wait::Park { "park" } else { "spin" }, "reason": reason, "tuning": tuning });
             (Collectives::through(group, host, tools), path)
         }
     };

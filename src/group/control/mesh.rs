@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::connect::Pairs;
 use super::{ByPeer, Fault, FaultKind, GroupPage, Member, Roster};
 use crate::error::Id;
+use crate::group::plan::mix;
 use crate::memory::Region;
 use crate::rendezvous::Connection;
 use crate::{Error, Result, wait};
@@ -109,8 +110,6 @@ impl Mesh {
 
     /// A hash, so that ranks agree on it with no message, however many other groups each of them has made.
     pub(super) fn child_number(&self, child: u64) -> u64 {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-        let mix = |word: u64| (word ^ word >> 32).wrapping_add(1).wrapping_mul(GOLDEN_RATIO);
         mix(mix(mix(self.0.number) ^ child)) >> PURPOSE_BITS
     }
 

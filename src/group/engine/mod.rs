@@ -6,6 +6,6 @@ mod kernel;
 mod model;
 
 pub(super) use cpu::CpuEngine;
-#[cfg(feature = "internals")]
-pub(crate) use kernel::FORCE_HOST_PATH;
 pub(super) use kernel::KernelEngine;
+#[cfg(feature = "cli")]
+pub(crate) use kernel::Timing;

@@ -3,8 +3,6 @@
 //! Their buffers are laid end to end at made-up addresses, each padded to a unit. Such an address has its top bit set,
 //! then a bit that is set for an output, a part's number from bit 48, and an offset within the part.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use bytemuck::{Pod, Zeroable};
 
 use super::{Call, Collective, Kind, Plan, Span, Task, Topology, UNIT, select};
@@ -66,12 +64,18 @@ pub(crate) fn select_batch(topology: &Topology, rank: usize, tasks: &[Task]) -> 
     runs.flat_map(|run| run.chunks(MOST_LISTED)).map(plan_of).collect()
 }
 
+/// The standard library's hashes may differ between the Rust releases that two ranks were built with.
+pub(crate) fn mix(word: u64) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    (word ^ word >> 32).wrapping_add(1).wrapping_mul(GOLDEN_RATIO)
+}
+
 fn select_listed(topology: &Topology, rank: usize, run: &[Task]) -> Result<(Plan, Vec<Entry>)> {
-    let (mut entries, mut total, mut lengths) = (Vec::with_capacity(run.len()), 0, DefaultHasher::new());
+    let (mut entries, mut total, mut lengths) = (Vec::with_capacity(run.len()), 0, 0);
     for (call, input, output) in run.iter().filter_map(Task::listable) {
         call.exchanges(rank, topology.size, usize::MAX)?;
         let bytes = input.len.min(output.len);
-        bytes.hash(&mut lengths);
+        lengths = mix(lengths ^ bytes as u64);
         if bytes > 0 {
             entries.push(Entry {
                 input: input.address,
@@ -87,8 +91,8 @@ fn select_listed(topology: &Topology, rank: usize, run: &[Task]) -> Result<(Plan
     let inputs = &side(MADE_UP, first.kind == Kind::ReduceScatter);
     let outputs = &side(MADE_UP | OUTPUT, first.kind == Kind::AllGather);
     let whole = Task::Collective(Collective { inputs, outputs, ..*first });
-    let mut plan = select(&Topology { has_pools: false, ..*topology }, rank, &whole)?;
-    let call = Call::listed(first.kind, first.op, first.dtype, run.len(), lengths.finish());
+    let mut plan = select(&Topology { has_pools: false, can_copy: false, ..*topology }, rank, &whole)?;
+    let call = Call::listed(first.kind, first.op, first.dtype, run.len(), lengths);
     for exchange in [&mut plan.first].into_iter().chain(&mut plan.second) {
         (exchange.calls, exchange.expected) = ([call; _], [call; _]);
         for span in exchange.sends.iter_mut().chain(&mut exchange.receives).filter(|span| span.len > 0) {

@@ -7,6 +7,7 @@
 mod call;
 mod collective;
 mod exchange;
+mod in_place;
 #[cfg(test)]
 mod link_loads;
 mod listed;
@@ -17,18 +18,22 @@ mod select;
 mod span;
 mod topology;
 mod tuning;
+mod way;
 
 pub use call::Kind;
 pub(super) use call::{Call, Topic};
 pub use collective::Collective;
 pub(super) use exchange::{Exchange, Parts};
-pub(super) use listed::{Entry, MOST_LISTED, select_batch};
+pub(super) use in_place::InPlace;
+pub(super) use listed::{Entry, MOST_LISTED, mix, select_batch};
 pub(super) use op::Reduction;
 pub use op::{Number, Op};
 pub(super) use relay::{RELAY_BYTES, Relay};
 pub use rms_norm::RmsNorm;
 pub use select::Task;
-pub(super) use select::{Algorithm, Plan, select};
+pub(super) use select::{Algorithm, Bands, Plan, select, select_by};
 pub use span::Span;
-pub(super) use topology::{LOW_LATENCY_SLOT, MOST_LANES, RankInfo, Topology};
-pub(super) use tuning::{LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline, STRIP, UNIT, WARP};
+pub(super) use topology::{LOW_LATENCY_SLOT, MOST_LANES, Path, RankInfo, Topology};
+pub(super) use tuning::{COPIED_SLOTS, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline, STRIP, UNIT, WARP};
+pub(super) use way::{Choices, Transport};
+pub(crate) use way::{TUNED_KINDS, TUNED_LENGTHS, Way};

@@ -1,8 +1,12 @@
 //! The one place where an algorithm is chosen. Every rank must choose alike, so the choice rests only on the topology
 //! and on what the ranks' calls prove equal.
 
-use super::{Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, Topology};
+use super::{
+    Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, TUNED_LENGTHS, Topology, Transport, Way,
+};
 use crate::{Error, Result};
+
+const MEDIUM: usize = 2 << 20;
 
 /// One call.
 #[derive(Clone, Copy)]
@@ -18,16 +22,26 @@ pub(crate) enum Algorithm {
     Pipelined,
     /// One round with no fence. It is one-shot, or two-shot if the plan has a second exchange.
     LowLatency(LowLatency),
-    /// Only the two ranks of a pair know its lengths. So the short parts have a low-latency round, and the rest are
-    /// pipelined.
-    Uneven,
+    Uneven(Bands),
+    /// The copy engines move the pieces.
+    Copied,
     /// The other ranks share the root's work.
-    Relayed { root: usize },
-    /// An all-reduce in the ranks' own buffers. Unless all of those turn out to lie in pools, it is staged: in this
-    /// low-latency round, or else pipelined.
-    InPools { input: Span, output: Span, staged: Option<LowLatency> },
+    Relayed {
+        root: usize,
+    },
     /// A one-shot round whose kernel also does the plan's norm.
     FusedNorm(LowLatency),
+}
+
+/// Where only the two ranks of a pair know its lengths, each part goes by its own. A band has the parts up to its length.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Bands {
+    /// For a low-latency round, in which every pair meets.
+    pub short: Option<usize>,
+    /// For a pipeline of smaller pieces.
+    pub medium: Option<(usize, Way)>,
+    /// For the plan's way. The copy engines move the rest.
+    pub long: usize,
 }
 
 pub(crate) struct Plan {
@@ -35,6 +49,9 @@ pub(crate) struct Plan {
     /// The gathering half of a two-shot all-reduce.
     pub second: Option<Exchange>,
     pub algorithm: Algorithm,
+    pub way: Way,
+    /// The kind of a call that works in the ranks' own buffers, if all of those turn out to lie in pools.
+    pub in_pools: Option<Kind>,
     /// What follows the sum.
     pub norm: Option<RmsNorm>,
 }
@@ -44,44 +61,116 @@ impl Plan {
     pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
         [&self.first].into_iter().chain(&self.second)
     }
+
+    /// The call as one exchange.
+    pub fn whole(&self) -> Exchange {
+        let Some(gather) = &self.second else { return self.first };
+        let len = gather.receives.iter().map(|part| part.len).sum();
+        let [sends, receives] = [self.first.sends[0], gather.receives[0]].map(|first| [Span { len, ..first }; _]);
+        Exchange { sends, receives, longest: Some(len), ..self.first }
+    }
+}
+
+impl Task<'_> {
+    /// The kind that it moves as, and the length of its larger buffer, where every rank knows that.
+    #[inline]
+    fn extent(&self, size: usize) -> (Kind, usize) {
+        let Self::Collective(Collective { kind, inputs, outputs, .. }) = *self else {
+            return (Kind::AllReduce, self.norm().map_or(0, |norm| norm.input.len));
+        };
+        let len_of = |spans: &[Span]| spans.first().map_or(0, |span| span.len);
+        let len = match kind {
+            Kind::AllReduce | Kind::Reduce => len_of(inputs),
+            Kind::Broadcast => len_of(outputs),
+            Kind::AllGather | Kind::Gather => len_of(inputs).saturating_mul(size),
+            Kind::ReduceScatter | Kind::Scatter => len_of(outputs).saturating_mul(size),
+            _ => 0,
+        };
+        (kind, len)
+    }
+
+    #[inline]
+    fn norm(&self) -> Option<RmsNorm> {
+        if let Self::RmsNorm(norm) = self { Some(*norm) } else { None }
+    }
 }
 
 /// It checks every argument.
 #[inline]
 pub(crate) fn select(topology: &Topology, rank: usize, task: &Task) -> Result<Plan> {
-    let (size, two_shot_from) = (topology.size, topology.two_shot_from());
-    let ((first, second), norm) = match task {
-        Task::Collective(collective) => (collective.exchanges(rank, size, two_shot_from)?, None),
-        Task::RmsNorm(norm) => (norm.exchanges(rank, size, two_shot_from)?, Some(*norm)),
+    let (kind, len) = task.extent(topology.size);
+    select_by(topology, rank, task, topology.tuned_way(kind, len).unwrap_or_else(|| topology.usual_way(kind, len)))
+}
+
+/// The plan has another way if the call cannot go that one.
+#[inline]
+pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way) -> Result<Plan> {
+    let (size, norm, (kind, len)) = (topology.size, task.norm(), task.extent(topology.size));
+    let two_shot_from = if way.shares_work { 0 } else { usize::MAX };
+    let (first, second) = match task {
+        Task::Collective(collective) => collective.exchanges(rank, size, two_shot_from)?,
+        Task::RmsNorm(norm) => norm.exchanges(rank, size, two_shot_from)?,
     };
     if !topology.is_on_gpus && matches!(first.reduction, Some(Reduction { op: Op::PreMulSumBy(_), .. })) {
         return Err(Error::invalid("a factor in GPU memory needs a group on a GPU, and this one is on the CPU"));
     }
+    // A pre-multiplied sum needs each rank's own factor as it sends.
+    let is_scaled = first.reduction.is_some_and(|sum| sum.is_scaled());
+    let may_copy = topology.can_copy && !is_scaled;
     let Some(longest) = first.longest else {
-        let algorithm = if topology.low_latency_lanes > 0 { Algorithm::Uneven } else { Algorithm::Pipelined };
-        return Ok(Plan { first, second, algorithm, norm });
+        let (algorithm, way) = uneven(topology, may_copy);
+        let is_copied = matches!(algorithm, Algorithm::Uneven(Bands { long: ..usize::MAX, .. }));
+        let in_pools = (topology.has_pools && size > 1 && !is_scaled && !is_copied && !kind.reduces()).then_some(kind);
+        return Ok(Plan { first, second, algorithm, way, in_pools, norm });
     };
-    let low_latency = || topology.low_latency(longest, 1 + usize::from(second.is_some()));
-    let special = match *task {
-        Task::RmsNorm(norm) => topology.low_latency_with_norm(norm.padded_bytes()).map(Algorithm::FusedNorm),
-        // A pre-multiplied sum needs each rank's own factor.
-        Task::Collective(Collective { kind: Kind::AllReduce, .. })
-            if first.reduction.is_some_and(|sum| sum.is_scaled()) =>
-        {
-            None
+    let is_small = way.transport == Transport::LowLatency;
+    let fused = norm
+        .and_then(|norm| topology.low_latency_with_norm(norm.padded_bytes()))
+        .filter(|_| is_small || !topology.through_host);
+    let low_latency = topology.low_latency(longest, 1 + usize::from(second.is_some())).filter(|_| is_small);
+    let algorithm = match (fused, low_latency, way.transport, first.root) {
+        (Some(shape), ..) => Algorithm::FusedNorm(shape),
+        (_, Some(shape), ..) => Algorithm::LowLatency(shape),
+        (_, _, Transport::Copied, _) if may_copy => Algorithm::Copied,
+        (_, _, Transport::LowLatency | Transport::Copied, _) => {
+            return select_by(topology, rank, task, topology.bulk_way(kind, len, may_copy));
         }
-        Task::Collective(Collective { kind: Kind::AllReduce, inputs: &[input], outputs: &[output], .. }) => {
-            let has_a_kernel = || second.is_some() && first.reduction.is_some_and(|sum| sum.is_float_sum(size));
-            let in_pools = || Algorithm::InPools { input, output, staged: low_latency().filter(|_| has_a_kernel()) };
-            topology.tries_pools(input.len).then(in_pools)
+        (.., Some(root)) if way.shares_work && matches!(kind, Kind::Broadcast | Kind::Reduce) => {
+            Algorithm::Relayed { root }
         }
-        Task::Collective(Collective { kind: Kind::Broadcast | Kind::Reduce, root, .. }) => {
-            topology.relays(longest).then_some(Algorithm::Relayed { root })
-        }
-        Task::Collective(_) => None,
+        _ => Algorithm::Pipelined,
     };
-    let algorithm = special.or_else(|| low_latency().map(Algorithm::LowLatency)).unwrap_or(Algorithm::Pipelined);
-    Ok(Plan { first, second, algorithm, norm })
+    // No kernel could call queued copies off.
+    let may_be_direct = norm.is_none() && !is_scaled && !matches!(algorithm, Algorithm::Copied);
+    let in_pools = (may_be_direct && topology.tries_pools(kind, len, low_latency.is_some())).then_some(kind);
+    let has_a_kernel = || second.is_some() && first.reduction.is_some_and(|sum| sum.is_float_sum(size));
+    if in_pools.is_some() && low_latency.is_some() && !has_a_kernel() {
+        return select_by(topology, rank, task, topology.bulk_way(kind, len, false));
+    }
+    Ok(Plan { first, second, algorithm, way, in_pools, norm })
+}
+
+/// Each pair moves its parts as a reduce-scatter would that had only such parts.
+fn uneven(topology: &Topology, may_copy: bool) -> (Algorithm, Way) {
+    let (kind, size) = (Kind::ReduceScatter, topology.size);
+    let ways = TUNED_LENGTHS
+        .map(|len| (len / size, topology.tuned_way(kind, len).unwrap_or_else(|| topology.usual_way(kind, len))));
+    let pipelined = ways
+        .iter()
+        .rev()
+        .map(|&(_, way)| way)
+        .find(|way| way.is_pipelined())
+        .unwrap_or(Way::by(Transport::Pushed, false));
+    if topology.low_latency_lanes == 0 {
+        return (Algorithm::Pipelined, pipelined);
+    }
+    let small = ways.iter().take_while(|(_, way)| way.transport == Transport::LowLatency).last();
+    let short = small.map(|&(len, _)| len.min(topology.uneven_capacity())).or((!topology.through_host).then_some(0));
+    let copied = ways.iter().rev().take_while(|(_, way)| may_copy && way.transport == Transport::Copied).count();
+    let long = if copied > 0 { ways[ways.len() - copied - 1].0 } else { usize::MAX };
+    // A pipeline through the host is quick only if each lane has a few pieces.
+    let medium = topology.tuned_way(kind, MEDIUM / 2).filter(|way| topology.through_host && way.is_pipelined());
+    (Algorithm::Uneven(Bands { short, medium: medium.map(|way| (long.min(MEDIUM / size), way)), long }), pipelined)
 }
 
 #[cfg(test)]
@@ -95,14 +184,17 @@ mod tests {
         let call = Collective { kind, dtype: DType::F32, op, root: 0, inputs: spans, outputs: spans };
         let plan = select(topology, 0, &Task::Collective(call)).unwrap();
         let name = format!("{:?}", plan.algorithm);
-        format!("{} x{}", name.split([' ', '(']).next().unwrap(), plan.exchanges().count())
+        let name = if plan.in_pools.is_some() { "InPools" } else { name.split([' ', '(']).next().unwrap() };
+        format!("{name} x{}", plan.exchanges().count())
     }
 
     #[test]
     fn the_algorithm_follows_from_the_topology_and_the_size() {
         let (cpus, apart, in_turns) =
             (Topology::of_cpus(4), topology(&[1, 2, 3, 4], 0, false), topology(&[1; 4], 0, false));
-        let pooled = Topology { has_pools: true, ..apart };
+        let (pooled, unlinked) = (Topology { has_pools: true, ..apart }, topology(&[1, 2, 3, 4], 0, true));
+        let mut tuned = apart;
+        tuned.choices[0][9] = Some(Way::by(Transport::Copied, true));
         for (topology, kind, op, len, expected) in [
             (cpus, Kind::AllReduce, Op::Sum, 4 << 10, "Pipelined x1"),
             (cpus, Kind::AllReduce, Op::Sum, 1 << 20, "Pipelined x2"),
@@ -114,6 +206,11 @@ mod tests {
             (in_turns, Kind::Broadcast, Op::Sum, 4 << 10, "Pipelined x1"),
             (pooled, Kind::AllReduce, Op::Sum, 4 << 10, "LowLatency x1"),
             (pooled, Kind::AllReduce, Op::Sum, 64 << 20, "InPools x2"),
+            (pooled, Kind::Broadcast, Op::Sum, 64 << 20, "InPools x1"),
+            (unlinked, Kind::AllReduce, Op::Sum, 64 << 20, "Copied x2"),
+            (unlinked, Kind::AllReduce, Op::PreMulSum(0.5), 64 << 20, "Pipelined x2"),
+            (tuned, Kind::AllReduce, Op::Sum, 1 << 20, "LowLatency x2"),
+            (tuned, Kind::AllReduce, Op::Sum, 2 << 20, "Copied x2"),
             (pooled, Kind::AllReduce, Op::PreMulSum(0.5), 64 << 20, "Pipelined x2"),
         ] {
             assert_eq!(choice(&topology, kind, op, len), expected, "{kind:?} of {len} bytes on {topology:?}");

@@ -2,10 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Handles;
+use super::Choices;
 use crate::cuda::topology::{WATCHDOG, sharing};
+use crate::group::MOST_RANKS;
 use crate::layout::Identity;
 use crate::stream::budget;
+use crate::{Error, Handles, Result};
 
 /// A lane is one team of threads in each rank, with two slots for each peer to itself.
 pub(crate) const MOST_LANES: usize = 128;
@@ -18,6 +20,34 @@ const SPINNING_SLOT: usize = 64 << 10;
 const PARKED_SLOT: usize = 256 << 10;
 const BLOCKS_BETWEEN_GPUS: usize = 32;
 const BLOCKS_THROUGH_HOST: usize = 16;
+/// More would only poll more, over the same link.
+const LOW_LATENCY_LANES_THROUGH_HOST: usize = 4;
+
+/// What the user has asked for. Of the ranks' wishes the highest counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    Best,
+    Peer,
+    Host,
+}
+
+impl Path {
+    pub fn of_process() -> Result<Self> {
+        match std::env::var_os("WARPRING_PATH").unwrap_or_default() {
+            path if path.is_empty() || path == "auto" => Ok(Self::Best),
+            path if path == "peer" => Ok(Self::Peer),
+            path if path == "host" => Ok(Self::Host),
+            path => {
+                Err(Error::invalid(format!("WARPRING_PATH must be 'auto', 'peer' or 'host', not '{}'", path.display())))
+            }
+        }
+    }
+
+    pub fn of_ranks(ranks: &[RankInfo]) -> Self {
+        let wish = ranks.iter().map(|rank| rank.path).max().unwrap_or(0);
+        [Self::Host, Self::Peer].into_iter().find(|&path| path as u64 == wish).unwrap_or(Self::Best)
+    }
+}
 
 /// What a rank tells the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,6 +60,8 @@ pub(crate) struct RankInfo {
     /// How many of the widest blocks that wait for each other fit one.
     pub occupancy: u8,
     pub has_watchdog: u8,
+    /// A `Path`.
+    pub path: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -63,8 +95,17 @@ pub(crate) struct Topology {
     /// A grid of this many blocks may be resident beside the one before it.
     pub overlapping_blocks: usize,
     pub slot_bytes: usize,
-    /// Zero unless more than two ranks share one GPU, where a peer's memory is as near as one's own.
+    /// Zero where no two peers could share a load of it.
     pub outbox_slot_bytes: usize,
+    /// The copy engines may move a call's bytes.
+    pub can_copy: bool,
+    /// Some rank is under MPS, whose clients take turns on the copy engines. A graph then waits half a millisecond for each piece.
+    pub shares_copy_engines: bool,
+    /// By rank, a bit for each rank whose GPU it can copy to.
+    pub links: [u8; MOST_RANKS],
+    /// Some pair of ranks has no NVLink.
+    pub crosses_pcie: bool,
+    pub choices: Choices,
 }
 
 fn power_of_two_within(most: usize) -> usize {
@@ -99,13 +140,18 @@ impl Topology {
         let blocks = match (parks, through_host, neighbours) {
             (true, true, _) => BLOCKS_THROUGH_HOST,
             (true, ..) => MOST_LANES,
-            (_, true, _) => BLOCKS_THROUGH_HOST.min(room.div_ceil(4)),
-            (.., 0) => BLOCKS_BETWEEN_GPUS.min(room),
+            (_, true, _) => (BLOCKS_THROUGH_HOST / 2).min(room_for_long_waits),
+            (.., 0) => BLOCKS_BETWEEN_GPUS.min(budget(multiprocessors as u32).max(1) as usize),
             _ => room,
         };
-        let has_low_latency = !parks && !through_host;
+        let has_low_latency = !parks;
         let low_latency_lanes = if has_low_latency {
-            room.min(room_for_long_waits).min(MOST_LANES / size.next_power_of_two().max(2))
+            let most = if through_host {
+                LOW_LATENCY_LANES_THROUGH_HOST
+            } else {
+                MOST_LANES / size.next_power_of_two().max(2)
+            };
+            room.min(room_for_long_waits).min(most)
         } else {
             0
         };
@@ -122,29 +168,52 @@ impl Topology {
             (false, false) => SPINNING_SLOT / (size.next_power_of_two() / 2).max(1),
         };
         let left_for_root = capacity.saturating_sub(neighbours * blocks + 2);
-        let has_outboxes = !through_host && size > 2 && neighbours == size - 1;
+        let is_on_one_gpu = neighbours == size - 1;
+        let has_outboxes = size > 2 && (!parks || is_on_one_gpu && !through_host);
+        let any_two = |are: &dyn Fn(&RankInfo, &RankInfo) -> bool| {
+            (0..size).any(|rank| others(rank).any(|(_, other)| are(&ranks[rank], other)))
+        };
+        // A call's copies can fill the driver's queue, and the thread that waits there may be another rank's too.
+        let shares_a_process = any_two(&|one, other| one.identity.process == other.identity.process);
+        let has_entry_barrier = has_low_latency && !through_host && neighbours > 0;
         Self {
             size,
             is_on_gpus: true,
             has_pools: false,
             parks,
             takes_turns,
-            is_on_one_gpu: neighbours == size - 1,
+            is_on_one_gpu,
             through_host,
             handles: None,
-            has_entry_barrier: has_low_latency && neighbours > 0,
-            forks_graphs: neighbours > 0
-                && !parks
-                && !(0..size).any(|rank| others(rank).any(|(_, other)| is_beside_in_process(&ranks[rank], other))),
+            has_entry_barrier,
+            forks_graphs: neighbours > 0 && !parks && !any_two(&is_beside_in_process),
             reason,
             blocks,
-            root_blocks: if neighbours > 1 && has_low_latency { power_of_two_within(left_for_root) } else { 0 },
-            lanes: if has_low_latency { MOST_LANES.min(MOST_TEAMS * blocks) } else { blocks },
+            root_blocks: if neighbours > 1 && has_entry_barrier { power_of_two_within(left_for_root) } else { 0 },
+            lanes: match (parks, through_host) {
+                (true, _) => blocks,
+                (_, true) => BLOCKS_THROUGH_HOST,
+                _ => MOST_LANES.min(MOST_TEAMS * blocks),
+            },
             low_latency_lanes,
             overlapping_blocks: if has_low_latency { (room_for_long_waits / 2).min(low_latency_lanes) } else { blocks },
             slot_bytes,
             outbox_slot_bytes: usize::from(has_outboxes) * if parks { PARKED_SLOT } else { SPINNING_SLOT },
+            can_copy: !parks && size > 1 && (through_host || !is_on_one_gpu) && !shares_a_process,
+            shares_copy_engines: ranks.iter().any(|rank| rank.identity.mps != 0),
+            links: [0; _],
+            crosses_pcie: through_host,
+            choices: Choices::default(),
         }
+    }
+
+    /// Whether its calls cross links, whose speed only timing can tell.
+    pub fn is_tuned(&self) -> bool {
+        self.is_on_gpus && !self.parks && self.size > 1 && (self.through_host || !self.is_on_one_gpu)
+    }
+
+    pub fn is_linked(&self, from: usize, to: usize) -> bool {
+        self.links[from] >> to & 1 == 1
     }
 }
 
@@ -159,6 +228,7 @@ pub(crate) mod tests {
             multiprocessors: 132,
             occupancy: 2,
             has_watchdog: 0,
+            path: 0,
         };
         Topology::of_gpus(&gpus.iter().enumerate().map(facts).collect::<Vec<_>>(), through_host)
     }
@@ -172,10 +242,10 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn only_ranks_on_one_gpu_read_each_other_s_memory() {
+    fn of_ranks_that_take_turns_only_those_on_one_gpu_read_each_other_s_memory() {
         let has_outboxes = |gpus: &[u8], mps| topology(gpus, mps, false).outbox_slot_bytes > 0;
         assert!(has_outboxes(&[1, 1, 1], 0) && has_outboxes(&[1, 1, 1], 1));
-        assert!(!has_outboxes(&[1, 1, 2], 0) && !has_outboxes(&[1, 2, 3], 0));
+        assert!(!has_outboxes(&[1, 1, 2], 0) && has_outboxes(&[1, 2, 3], 0));
     }
 
     #[test]

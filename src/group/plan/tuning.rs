@@ -1,7 +1,7 @@
 //! The sizes at which one algorithm gives way to another, and how a grid shares an exchange out.
 
 use super::topology::MOST_TEAMS;
-use super::{Exchange, LOW_LATENCY_SLOT, MOST_LANES, Topology};
+use super::{Exchange, Kind, LOW_LATENCY_SLOT, MOST_LANES, Topology, Transport, Way};
 use crate::cuda::Grid;
 use crate::stream::Footprint;
 
@@ -19,7 +19,7 @@ const CHUNK: usize = 4 << 10;
 const HELD_BYTES: usize = 4 * UNIT;
 /// `benches/all_reduce.py` set it.
 const TWO_SHOT_ON_CPUS_FROM: usize = 32 << 10;
-const TWO_SHOT_THROUGH_HOST_FROM: usize = 256 << 10;
+const TWO_SHOT_THROUGH_HOST_FROM: usize = 64 << 10;
 /// Of all the ranks' inputs together.
 const TWO_SHOT_FROM: usize = 1 << 20;
 /// Below this, the two rounds of a call in the ranks' own buffers cost more than the copies that they save.
@@ -28,6 +28,30 @@ const DIRECT_FROM: usize = 1 << 20;
 const MOST_WITH_NORM: usize = 1 << 20;
 /// Fewer to a block only add blocks to launch.
 const LEAST_UNITS: usize = 128;
+/// For each pair and direction, of a call that the copy engines move.
+pub(crate) const COPIED_SLOTS: usize = 4;
+/// Of all of a rank's peers together.
+const COPIED_ROUND: usize = 4 << 20;
+/// Each copy costs some microseconds.
+const LEAST_COPIED: usize = 256 << 10;
+/// The first piece and the last keep only one direction of a link busy.
+const COPIED_PIECES: usize = 16;
+
+/// How a pipeline between GPUs shares its work out.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Shape {
+    blocks: usize,
+    teams: usize,
+    most_piece: usize,
+}
+
+const fn shape(blocks: usize, teams: usize, kibibytes: usize) -> Shape {
+    Shape { blocks, teams, most_piece: kibibytes << 10 }
+}
+
+/// From what fills a link of one's own, to what suits one that eight ranks share. Tuning chooses among them.
+const SHAPES_THROUGH_HOST: &[Shape] = &[shape(8, 2, 64), shape(4, 4, 64), shape(2, 4, 32), shape(2, 4, 8)];
+const SHAPES_BETWEEN_GPUS: &[Shape] = &[shape(32, 4, 64)];
 
 /// One low-latency round, in which a piece is a unit for every mover of the grid. Only the blocks must be the same in
 /// every rank.
@@ -74,6 +98,7 @@ pub(crate) struct Pipeline {
     threads: usize,
     pub piece_bytes: usize,
     pub uses_outboxes: bool,
+    pub sends_in_turns: bool,
 }
 
 impl Pipeline {
@@ -106,10 +131,31 @@ impl Topology {
         }
     }
 
-    /// Whether the other ranks share a root's work on that many bytes, so that its own link carries them only once.
+    pub fn can_relay(&self) -> bool {
+        self.size > 2 && self.is_tuned()
+    }
+
+    /// Whether the other ranks usually share a root's work on that many bytes, so that its own link carries them only once.
     pub fn relays(&self, len: usize) -> bool {
-        let least = if self.low_latency_lanes > 0 { self.low_latency_capacity() + 1 } else { self.two_shot_from() };
-        self.is_on_gpus && self.size > 2 && !self.parks && self.outbox_slot_bytes == 0 && len >= least
+        self.can_relay() && len > self.low_latency_capacity()
+    }
+
+    /// Empty unless it is tuned.
+    pub fn shapes(&self) -> &'static [Shape] {
+        match self.through_host {
+            _ if !self.is_tuned() || self.has_entry_barrier => &[],
+            true => SHAPES_THROUGH_HOST,
+            false => SHAPES_BETWEEN_GPUS,
+        }
+    }
+
+    pub fn copied_slot_bytes(&self) -> usize {
+        usize::from(self.can_copy) * COPIED_ROUND / self.size.next_power_of_two()
+    }
+
+    pub fn copied_piece_bytes(&self, exchange: &Exchange) -> usize {
+        let share = exchange.longest.map_or(LEAST_COPIED * 2, |len| (len / COPIED_PIECES).next_power_of_two());
+        share.max(LEAST_COPIED).min(self.copied_slot_bytes())
     }
 
     /// Whether a collective can work in the ranks' own buffers.
@@ -117,12 +163,12 @@ impl Topology {
         !(self.parks || self.through_host)
     }
 
-    /// Whether an all-reduce of that many bytes looks for a way to work in the ranks' own buffers.
+    /// Whether a call looks for a way to work in the ranks' own buffers. `len` is its larger one.
     #[inline]
-    pub fn tries_pools(&self, len: usize) -> bool {
-        // Two ranks' low-latency round makes no more copies than that would.
-        let least = if self.size == 2 { self.low_latency_capacity() + 1 } else { DIRECT_FROM };
-        self.has_pools && self.size > 1 && len >= least
+    pub fn tries_pools(&self, kind: Kind, len: usize, fits_low_latency: bool) -> bool {
+        // Only an all-reduce of more than two ranks makes more copies in a low-latency round than there.
+        let is_worth = !fits_low_latency || kind == Kind::AllReduce && self.size > 2;
+        self.has_pools && self.size > 1 && len >= DIRECT_FROM && is_worth
     }
 
     /// For `len` bytes of this rank's part. Its blocks do not wait, so they need not all be resident.
@@ -132,7 +178,7 @@ impl Topology {
     }
 
     /// The longest part that a low-latency round can take.
-    fn low_latency_capacity(&self) -> usize {
+    pub fn low_latency_capacity(&self) -> usize {
         self.low_latency_lanes * LOW_LATENCY_SLOT
     }
 
@@ -202,23 +248,28 @@ impl Topology {
     }
 
     #[inline]
-    pub fn pipeline(&self, exchange: &Exchange) -> Pipeline {
-        let uses_outboxes = self.outbox_slot_bytes > 0 && exchange.has_one_payload;
+    pub fn pipeline(&self, exchange: &Exchange, way: Way) -> Pipeline {
+        let uses_outboxes =
+            way.transport == Transport::Pulled && self.outbox_slot_bytes > 0 && exchange.has_one_payload;
         let room = if uses_outboxes { self.outbox_slot_bytes } else { self.slot_bytes };
-        let (blocks, teams, most) = if self.low_latency_lanes > 0 {
-            self.spinning_pipeline(exchange, uses_outboxes)
-        } else {
-            (self.blocks, 1, room)
+        let shape = self.shapes().get(usize::from(way.shape));
+        let (blocks, teams, most) = match shape {
+            Some(shape) => (shape.blocks.min(self.blocks), shape.teams, shape.most_piece),
+            None if self.parks => (self.blocks, 1, room),
+            None => self.spinning_pipeline(exchange, uses_outboxes),
         };
+        // A block that waits counts as a whole SM, so it may as well use one.
+        let most_threads = if shape.is_some() { 2 * MOST_THREADS } else { MOST_THREADS };
         let most = most.min(room);
         let share = exchange.longest.map_or(most, |len| len.div_ceil(blocks * teams).next_power_of_two());
         let piece_bytes = share.clamp(CHUNK.min(most), most);
         let threads = match teams {
             1 => (exchange.longest.unwrap_or(most).min(piece_bytes).div_ceil(UNIT).next_multiple_of(WARP))
-                .clamp(WARP, MOST_THREADS),
-            _ => MOST_THREADS / teams,
+                .clamp(WARP, most_threads),
+            _ => most_threads / teams,
         };
-        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes }
+        let sends_in_turns = teams > 1 && self.through_host;
+        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes, sends_in_turns }
     }
 
     /// Of a pipelined launch.
@@ -233,7 +284,7 @@ impl Topology {
 mod tests {
     use super::super::topology::tests::topology;
     use super::*;
-    use crate::group::{Collective, Kind, Span};
+    use crate::group::{Collective, Span};
 
     #[test]
     fn ranks_that_take_turns_on_one_gpu_meet_once_for_a_bucket_of_gradients() {
@@ -242,7 +293,7 @@ mod tests {
         for size in 2..=8 {
             let topology = topology(&vec![1; size], 0, false);
             let (exchange, second) = call.exchanges(0, size, topology.two_shot_from()).unwrap();
-            let pipeline = topology.pipeline(&exchange);
+            let pipeline = topology.pipeline(&exchange, topology.bulk_way(Kind::AllReduce, 30 << 20, true));
             assert!(second.is_none() && exchange.pieces(pipeline.piece_bytes) <= pipeline.lanes(), "{size} ranks");
         }
     }

@@ -21,7 +21,7 @@ use crate::{AsStream, DType, Error, MemoryPool, RawStream, Result, Source, Targe
 /// gets 128 collectives ahead of the GPU waits for it.
 ///
 /// Dropping it fails the work that is still queued, so synchronise first.
-pub struct StreamGroup(pub(super) Communicator);
+pub struct StreamGroup(pub(crate) Communicator);
 
 /// What a call does, apart from its buffers.
 struct Job<'a> {

@@ -53,7 +53,7 @@ impl Report {
         let groups = self.groups.iter().map(|group| {
             let (wait, reason) = group.path.clone().unzip();
             json!({
-                "gpus": group.gpus, "wait": wait, "reason": reason, "error": group.error,
+                "gpus": group.gpus, "wait": wait, "reason": reason, "tuning": group.tuning, "error": group.error,
                 "nccl_error": group.nccl_error.as_ref().or(self.nccl.as_ref().err()),
                 "calls": group.calls.iter().map(call_json).collect::<Value>(),
             })
@@ -67,6 +67,9 @@ impl Report {
     pub fn to_lines(&self, verdict: &Result<(), String>) -> Vec<String> {
         let result = verdict.as_ref().map_or_else(|why| format!("FAILED: {why}"), |()| "ok".into());
         let sections = [self.heading(), self.ring_lines()].into_iter().chain(self.groups.iter().map(group_lines));
+        let tuned = self.groups.iter().filter(|group| !group.tuning.is_empty());
+        let sections =
+            sections.chain(tuned.map(|group| [&[format!("Tuning, {}", members(group))], &group.tuning[..]].concat()));
         sections.chain([vec![format!("result:    {result}")]]).collect::<Vec<_>>().join(&String::new())
     }
 

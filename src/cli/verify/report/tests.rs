@@ -23,6 +23,7 @@ fn machine(gpus: usize) -> Report {
             call(Case::AllReduceRmsNorm, 1 << 20, 12.5, None),
         ],
         error: None,
+        tuning: vec![],
         nccl_error: None,
     };
     Report {

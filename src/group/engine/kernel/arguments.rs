@@ -12,6 +12,9 @@ const GATHER: u32 = 4;
 pub(super) const UNLESS_DIRECT: u32 = 8;
 pub(super) const BEGINS: u32 = 16;
 pub(super) const SUMS_ONLY: u32 = 32;
+pub(super) const LOCAL: u32 = 64;
+pub(super) const CLOSES: u32 = 128;
+pub(super) const IN_TURNS: u32 = 256;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -10,14 +10,18 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
-use super::arguments::{Arguments, BEGINS, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT};
+use super::arguments::{
+    Arguments, BEGINS, CLOSES, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT,
+};
+use super::copies::Copier;
 use super::memory::{GroupMemory, InboxLayout};
 use super::registry::{Direct, Registry};
 use crate::cuda::{Grid, GroupKernels, Kernel, StreamHandle, argument, call};
+use crate::group::MOST_RANKS;
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
-    Algorithm, Entry, Exchange, LOW_LATENCY_SLOT, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline, Plan, Relay,
-    RmsNorm, STRIP, Topology, UNIT, WARP,
+    Algorithm, Bands, Entry, Exchange, Kind, LOW_LATENCY_SLOT, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline,
+    Plan, Relay, RmsNorm, STRIP, Span, Topology, UNIT, WARP, Way,
 };
 use crate::stream::{Footprint, Quota, Turn};
 use crate::{DType, Result};
@@ -29,9 +33,10 @@ const MOST_NORM_WARPS: u32 = 16;
 ///
 /// Each unsafe method needs the GPU's context to be current, and the spans to be valid on it until the work has run.
 pub(super) struct Launcher {
-    topology: Topology,
+    pub topology: Topology,
     kernels: &'static GroupKernels,
-    quota: Arc<Quota>,
+    pub copier: Option<Copier>,
+    pub quota: Arc<Quota>,
     /// The user's limit.
     pub most_blocks: u32,
     layout: InboxLayout,
@@ -82,6 +87,7 @@ impl Launcher {
         Self {
             topology,
             kernels,
+            copier: None,
             quota,
             most_blocks: u32::MAX,
             layout: memory.layout,
@@ -104,6 +110,11 @@ impl Launcher {
     pub fn begin_call(&mut self, turn: &Turn) {
         self.quota.begin_call(turn);
         *self.beginning.get_mut() = BEGINS;
+    }
+
+    /// For calls that do not count as the group's.
+    pub fn begin_trial(&mut self, turn: &Turn) {
+        self.quota.begin_call(turn);
     }
 
     #[inline]
@@ -140,85 +151,191 @@ impl Launcher {
 
     #[inline]
     pub unsafe fn launch(&self, stream: StreamHandle, plan: &Plan, registry: &Registry) -> Result<()> {
-        let Plan { first, second, norm, .. } = plan;
+        let &Plan { ref first, ref second, algorithm, way, in_pools, ref norm } = plan;
+        let direct = in_pools.map(|kind| (registry, kind));
         // SAFETY: the caller's promise, and these exchanges have only parts of the plan's spans.
         unsafe {
-            match (plan.algorithm, norm) {
-                (Algorithm::FusedNorm(shape), Some(norm)) => return self.launch_fused_norm(stream, first, norm, shape),
-                (Algorithm::LowLatency(shape), _) => self.launch_low_latency(stream, first, second.as_ref(), shape),
-                (Algorithm::Uneven, _) => self.launch_uneven(stream, first),
-                (Algorithm::Relayed { root }, _) => {
-                    self.launch_pipelines(stream, Relay::new(first, root, self.relay_scratch).steps())
+            match (algorithm, norm, direct) {
+                (Algorithm::FusedNorm(shape), Some(norm), _) => {
+                    return self.launch_fused_norm(stream, first, norm, shape);
                 }
-                (Algorithm::InPools { input, output, staged }, _) => {
-                    self.launch_direct(stream, registry.describe(first, input, output), plan, staged)
+                (Algorithm::LowLatency(shape), _, None) => {
+                    self.launch_low_latency(stream, first, second.as_ref(), shape)
                 }
-                _ => self.launch_pipelines(stream, plan.exchanges().copied()),
+                (Algorithm::LowLatency(shape), _, Some((_, kind))) => {
+                    self.launch_direct_or_low_latency(stream, registry.describe(kind, &plan.whole()), plan, shape)
+                }
+                (Algorithm::Uneven(bands), ..) => self.launch_uneven(stream, (first, way), bands, direct),
+                (Algorithm::Copied, ..) => (0..)
+                    .zip(plan.exchanges())
+                    .try_for_each(|(index, step)| self.copier().run(self, stream, step, index == 0)),
+                (Algorithm::Relayed { root }, ..) => {
+                    self.launch_steps(stream, plan, direct, Relay::new(first, root, self.relay_scratch).steps())
+                }
+                _ => self.launch_steps(stream, plan, direct, plan.exchanges().copied()),
             }?;
             norm.as_ref().map_or(Ok(()), |norm| self.launch_norm(stream, norm))
         }
     }
 
-    unsafe fn launch_uneven(&self, stream: StreamHandle, exchange: &Exchange) -> Result<()> {
-        let is_short = |len| len <= self.topology.uneven_capacity();
-        let (short, rest) = (exchange.only(is_short), exchange.only(|len| !is_short(len)));
+    fn copier(&self) -> &Copier {
+        self.copier.as_ref().expect("the topology can copy")
+    }
+
+    unsafe fn launch_uneven(
+        &self,
+        stream: StreamHandle,
+        (exchange, way): (&Exchange, Way),
+        Bands { short, medium, long }: Bands,
+        direct: Option<(&Registry, Kind)>,
+    ) -> Result<()> {
+        let band = |above: usize, up_to: usize| exchange.only(|len| len > above && len <= up_to);
+        let rest = band(short.unwrap_or(0), usize::MAX);
         let has_rest = rest.longest_here() > 0;
-        let shape = self.topology.uneven_low_latency(short.longest_here(), has_rest);
         // SAFETY: the caller's promise.
         unsafe {
-            self.launch_low_latency(stream, &short, None, shape)?;
-            if has_rest { self.launch_pipeline(stream, &rest, false, 0) } else { Ok(()) }
+            if let Some(small) = short.map(|short| band(0, short)) {
+                let shape = self.topology.uneven_low_latency(small.longest_here(), has_rest);
+                self.launch_low_latency(stream, &small, None, shape)?;
+            }
+            let condition = direct
+                .map_or(Ok(0), |(registry, kind)| self.launch_direct(stream, registry.describe(kind, &rest), &rest))?;
+            let (mut above, mut compares) = (short.unwrap_or(0), short.is_none());
+            if !(has_rest || compares) {
+                return Ok(());
+            }
+            for (up_to, way, longest) in
+                medium.map(|(len, way)| (len, way, Some(len / 4))).into_iter().chain([(long, way, None)])
+            {
+                let parts = Exchange { longest, ..band(above, up_to) };
+                if compares || parts.longest_here() > 0 {
+                    self.launch_pipeline(stream, (&parts, way), std::mem::take(&mut compares), condition)?;
+                }
+                above = above.max(up_to);
+            }
+            let copied = band(long, usize::MAX);
+            if copied.longest_here() > 0 { self.copier().run(self, stream, &copied, false) } else { Ok(()) }
         }
     }
 
-    /// The steps of one collective.
-    unsafe fn launch_pipelines(&self, stream: StreamHandle, steps: impl Iterator<Item = Exchange>) -> Result<()> {
+    /// The pipelined steps of one collective.
+    unsafe fn launch_steps(
+        &self,
+        stream: StreamHandle,
+        plan: &Plan,
+        direct: Option<(&Registry, Kind)>,
+        steps: impl Iterator<Item = Exchange>,
+    ) -> Result<()> {
         let Topology { has_entry_barrier, parks, .. } = self.topology;
         // SAFETY: the caller's promise.
-        steps.enumerate().try_for_each(|(index, step)| unsafe {
-            if index == 0 && has_entry_barrier {
-                self.launch_low_latency(stream, &step.only(|_| false), None, LowLatency::ENTRY_BARRIER)?;
-            }
-            self.launch_pipeline(stream, &step, if index == 0 { !has_entry_barrier } else { parks }, 0)
-        })
+        unsafe {
+            let condition = match direct.map(|(registry, kind)| (registry, kind, plan.whole())) {
+                Some((registry, kind, whole)) => self.launch_direct(stream, registry.describe(kind, &whole), &whole)?,
+                None if has_entry_barrier => self
+                    .launch_low_latency(stream, &plan.first.only(|_| false), None, LowLatency::ENTRY_BARRIER)
+                    .map(|()| 0)?,
+                None => 0,
+            };
+            let has_compared = direct.is_some() || has_entry_barrier;
+            steps.enumerate().try_for_each(|(index, step)| {
+                self.launch_pipeline(
+                    stream,
+                    (&step, plan.way),
+                    if index == 0 { !has_compared } else { parks },
+                    condition,
+                )
+            })
+        }
     }
 
-    /// An all-reduce that may run in the ranks' own buffers. The plan's exchanges are what runs otherwise.
-    unsafe fn launch_direct(
+    /// A two-shot all-reduce, in one kernel whether or not its buffers lie in pools.
+    unsafe fn launch_direct_or_low_latency(
         &self,
         stream: StreamHandle,
         direct: Direct,
         plan: &Plan,
-        staged: Option<LowLatency>,
+        shape: LowLatency,
     ) -> Result<()> {
-        let (Plan { first, second, .. }, kernels) = (plan, self.kernels);
-        // SAFETY: those are the parameters of each of these kernels, and the caller vouches for the spans.
-        let start = |kernel, grid, footprint, arguments: &mut Arguments| unsafe {
-            self.start_lanes(kernel, stream, (grid, footprint), arguments, argument(&direct))
-        };
-        if let (Some(gather), Some(shape)) = (second, staged) {
-            let mut arguments = self.low_latency_arguments(first, shape, first.longest_here());
-            arguments.gather_into(&gather.receives[..gather.size]);
-            return start(kernels.direct_low_latency, shape.grid(), self.fit(shape.footprint()), &mut arguments);
-        }
+        let mut arguments = self.low_latency_arguments(&plan.first, shape, plan.first.longest_here());
+        plan.second.inspect(|gather| arguments.gather_into(&gather.receives[..gather.size]));
+        let (kernel, grid) = (self.kernels.direct_low_latency, (shape.grid(), self.fit(shape.footprint())));
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
+        unsafe { self.start_lanes(kernel, stream, grid, &mut arguments, argument(&direct)) }
+    }
+
+    /// The call in the ranks' own buffers, if all of those lie in pools. It gives the condition for what stages it otherwise.
+    unsafe fn launch_direct(&self, stream: StreamHandle, direct: Direct, whole: &Exchange) -> Result<u32> {
         let mut arguments = self.common;
-        arguments.describe(first);
+        arguments.describe(whole);
         let (mut voting, one_warp) = (arguments, Grid { threads: WARP as u32, ..Grid::ONE_THREAD });
         voting.steps = self.next_steps(SEND | RECEIVE);
-        start(kernels.direct_vote, one_warp, self.fit(LowLatency::ENTRY_BARRIER.footprint()), &mut voting)?;
-        if direct.is_pooled() {
-            let is_sum = first.reduction.is_some_and(|sum| sum.is_float_sum(first.size));
-            let (kernel, grid) = (
-                if is_sum { kernels.direct_sum } else { kernels.direct_general },
-                self.topology.direct_grid(direct.part_bytes(), self.most_blocks),
-            );
-            // Only its first block waits, as the vote's has.
-            let whole = Footprint { blocks: grid.blocks, starts_early: true, overlaps: true, is_brief: true };
-            start(kernel, grid, whole, &mut arguments)?;
+        let vote = (one_warp, self.fit(LowLatency::ENTRY_BARRIER.footprint()));
+        let bytes = direct.work_bytes(whole);
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
+        unsafe {
+            self.start_lanes(self.kernels.direct_vote, stream, vote, &mut voting, argument(&direct))?;
+            if direct.is_pooled() { self.start_in_place(stream, whole, arguments, &direct, bytes) } else { Ok(()) }
         }
+        .map(|()| UNLESS_DIRECT)
+    }
+
+    /// At most its first block waits, so it needs no quota beyond that of the round before it.
+    unsafe fn start_in_place(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        mut arguments: Arguments,
+        direct: &Direct,
+        bytes: usize,
+    ) -> Result<()> {
+        let kernel = match exchange.reduction {
+            None => self.kernels.direct_copy,
+            Some(sum) if sum.is_float_sum(exchange.size) => self.kernels.direct_sum,
+            Some(_) => self.kernels.direct_general,
+        };
+        let (grid, is_local) = (self.topology.direct_grid(bytes, self.most_blocks), arguments.steps & LOCAL != 0);
+        let whole = Footprint { blocks: grid.blocks, starts_early: !is_local, overlaps: !is_local, is_brief: true };
+        // SAFETY: those are its parameters, and the caller vouches for the spans.
+        unsafe { self.start_lanes(kernel, stream, (grid, whole), &mut arguments, argument(direct)) }
+    }
+
+    /// `sources` are by rank. They and `target` start on units.
+    pub unsafe fn launch_local_reduction(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        sources: [u64; MOST_RANKS],
+        target: Span,
+    ) -> Result<()> {
+        let mut arguments = Arguments { steps: LOCAL, ..self.common };
+        arguments.describe(exchange);
+        arguments.peers.iter_mut().zip(sources).for_each(|(peer, source)| peer.source = source);
         // SAFETY: the caller's promise.
-        let stage = |step| unsafe { self.launch_pipeline(stream, step, false, UNLESS_DIRECT) };
-        plan.exchanges().try_for_each(stage)
+        unsafe { self.start_in_place(stream, exchange, arguments, &Direct::into_own(target), target.len) }
+    }
+
+    /// The round of one piece that the copy engines move, or else the last.
+    pub unsafe fn launch_copied_round(
+        &self,
+        stream: StreamHandle,
+        exchange: &Exchange,
+        piece_bytes: usize,
+        piece: Option<usize>,
+        compares: bool,
+    ) -> Result<()> {
+        let mut arguments = Arguments {
+            first_piece: piece.unwrap_or(0) as u64,
+            piece_bytes: piece_bytes as u32,
+            compares: compares.into(),
+            steps: self.next_steps(SEND | RECEIVE | if piece.is_some() { 0 } else { CLOSES }),
+            ..self.common
+        };
+        arguments.describe(exchange);
+        // The last may have outputs to spoil.
+        let grid = Grid { threads: if piece.is_some() { WARP as u32 } else { 256 }, ..Grid::ONE_THREAD };
+        self.fit(Footprint { blocks: 1, starts_early: false, overlaps: false, is_brief: false });
+        // SAFETY: that is its parameter, and the caller vouches for the spans.
+        unsafe { self.start(self.kernels.copied_round, stream, grid, false, &[argument(&arguments)]) }
     }
 
     pub unsafe fn launch_verdict(&self, stream: StreamHandle, verdict: u64) -> Result<()> {
@@ -295,17 +412,17 @@ impl Launcher {
     unsafe fn launch_pipeline(
         &self,
         stream: StreamHandle,
-        exchange: &Exchange,
+        (exchange, way): (&Exchange, Way),
         compares: bool,
         condition: u32,
     ) -> Result<()> {
-        let mut pipeline = self.topology.pipeline(exchange);
+        let mut pipeline = self.topology.pipeline(exchange, way);
         let (kernel, pieces) = (self.pipelined_kernel(exchange, &pipeline), exchange.pieces(pipeline.piece_bytes));
         let wanted = self.topology.footprint_of(pipeline.grid(pieces));
         let mut granted = if self.topology.parks { wanted } else { self.fit(wanted) };
         if granted.blocks < wanted.blocks {
             // A root's lanes are the same on fewer blocks.
-            pipeline = Topology { root_blocks: 0, ..self.topology }.pipeline(exchange);
+            pipeline = Topology { root_blocks: 0, ..self.topology }.pipeline(exchange, way);
             granted.blocks = granted.blocks.min(pipeline.grid(pieces).blocks);
         }
         let mut arguments = Arguments {
@@ -329,7 +446,11 @@ impl Launcher {
             self.start_lanes(kernel, stream, (pipeline.grid(pieces), granted), &mut arguments, argument(&*self.list))
         };
         if !self.topology.parks {
-            return start(pieces, Arguments { steps: self.next_steps(SEND | RECEIVE | condition), ..arguments });
+            let turns = if pipeline.sends_in_turns { IN_TURNS } else { 0 };
+            return start(
+                pieces,
+                Arguments { steps: self.next_steps(SEND | RECEIVE | condition | turns), ..arguments },
+            );
         }
         for first in (0..pieces).step_by(pipeline.lanes()) {
             let end = pieces.min(first + pipeline.lanes());

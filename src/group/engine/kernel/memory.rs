@@ -3,18 +3,19 @@
 //! A rank's *inbox* is one region on its own GPU. The peers store into it and the rank polls it, so a link between two
 //! GPUs carries only stores. It starts with *rows* that have a column for each sender, so that a small call touches
 //! little of it: a row of stamps for each lane, and then the low-latency rows. Then comes a *section* of slots for each
-//! peer's pipelined pieces, and last the rank's *outbox*, if it has one.
+//! peer's pipelined pieces, and then the rank's *outbox*, if it has one. One in host memory ends with the slots
+//! that the rank's copy engines fill.
 
 use crate::cuda::{Pinned, Scratch};
 use crate::group::MOST_RANKS;
 use crate::group::control::{Mesh, section_of};
-use crate::group::plan::{LOW_LATENCY_SLOT, MOST_LANES, RELAY_BYTES, STRIP, Topology};
+use crate::group::plan::{COPIED_SLOTS, LOW_LATENCY_SLOT, MOST_LANES, RELAY_BYTES, STRIP, Topology};
 use crate::memory::GpuView;
 use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
-const STATE_BYTES: usize = (16 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
-const BEGUN_WORD: usize = 5 + MOST_RANKS;
+const STATE_BYTES: usize = (24 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
+const BEGUN_WORD: usize = 5 + 2 * MOST_RANKS;
 /// `COLUMN` there. It takes two stamps, or a strip of low-latency words and their escape bytes.
 const COLUMN: usize = 640;
 
@@ -28,6 +29,7 @@ pub(super) struct InboxLayout {
     sections_at: usize,
     section_bytes: usize,
     outbox_at: usize,
+    host_slots_at: usize,
     pub bytes: usize,
 }
 
@@ -39,14 +41,34 @@ impl InboxLayout {
         let sections_at = (low_latency_at + LOW_LATENCY_SLOT / STRIP * low_latency_stride).next_multiple_of(4096);
         let section_bytes = 2 * topology.lanes * topology.slot_bytes;
         let outbox_at = sections_at + (topology.size - 1) * section_bytes;
-        let bytes = outbox_at + 2 * topology.lanes * topology.outbox_slot_bytes;
-        Self { row_bytes, low_latency_at, low_latency_stride, sections_at, section_bytes, outbox_at, bytes }
+        let host_slots_at = outbox_at + 2 * topology.lanes * topology.outbox_slot_bytes;
+        let bytes = host_slots_at
+            + usize::from(topology.through_host) * (topology.size - 1) * COPIED_SLOTS * topology.copied_slot_bytes();
+        Self {
+            row_bytes,
+            low_latency_at,
+            low_latency_stride,
+            sections_at,
+            section_bytes,
+            outbox_at,
+            host_slots_at,
+            bytes,
+        }
     }
 
     /// From the column of `sender` in the inbox of `owner` to its section there.
     pub fn slots_at(&self, sender: usize, owner: usize) -> usize {
         self.sections_at + section_of(sender, owner) * self.section_bytes - sender * COLUMN
     }
+}
+
+/// Where the copy engines put the pieces for each rank's GPU.
+pub(super) enum Landings {
+    None,
+    /// No other rank can reach this one's.
+    Private(Scratch),
+    /// By rank, those that this one can reach.
+    Shared(Vec<Option<GpuView>>),
 }
 
 /// Its holder drops it only when no queued work can touch it.
@@ -58,23 +80,25 @@ pub(super) struct GroupMemory {
     page: Pinned,
     /// By rank, this one's too.
     inboxes: Vec<GpuView>,
+    landings: Landings,
     /// For the sums that a relayed reduction passes on.
     relay: Option<Scratch>,
 }
 
 impl GroupMemory {
-    pub fn new(mesh: &Mesh, gpu: Gpu, topology: &Topology, inboxes: Vec<GpuView>) -> Result<Self> {
+    pub fn new(mesh: &Mesh, gpu: Gpu, topology: &Topology, inboxes: Vec<GpuView>, landings: Landings) -> Result<Self> {
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
         let squares_bytes = topology.low_latency_lanes * LOW_LATENCY_SLOT / STRIP * 16;
         let failed_and_seen = [0, gpu.failures()?];
         let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&failed_and_seen))?;
-        let relay = topology.relays(usize::MAX).then(|| Scratch::blank(gpu, RELAY_BYTES)).transpose()?;
+        let relay = topology.can_relay().then(|| Scratch::blank(gpu, RELAY_BYTES)).transpose()?;
         Ok(Self {
             layout: InboxLayout::new(topology),
             failures_address: gpu.kernels()?.failures,
             state,
             page,
             inboxes,
+            landings,
             relay,
         })
     }
@@ -102,6 +126,19 @@ impl GroupMemory {
 
     pub fn page_address(&self) -> u64 {
         self.page.address
+    }
+
+    /// Of one that this rank can reach.
+    pub fn landing_address(&self, owner: usize) -> u64 {
+        match &self.landings {
+            Landings::None => 0,
+            Landings::Private(own) => own.address,
+            Landings::Shared(views) => views[owner].as_ref().map_or(0, |view| view.address),
+        }
+    }
+
+    pub fn host_slots_address(&self, owner: usize) -> u64 {
+        self.column_address(0, owner) + self.layout.host_slots_at as u64
     }
 
     pub fn outbox_address(&self, owner: usize) -> u64 {

@@ -3,26 +3,29 @@
 
 mod arguments;
 mod chain;
+mod copies;
 mod launch;
 mod memory;
 mod path;
 mod registry;
+mod tuner;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chain::ChainBreaker;
+use copies::Copier;
 use launch::Launcher;
 use memory::GroupMemory;
-#[cfg(feature = "internals")]
-pub(crate) use path::FORCE_HOST_PATH;
 use registry::Registry;
+pub(crate) use tuner::Timing;
+use tuner::Tuner;
 
 use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
 use crate::group::control::{Mesh, Roster};
-use crate::group::plan::{Entry, Plan, RankInfo, Topic, Topology};
+use crate::group::plan::{Entry, Path, Plan, RankInfo, Topic, Topology};
 use crate::layout::RUNG;
 use crate::os::fork::{self, ParentOnly};
 use crate::os::lock;
@@ -37,6 +40,8 @@ pub(crate) struct KernelEngine {
     pacer: Pacer,
     chain_breaker: Option<ChainBreaker>,
     pub holding: Option<Holding>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub tuning: (Vec<Timing>, Duration),
     /// A failure on the host that cut a collective short.
     broken: Option<Error>,
     activity: Arc<Mutex<Activity>>,
@@ -70,14 +75,25 @@ impl KernelEngine {
             multiprocessors: gpu.multiprocessors()? as u16,
             occupancy: Launcher::occupancy(&kernels.group)? as u8,
             has_watchdog: gpu.has_watchdog().into(),
+            path: Path::of_process()? as u64,
         };
         let ranks = mesh.meet(Topic::Join, own, timeout)?;
-        let (topology, inboxes) = path::share_inboxes(mesh, gpu, &ranks, timeout)?;
+        let (mut topology, inboxes) = path::share_inboxes(mesh, gpu, &ranks, timeout)?;
+        let landings = path::share_landings(mesh, gpu, &ranks, &mut topology, timeout)?;
         let activity = reclaim::track(Activity { gpu, last: None, untracked: false });
         let members = if topology.is_on_one_gpu { topology.size } else { 0 };
-        let quota = Quota::new(gpu, ranks[0].number.into(), members, &activity)?;
-        let (order, memory) = (Order::new(gpu)?, GroupMemory::new(mesh, gpu, &topology, inboxes)?);
-        let launcher = Launcher::new(mesh.member(), topology, &kernels.group, &memory, quota.clone());
+        let open_quota = || Quota::new(gpu, ranks[0].number.into(), members, &activity);
+        let (order, memory) = (Order::new(gpu)?, GroupMemory::new(mesh, gpu, &topology, inboxes, landings)?);
+        let mut launcher = Launcher::new(mesh.member(), topology, &kernels.group, &memory, open_quota()?);
+        launcher.copier =
+            topology.can_copy.then(|| Copier::new(gpu, mesh.member().rank, &topology, &memory)).transpose()?;
+        let (started, spent) = (Instant::now(), Duration::ZERO);
+        let timings =
+            Tuner { mesh, gpu, launcher: &mut launcher, activity: &activity, timeout, started, spent }.run(&ranks)?;
+        topology.choices = tuner::choices_of(&timings);
+        // The blocks that tuning has held go with the first.
+        let quota = open_quota()?;
+        (launcher.topology, launcher.quota) = (topology, quota.clone());
         let sites = mesh.member().peers().map(|peer| PeerPark { roster: mesh.roster().clone(), peer });
         let (_park_watch, pacer) = (topology.parks.then(|| ParkWatch::start(sites)).transpose()?, Pacer::new(gpu)?);
         let resources =
@@ -89,6 +105,7 @@ impl KernelEngine {
             pacer,
             chain_breaker: topology.forks_graphs.then(|| ChainBreaker::new(gpu)).transpose()?,
             holding: None,
+            tuning: (timings, started.elapsed()),
             broken: None,
             activity,
             resources: ParentOnly::new(Some(resources)),

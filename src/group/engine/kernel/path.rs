@@ -3,21 +3,18 @@
 //! Only trying shows what the driver allows, above all for a GPU that a process cannot see. So the ranks try each way
 //! in turn, vote on it, and go on to the next together.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::memory::InboxLayout;
+use super::memory::{InboxLayout, Landings};
+use crate::cuda::Scratch;
 use crate::cuda::topology::{NoLink, warn_of_taking_turns};
 use crate::group::control::Mesh;
-use crate::group::plan::{RankInfo, Topology};
+use crate::group::plan::{COPIED_SLOTS, Path, RankInfo, Topic, Topology};
 use crate::group::window::{Refusal, Window};
 use crate::memory::{GpuRegion, GpuView, Region};
 use crate::{Error, Gpu, Handles, Result};
 
-/// Makes a group act as if its GPUs had no peer access.
-pub(crate) static FORCE_HOST_PATH: AtomicBool = AtomicBool::new(false);
-
+const AS_ASKED: &str = "WARPRING_PATH asks for buffers in host memory";
 const BY_LEGACY_IPC: &str = "the driver will not share some rank's GPU memory by VMM handles, so legacy IPC shares it";
 
 /// Every rank calls it. It gives each rank's inbox as `gpu` sees it.
@@ -31,12 +28,21 @@ pub(super) fn share_inboxes(
     if best.takes_turns {
         warn_of_taking_turns(&mesh.member().name);
     }
+    let (name, wish) = (&mesh.member().name, Path::of_ranks(ranks));
+    let through_host = |reason| {
+        let topology = Topology { reason, ..Topology::of_gpus(ranks, true) };
+        let inboxes =
+            attempt.at(&topology)?.map_err(|_| Error::corrupt(name, "an inbox that is not in host memory"))?;
+        Ok((topology, inboxes))
+    };
+    if wish == Path::Host {
+        return through_host(AS_ASKED);
+    }
     let legacy = Topology { handles: Some(Handles::Ipc), reason: BY_LEGACY_IPC, ..best };
     let (mut topology, mut outcome) = (best, attempt.at(&best)?);
     if matches!(outcome, Err((why, _)) if why.depends_on_handles()) {
         (topology, outcome) = (legacy, attempt.at(&legacy)?);
     }
-    let name = &mesh.member().name;
     match outcome {
         Ok(inboxes) => {
             if topology != best {
@@ -45,13 +51,57 @@ pub(super) fn share_inboxes(
             Ok((topology, inboxes))
         }
         Err((why, rank)) => {
-            let topology = Topology { reason: through_host_because(why), ..Topology::of_gpus(ranks, true) };
-            tracing::warn!("group `{name}` is slower: {}; {} found so", topology.reason, mesh.member().describe(rank));
-            let inboxes =
-                attempt.at(&topology)?.map_err(|_| Error::corrupt(name, "an inbox that is not in host memory"))?;
-            Ok((topology, inboxes))
+            let (reason, finder) = (through_host_because(why), mesh.member().describe(rank));
+            if wish == Path::Peer {
+                let (cause, _) = reason.split_once(", so").expect("each has a cause");
+                return Err(Error::no_gpu(format!(
+                    "group `{name}`: WARPRING_PATH asks for peer access, but {cause}; {finder} found so"
+                )));
+            }
+            tracing::warn!("group `{name}` is slower: {reason}; {finder} found so");
+            through_host(reason)
         }
     }
+}
+
+/// Every rank calls it. It also finds each pair's link, which the copy engines use even where other pairs have none.
+pub(super) fn share_landings(
+    mesh: &Mesh,
+    gpu: Gpu,
+    ranks: &[RankInfo],
+    topology: &mut Topology,
+    timeout: Duration,
+) -> Result<Landings> {
+    let bytes = topology.size * COPIED_SLOTS * topology.copied_slot_bytes();
+    if !topology.can_copy {
+        return Ok(Landings::None);
+    }
+    let create = || GpuRegion::create(gpu, Some(topology.handles.unwrap_or(Handles::Vmm)), bytes);
+    let own = match (topology.reason != AS_ASKED).then(create) {
+        None | Some(Err(Error::NoGpu { .. })) => None,
+        Some(created) => Some(created?),
+    };
+    let all_have_one = !mesh.meet(Topic::Join, u8::from(own.is_some()), timeout)?.contains(&0);
+    let Some((own, offer)) = own.filter(|_| all_have_one) else {
+        return Scratch::blank(gpu, bytes).map(Landings::Private);
+    };
+    let window = Window::of_inboxes(mesh, (Region::Gpu(own), offer), bytes, timeout)?;
+    let views = Vec::from_iter(window.try_on(gpu)?.into_iter().flatten().map(Result::ok));
+    let linked = (0..).zip(&views).fold(0u8, |bits, (owner, view)| bits | u8::from(view.is_some()) << owner);
+    let is_near = |rank: &RankInfo| rank.identity.gpu == gpu.uuid() || gpu.has_nvlink_to(&rank.identity.gpu);
+    for (rank, [linked, is_near]) in
+        mesh.meet(Topic::Join, [linked, ranks.iter().all(is_near).into()], timeout)?.into_iter().enumerate()
+    {
+        topology.links[rank] = linked;
+        topology.crosses_pcie |= is_near == 0;
+    }
+    if !topology.through_host
+        && topology.links[..topology.size].iter().any(|links| links.count_ones() as usize != topology.size)
+    {
+        // It has no slots in host memory for the pair that has lost its link.
+        topology.can_copy = false;
+    }
+    Ok(Landings::Shared(views))
 }
 
 fn through_host_because(why: NoLink) -> &'static str {
@@ -77,9 +127,7 @@ impl Attempt<'_> {
             (Region::on_host(bytes)?, None)
         } else {
             match GpuRegion::create(self.gpu, Some(topology.handles.unwrap_or(Handles::Vmm)), bytes) {
-                Ok((region, offer)) => {
-                    ((Region::Gpu(region), offer), FORCE_HOST_PATH.load(Relaxed).then_some(NoLink::NoPeerAccess))
-                }
+                Ok((region, offer)) => ((Region::Gpu(region), offer), None),
                 // The others wait for some offer, and then for this rank's vote.
                 Err(refusal @ Error::NoGpu { .. }) => {
                     tracing::debug!("{refusal}");

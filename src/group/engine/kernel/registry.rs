@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::cuda::Scratch;
 use crate::group::MOST_RANKS;
 use crate::group::control::Mesh;
-use crate::group::plan::{Exchange, Span, UNIT};
+use crate::group::plan::{Exchange, InPlace, Kind, Span, UNIT};
 use crate::group::window::Window;
 use crate::layout::IN_VMM;
 use crate::memory::GpuView;
@@ -17,26 +17,35 @@ use crate::{Error, Gpu, MemoryPool, Result};
 
 const MOST_SLABS: usize = 256;
 const SLAB_SHIFT: u32 = 48;
+const ELSEWHERE: u64 = 0;
+const NOTHING: u64 = 1;
 
 /// `Direct` in cuda/kernels/collective/direct.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Direct {
-    place: u64,
+    places: [[u64; 2]; MOST_RANKS],
     slabs: u64,
-    buffer: u64,
-    bytes: u64,
-    part_begin: u64,
-    part_end: u64,
+    source: u64,
+    target: u64,
+    begin: u64,
+    end: u64,
+    is_pairwise: u64,
 }
 
 impl Direct {
-    pub fn is_pooled(&self) -> bool {
-        self.place != 0
+    /// For a reduction of this rank's own memory.
+    pub fn into_own(target: Span) -> Self {
+        Self { target: target.address, end: target.len as u64, ..Self::zeroed() }
     }
 
-    pub fn part_bytes(&self) -> usize {
-        (self.part_end - self.part_begin) as usize
+    pub fn is_pooled(&self) -> bool {
+        self.places[0][0] != ELSEWHERE
+    }
+
+    /// The longest stretch that this rank works on.
+    pub fn work_bytes(&self, whole: &Exchange) -> usize {
+        if self.is_pairwise != 0 { whole.longest_here() } else { (self.end - self.begin) as usize }
     }
 }
 
@@ -94,18 +103,32 @@ impl Registry {
         gpu.utility().synchronize()
     }
 
-    /// What this rank says of its buffer. Some rank has registered a slab.
-    #[inline]
-    pub fn describe(&self, exchange: &Exchange, input: Span, output: Span) -> Direct {
-        let slabs = self.table.as_ref().expect("the topology has pools").address;
-        let place_in = |(slab, number): (&Arc<Slab>, u64)| {
-            let offset = input.address.checked_sub(slab.address)?;
-            (offset as usize + input.len <= slab.bytes).then_some(number << SLAB_SHIFT | offset)
+    /// What this rank says of its buffers. Some rank has registered a slab.
+    pub fn describe(&self, kind: Kind, whole: &Exchange) -> Direct {
+        let InPlace { read, written, source, target, range, is_pairwise } = InPlace::new(kind, whole);
+        let place_of = |span: Span, peer| {
+            let place_in = |(slab, number): (&Arc<Slab>, u64)| {
+                let offset = span.address.checked_sub(slab.address)?;
+                (offset as usize + span.len <= slab.bytes).then_some(number << SLAB_SHIFT | offset)
+            };
+            let is_shared = span.len > 0 && peer != whole.rank && peer < whole.size;
+            if is_shared { self.own.iter().zip(1..).find_map(place_in).unwrap_or(ELSEWHERE) } else { NOTHING }
         };
-        let is_fit = input == output && input.address.is_multiple_of(UNIT as u64);
-        let place = self.own.iter().zip(1..).find_map(place_in).filter(|_| is_fit).unwrap_or(0);
-        let share = output.share(exchange.size);
-        let [part_begin, part_end] = [0, 1].map(|edge| output.len.min((exchange.rank + edge) * share) as u64);
-        Direct { place, slabs, buffer: output.address, bytes: output.len as u64, part_begin, part_end }
+        let places: [_; MOST_RANKS] =
+            std::array::from_fn(|peer| [read[peer], written[peer]].map(|span| place_of(span, peer)));
+        let mut used = whole.sends.iter().chain(&whole.receives).filter(|span| span.len > 0);
+        let is_fit =
+            used.all(|span| span.address.is_multiple_of(UNIT as u64)) && !places.as_flattened().contains(&ELSEWHERE);
+        let [source, target] = [source, target].map(|span| if span.len > 0 { span.address } else { 0 });
+        Direct {
+            places: if is_fit { places } else { [[ELSEWHERE; 2]; _] },
+            slabs: self.table.as_ref().expect("the topology has pools").address,
+            // A part that is in its place already need not move.
+            source: if is_pairwise && target == 0 { 0 } else { source },
+            target,
+            begin: range.start as u64,
+            end: range.end as u64,
+            is_pairwise: is_pairwise.into(),
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::gpu_routes::Outbound;
 use super::record::*;
 use super::shared::Shared;
 use super::transfer::Transfer;
+use crate::group::plan::Path;
 use crate::memory::Part;
 use crate::os::lock;
 use crate::{Error, Gpu, Header, Producer, RawStream, Result, wait};
@@ -43,6 +44,10 @@ pub(super) struct SendQueue {
     staged: Vec<u8>,
 }
 
+fn first_request() -> Result<u64> {
+    Ok(if Path::of_process()? == Path::Host { ASKS_FOR_PINNED_RINGS } else { ASKS_FOR_RINGS })
+}
+
 impl SendQueue {
     pub fn to(peer: usize) -> Self {
         Self { peer, ..Self::default() }
@@ -67,7 +72,7 @@ impl SendQueue {
     #[cold]
     fn seek_gpu_rings(&mut self, shared: &Shared, gpu: Gpu, patience: Duration) -> Result<bool> {
         let GpuRings::AskedFor(kind) = self.gpu_rings else {
-            let kind = if let GpuRings::ToAskFor(kind) = self.gpu_rings { kind } else { ASKS_FOR_RINGS };
+            let kind = if let GpuRings::ToAskFor(kind) = self.gpu_rings { kind } else { first_request()? };
             let request = Envelope { kind, sender: gpu.identity(), ..Envelope::zeroed() };
             let has_asked = self.publish(shared, &request, Part::Gap(0), patience)?;
             self.gpu_rings = if has_asked { GpuRings::AskedFor(kind) } else { GpuRings::ToAskFor(kind) };
