@@ -224,7 +224,8 @@ fn a_tagged_message_is_stored_into_its_receiver_s_gpu_or_goes_through_the_host_w
         if let (Some(records), None, false) = (records(), refusal, has_quirk("no-vmm")) {
             let owners: Vec<_> =
                 records.iter().filter_map(|line| line.strip_prefix("access ")?.split(' ').nth(1)).collect();
-            assert_eq!(owners, ["0"; 2]);
+            // The first is the rank's own, which it maps to learn whether unmapping waits.
+            assert_eq!(owners[1..], ["0"; 2]);
         }
         assert_only_own_gpu_is_open();
         group.mesh().barrier_apart(LONG).unwrap();

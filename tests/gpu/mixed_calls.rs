@@ -8,7 +8,7 @@ use warpring::bindings::{Collective, Communicator, GroupOptions, Kind, Member, S
 use warpring::{DType, Op};
 
 use cudarc::driver::result::memcpy_htod_async;
-use warpring::{MemoryPool, PoolBuffer};
+use warpring::MemoryPool;
 
 use super::*;
 
@@ -132,8 +132,9 @@ struct Rank {
     place: UserKernel,
     check: UserKernel,
     /// Every rank's, one after another.
-    inputs: PoolBuffer,
-    outputs: PoolBuffer,
+    inputs: u64,
+    outputs: u64,
+    _memory: Vec<Box<dyn std::any::Any>>,
     first_wrong: CudaSlice<u64>,
 }
 
@@ -142,17 +143,28 @@ impl Rank {
         let tools = tools();
         let kernels = UserKernels::of(&tools, include_str!("mixed_calls.cu"));
         let pool = MemoryPool::on_gpu(&tools.gpu);
-        let upload = |bytes: &[u8]| {
-            let buffer = pool.alloc(bytes.len()).unwrap();
+        let mut memory = Vec::<Box<dyn std::any::Any>>::new();
+        let mut upload = |bytes: &[u8]| {
+            let address;
+            if mode == Mode::Pooled {
+                let buffer = pool.alloc(bytes.len()).unwrap();
+                address = buffer.address();
+                memory.push(Box::new(buffer));
+            } else {
+                let buffer = tools.stream.alloc_zeros::<u8>(bytes.len()).unwrap();
+                address = tools.address(&buffer);
+                memory.push(Box::new(buffer));
+            }
             // SAFETY: it has that length, and the driver has staged the bytes when this returns.
-            unsafe { memcpy_htod_async(buffer.address(), bytes, tools.stream.cu_stream()) }.unwrap();
-            buffer
+            unsafe { memcpy_htod_async(address, bytes, tools.stream.cu_stream()) }.unwrap();
+            address
         };
         let mut joined = Self {
             place: kernels.get("place"),
             check: kernels.get("check"),
             inputs: upload(bytemuck::cast_slice(&Vec::from_iter((0..size).flat_map(input_of)))),
             outputs: upload(&vec![0x5a; BURST * OUTPUT_BYTES]),
+            _memory: memory,
             first_wrong: tools.stream.clone_htod(&[u64::MAX]).unwrap(),
             group: Communicator::join(Member::new(name, rank, size).unwrap(), GroupOptions::on(None).unwrap(), LONG)
                 .unwrap()
@@ -167,12 +179,12 @@ impl Rank {
     }
 
     fn input(&self, draw: &Draw, rank: usize) -> u64 {
-        self.inputs.address() + (rank * INPUT_BYTES + draw.input_at) as u64
+        self.inputs + (rank * INPUT_BYTES + draw.input_at) as u64
     }
 
     fn output(&self, draw: &Draw, number: usize) -> u64 {
         let skew = draw.skews.to_le_bytes()[self.group.member().rank];
-        self.outputs.address() + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
+        self.outputs + (number % BURST * OUTPUT_BYTES + 256) as u64 + u64::from(skew)
     }
 
     fn run(&self, kernel: &UserKernel, bytes: usize, words: &[u64]) {

@@ -61,7 +61,7 @@ pub(crate) const TUNED_LENGTHS: [usize; 12] = {
 /// For each of those kinds and lengths. `None` stands for the usual way.
 pub(crate) type Choices = [[Option<Way>; TUNED_LENGTHS.len()]; TUNED_KINDS.len()];
 
-/// Below this, a low-latency round has ended on NVLink before a pipeline's fences have.
+/// Below this, a low-latency round has ended on NVLink before a pipeline's fences have, unless one rank sends it all.
 const FENCES_PAY_FROM: usize = 1 << 20;
 /// Below this, the copy engines' rounds cost more than they gain.
 const COPIED_FROM: usize = 2 << 20;
@@ -118,7 +118,7 @@ impl Topology {
         let is_worth = |way: &Way| {
             let is_relayed = way.shares_work && !is_sum;
             let is_wasteful = is_sum && has_peers && !way.shares_work && len >= 1 << 20
-                || way.is_pipelined() && !self.crosses_pcie && len < FENCES_PAY_FROM;
+                || way.is_pipelined() && !self.crosses_pcie && !kind.has_root() && len < FENCES_PAY_FROM;
             (can_share || !way.shares_work)
                 && !is_wasteful
                 && match way.transport {

@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use loom::sync::atomic::{AtomicBool, AtomicU32, fence};
 
-const PIECES: u32 = 3;
-/// With the last, which has no piece.
-const ROUNDS: u32 = PIECES + 1;
-const CALLS: u32 = 2;
+/// Each call's first round, and its pieces. One more round follows those. The second call starts in the slot in which the
+/// first has ended.
+const CALLS: [(u32, u32); 2] = [(1, 1), (3, 3)];
 
 #[derive(Default)]
 struct Pair {
@@ -50,8 +49,9 @@ fn explore(gives_up_at: u32, flaw: Option<Flaw>) {
             let pair = pair.clone();
             move || {
                 let mut is_sound = true;
-                for (round, step) in (1..=CALLS * ROUNDS).zip((0..ROUNDS).cycle()) {
-                    if step < PIECES {
+                let rounds = |(first, pieces)| (0..=pieces).map(move |step| (first + step, step, step == pieces));
+                for (round, step, is_last) in CALLS.into_iter().flat_map(rounds) {
+                    if !is_last {
                         // A copy follows the end of the kernel before it.
                         fence(Release);
                         pair.slots[slot_of(step)].store(round, Relaxed);
@@ -61,17 +61,17 @@ fn explore(gives_up_at: u32, flaw: Option<Flaw>) {
                         pair.has_failed[0].store(true, Release);
                         is_sound = false;
                     }
-                    is_sound = is_sound && (step == PIECES && has(Flaw::NoLastRound) || pair.meet(0, round));
+                    is_sound = is_sound && (is_last && has(Flaw::NoLastRound) || pair.meet(0, round));
                 }
             }
         });
-        for first in (0..CALLS).map(|call| call * ROUNDS + 1) {
+        for (first, pieces) in CALLS {
             let read = |piece| pair.meet(1, first + piece).then(|| pair.slots[slot_of(piece)].load(Relaxed));
-            let found: Option<Vec<_>> = (0..PIECES).map(read).collect();
+            let found: Option<Vec<_>> = (0..pieces).map(read).collect();
             fence(Acquire);
             let is_kept = has(Flaw::NoLookAtFaults) || !pair.has_failed[0].load(Acquire);
-            match found.filter(|_| is_kept && (has(Flaw::NoLastRound) || pair.meet(1, first + PIECES))) {
-                Some(found) => assert!(found.into_iter().eq(first..first + PIECES)),
+            match found.filter(|_| is_kept && (has(Flaw::NoLastRound) || pair.meet(1, first + pieces))) {
+                Some(found) => assert!(found.into_iter().eq(first..first + pieces)),
                 None => break,
             }
         }
@@ -82,12 +82,12 @@ fn explore(gives_up_at: u32, flaw: Option<Flaw>) {
 
 #[test]
 fn a_call_that_succeeds_has_read_its_own_pieces_wherever_the_sender_gives_up() {
-    (0..=ROUNDS + 1).for_each(|round| explore(round, None));
+    (0..=6).for_each(|round| explore(round, None));
 }
 
 #[test]
 fn each_part_of_the_protocol_is_needed() {
-    for (round, flaw) in [(0, Flaw::OneSlot), (0, Flaw::NoLastRound), (ROUNDS, Flaw::NoLookAtFaults)] {
+    for (round, flaw) in [(0, Flaw::OneSlot), (0, Flaw::NoLastRound), (2, Flaw::NoLookAtFaults)] {
         assert!(std::panic::catch_unwind(|| explore(round, Some(flaw))).is_err(), "{flaw:?}");
     }
 }

@@ -1,5 +1,8 @@
 //! What one collective puts on its stream: kernels and parks.
 
+mod in_place;
+mod pipelines;
+
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -182,138 +185,6 @@ impl Launcher {
         self.copier.as_ref().expect("the topology can copy")
     }
 
-    unsafe fn launch_uneven(
-        &self,
-        stream: StreamHandle,
-        (exchange, way): (&Exchange, Way),
-        Bands { short, medium, long }: Bands,
-        direct: Option<(&Registry, Kind)>,
-    ) -> Result<()> {
-        let band = |above: usize, up_to: usize| exchange.only(|len| len > above && len <= up_to);
-        let rest = band(short.unwrap_or(0), usize::MAX);
-        let has_rest = rest.longest_here() > 0;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(small) = short.map(|short| band(0, short)) {
-                let shape = self.topology.uneven_low_latency(small.longest_here(), has_rest);
-                self.launch_low_latency(stream, &small, None, shape)?;
-            }
-            let condition = direct
-                .map_or(Ok(0), |(registry, kind)| self.launch_direct(stream, registry.describe(kind, &rest), &rest))?;
-            let (mut above, mut compares) = (short.unwrap_or(0), short.is_none());
-            if !(has_rest || compares) {
-                return Ok(());
-            }
-            for (up_to, way, longest) in
-                medium.map(|(len, way)| (len, way, Some(len / 4))).into_iter().chain([(long, way, None)])
-            {
-                let parts = Exchange { longest, ..band(above, up_to) };
-                if compares || parts.longest_here() > 0 {
-                    self.launch_pipeline(stream, (&parts, way), std::mem::take(&mut compares), condition)?;
-                }
-                above = above.max(up_to);
-            }
-            let copied = band(long, usize::MAX);
-            if copied.longest_here() > 0 { self.copier().run(self, stream, &copied, false) } else { Ok(()) }
-        }
-    }
-
-    /// The pipelined steps of one collective.
-    unsafe fn launch_steps(
-        &self,
-        stream: StreamHandle,
-        plan: &Plan,
-        direct: Option<(&Registry, Kind)>,
-        steps: impl Iterator<Item = Exchange>,
-    ) -> Result<()> {
-        let Topology { has_entry_barrier, parks, .. } = self.topology;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let condition = match direct.map(|(registry, kind)| (registry, kind, plan.whole())) {
-                Some((registry, kind, whole)) => self.launch_direct(stream, registry.describe(kind, &whole), &whole)?,
-                None if has_entry_barrier => self
-                    .launch_low_latency(stream, &plan.first.only(|_| false), None, LowLatency::ENTRY_BARRIER)
-                    .map(|()| 0)?,
-                None => 0,
-            };
-            let has_compared = direct.is_some() || has_entry_barrier;
-            steps.enumerate().try_for_each(|(index, step)| {
-                self.launch_pipeline(
-                    stream,
-                    (&step, plan.way),
-                    if index == 0 { !has_compared } else { parks },
-                    condition,
-                )
-            })
-        }
-    }
-
-    /// A two-shot all-reduce, in one kernel whether or not its buffers lie in pools.
-    unsafe fn launch_direct_or_low_latency(
-        &self,
-        stream: StreamHandle,
-        direct: Direct,
-        plan: &Plan,
-        shape: LowLatency,
-    ) -> Result<()> {
-        let mut arguments = self.low_latency_arguments(&plan.first, shape, plan.first.longest_here());
-        plan.second.inspect(|gather| arguments.gather_into(&gather.receives[..gather.size]));
-        let (kernel, grid) = (self.kernels.direct_low_latency, (shape.grid(), self.fit(shape.footprint())));
-        // SAFETY: those are its parameters, and the caller vouches for the spans.
-        unsafe { self.start_lanes(kernel, stream, grid, &mut arguments, argument(&direct)) }
-    }
-
-    /// The call in the ranks' own buffers, if all of those lie in pools. It gives the condition for what stages it otherwise.
-    unsafe fn launch_direct(&self, stream: StreamHandle, direct: Direct, whole: &Exchange) -> Result<u32> {
-        let mut arguments = self.common;
-        arguments.describe(whole);
-        let (mut voting, one_warp) = (arguments, Grid { threads: WARP as u32, ..Grid::ONE_THREAD });
-        voting.steps = self.next_steps(SEND | RECEIVE);
-        let vote = (one_warp, self.fit(LowLatency::ENTRY_BARRIER.footprint()));
-        let bytes = direct.work_bytes(whole);
-        // SAFETY: those are its parameters, and the caller vouches for the spans.
-        unsafe {
-            self.start_lanes(self.kernels.direct_vote, stream, vote, &mut voting, argument(&direct))?;
-            if direct.is_pooled() { self.start_in_place(stream, whole, arguments, &direct, bytes) } else { Ok(()) }
-        }
-        .map(|()| UNLESS_DIRECT)
-    }
-
-    /// At most its first block waits, so it needs no quota beyond that of the round before it.
-    unsafe fn start_in_place(
-        &self,
-        stream: StreamHandle,
-        exchange: &Exchange,
-        mut arguments: Arguments,
-        direct: &Direct,
-        bytes: usize,
-    ) -> Result<()> {
-        let kernel = match exchange.reduction {
-            None => self.kernels.direct_copy,
-            Some(sum) if sum.is_float_sum(exchange.size) => self.kernels.direct_sum,
-            Some(_) => self.kernels.direct_general,
-        };
-        let (grid, is_local) = (self.topology.direct_grid(bytes, self.most_blocks), arguments.steps & LOCAL != 0);
-        let whole = Footprint { blocks: grid.blocks, starts_early: !is_local, overlaps: !is_local, is_brief: true };
-        // SAFETY: those are its parameters, and the caller vouches for the spans.
-        unsafe { self.start_lanes(kernel, stream, (grid, whole), &mut arguments, argument(direct)) }
-    }
-
-    /// `sources` are by rank. They and `target` start on units.
-    pub unsafe fn launch_local_reduction(
-        &self,
-        stream: StreamHandle,
-        exchange: &Exchange,
-        sources: [u64; MOST_RANKS],
-        target: Span,
-    ) -> Result<()> {
-        let mut arguments = Arguments { steps: LOCAL, ..self.common };
-        arguments.describe(exchange);
-        arguments.peers.iter_mut().zip(sources).for_each(|(peer, source)| peer.source = source);
-        // SAFETY: the caller's promise.
-        unsafe { self.start_in_place(stream, exchange, arguments, &Direct::into_own(target), target.len) }
-    }
-
     /// The round of one piece that the copy engines move, or else the last.
     pub unsafe fn launch_copied_round(
         &self,
@@ -408,62 +279,6 @@ impl Launcher {
         unsafe { self.start_lanes(kernel, stream, grid, &mut arguments, argument(&*self.list)) }
     }
 
-    /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
-    unsafe fn launch_pipeline(
-        &self,
-        stream: StreamHandle,
-        (exchange, way): (&Exchange, Way),
-        compares: bool,
-        condition: u32,
-    ) -> Result<()> {
-        let mut pipeline = self.topology.pipeline(exchange, way);
-        let (kernel, pieces) = (self.pipelined_kernel(exchange, &pipeline), exchange.pieces(pipeline.piece_bytes));
-        let wanted = self.topology.footprint_of(pipeline.grid(pieces));
-        let mut granted = if self.topology.parks { wanted } else { self.fit(wanted) };
-        if granted.blocks < wanted.blocks {
-            // A root's lanes are the same on fewer blocks.
-            pipeline = Topology { root_blocks: 0, ..self.topology }.pipeline(exchange, way);
-            granted.blocks = granted.blocks.min(pipeline.grid(pieces).blocks);
-        }
-        let mut arguments = Arguments {
-            end_piece: pieces as u64,
-            piece_bytes: pipeline.piece_bytes as u32,
-            slot_stride: self.topology.slot_bytes as u32,
-            compares: compares.into(),
-            ..self.common
-        };
-        arguments.describe(exchange);
-        if pipeline.uses_outboxes {
-            exchange.peers().for_each(|peer| arguments.peers[peer].source = self.outboxes[peer]);
-            // The root of a reduction sends nothing, and the other ranks nothing to themselves.
-            let (own, payload) = (&mut arguments.peers[exchange.rank], exchange.payload());
-            (own.outbound, own.sends) = (self.outboxes[exchange.rank], payload.map_or(0, |payload| payload.len as u64));
-            own.source = payload.map_or(own.source, |payload| payload.address);
-            arguments.outbox_stride = self.topology.outbox_slot_bytes as u32;
-        }
-        // SAFETY: those are its parameters, and the caller vouches for the spans.
-        let start = |pieces, mut arguments: Arguments| unsafe {
-            self.start_lanes(kernel, stream, (pipeline.grid(pieces), granted), &mut arguments, argument(&*self.list))
-        };
-        if !self.topology.parks {
-            let turns = if pipeline.sends_in_turns { IN_TURNS } else { 0 };
-            return start(
-                pieces,
-                Arguments { steps: self.next_steps(SEND | RECEIVE | condition | turns), ..arguments },
-            );
-        }
-        for first in (0..pieces).step_by(pipeline.lanes()) {
-            let end = pieces.min(first + pipeline.lanes());
-            (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
-            start(end - first, Arguments { steps: SEND, ..arguments })?;
-            let meets =
-                |&peer: &usize| pipeline.uses_outboxes || first < exchange.pieces_with(peer, pipeline.piece_bytes);
-            exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
-            start(end - first, Arguments { steps: self.next_steps(RECEIVE), ..arguments })?;
-        }
-        Ok(())
-    }
-
     /// Runs the lanes of `grid` on the blocks that are `granted`. If those are fewer it takes several launches. Every rank
     /// has its lowest unfinished lane running, so the ranks need not be granted alike.
     #[inline]
@@ -514,32 +329,6 @@ impl Launcher {
     #[inline]
     fn by_size(&self, kernels: [Kernel; 3]) -> Kernel {
         kernels[usize::from(self.topology.size > 2) + usize::from(self.topology.size > 4)]
-    }
-
-    fn pipelined_kernel(&self, exchange: &Exchange, pipeline: &Pipeline) -> Kernel {
-        // The terms of `PairReducer` in the kernel.
-        let is_pair = exchange.size == 2
-            && !self.topology.parks
-            && pipeline.holds_a_piece()
-            && (exchange.has_one_source() && exchange.sends[0].len == exchange.receives[0].len)
-            && exchange.is_in_units_of(UNIT);
-        match (exchange.reduction, exchange.is_plain()) {
-            _ if exchange.is_listed() => self.kernels.pipelined_listed,
-            (None, true) => self.kernels.pipelined_copy,
-            (Some(sum), true) if is_pair && sum.dtype != DType::F64 => self.kernels.pipelined_pair,
-            (Some(_), _) if is_pair => self.kernels.pipelined_pair_general,
-            (Some(_), true) => self.kernels.pipelined_sum,
-            (_, false) => self.kernels.pipelined_general,
-        }
-    }
-
-    /// Holds the stream until `peer` has rung.
-    fn park(&self, stream: StreamHandle, peer: usize) -> Result<()> {
-        let words = offset_of!(RankPage, peers) + peer * size_of::<PeerWords>();
-        let doorbell = self.own_word(words + offset_of!(PeerWords, doorbell));
-        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        // SAFETY: the page stays pinned until queued work is done.
-        unsafe { call!(cuStreamWaitValue64_v2(stream.0, doorbell, 1, at_least)) }
     }
 
     /// Tells the other ranks that this one has left, after the work that is queued on `stream`.
