@@ -306,5 +306,6 @@ def test_a_view_that_pytorch_has_copied_is_refused(monkeypatch):
         address, nbytes = 1 << 20, 16
 
     monkeypatch.setattr(torch, "as_tensor", lambda *_, **__: torch.zeros(16, dtype=torch.uint8))
+    monkeypatch.setattr(warpring._values.frameworks, "_choose_on_gpu", lambda *_: "torch")
     with pytest.raises(RuntimeError, match="copies memory that lies on another GPU"):
         warpring._values.frameworks.view(Slot(), 0, "torch", "float32", (4,), 16, 0)
