@@ -3,10 +3,9 @@
 #include <cooperative_groups.h>
 #include <cuda_bf16.h>
 
-#include "../../common.cuh"
+#include "../packets.cuh"
 
-// A word of two NaNs stands for "not yet". A sender turns that pattern into another NaN, so -0.0 survives.
-constexpr u32 EMPTY = 0xffffffff, ROW = 8192 / 8, CLUSTER = 8;
+constexpr u32 ROW = 8192 / 8, CLUSTER = 8;
 constexpr size_t AREA = (4 << 20) / 16, MOST = 128 << 20;
 
 struct Args {
@@ -17,22 +16,7 @@ struct Args {
 
 __device__ void follow() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-__device__ uint4 peek(const uint4* p) {
-  uint4 v;
-  asm volatile("ld.relaxed.sys.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(p)
-               : "memory");
-  return v;
-}
-
-__device__ void poke(uint4* p, uint4 v) {
-  asm volatile("st.relaxed.sys.global.v4.u32 [%4], {%0,%1,%2,%3};" ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(p)
-               : "memory");
-}
-
-__device__ bool whole(uint4 v) { return v.x != EMPTY && v.y != EMPTY && v.z != EMPTY && v.w != EMPTY; }
-
+// A sender turns `EMPTY` into another NaN, so -0.0 survives.
 __device__ uint4 legal(uint4 v) {
   return {v.x - (v.x == EMPTY), v.y - (v.y == EMPTY), v.z - (v.z == EMPTY), v.w - (v.w == EMPTY)};
 }

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from . import captures  # noqa: F401
-from .common import Description, Shape, is_forked, require_in_place
+from .common import Description, Shape, is_forked
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -94,13 +95,17 @@ def new(dtype: str, gpu: int, shape: Shape) -> torch.Tensor:
     return maker(dtype, gpu)(shape)
 
 
-def view(memory: object, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:
+def view(memory: Any, dtype: str, shape: Shape, gpu: int) -> torch.Tensor:
     """`memory` is a buffer, or has `__cuda_array_interface__`. The tensor keeps it alive."""
     if 0 in shape:
         return torch.empty(shape, dtype=DTYPES[dtype], device=device_of(gpu))
     flat = torch.frombuffer(memory, dtype=torch.uint8) if gpu < 0 else torch.as_tensor(memory, device=device_of(gpu))
-    if gpu >= 0:
-        require_in_place(flat.data_ptr(), memory, "PyTorch")
+    # Writes to a copy would never reach the slot.
+    if gpu >= 0 and flat.data_ptr() != memory.__cuda_array_interface__["data"][0]:
+        raise RuntimeError(
+            "this PyTorch copies memory that lies on another GPU, so it cannot work there in place; "
+            "upgrade PyTorch, or use `send` and `recv`"
+        )
     return flat.view(DTYPES[dtype]).view(shape)
 
 

@@ -120,8 +120,10 @@ impl Topology {
     pub fn of_gpus(ranks: &[RankInfo], through_host: bool) -> Self {
         let size = ranks.len();
         let others = |rank: usize| ranks.iter().enumerate().filter(move |&(other, _)| other != rank);
-        let mut pairs = (0..size).flat_map(|rank| others(rank).map(move |(_, other)| (&ranks[rank], other)));
-        let takes_turns = pairs.any(|(one, other)| sharing(&one.identity, Some(&other.identity)).time_sliced);
+        let any_two = |are: &dyn Fn(&RankInfo, &RankInfo) -> bool| {
+            (0..size).any(|rank| others(rank).any(|(_, other)| are(&ranks[rank], other)))
+        };
+        let takes_turns = any_two(&|one, other| sharing(&one.identity, Some(&other.identity)).time_sliced);
         let parks = takes_turns || size > 1 && ranks.iter().any(|rank| rank.has_watchdog != 0);
         let beside =
             |rank: usize| others(rank).filter(|(_, other)| other.identity.gpu == ranks[rank].identity.gpu).count();
@@ -170,9 +172,6 @@ impl Topology {
         let left_for_root = capacity.saturating_sub(neighbours * blocks + 2);
         let is_on_one_gpu = neighbours == size - 1;
         let has_outboxes = size > 2 && (!parks || is_on_one_gpu && !through_host);
-        let any_two = |are: &dyn Fn(&RankInfo, &RankInfo) -> bool| {
-            (0..size).any(|rank| others(rank).any(|(_, other)| are(&ranks[rank], other)))
-        };
         // A call's copies can fill the driver's queue, and the thread that waits there may be another rank's too.
         let shares_a_process = any_two(&|one, other| one.identity.process == other.identity.process);
         let has_entry_barrier = has_low_latency && !through_host && neighbours > 0;
