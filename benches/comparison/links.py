@@ -105,7 +105,7 @@ def print_tuning(runner: Runner, counts: list[int]) -> None:
         ways = [
             names
             for names in FORCED
-            if (ranks > 2 or names != FORCED[1]) and (path.links == "none" or names[-1] not in "123")
+            if (ranks > 2 or "shared" not in names.split(",")[0]) and (path.links == "none" or names[-1] not in "123")
         ]
         forced = [ours(runner, path, ranks, f"--way={names}") for names in ways]
         took = re.search(r"tuned in (\d+) ms", bench(runner, path, ranks, "--case=barrier"))

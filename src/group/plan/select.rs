@@ -38,10 +38,18 @@ pub(crate) enum Algorithm {
 pub(crate) struct Bands {
     /// For a low-latency round, in which every pair meets.
     pub short: Option<usize>,
-    /// For a pipeline of smaller pieces.
-    pub medium: Option<(usize, Way)>,
+    pub medium: Option<Medium>,
     /// For the plan's way. The copy engines move the rest.
     pub long: usize,
+}
+
+/// A pipeline of smaller pieces.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Medium {
+    pub up_to: usize,
+    /// The part that its pieces are cut for.
+    pub usual: usize,
+    pub way: Way,
 }
 
 pub(crate) struct Plan {
@@ -118,7 +126,7 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
     let is_scaled = first.reduction.is_some_and(|sum| sum.is_scaled());
     let may_copy = topology.can_copy && !is_scaled;
     let Some(longest) = first.longest else {
-        let (algorithm, way) = uneven(topology, may_copy);
+        let (algorithm, way) = uneven(topology, &first, may_copy);
         let is_copied = matches!(algorithm, Algorithm::Uneven(Bands { long: ..usize::MAX, .. }));
         let in_pools = (topology.has_pools && size > 1 && !is_scaled && !is_copied && !kind.reduces()).then_some(kind);
         return Ok(Plan { first, second, algorithm, way, in_pools, norm });
@@ -150,9 +158,9 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
     Ok(Plan { first, second, algorithm, way, in_pools, norm })
 }
 
-/// Each pair moves its parts as a reduce-scatter would that had only such parts.
-fn uneven(topology: &Topology, may_copy: bool) -> (Algorithm, Way) {
-    let (kind, size) = (Kind::ReduceScatter, topology.size);
+/// Each pair moves its parts as an all-to-all would that had only such parts.
+fn uneven(topology: &Topology, exchange: &Exchange, may_copy: bool) -> (Algorithm, Way) {
+    let (kind, size) = (Kind::AllToAll, topology.size);
     let ways = TUNED_LENGTHS
         .map(|len| (len / size, topology.tuned_way(kind, len).unwrap_or_else(|| topology.usual_way(kind, len))));
     let pipelined = ways
@@ -169,8 +177,17 @@ fn uneven(topology: &Topology, may_copy: bool) -> (Algorithm, Way) {
     let copied = ways.iter().rev().take_while(|(_, way)| may_copy && way.transport == Transport::Copied).count();
     let long = if copied > 0 { ways[ways.len() - copied - 1].0 } else { usize::MAX };
     // A pipeline through the host is quick only if each lane has a few pieces.
-    let medium = topology.tuned_way(kind, MEDIUM / 2).filter(|way| topology.through_host && way.is_pipelined());
-    (Algorithm::Uneven(Bands { short, medium: medium.map(|way| (long.min(MEDIUM / size), way)), long }), pipelined)
+    let medium = |tuned_for: usize, up_to: usize, usual: usize| {
+        let way = topology.tuned_way(kind, tuned_for).filter(|way| topology.through_host && way.is_pipelined())?;
+        Some(Medium { up_to: long.min(up_to), usual, way })
+    };
+    // Two ranks both know all that crosses, so they can skip the round for short parts, and cut their pieces to fit.
+    let crossing = exchange.peers().map(|peer| exchange.sends[peer].len.max(exchange.receives[peer].len)).max();
+    let bands = match crossing.filter(|&len| size == 2 && topology.through_host && len > short.unwrap_or(0)) {
+        Some(len) => Bands { short: None, medium: medium(2 * len, len, len), long },
+        None => Bands { short, medium: medium(MEDIUM / 2, MEDIUM / size, MEDIUM / size / 4), long },
+    };
+    (Algorithm::Uneven(bands), pipelined)
 }
 
 #[cfg(test)]

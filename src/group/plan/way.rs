@@ -47,8 +47,8 @@ impl fmt::Display for Way {
 }
 
 /// Each stands for those that move as it does.
-pub(crate) const TUNED_KINDS: [Kind; 5] =
-    [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter, Kind::Broadcast, Kind::Reduce];
+pub(crate) const TUNED_KINDS: [Kind; 6] =
+    [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter, Kind::Broadcast, Kind::Reduce, Kind::AllToAll];
 /// Of a call's larger buffer. Each stands for the lengths down to the one before it, and the last for all above too.
 pub(crate) const TUNED_LENGTHS: [usize; 12] = {
     let (mut lengths, mut at) = ([16 << 20; 12], 0);
@@ -73,12 +73,21 @@ fn row_of(kind: Kind) -> usize {
     TUNED_KINDS.iter().position(|&tuned| tuned == kind).unwrap_or(2)
 }
 
+#[inline]
+fn column_of(len: usize) -> usize {
+    (len.div_ceil(TUNED_LENGTHS[0]).next_power_of_two().ilog2() as usize).min(TUNED_LENGTHS.len() - 1)
+}
+
 impl Topology {
     /// `len` is the call's larger buffer.
     #[inline]
     pub fn tuned_way(&self, kind: Kind, len: usize) -> Option<Way> {
-        let column = len.div_ceil(TUNED_LENGTHS[0]).next_power_of_two().ilog2() as usize;
-        self.choices[row_of(kind)][column.min(TUNED_LENGTHS.len() - 1)]
+        self.choices[row_of(kind)][column_of(len)]
+    }
+
+    /// Chooses `way` for such calls, from that length up.
+    pub fn choose(&mut self, kind: Kind, from: usize, way: Way) {
+        self.choices[row_of(kind)][column_of(from)..].fill(Some(way));
     }
 
     /// What a call tries first, if nothing was timed for it.
@@ -113,7 +122,8 @@ impl Topology {
     pub fn candidates(&self, kind: Kind, len: usize) -> Vec<Way> {
         use Transport::*;
         let (is_sum, has_peers) = (kind == Kind::AllReduce, self.size > 2);
-        let can_pull = self.outbox_slot_bytes > 0 && !matches!(kind, Kind::ReduceScatter | Kind::Reduce);
+        let can_pull =
+            self.outbox_slot_bytes > 0 && matches!(kind, Kind::AllReduce | Kind::AllGather | Kind::Broadcast);
         let can_share = has_peers && (is_sum || kind.has_root() && self.can_relay() && len >= 256 << 10);
         let is_worth = |way: &Way| {
             let is_relayed = way.shares_work && !is_sum;
@@ -122,6 +132,7 @@ impl Topology {
             (can_share || !way.shares_work)
                 && !is_wasteful
                 && match way.transport {
+                    LowLatency if kind == Kind::AllToAll => len / self.size <= self.uneven_capacity(),
                     LowLatency => !is_relayed,
                     // Through the host, one write always beats several.
                     Pushed => !(can_pull && self.through_host),

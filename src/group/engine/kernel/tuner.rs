@@ -17,9 +17,11 @@ use crate::os::lock;
 use crate::stream::{Capture, Order};
 use crate::{DType, Gpu, Op, RawStream, Result};
 
-/// A way is timed over about this many bytes of calls, within these counts.
-const TIMED_BYTES: usize = 1 << 20;
-const CALLS: (usize, usize) = (1, 6);
+/// A way is timed over about this many µs of calls, within these counts.
+const TIMED_US: f32 = 60.0;
+const CALLS: (usize, usize) = (1, 8);
+/// The ways within this much of the best are timed again, over so many more calls, unless one call takes so many µs.
+const RUN_OFF: (f32, usize, f32) = (1.2, 2, 250.0);
 /// One that is this much slower than the best is not tried at the next length, if the best is a way for larger calls.
 const HOPELESS: f32 = 1.5;
 /// The longest calls take most of the time, so from here a shape is dropped if it is this much slower than another.
@@ -28,8 +30,8 @@ const NARROWED: (usize, f32) = (2 << 20, 1.12);
 const MOST_TIME: Duration = Duration::from_millis(400);
 /// Another must be this much faster than the copy engines, which leave the SMs free.
 const WORTH_THE_SMS: f32 = 1.05;
-/// A launch takes some microseconds, which hide a smaller gain.
-const NOISE_US: f32 = 2.0;
+/// A smaller gain than this may be chance.
+const NOISE: f32 = 1.02;
 /// Between GPUs that have links, no way beats a low-latency round up to here.
 const SURELY_SMALL: usize = 64 << 10;
 /// What a meeting takes at once, beside a rank's own time so far.
@@ -55,7 +57,7 @@ impl Timing {
         let cost = |&(way, us): &(Way, f32)| if way.transport == Transport::Copied { us / WORTH_THE_SMS } else { us };
         let least = self.ways.iter().map(cost).fold(f32::INFINITY, f32::min);
         // The candidates are listed by their latency.
-        self.ways.iter().copied().find(|timed| cost(timed) <= least + NOISE_US)
+        self.ways.iter().copied().find(|timed| cost(timed) <= least * NOISE)
     }
 }
 
@@ -127,11 +129,12 @@ impl Tuner<'_> {
             let is_of_use = |way: &Way| {
                 !(hopeless.contains(way) || way.transport == Transport::Copied && topology.shares_copy_engines)
             };
-            let plan_of = |way| self.plan(kind, len, memory, way).transpose();
+            let tuned = Topology { choices: choices_of(&timings), ..topology };
+            let plan_of = |way| self.plan(tuned, (kind, len), memory, way).transpose();
             let ways = topology.candidates(kind, len).into_iter().filter(is_of_use);
             let plans = ways.filter_map(plan_of).collect::<Result<Vec<_>>>()?;
-            let times = self.time(&plans, (TIMED_BYTES / len).clamp(CALLS.0, CALLS.1), stream)?;
-            let timing = Timing { kind, len, ways: plans.iter().map(|plan| plan.way).zip(times).collect() };
+            let last_us = timings.last().and_then(Timing::best).map_or(0.0, |(_, us)| us);
+            let timing = Timing { kind, len, ways: self.race(plans, last_us, stream)? };
             if let Some((best, least)) = timing.best() {
                 let rank_of = |way: Way| (way.is_pipelined() || way.transport == Transport::Copied, way.shares_work);
                 let is_hopeless = |(way, us): &&(Way, f32)| {
@@ -147,19 +150,41 @@ impl Tuner<'_> {
     }
 
     /// `None` if such a call cannot go that way.
-    fn plan(&self, kind: Kind, len: usize, memory: u64, way: Way) -> Result<Option<Plan>> {
-        let topology = &self.launcher.topology;
+    fn plan(
+        &self,
+        mut topology: Topology,
+        (kind, len): (Kind, usize),
+        memory: u64,
+        way: Way,
+    ) -> Result<Option<(Way, Plan)>> {
+        topology.choose(kind, len, way);
         let part = len / topology.size / 256 * 256;
         let side = |address, is_part| [Span { address, len: if is_part { part } else { part * topology.size } }];
         let (inputs, outputs) =
             (&side(memory, kind == Kind::AllGather), &side(memory + len as u64, kind == Kind::ReduceScatter));
         let call = Collective { kind, dtype: DType::BF16, op: Op::Sum, root: 0, inputs, outputs };
-        Ok(Some(select_by(topology, self.mesh.member().rank, &Task::Collective(call), way)?)
-            .filter(|plan| plan.way == way))
+        let plan = select_by(&topology, self.mesh.member().rank, &Task::Collective(call), way)?;
+        // An all-to-all's plan has a way for each band of lengths.
+        Ok((plan.way == way || kind == Kind::AllToAll).then_some((way, plan)))
+    }
+
+    /// Each way's µs. No call is quicker than `least_us`.
+    fn race(&mut self, plans: Vec<(Way, Plan)>, least_us: f32, stream: &OwnStream) -> Result<Vec<(Way, f32)>> {
+        let calls_for = |us: f32| ((TIMED_US / us) as usize).clamp(CALLS.0, CALLS.1);
+        let all = Vec::from_iter(plans.iter().map(|(_, plan)| plan));
+        let mut times = self.time(&all, calls_for(least_us), stream)?;
+        let least = times.iter().copied().fold(f32::INFINITY, f32::min);
+        let close = Vec::from_iter((0..all.len()).filter(|&at| times[at] <= RUN_OFF.0 * least));
+        if close.len() > 1 && least < RUN_OFF.2 {
+            let rivals = Vec::from_iter(close.iter().map(|&at| all[at]));
+            let again = self.time(&rivals, RUN_OFF.1 * calls_for(least), stream)?;
+            close.iter().zip(again).for_each(|(&at, us)| times[at] = times[at].min(us));
+        }
+        Ok(plans.iter().map(|&(way, _)| way).zip(times).collect())
     }
 
     /// The slowest rank's µs for a call by each plan.
-    fn time(&mut self, plans: &[Plan], calls: usize, own: &OwnStream) -> Result<Vec<f32>> {
+    fn time(&mut self, plans: &[&Plan], calls: usize, own: &OwnStream) -> Result<Vec<f32>> {
         let (topology, rank, registry) = (self.launcher.topology, self.mesh.member().rank, Registry::default());
         let barrier =
             select_by(&topology, rank, &Task::Collective(Collective::BARRIER), Way::by(Transport::LowLatency, false))?;
@@ -168,7 +193,7 @@ impl Tuner<'_> {
         let turn = order.take_turn(&stream, Capture::Allowed)?;
         let (_busy, mut marks) = (turn.note(self.activity), vec![]);
         self.launcher.begin_trial(&turn);
-        for plan in plans {
+        for &plan in plans {
             let [before, after] = [Event::timed(self.gpu)?, Event::timed(self.gpu)?];
             // SAFETY: the plans' spans lie in memory that `run` keeps until the stream is done.
             let launch = |plan| unsafe { self.launcher.launch(turn.stream, plan, &registry) };

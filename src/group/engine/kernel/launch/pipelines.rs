@@ -26,7 +26,7 @@ impl Launcher {
                 return Ok(());
             }
             for (up_to, way, longest) in
-                medium.map(|(len, way)| (len, way, Some(len / 4))).into_iter().chain([(long, way, None)])
+                medium.map(|band| (band.up_to, band.way, Some(band.usual))).into_iter().chain([(long, way, None)])
             {
                 let parts = Exchange { longest, ..band(above, up_to) };
                 if compares || parts.longest_here() > 0 {
