@@ -3,6 +3,7 @@
 pub use crate::cuda::mapped_gpu_bytes;
 pub use crate::cuda::reclaim::{note_capture, watch_captures};
 pub use crate::dynamic::{Consumer, Drive, Driven, Producer, Slot};
+pub use crate::group::log::{Act, Open, Waiting, ask_to_explain_waits, explain_waits};
 pub use crate::group::{
     Collective, Communicator, Kind, Member, Mesh, Options as GroupOptions, PairRings, RmsNorm, Span, Task, tagged,
 };

@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "the messages explain the fields")]
 pub enum Error {
     /// The peer closed its end. A consumer has by then received everything that was published.
-    #[error("ring `{ring}` was closed by {peer}")]
+    #[error("{} was closed by {peer}", title.of(ring))]
     #[non_exhaustive]
     Closed {
         ring: String,
@@ -24,10 +24,12 @@ pub enum Error {
         rank: Option<usize>,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// The peer exited without closing, or gave up. What it had published in full arrived first.
-    #[error("ring `{ring}`: {peer} {how}")]
+    #[error("{}: {peer} {how}", title.of(ring))]
     #[non_exhaustive]
     PeerDied {
         ring: String,
@@ -37,10 +39,12 @@ pub enum Error {
         rank: Option<usize>,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// A wait outlasted its timeout. The peer, if there is one, is alive.
-    #[error("ring `{ring}`: timed out after {timeout:?} {detail}")]
+    #[error("{}: timed out after {timeout:?} {detail}", title.of(ring))]
     #[non_exhaustive]
     TimedOut {
         ring: String,
@@ -48,6 +52,8 @@ pub enum Error {
         detail: String,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// Python ended a wait, for a signal or a close. Calls from Rust and C never give it.
@@ -64,7 +70,7 @@ pub enum Error {
     Empty,
 
     /// The next message is not the one the receiver asked for.
-    #[error("ring `{ring}`: expected {expected}, but the message is {found}")]
+    #[error("{}: expected {expected}, but the message is {found}", title.of(ring))]
     #[non_exhaustive]
     Mismatch {
         ring: String,
@@ -72,16 +78,20 @@ pub enum Error {
         found: Box<Header>,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// The ranks of a group called different collectives.
-    #[error("group `{group}`: {detail}")]
+    #[error("{}: {detail}", title.of(group))]
     #[non_exhaustive]
     Disagreement {
         group: String,
         detail: String,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// A live process holds this name.
@@ -100,13 +110,15 @@ pub enum Error {
     LayoutVersion { ring: String, found: u32, expected: u32 },
 
     /// The peer sent or stored something that the protocol never does.
-    #[error("ring `{ring}`: the peer broke the protocol: {what}")]
+    #[error("{}: the peer broke the protocol: {what}", title.of(ring))]
     #[non_exhaustive]
     Corrupt {
         ring: String,
         what: String,
         #[doc(hidden)]
         id: Id,
+        #[doc(hidden)]
+        title: Title,
     },
 
     /// An argument that cannot work.
@@ -158,6 +170,32 @@ impl Id {
     }
 }
 
+/// How a message names a ring or a group. That of a group has its description.
+#[derive(Debug, Clone)]
+pub struct Title(Option<Arc<str>>);
+
+impl Title {
+    pub(crate) const RING: Self = Self(None);
+
+    pub(crate) fn of_group(description: &str) -> Self {
+        Self(Some(description.into()))
+    }
+
+    pub(crate) fn of(&self, name: &str) -> String {
+        match self.0.as_deref() {
+            None => format!("ring `{name}`"),
+            Some("") => format!("group `{}`", printable(name)),
+            Some(description) => format!("group `{}` ({})", printable(description), printable(name)),
+        }
+    }
+}
+
+/// A user's text, with nothing that a terminal would obey.
+pub(crate) fn printable(text: &str) -> String {
+    let is_plain = |it: char| "\\'\"".contains(it) || it.is_alphanumeric();
+    text.chars().map(|it| if is_plain(it) { it.to_string() } else { it.escape_debug().to_string() }).collect()
+}
+
 impl Error {
     pub(crate) fn id(&self) -> Id {
         match *self {
@@ -168,7 +206,7 @@ impl Error {
     }
 
     pub(crate) fn timed_out(ring: &str, timeout: Duration, detail: impl Into<String>) -> Self {
-        Self::TimedOut { ring: ring.into(), timeout, detail: detail.into(), id: Id::NONE }
+        Self::TimedOut { ring: ring.into(), timeout, detail: detail.into(), id: Id::NONE, title: Title::RING }
     }
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
@@ -176,7 +214,7 @@ impl Error {
     }
 
     pub(crate) fn corrupt(ring: &str, what: impl ToString) -> Self {
-        Self::Corrupt { ring: ring.into(), what: what.to_string(), id: Id::NONE }
+        Self::Corrupt { ring: ring.into(), what: what.to_string(), id: Id::NONE, title: Title::RING }
     }
 
     pub(crate) fn no_gpu(reason: impl Into<String>) -> Self {

@@ -2,7 +2,7 @@ use std::fmt;
 
 use bytemuck::Zeroable;
 
-use crate::error::Id;
+use crate::error::{Id, Title};
 use crate::layout::Label;
 use crate::{DType, Error, Result, RingInfo, limits};
 
@@ -151,6 +151,7 @@ impl Header {
             expected: Box::new(*expected),
             found: Box::new(*self),
             id: Id::NONE,
+            title: Title::RING,
         })
     }
 

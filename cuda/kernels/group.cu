@@ -17,16 +17,16 @@ using namespace warpring::detail;
 
 // A small call's time goes into the instructions that one thread runs, so a small group has shorter kernels.
 // A norm's blocks wait for each other, so two must fit an SM for every rank's to be resident.
-KERNEL(group_low_latency_2, 544, 1)(EXCHANGE) { move_in_shots<2, Plain>(exchange); }
-KERNEL(group_low_latency_4, 544, 1)(EXCHANGE) { move_in_shots<4, Plain>(exchange); }
-KERNEL(group_low_latency_8, 544, 1)(EXCHANGE) { move_in_shots<8, Plain>(exchange); }
-KERNEL(group_low_latency_general, 544, 1)(EXCHANGE) { move_in_shots<MOST_RANKS, General<Flat>>(exchange); }
-KERNEL(group_low_latency_listed, 544, 1)(EXCHANGE, LIST) {
+KERNEL(group_low_latency_2, 576, 1)(EXCHANGE) { move_in_shots<2, Plain>(exchange); }
+KERNEL(group_low_latency_4, 576, 1)(EXCHANGE) { move_in_shots<4, Plain>(exchange); }
+KERNEL(group_low_latency_8, 576, 1)(EXCHANGE) { move_in_shots<8, Plain>(exchange); }
+KERNEL(group_low_latency_general, 576, 1)(EXCHANGE) { move_in_shots<MOST_RANKS, General<Flat>>(exchange); }
+KERNEL(group_low_latency_listed, 576, 1)(EXCHANGE, LIST) {
   move_in_shots<MOST_RANKS>(exchange, General<Listed>{{}, {list}});
 }
-KERNEL(group_low_latency_norm_2, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
-KERNEL(group_low_latency_norm_4, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
-KERNEL(group_low_latency_norm_8, 288, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
+KERNEL(group_low_latency_norm_2, 320, 2)(EXCHANGE, NORM) { reduce_and_normalise<2>(exchange, norm); }
+KERNEL(group_low_latency_norm_4, 320, 2)(EXCHANGE, NORM) { reduce_and_normalise<4>(exchange, norm); }
+KERNEL(group_low_latency_norm_8, 320, 2)(EXCHANGE, NORM) { reduce_and_normalise<8>(exchange, norm); }
 
 // A rank with a GPU of its own fills an SM with one block. Two of half the size fit, so two ranks on one GPU can each
 // have one on every SM.

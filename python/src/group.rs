@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use warpring::bindings::tagged::Matcher;
-use warpring::bindings::{Communicator, FailureHold, GroupOptions, Member, PairRings, Task, poll_until};
+use warpring::bindings::{Act, Communicator, FailureHold, GroupOptions, Member, PairRings, Task, poll_until};
 use warpring::{Gpu, RawStream};
 
 use crate::arguments::{Timeout, describe_wait};
@@ -17,7 +17,7 @@ use crate::roster::Roster;
 use crate::sender::Sender;
 use crate::sync::lock;
 use crate::values::{Access, Streams};
-use crate::{exit, holds, rms_norm};
+use crate::{exit, holds, interrupts, rms_norm};
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
 const ABORTS_WITHIN: Duration = Duration::from_millis(100);
@@ -37,6 +37,7 @@ pub struct NativeGroup {
 
 impl NativeGroup {
     fn new(group: Communicator) -> Self {
+        interrupts::overhear();
         let (gpu, hold, member) = (group.gpu(), group.hold(), group.member().clone());
         let channels = Some((group.rings().clone(), Vec::new())).into();
         let matcher = group.matcher().map_or(Weak::new(), Arc::downgrade);
@@ -168,6 +169,13 @@ impl NativeGroup {
         let listed =
             lock(&self.channels).as_mut().map(|(_, all)| all.push((ends.0.clone_ref(py), ends.1.clone_ref(py))));
         listed.map_or_else(|| abort_ends(py, &ends), Ok).map(|()| ends)
+    }
+
+    /// Logs a call on a pair's channel.
+    fn note_transfer(&self, is_send: bool, peer: usize, bytes: usize) {
+        lock(&self.channels)
+            .iter()
+            .for_each(|(rings, _)| rings.log().note(Act::transfer(is_send, Some(peer), 0, bytes)));
     }
 
     /// For a program that ends without closing the group. `None` leaves it to the exit status.

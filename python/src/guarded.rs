@@ -9,9 +9,9 @@ use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use nix::unistd::{getpid, gettid};
-use pyo3::exceptions::PyTimeoutError;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyTimeoutError};
 use pyo3::prelude::*;
-use warpring::bindings::{fork_generation, interrupt_after, interruptible, park_until};
+use warpring::bindings::{explain_waits, fork_generation, interrupt_after, interruptible, park_until};
 
 use crate::errors::{Failure, Outcome};
 use crate::exceptions::{Closed, Error};
@@ -44,13 +44,22 @@ pub fn waiting_on<R: Send>(
                 Some(closed_here())
             } else {
                 // Only the main thread runs handlers, and another must not take the lock while Python exits.
-                (gettid() == getpid()).then(|| Python::attach(|py| py.check_signals().err())).flatten()
+                (gettid() == getpid()).then(|| Python::attach(raised_by_signal)).flatten()
             };
             reason.or_else(crate::watch::objection).map(|reason| raised.set(Some(reason))).is_some()
         };
         let outcome = interruptible(&should_stop, work);
         raised.take().map_or(outcome, |reason| Err(Failure(reason)))
     })
+}
+
+fn raised_by_signal(py: Python) -> Option<PyErr> {
+    let raised = py.check_signals().err()?;
+    // Now, while the wait that it ends is still in the log.
+    if raised.is_instance_of::<PyKeyboardInterrupt>(py) {
+        explain_waits();
+    }
+    Some(raised)
 }
 
 /// Ends `work`'s waits after `timeout`, for calls that take none of their own.

@@ -11,6 +11,7 @@ mod group;
 mod guarded;
 mod holds;
 mod in_place;
+mod interrupts;
 mod keep_alive;
 mod kernel_end;
 mod logging;
@@ -71,6 +72,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<side_stream::Mark>()?;
     module.add_class::<tagged::Matcher>()?;
     module.add_class::<roster::Roster>()?;
+    module.add_class::<roster::RemoteCall>()?;
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
     module.add_class::<arguments::EndInfo>()?;

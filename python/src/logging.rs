@@ -14,6 +14,9 @@ use pyo3::sync::PyOnceLock;
 /// While the main thread runs no Python, this many wait. Only warnings and errors may fill the second half.
 const MOST_WAITING: usize = 1024;
 
+/// The target of a warning that the main thread may never get to, so that a thread of its own hands it over.
+const STUCK: &str = "warpring::stuck";
+
 static LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 /// Python's number for each level, and the text.
 static WAITING: SegQueue<(u8, String)> = SegQueue::new();
@@ -39,6 +42,9 @@ impl Log for ToPython {
             Level::Debug | Level::Trace => 10,
         };
         WAITING.push((level, record.args().to_string()));
+        if record.target() == STUCK {
+            _ = std::thread::Builder::new().name("warpring warning".into()).spawn(|| Python::try_attach(flush_aside));
+        }
         if !IS_PENDING.swap(true, SeqCst) {
             // SAFETY: any thread may call both, and the second while the interpreter is running.
             let is_pending = unsafe {
@@ -58,6 +64,10 @@ extern "C" fn deliver(_: *mut c_void) -> c_int {
     IS_PENDING.store(false, SeqCst);
     // An exception here is the program's own, such as KeyboardInterrupt.
     Python::attach(|py| flush_log(py).map_err(|error| error.restore(py)).map_or(-1, |()| 0))
+}
+
+fn flush_aside(py: Python) {
+    _ = flush_log(py).map_err(|error| error.write_unraisable(py, None));
 }
 
 #[pyfunction]

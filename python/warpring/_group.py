@@ -1,5 +1,6 @@
 """Ranks and collectives."""
 
+import operator
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -108,14 +109,19 @@ class Group(EndsUnasked):
     def send(self, value: Any, to: int, tag: int | None = None, *, timeout: float | None = None) -> None:
         timeout = self._limit(timeout)
         self._channel(to, timeout).send(value, tag, timeout=timeout)
+        self._native.note_transfer(True, to, _size_of(value))
 
     def recv(self, source: int, *, tag: int | None = None, timeout: float | None = None) -> Any:
         timeout = self._limit(timeout)
-        return self._channel(source, timeout).recv(timeout, tag=tag)
+        channel = self._channel(source, timeout)
+        self._native.note_transfer(False, source, 0)
+        return channel.recv(timeout, tag=tag)
 
     def recv_into(self, target: Any, source: int, *, tag: int | None = None, timeout: float | None = None) -> None:
         timeout = self._limit(timeout)
-        self._channel(source, timeout).recv_into(target, timeout, tag=tag)
+        channel = self._channel(source, timeout)
+        self._native.note_transfer(False, source, _size_of(target))
+        channel.recv_into(target, timeout, tag=tag)
 
     def send_recv(
         self,
@@ -281,3 +287,11 @@ class Group(EndsUnasked):
         root: int = 0,
     ) -> None:
         self._native.run((call, op, scale, root), (outputs, None), (inputs, None), self._limit(timeout))
+
+
+def _size_of(value: Any) -> int:
+    """For the log. It is 0 unless the value is one array."""
+    try:
+        return operator.index(getattr(value, "nbytes", 0))
+    except (RuntimeError, TypeError):
+        return 0

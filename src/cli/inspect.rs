@@ -1,29 +1,52 @@
 //! `ls` and `inspect`.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use super::observe::{Sighting, look, names};
-use super::{Format, Outcome, complain};
+use super::{Format, Outcome, complain, groups};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// The ring's name, or a path if it has a `/`
-    name: String,
+    /// A group's name or description, or a ring's name or path [default: all your groups]
+    name: Option<String>,
+    /// Also write the groups' last calls there, as a timeline for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
 }
 
 pub(super) fn list(format: &Format) -> Outcome {
     let look_or_warn = |name: String| look(&name, false).inspect_err(|error| complain(error)).ok().flatten();
-    let live: Vec<_> = names()?.into_iter().filter_map(look_or_warn).collect();
-    format.print(&live.iter().map(Sighting::summary).collect(), || live.iter().map(headline).collect())
+    let (rings, groups) = (Vec::from_iter(names()?.into_iter().filter_map(look_or_warn)), groups::survey().groups);
+    let rows = rings.iter().map(Sighting::summary).chain(groups.iter().map(groups::summary));
+    format.print(&rows.collect(), || rings.iter().map(headline).chain(groups.iter().map(groups::headline)).collect())
 }
 
-pub(super) fn run(arguments: &Arguments) -> Outcome {
-    let sighting = look(&arguments.name, true)?.ok_or_else(|| format!("no live ring is named `{}`", arguments.name))?;
+pub(super) fn run(Arguments { name, trace, format }: &Arguments) -> Outcome {
+    // A description need not be a name that a ring could have.
+    let ring = name.as_ref().filter(|_| trace.is_none()).map(|name| look(name, true));
+    if let Some(Ok(Some(ring))) = ring {
+        return show_ring(&ring, format);
+    }
+    let survey = groups::survey();
+    let is_shown = |group: &_| name.as_ref().is_none_or(|name| groups::is_called(group, name));
+    if let (Some(name), false) = (name, survey.groups.iter().any(is_shown)) {
+        let kinds = if ring.transpose()?.is_some() { "ring or group" } else { "group" };
+        return Err(format!("no live {kinds} is named `{name}`").into());
+    }
+    let (value, lines) = groups::report(&survey.groups, is_shown);
+    let traced =
+        trace.iter().try_for_each(|path| groups::trace::write(survey.groups.iter().filter(|it| is_shown(it)), path));
+    format.print(&value, || lines).and(traced)
+}
+
+fn show_ring(sighting: &Sighting, format: &Format) -> Outcome {
     let details = sighting.details();
-    arguments.format.print(&details, || {
-        let mut lines = vec![headline(&sighting)];
+    format.print(&details, || {
+        let mut lines = vec![headline(sighting)];
         if let Some(memory) = &sighting.memory {
             lines.push(match details["filled_slots"].as_u64() {
                 Some(filled) => format!("{filled} of {} slots are filled", memory.info.slots()),

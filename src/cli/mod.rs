@@ -4,6 +4,7 @@
 pub(crate) mod any_end;
 mod bench;
 mod doctor;
+mod groups;
 mod inspect;
 mod mps;
 mod observe;
@@ -43,10 +44,12 @@ enum Command {
     Recv(pipe::RecvArguments),
     /// Measure every path over a sweep of sizes
     Bench(bench::Arguments),
-    /// List the live rings and listeners
+    /// List the live rings, listeners and groups
     Ls(Format),
-    /// Show a ring's peers, how full it is, and who waits for whom
+    /// Name the process that holds a job up, or show one group or ring
     Inspect(inspect::Arguments),
+    /// Watch each group's calls and waits, and who is waited for
+    Top(groups::top::Arguments),
     /// Report what this machine offers, and what would make it faster
     Doctor(Format),
     /// Check every ring path and every collective on this machine, and time the collectives beside NCCL
@@ -110,6 +113,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Ls(format) => inspect::list(&format),
         Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Top(arguments) => groups::top::run(&arguments),
         Command::Doctor(format) => doctor::run(&format),
         Command::Verify(arguments) => verify::run(&arguments),
     });

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::Error;
+use crate::error::Title;
 use crate::layout::{End, STATE_GAVE_UP, UNKNOWN};
 use crate::memory::RingMemory;
 use crate::protocol::{Stop, is_released, peers};
@@ -37,15 +38,17 @@ pub(crate) enum Awaited {
 pub(super) fn explain(memory: &RingMemory, end: End, stop: Stop, timeout: Duration, awaited: Awaited) -> Error {
     let (ring, id) = (memory.info.name.clone(), memory.id);
     match stop {
-        Stop::Closed => Error::Closed { ring, peer: name_of(memory, end.peer()), rank: None, id },
+        Stop::Closed => Error::Closed { ring, peer: name_of(memory, end.peer()), rank: None, id, title: Title::RING },
         Stop::PeerDied => death_of(memory, end.peer()),
         Stop::Interrupted => Error::Interrupted,
-        Stop::Corrupt(what) => Error::Corrupt { ring, what: what.into(), id },
+        Stop::Corrupt(what) => Error::Corrupt { ring, what: what.into(), id, title: Title::RING },
         Stop::Fault => {
             let fault = memory.device.as_ref().and_then(|body| body.fault.get().cloned());
             fault.unwrap_or_else(|| Error::corrupt(&ring, "an access failed"))
         }
-        Stop::TimedOut => Error::TimedOut { ring, timeout, detail: describe_wait(memory, end, awaited), id },
+        Stop::TimedOut => {
+            Error::TimedOut { ring, timeout, detail: describe_wait(memory, end, awaited), id, title: Title::RING }
+        }
     }
 }
 
@@ -58,7 +61,7 @@ pub(super) fn has_given_up(memory: &RingMemory, end: End) -> bool {
 }
 
 pub(super) fn blame(memory: &RingMemory, peer: String, how: &'static str) -> Error {
-    Error::PeerDied { ring: memory.info.name.clone(), peer, how, rank: None, id: memory.id }
+    Error::PeerDied { ring: memory.info.name.clone(), peer, how, rank: None, id: memory.id, title: Title::RING }
 }
 
 fn describe_wait(memory: &RingMemory, end: End, awaited: Awaited) -> String {

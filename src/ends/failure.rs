@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::explain::{Awaited, blame, explain, has_given_up, name_of};
+use crate::error::Title;
 use crate::layout::{Driver, End, Failure, HoldWords, Status};
 use crate::memory::RingMemory;
 use crate::protocol::Stop;
@@ -52,7 +53,13 @@ fn describe(memory: &RingMemory, end: End, failure: &Failure) -> Error {
         Status::Corrupt => Stop::Corrupt("a slot that does not belong to its message"),
         Status::Mismatch => match (Header::from_label(&failure.expected), Header::from_label(&failure.found)) {
             (Ok(expected), Ok(found)) => {
-                return Error::Mismatch { ring, expected: expected.into(), found: found.into(), id: memory.id };
+                return Error::Mismatch {
+                    ring,
+                    expected: expected.into(),
+                    found: found.into(),
+                    id: memory.id,
+                    title: Title::RING,
+                };
             }
             (Err(what), _) | (_, Err(what)) => Stop::Corrupt(what),
         },

@@ -62,6 +62,7 @@ impl Communicator {
     }
 
     fn on(mesh: Mesh, options: Options, timeout: Duration) -> Result<Self> {
+        mesh.set_up(|| mesh.share_logs(timeout))?;
         let (engine, topology, ranks) = mesh.set_up(|| match options.gpu {
             None => Ok((Engine::Cpu(CpuEngine::new(&mesh, timeout)?), Topology::of_cpus(mesh.member().size), vec![])),
             Some(gpu) => KernelEngine::new(&mesh, gpu, timeout)
@@ -151,19 +152,27 @@ impl Communicator {
     ) -> Result<()> {
         self.check_collectives()?;
         let Self { engine, mesh, topology, calls, .. } = self;
-        let rank = mesh.member().rank;
+        let (rank, log) = (mesh.member().rank, mesh.log());
         let mut run = |plan: &Plan, list: &[Entry]| {
+            let number = *calls + 1;
             match engine {
-                // SAFETY: the caller's promise.
-                Engine::Cpu(engine) => unsafe { engine.run(plan, timeout) }.map(|()| *calls += 1),
+                Engine::Cpu(engine) => {
+                    log.begin_collective(number, plan.call, plan.bytes);
+                    // SAFETY: the caller's promise.
+                    unsafe { engine.run(plan, timeout) }?;
+                    log.finish_collective(number);
+                }
                 Engine::Kernel(engine) => {
                     // SAFETY: the caller's promise.
-                    unsafe { engine.run((plan, list), stream, capture, timeout) }.map(|is_launched| {
-                        *calls += u64::from(is_launched);
-                        Step::note(mesh, *calls);
-                    })
+                    if !unsafe { engine.run((plan, list, number), stream, capture, timeout) }? {
+                        return Ok(());
+                    }
+                    log.begin_collective(number, plan.call, plan.bytes);
+                    Step::note(mesh, number);
                 }
             }
+            *calls = number;
+            Ok(())
         };
         match tasks {
             [task] => run(&select(topology, rank, task)?, &[]),
@@ -275,7 +284,7 @@ impl Communicator {
             engine.holding.is_some() && self.channels.are_in_use() || !self.matcher.is_done().unwrap_or(true);
         let outwaited = if has_others { wait::for_gpu(is_over) } else { Ok(()) };
         let waited = outwaited.and(engine.synchronize()).and(self.channels.synchronize());
-        self.check().and(waited)
+        self.check().and(waited).map(|()| self.mesh.log().note_finished(self.calls))
     }
 
     /// Tagged messages do not go through the engine, so they may be posted from any thread.

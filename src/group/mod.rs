@@ -2,6 +2,7 @@
 //! From the lowest:
 //!
 //! - `plan` turns a task into what each pair of ranks moves, and chooses the algorithm. It is pure data.
+//! - `log` is each rank's record of its calls and waits, and what observers and errors make of those.
 //! - `control` is what the ranks' CPUs share: connections, one page of words, first causes, meetings and new groups.
 //! - `window` is memory that every rank has mapped.
 //! - `engine` runs a plan, on the CPU or with kernels.
@@ -14,6 +15,9 @@ mod comm;
 mod control;
 mod engine;
 mod handle;
+#[allow(missing_docs, reason = "only the bindings export it")]
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "the command shows the rest"))]
+pub(crate) mod log;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod p2p;
 mod plan;

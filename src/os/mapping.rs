@@ -1,3 +1,4 @@
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -18,12 +19,15 @@ impl Mapping {
     /// A zeroed file whose pages all exist, so that touching it later cannot raise SIGBUS.
     pub fn create_file(bytes: usize) -> Result<Fd> {
         require_headroom(bytes)?;
-        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let file = Fd::open(|| memfd_create(c"warpring", flags)).during("create a memfd")?;
+        let file = create_memfd(c"warpring")?;
         commit(file.as_fd(), 0, bytes)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).during("seal a memfd")?;
-        Ok(file)
+        seal(&file, SealFlag::F_SEAL_GROW).map(|()| file)
+    }
+
+    /// An empty one, which `commit` lengthens.
+    pub fn create_growing_file(name: &CStr) -> Result<Fd> {
+        let file = create_memfd(name)?;
+        seal(&file, SealFlag::empty()).map(|()| file)
     }
 
     /// Whether a peer's file has `bytes` and can never lose them.
@@ -85,6 +89,23 @@ impl Drop for Bequest {
     fn drop(&mut self) {
         fork::hold().estate.mappings.remove(&self.0);
     }
+}
+
+fn create_memfd(name: &CStr) -> Result<Fd> {
+    Fd::open(|| memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)).during("create a memfd")
+}
+
+/// It can then never shrink.
+fn seal(file: &Fd, more: SealFlag) -> Result<()> {
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL | more;
+    fcntl(file, FcntlArg::F_ADD_SEALS(seals)).during("seal a memfd").map(drop)
+}
+
+/// A range of a file that cannot be written through this view. A forked child does not get it.
+pub(crate) fn view_to_read(file: BorrowedFd, start: usize, len: usize) -> Result<MmapRaw> {
+    let _no_fork = fork::hold();
+    let view = MmapOptions::new().offset(start as u64).len(len).map_raw_read_only(&file);
+    view.and_then(|view| view.advise(Advice::DontFork).map(|()| view)).during(format_args!("map {len} bytes"))
 }
 
 /// A range of a file, where a write changes only this view.

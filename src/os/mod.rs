@@ -16,7 +16,7 @@ mod thread;
 pub(crate) use bell::{Bell, UntilRung};
 pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
-pub(crate) use mapping::{Bequest, Mapping, commit, private_view, require_headroom};
+pub(crate) use mapping::{Bequest, Mapping, commit, private_view, require_headroom, view_to_read};
 pub(crate) use presence::Presence;
 pub(crate) use thread::spawn;
 

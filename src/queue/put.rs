@@ -9,7 +9,7 @@ use super::list::{List, Word};
 use super::record::{BODY_AT, DESCRIPTION_AT, Description, LARGE_BYTES, LargePart};
 use super::segments::Kind;
 use super::{GETTERS, GpuPayload, NAME, QueueFile, QueueHandle};
-use crate::error::Id;
+use crate::error::{Id, Title};
 use crate::memory::Part;
 use crate::message::Outgoing;
 use crate::os::lock;
@@ -123,7 +123,14 @@ impl QueueHandle {
             absent_since = self.getters_have_gone().then(|| absent_since.unwrap_or_else(Instant::now));
             if absent_since.is_some_and(|since| since.elapsed() >= GETTERS_MAY_BE_ABSENT) {
                 let (peer, how) = ("the last getter".into(), "has gone, and the queue is full");
-                return Err(Error::PeerDied { ring: NAME.into(), peer, how, rank: None, id: Id::NONE });
+                return Err(Error::PeerDied {
+                    ring: NAME.into(),
+                    peer,
+                    how,
+                    rank: None,
+                    id: Id::NONE,
+                    title: Title::RING,
+                });
             }
         }
         Ok(false)

@@ -49,9 +49,13 @@ impl Name {
         Ok(Self { text: text.into(), path: std::path::absolute(&path).during(format_args!("resolve {path:?}"))? })
     }
 
+    pub(crate) fn chosen_directory() -> Option<PathBuf> {
+        std::env::var_os("WARPRING_DIR").filter(|value| !value.is_empty()).map(PathBuf::from)
+    }
+
     /// Where names without a `/` live.
     pub fn directory() -> Result<PathBuf> {
-        let chosen = std::env::var_os("WARPRING_DIR").filter(|value| !value.is_empty()).map(PathBuf::from);
+        let chosen = Self::chosen_directory();
         // Not XDG_RUNTIME_DIR: `su`, cron and schedulers give one user's processes different ones, or stale ones.
         let directory = chosen.clone().unwrap_or_else(|| std::env::temp_dir().join(format!("warpring-{}", geteuid())));
         let action = format!("use {directory:?} for ring names (WARPRING_DIR chooses another directory)");

@@ -147,10 +147,10 @@ fn a_group_of_eight_costs_a_rank_seven_descriptors_and_gives_all_back() {
     on_every_rank(&[8], false, |join| {
         let before = open_descriptors();
         let mut first = join();
-        // The monitor has one of its own.
-        assert_eq!(open_descriptors(), before + 8);
+        // The monitor has one of its own, and so have the logs.
+        assert_eq!(open_descriptors(), before + 9);
         let mut second = join();
-        assert_eq!(open_descriptors(), before + 15);
+        assert_eq!(open_descriptors(), before + 16);
         // No rank offers a ring or leaves before all have counted.
         second.host.barrier(LONG).unwrap();
         [&mut first, &mut second].into_iter().for_each(sends);
@@ -209,8 +209,8 @@ fn a_new_group_maps_no_ring_and_its_errors_give_global_ranks() {
     };
     let role = scene.role(|rank| {
         let mut group = join(rank.parse().unwrap());
-        // The page and two inboxes.
-        assert_eq!(ring_resources().1, 3);
+        // The page, two inboxes and two logs.
+        assert_eq!(ring_resources().1, 5);
         if rank == "1" {
             return group.abort();
         }

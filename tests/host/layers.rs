@@ -28,10 +28,11 @@ const CRATE: Layers = &[
     &["bindings", "internals"],
 ];
 
-const GROUP: Layers = &[&["plan"], &["control"], &["window"], &["engine", "p2p"], &["handle"], &["comm"], &["public"]];
+const GROUP: Layers =
+    &[&["plan"], &["log"], &["control"], &["window"], &["engine", "p2p"], &["handle"], &["comm"], &["public"]];
 
 const PYTHON: Layers = &[
-    &["exceptions", "frameworks", "logging", "slot", "sync", "taken", "watch"],
+    &["exceptions", "frameworks", "interrupts", "logging", "slot", "sync", "taken", "watch"],
     &["holds"],
     &["errors", "keep_alive"],
     &["arguments", "exit", "guarded"],

@@ -20,6 +20,7 @@ WARPRING_FN void meet_between_copies(const Exchange& exchange) {
   bool ok = lane.is_sound() && (peer != 0 || lane.has_sound_inputs());
   ok = Team::all(ok && (!has_peer || !is_last || has_kept_its_slots(exchange, peer)));
   if (ok && has_peer) stamp(round, peer);
+  log_arrival(exchange);
   ok = Team::all(ok && (!has_peer || await_stamp(round, peer)));
   if (WARPRING_UNLIKELY(!ok && is_last)) spoil_outputs(exchange);
   if (peer == 0) lane.count_call(), lane.end({round.counts, lane.before.low_latency}, ok);

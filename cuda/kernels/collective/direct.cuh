@@ -32,13 +32,16 @@ struct Direct {
 
 static_assert(sizeof(Direct) == 176, "layout");
 
-// One thread for each peer runs it. A stamp's second pair of words carries the places.
-WARPRING_FN bool swap_places(const Round& round, u32 peer, Pair& places) {
-  const Exchange& exchange = round.exchange;
-  store_pair_relaxed(round.stamp_in(exchange.peers[peer].outbound, round.count(peer)) + 2, places.first, places.second);
+// One thread for each peer runs these two. A stamp's second pair of words carries the places.
+WARPRING_FN void post_places(const Round& round, u32 peer, Pair places) {
+  u64* words = round.stamp_in(round.exchange.peers[peer].outbound, round.count(peer));
+  store_pair_relaxed(words + 2, places.first, places.second);
   stamp(round, peer);
+}
+
+WARPRING_FN bool await_places(const Round& round, u32 peer, Pair& places) {
   if (!await_stamp(round, peer)) return false;
-  places = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), round.count(peer)) + 2);
+  places = load_pair_relaxed(round.stamp_in(round.exchange.inbound(peer), round.count(peer)) + 2);
   return true;
 }
 
@@ -55,8 +58,10 @@ WARPRING_FN Vote vote(const Lane& lane, const Round& round, const Direct& direct
   const u32 rank = threadIdx.x;
   Pair places = direct.places[rank % MOST_RANKS];
   const bool stamps = Team::all(lane.is_sound() && (rank != 0 || lane.has_sound_inputs()));
-  const bool ok =
-      Team::all(stamps && (rank >= exchange.size || rank == exchange.rank || swap_places(round, rank, places)));
+  const bool has_peer = rank < exchange.size && rank != exchange.rank;
+  if (stamps && has_peer) post_places(round, rank, places);
+  log_arrival(exchange);
+  const bool ok = Team::all(stamps && (!has_peer || await_places(round, rank, places)));
   const bool begins = writes && ok && minds_writers(), may_write = ok && (!begins || begin_writing(exchange));
   const bool is_found = rank >= exchange.size || direct.find(rank, places.first, buffers.sources[rank]) &
                                                      direct.find(rank, places.second, buffers.targets[rank]);

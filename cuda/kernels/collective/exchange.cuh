@@ -21,6 +21,8 @@ constexpr u32 SUMS_ONLY = 32;
 constexpr u32 LOCAL = 64, CLOSES = 128;
 // A block's teams send one at a time.
 constexpr u32 IN_TURNS = 256;
+// It is the first kernel of its collective, and logs that.
+constexpr u32 ARRIVES = 512;
 // An inbox starts with rows that have a column for each sender. src/group/engine/kernel/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 
@@ -30,17 +32,28 @@ struct alignas(16) LaneState {
   u64 low_latency;  // its low-latency rounds
 };
 
+constexpr u32 KEPT = 256;
+
+// What has yet to go to the host's `GpuLog`.
+struct CallLog {
+  Totals totals;
+  u64 parked_at[MOST_RANKS];  // zero for a rank that had come by then
+  GpuCall calls[KEPT];
+};
+
 // Private to one rank, in its own GPU's memory.
 struct GroupState {
   u64 failed, failures_seen, holder;
   u64 is_direct, finished_blocks;  // of the call in hand, as is `buffers`
   u8* buffers[2 * MOST_RANKS];
   u64 begun;  // the collectives that began before any had failed
-  u64 spare[2];
+  GpuLog* host_log;
+  u64 spare;
   LaneState lanes[MOST_LANES];
   u64 passes[MOST_RANKS];   // the parks for each rank that the stream has passed
   u64 checked[MOST_RANKS];  // when the page was last read for news of each rank
   u64 norms[MOST_LANES];    // how many fused norms have run, the same in every entry
+  CallLog log;
 };
 
 // What moves between this rank and one other. Its own entry is its contribution, and where that goes.
@@ -79,7 +92,9 @@ struct Exchange {
   PeerPart peers[MOST_RANKS];
   u64* failures;          // `warpring_failures` of the stream kernels
   const void* factor_at;  // unless null, it takes the place of `factor`
-  u64 factor_dtype;
+  u32 factor_dtype;
+  u32 ticket;  // these three are for the log
+  u64 call, bytes;
 
   WARPRING_FN u32 lane() const { return first_lane + Team::index(); }
   // The same where a block is one team.
@@ -92,6 +107,6 @@ struct Exchange {
   WARPRING_FN u32 in_turn(u32 turn) const { return rank + 1 + turn - (rank + 1 + turn < size ? 0 : size); }
 };
 
-static_assert(sizeof(Exchange) == 672 && sizeof(GroupState) == 3392, "layout");
+static_assert(sizeof(Exchange) == 688 && sizeof(GroupState) == 11776, "layout");
 
 }  // namespace warpring::detail

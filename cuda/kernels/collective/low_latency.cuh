@@ -130,18 +130,20 @@ struct LowLatency {
   }
 };
 
-// `__syncthreads_and`, for warps that reach it in different places.
-WARPRING_FN bool all_agree(bool ok) { return Team::all_at(0, ok); }
+// A barrier of the movers and the warp that keeps the stamps, which reach it in different places.
+WARPRING_FN bool all_agree(const Exchange& exchange, bool ok) { return Team::all_at(0, ok, exchange.movers + WARP); }
 
-// A block's last warp moves no data. Its stamps compare the calls and free the slots.
-WARPRING_FN bool keeps_stamps(const Exchange& exchange) { return threadIdx.x >= exchange.movers; }
+WARPRING_FN bool is_mover(const Exchange& exchange) { return threadIdx.x < exchange.movers; }
 
 __device__ __noinline__ bool await_late_stamp(const Exchange& exchange, u64 rounds, u32 peer) {
   return await_stamp(Round(exchange, rounds), peer);
 }
 
+// The stamps compare the calls and free the slots.
 // It meets the movers at one barrier, after which they spoil their results unless all went well.
 WARPRING_FN void keep_stamps(const Exchange& exchange) {
+  // `await_stamp` goes on with them, and times the wait.
+  constexpr u32 FIRST_POLLS = 16;
   const u32 peer = threadIdx.x % WARP;
   const PeerPart& part = exchange.peers[peer % MOST_RANKS];
   follow_last_kernel(exchange.overlaps);
@@ -160,15 +162,27 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
     for (u32 polls = 0;; polls++) {
       const Pair seen = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), count));
       if (WARPRING_LIKELY(seen.first == awaited.first & seen.second == awaited.second)) break;
-      if (WARPRING_LIKELY(polls < QUICK_POLLS)) continue;
+      if (WARPRING_LIKELY(polls < FIRST_POLLS)) continue;
       ok = await_late_stamp(exchange, lane.before.rounds, peer);
       break;
     }
   }
   // By a thread that has no peer to wait for.
   if (peer == WARP - 1) lane.count_call();
-  ok = all_agree(ok);
+  ok = all_agree(exchange, ok);
   if (peer == 0) lane.end({round.counts, lane.before.low_latency + 1}, ok);
+}
+
+// Out of line, so that the call's own instructions stay near the kernel's start.
+__device__ __noinline__ void keep_log(const Exchange& exchange) {
+  follow_last_kernel(exchange.overlaps);
+  add_to_log<8>(exchange);
+}
+
+// The warp after the movers keeps the stamps. The call waits for that one, so the log has a further warp.
+WARPRING_FN void keep_books(const Exchange& exchange) {
+  if (threadIdx.x < exchange.movers + WARP) return keep_stamps(exchange);
+  if (logs_arrival(exchange)) keep_log(exchange);
 }
 
 }  // namespace warpring::detail

@@ -29,6 +29,24 @@ struct GroupPage {
   RankPage ranks[MOST_RANKS];
 };
 
+// src/group/log/page.rs asserts the same sizes for the rest, and says what each word means.
+constexpr u32 LOGGED = 2048;
+
+struct alignas(16) Totals {
+  u64 count, came, flushed, waited_last, ticket, bytes, waited, spare, waited_for[MOST_RANKS];
+};
+
+struct alignas(16) GpuCall {
+  u64 numbers, call, came, waited;
+};
+
+struct GpuLog {
+  Totals totals;
+  u64 late[MOST_RANKS], has_failed, spare[7];
+  GpuCall calls[LOGGED];
+};
+
+static_assert(sizeof(Totals) == 128 && sizeof(GpuLog) == 256 + 32 * LOGGED, "layout");
 static_assert(sizeof(FaultRecord) == 64 && sizeof(PeerWords) == 128 && sizeof(RankPage) == 1408, "layout");
 
 }  // namespace warpring::detail

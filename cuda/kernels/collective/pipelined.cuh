@@ -232,6 +232,7 @@ WARPRING_FN void move_pieces(const Exchange& exchange, Rows rows = {}) {
   if (exchange.steps & UNLESS_DIRECT && __ldcg(&exchange.state->is_direct)) return;
   if (exchange.steps & IN_TURNS) SendingTurn::open();
   const Lane lane(exchange);
+  log_arrival(exchange);
   bool ok = lane.is_sound() && (threadIdx.x != 0 || lane.has_sound_inputs());
   u64 counts = lane.before.rounds;
   WARPRING_NO_UNROLL

@@ -196,7 +196,8 @@ struct NormMover : LowLatency<N> {
       collect(piece, piece.unit.load(norm.input), units);
       piece.unit.store(norm.output, FloatSum::reduce(exchange, units));
     });
-    if (!all_agree(ok)) each_piece(0, [&](const Piece& piece) { piece.unit.store(norm.output, spoiled_unit()); });
+    if (!all_agree(exchange, ok))
+      each_piece(0, [&](const Piece& piece) { piece.unit.store(norm.output, spoiled_unit()); });
   }
 
   // The first piece, which is often the only one, stays in registers.
@@ -216,7 +217,7 @@ struct NormMover : LowLatency<N> {
     });
     normalise(first, residual, first.unit.weight());
     each_piece(1, [&](const Piece& piece) { normalise(piece, piece.unit.load(norm.residual), piece.unit.weight()); });
-    if (!WARPRING_LIKELY(all_agree(ok))) {
+    if (!WARPRING_LIKELY(all_agree(exchange, ok))) {
       each_piece(0, [&](const Piece& piece) {
         piece.unit.store(norm.residual, spoiled_unit());
         piece.unit.store(norm.output, spoiled_unit());
@@ -231,7 +232,7 @@ struct NormMover : LowLatency<N> {
 
 template <u32 N>
 WARPRING_FN void reduce_and_normalise(const Exchange& exchange, const Norm& norm) {
-  if (WARPRING_UNLIKELY(keeps_stamps(exchange))) return keep_stamps(exchange);
+  if (WARPRING_UNLIKELY(!is_mover(exchange))) return keep_books(exchange);
   NormMover<N> mover(exchange, norm);
   WARPRING_UNLIKELY(exchange.steps & SUMS_ONLY) ? mover.sum() : mover.move();
 }

@@ -84,7 +84,42 @@ WARPRING_FN void store_pair_release(u64* words, u64 first, u64 second) {
 
 // Ends when the stamp is there, or says why it never will be.
 __device__ __noinline__ Status wait_patiently(const Exchange& exchange, u32 peer, const u64* stamp, u32 count) {
-  return wait_for_peer(exchange, peer, [&] { return is_stamped(load_pair_acquire<FILLED>(stamp), count); });
+  const u64 began = clock_ns();
+  bool was_late = false;
+  const auto has_come = [&] { return is_stamped(load_pair_acquire<FILLED>(stamp), count); };
+  const Status status = wait_for_peer(exchange, peer, has_come, [&](u64 waited) {
+    // A crowded peer may have started its first lanes and not its last.
+    if (waited < LONG_WAIT_NS || (Team::index() != 0 && Team::index() != Team::count() - 1)) return;
+    if (!was_late) flush_log_alone(exchange);
+    // Again and again, since the other lane may take it back.
+    note_late(exchange, peer, was_late = true);
+  });
+  // After a failure it stays, for the error.
+  if (was_late && status == Status::Ok) note_late(exchange, peer, false);
+  if (const u64 waited = time_since(began); exchange.lane() == 0) log_wait(exchange, peer, waited, waited);
+  return status;
+}
+
+// Only the first lane's waits are timed, and from sooner.
+WARPRING_FN u32 quick_polls(const Exchange& exchange) { return exchange.lane() == 0 ? 24 : 256; }
+
+// A parked stream cannot tell when each peer comes, so those that have not come yet share its wait.
+__device__ __noinline__ void log_parking(const Exchange& exchange, u32 peer, const u64* stamp, u32 count) {
+  const bool is_late = !is_stamped(load_pair_relaxed(stamp), count);
+  exchange.state->log.parked_at[peer] = is_late ? clock_ns() : 0;
+  if (is_late) note_late(exchange, peer, true);
+}
+
+// `peers` has a bit for each that it has parked for.
+__device__ __noinline__ void log_parked(const Exchange& exchange, u32 peer, u32 peers) {
+  const u64* parked_at = exchange.state->log.parked_at;
+  if (!parked_at[peer]) return;
+  u32 among = 0;
+  WARPRING_NO_UNROLL
+  for (; peers; peers &= peers - 1) among += parked_at[lowest_bit(peers)] != 0;
+  note_late(exchange, peer, false);
+  const u64 waited = time_since(parked_at[peer]);
+  log_wait(exchange, peer, waited, __fdividef(waited, among));
 }
 
 WARPRING_FN Pair stamp_of(u64 call, u32 count) { return {call >> 32 << 32 | count, call << 32 | count}; }
@@ -109,11 +144,17 @@ WARPRING_FN void stamp(const Round& round, u32 peer) {
     // WAKE: either the peer's recheck sees the stamp, or this ring comes after it lowered its doorbell.
     fence<WAKE>();
     store_relaxed(&exchange.page->ranks[peer].peers[exchange.rank].doorbell, RUNG);
+    log_parking(exchange, peer, round.stamp_in(exchange.inbound(peer), round.count(peer)), round.count(peer));
   }
 }
 
+// Its error shows the calls before.
+__device__ __noinline__ void fail_on_mismatch(const Exchange& exchange, u32 peer, u64 found) {
+  flush_log_alone(exchange);
+  fail_group(exchange, Status::Mismatch, peer, found);
+}
+
 WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
-  constexpr u32 QUICK_POLLS = 256;
   const Exchange& exchange = round.exchange;
   const PeerPart& part = exchange.peers[peer];
   const u32 count = round.count(peer);
@@ -124,15 +165,19 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
   Pair seen;
   WARPRING_NO_UNROLL
   for (u32 polls = 0; !is_stamped(seen = load_pair_acquire<FILLED>(stamp), count); polls++) {
-    if (polls < QUICK_POLLS) continue;
+    if (polls < quick_polls(exchange)) continue;
     const Status status = wait_patiently(exchange, peer, stamp, count);
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
   }
-  if (call_in(seen) != part.expected) return fail_group(exchange, Status::Mismatch, peer, call_in(seen)), false;
+  if (call_in(seen) != part.expected) return fail_on_mismatch(exchange, peer, call_in(seen)), false;
   if (owns_doorbell) {
     const u32 next = (count + 1) % 128;
     rearm(&exchange.own_page().peers[peer].doorbell, 0,
           [&] { return is_stamped(load_pair_relaxed(round.stamp_in(exchange.inbound(peer), next)), next); });
+    u32 peers = 0;
+    WARPRING_NO_UNROLL
+    for (u32 other = 0; other < exchange.size; other++) peers |= u32(round.meets(other)) << other;
+    log_parked(exchange, peer, peers);
   }
   return true;
 }

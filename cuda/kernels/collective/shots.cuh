@@ -150,13 +150,13 @@ struct ShotMover : LowLatency<N> {
       for (u32 piece = 0; piece < u32(exchange.end_piece) && ok; piece++)
         receive(piece, place_of(piece) + exchange.piece_bytes);
     }
-    if (!WARPRING_LIKELY(all_agree(ok))) spoil();
+    if (!WARPRING_LIKELY(all_agree(exchange, ok))) spoil();
   }
 };
 
 template <u32 N, class Way>
 WARPRING_FN void move_in_shots(const Exchange& exchange, Way way = {}) {
-  WARPRING_LIKELY(!keeps_stamps(exchange)) ? ShotMover<N, Way>(exchange, way).move() : keep_stamps(exchange);
+  WARPRING_LIKELY(is_mover(exchange)) ? ShotMover<N, Way>(exchange, way).move() : keep_books(exchange);
 }
 
 }  // namespace warpring::detail

@@ -1,12 +1,13 @@
 // A long wait for another rank, and the end of a group. One thread runs each of these.
 #pragma once
-#include "exchange.cuh"
+#include "log.cuh"
 
 namespace warpring::detail {
 
 // Ends the group. src/group/control/roster.rs follows the record back to the first cause.
 __device__ __noinline__ void fail_group(const Exchange& exchange, Status status, u32 culprit, u64 found) {
   if (!replace(&exchange.state->failed, 0, u64(status))) return;
+  store_relaxed(&exchange.state->host_log->has_failed, 1);
   RankPage& page = exchange.own_page();
   FaultRecord& fault = page.device_fault;
   fault.culprit = culprit;
@@ -37,8 +38,9 @@ WARPRING_FN Status reason_to_stop(const Exchange& exchange, u32 peer, u64 now) {
 }
 
 // Ends when `has_come`, or says why it never will. It keeps the pace of `busy_spin_with_hint`.
-template <class Ready>
-WARPRING_FN Status wait_for_peer(const Exchange& exchange, u32 peer, Ready has_come) {
+// Before each look for such a reason it tells `is_late` how long it has waited.
+template <class Ready, class Late>
+WARPRING_FN Status wait_for_peer(const Exchange& exchange, u32 peer, Ready has_come, Late is_late) {
   Spin spin;
   Status status = Status::Ok;
   // One more poll follows any bad news, because what the peer stamped before it left still counts.
@@ -52,6 +54,7 @@ WARPRING_FN Status wait_for_peer(const Exchange& exchange, u32 peer, Ready has_c
     const u64 now = clock_ns();
     if (spin.started == 0) spin.started = spin.checked = now;
     if (now - spin.checked < CHECK_EVERY_NS) continue;
+    is_late(now - spin.started);
     spin.late = true;
     spin.checked = now;
     status = reason_to_stop(exchange, peer, now);
@@ -60,6 +63,11 @@ WARPRING_FN Status wait_for_peer(const Exchange& exchange, u32 peer, Ready has_c
       status = Status::TimedOut;
   }
   return Status::Ok;
+}
+
+template <class Ready>
+WARPRING_FN Status wait_for_peer(const Exchange& exchange, u32 peer, Ready has_come) {
+  return wait_for_peer(exchange, peer, has_come, [](u64) {});
 }
 
 }  // namespace warpring::detail

@@ -30,11 +30,11 @@ struct Team {
   }
 
   // Before sm_90, a barrier that is not aligned reserves 16 too.
-  static WARPRING_FN bool all_at(u32 id, bool ok) {
+  static WARPRING_FN bool all_at(u32 id, bool ok, u32 threads = size()) {
     u32 result = ok;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
                  : "+r"(result)
-                 : "r"(id), "r"(size())
+                 : "r"(id), "r"(threads)
                  : "memory");
     return result;
   }

@@ -43,6 +43,7 @@ class Hierarchy:
     def __init__(self, inner: Group, layout: Layout, timeout: float, slow_paths: SlowPaths, use_nccl: bool) -> None:
         self._inner, self._layout, self._device = inner, layout, torch.device(inner.device)
         self._store = PrefixStore(self._device.type, layout.store)
+        self.roster = inner._native.roster()
         self._failure: Exception | None = None
         self._last_on_gpu: torch.cuda.Event | None = None
         self._gloos: list[Gloo] = []
@@ -66,7 +67,7 @@ class Hierarchy:
             raise
 
     def barrier(self, timeout: float) -> None:
-        with self._step("barrier", timeout):
+        with self._step("barrier", (), timeout):
             # Comparing calls has waited for every rank. Only the CPU's group, which always compares, is asked for this.
             pass
 
@@ -77,30 +78,31 @@ class Hierarchy:
         assert self.descriptions
         try:
             meet_inside()
-            self.descriptions.barrier(timeout)
+            with self.roster.remote_collective("barrier", 0):
+                self.descriptions.barrier(timeout)
         except FINAL as error:
             raise self.fail(error) from None
 
     def broadcast(self, value: Tensor, root: int, *, timeout: float) -> None:
         call = f"broadcast of {_describe(value)} from global rank {self._layout.global_ranks[root]}"
-        with self._step(call, timeout) as staging:
+        with self._step(call, [value], timeout) as staging:
             self._route.broadcast(staging.bytes(value, is_written=root != self._layout.rank), root, timeout)
 
     def all_reduce(self, value: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
         reduction = self._reduction(value, op, scale)
-        with self._step(f"all_reduce ({op}) of {_describe(value)}", timeout) as staging:
+        with self._step(f"all_reduce ({op}) of {_describe(value)}", [value], timeout) as staging:
             self._route.all_reduce(staging.numbers(value, is_written=True), reduction, timeout)
 
     def reduce(self, value: Tensor, root: int, op: Op, *, scale: float | None, timeout: float) -> None:
         reduction = self._reduction(value, op, scale)
-        with self._step(f"reduce to rank {root} ({op}) of {_describe(value)}", timeout) as staging:
+        with self._step(f"reduce to rank {root} ({op}) of {_describe(value)}", [value], timeout) as staging:
             self._route.reduce(staging.numbers(value, is_written=root == self._layout.rank), root, reduction, timeout)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Op, *, scale: float | None, timeout: float) -> None:
         size, reduction = self._layout.size, self._reduction(input, op, scale)
         require_fit(input, output, size, "input")
         require_apart([output], [input], output.nbytes * self._layout.rank)
-        with self._step(f"reduce_scatter ({op}) of {_describe(input)}", timeout) as staging:
+        with self._step(f"reduce_scatter ({op}) of {_describe(input)}", [input], timeout) as staging:
             whole, target = staging.numbers(input), staging.numbers(output, is_written=True)
             self._route.reduce_scatter(target, split(whole, size), whole, reduction, timeout)
 
@@ -113,14 +115,14 @@ class Hierarchy:
             raise ValueError(f"every input must be of {output.dtype}, as the output is")
         require_apart([output], [inputs[rank]], 0)
         require_apart([output], [*inputs[:rank], *inputs[rank + 1 :]])
-        with self._step(f"reduce_scatter ({op}) of {_describe_list(inputs)}", timeout) as staging:
+        with self._step(f"reduce_scatter ({op}) of {_describe_list(inputs)}", inputs, timeout) as staging:
             parts, target = [*map(staging.numbers, inputs)], staging.numbers(output, is_written=True)
             self._route.reduce_scatter(target, parts, None, reduction, timeout)
 
     def all_gather(self, output: Tensor, input: Tensor, *, timeout: float) -> None:
         require_fit(output, input, self._layout.size)
         require_apart([input], [output], input.nbytes * self._layout.rank)
-        with self._step(f"all_gather of {_describe(input)}", timeout) as staging:
+        with self._step(f"all_gather of {_describe(input)}", [output], timeout) as staging:
             whole = staging.bytes(output, is_written=True)
             self._route.all_gather(split(whole, self._layout.size), whole, staging.bytes(input), timeout)
 
@@ -129,7 +131,7 @@ class Hierarchy:
         if output is not None:
             require_fit(output, input, size)
             require_apart([input], [output], input.nbytes * root)
-        with self._step(f"gather to rank {root} of {_describe(input)}", timeout) as staging:
+        with self._step(f"gather to rank {root} of {_describe(input)}", [input], timeout) as staging:
             own = staging.bytes(input)
             going, coming = [own if rank == root else own[:0] for rank in range(size)], [own[:0]] * size
             if output is not None:
@@ -151,7 +153,7 @@ class Hierarchy:
         coming, going = lengths_of(output, output_counts, size), lengths_of(input, input_counts, size)
         _require_own_length(coming[rank], going[rank])
         require_apart([output], [input])
-        with self._step("all_to_all", timeout, (coming, going)) as staging:
+        with self._step("all_to_all", [input], timeout, (coming, going)) as staging:
             target, source = staging.bytes(output, is_written=True), staging.bytes(input)
             self._route.exchange(target.split_with_sizes(coming), source.split_with_sizes(going), timeout)
 
@@ -167,7 +169,7 @@ class Hierarchy:
             return
         coming, going = ([0 if part is None else part.nbytes for part in side] for side in (outputs, inputs))
         with self._step(
-            call if call == "all_to_all" else f"{call} with root {root}", timeout, (coming, going)
+            call if call == "all_to_all" else f"{call} with root {root}", inputs, timeout, (coming, going)
         ) as staging:
             nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
             targets = [nothing if part is None else staging.bytes(part, is_written=True) for part in outputs]
@@ -195,7 +197,7 @@ class Hierarchy:
 
     def _all_gather_list(self, outputs: Sequence[Tensor | None], input: Tensor, timeout: float) -> None:
         listed = [input if part is None else part for part in outputs]
-        with self._step(f"all_gather into {_describe_list(listed)}", timeout) as staging:
+        with self._step(f"all_gather into {_describe_list(listed)}", listed, timeout) as staging:
             own = staging.bytes(input)
             parts = [own if part is None else staging.bytes(part, is_written=True) for part in outputs]
             self._route.all_gather(parts, None, own, timeout)
@@ -314,14 +316,17 @@ class Hierarchy:
         return sent - sum(_hash(f"{peer} {rank} {length}") for peer, length in enumerate(coming) if length)
 
     @contextlib.contextmanager
-    def _step(self, call: str, timeout: float, lengths: _Lengths | None = None) -> Iterator[Staging]:
+    def _step(
+        self, call: str, moved: Sequence[Tensor | None], timeout: float, lengths: _Lengths | None = None
+    ) -> Iterator[Staging]:
         self.check()
         # NCCL and the copies know nothing of a call made on another stream.
         is_eager_on_gpu = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
         if is_eager_on_gpu and self._last_on_gpu:
             torch.cuda.current_stream(self._device).wait_event(self._last_on_gpu)
+        logged = self.roster.remote_collective(call.split()[0], sum(part.nbytes for part in moved if part is not None))
         try:
-            with torch.inference_mode():
+            with logged, torch.inference_mode():
                 # With NCCL this would make the CPU wait for the GPU.
                 if not self._nccl:
                     self._compare_calls(call, lengths, timeout)
@@ -332,6 +337,8 @@ class Hierarchy:
                 staging.write_back()
         except FINAL as error:
             raise self.fail(error) from None
+        finally:
+            logged.finish()
         if is_eager_on_gpu:
             self._last_on_gpu = torch.cuda.current_stream(self._device).record_event()
 

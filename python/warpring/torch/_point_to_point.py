@@ -41,7 +41,7 @@ class PointToPoint:
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         self._check("send", tensor, peer, tag)
         if peer not in self._places:
-            remote = self._remote(tensor, peer)
+            remote = self._remote(True, tensor, peer, tag)
             remote.send(tag)
             self._remote_sends.add(remote)
             return remote
@@ -54,7 +54,7 @@ class PointToPoint:
         if peer is None and len(self._layout.islands) > 1:
             raise unsupported("recv from any source", "across machines, or among more than 8 ranks")
         if peer is not None and peer not in self._places:
-            remote = self._remote(tensor, peer)
+            remote = self._remote(False, tensor, peer, tag)
             remote.recv(tag, self._lines)
             return remote
         dense = None if is_dense(tensor) else torch.empty(tensor.nbytes, dtype=torch.uint8, device=tensor.device)
@@ -109,7 +109,7 @@ class PointToPoint:
         if not -(1 << 31) <= tag < 1 << 31:
             raise ValueError(f"{call}: a tag must fit 32 bits, and {tag} does not")
 
-    def _remote(self, tensor: torch.Tensor, peer: int) -> RemoteTransfer:
+    def _remote(self, is_send: bool, tensor: torch.Tensor, peer: int, tag: int) -> RemoteTransfer:
         self._matcher.check()
         engine = self._cpu.engine
         assert isinstance(engine, Hierarchy)
@@ -118,7 +118,8 @@ class PointToPoint:
                 raise unsupported("a send or a receive between machines", "in a CUDA graph")
             why = "NCCL has no tags, and its transfers would wait on the GPU"
             self._cpu.slow_paths.warn("sends and receives of CUDA tensors go through host memory and Gloo", why)
-        return RemoteTransfer(engine, tensor, peer, self._layout.describe(peer))
+        logged = engine.roster.remote_transfer(is_send, self._layout.global_ranks[peer], tag, tensor.nbytes)
+        return RemoteTransfer(engine, tensor, peer, self._layout.describe(peer), logged)
 
 
 def _describe(dense: torch.Tensor, tensor: torch.Tensor) -> "_native._Tensor":

@@ -54,10 +54,12 @@ class ProcessGroup(Calls):
         self._joining_gpu = threading.Lock()
         self._batch: list[Work] | None = None
         self._is_closed = True
+        self._sequence_number = 0
 
     def _connect(self, layout: Layout, island: Group | None) -> Self:
         cpu = CpuCollectives(layout, self._timeout, island)
         self._layout, self._cpu, self._roster, self._gpu = layout, cpu, cpu.roster, None
+        cpu.roster.describe(self._description)
         self._barriers = Barriers(cpu, cpu.roster, layout.has_gpu)
         self._peers = PointToPoint(cpu, layout, self._timeout, self.abort)
         self._is_closed = False
@@ -86,6 +88,7 @@ class ProcessGroup(Calls):
     @overloaded
     def barrier(self, opts: Any) -> Work:
         timeout = seconds_of(opts.timeout) or self._timeout
+        self._sequence_number += 1
         if not profiler._is_profiler_enabled:
             return self._noted(self._barriers.run(self._gpu, opts.asyncOp, timeout))
         with recorded("barrier", [], [], (self._name, self._description), self._layout):
@@ -133,6 +136,11 @@ class ProcessGroup(Calls):
 
     def _set_group_desc(self, description: str) -> None:
         self._description = description
+        for collectives in () if self._is_closed else filter(None, (self._cpu, self._gpu)):
+            collectives.group._native.roster().describe(description)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence_number
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -172,6 +180,7 @@ class ProcessGroup(Calls):
             if first.get_device() != gpu.ordinal:
                 raise ValueError(f"this rank's collectives in this group are on {gpu.device}, not {first.device}")
             work = gpu.run(call, outputs, inputs or (), is_async, timeout)
+        self._sequence_number += 1
         if is_async and _in_flight.is_wanted():
             work = _in_flight.InFlight(work, outputs)
         return work if self._batch is None else self._noted(work)

@@ -11,11 +11,12 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 
-from .. import Error, Mismatch
+from .. import Error, Mismatch, _native
 from ._gloo import COLLECTIVE_TAG
 from ._hierarchy import Hierarchy
 from ._tensors import DTYPE_NAMES, bytes_of, fill, is_dense, rounds_of
@@ -62,12 +63,19 @@ class Lines:
 class RemoteTransfer(ThreadWork):
     """Gloo says that it has moved the bytes only to a thread that waits, so each transfer has one."""
 
-    def __init__(self, engine: Hierarchy, tensor: torch.Tensor, peer: int, who: str) -> None:
+    def __init__(
+        self, engine: Hierarchy, tensor: torch.Tensor, peer: int, who: str, logged: _native.RemoteCall
+    ) -> None:
         super().__init__([tensor])
         assert engine.descriptions
         self._engine, self._descriptions, self._payloads = engine, engine.descriptions, engine.payloads
         # The caller may give its tensor other memory meanwhile.
         self._tensor, self._peer, self._who = tensor.data, peer, who
+        self._logged = logged
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        with self._logged:
+            return super().wait(timeout)
 
     def send(self, tag: int) -> None:
         data, payload_tag = bytes_of(self._tensor), COLLECTIVE_TAG + 1 + next(_sends) % (1 << 30)
@@ -141,7 +149,11 @@ class RemoteTransfer(ThreadWork):
         self._in_gloo(lambda: post(chunk, self._peer, tag).wait())
 
     def _finish_aside(self, action: Callable[[], object]) -> None:
-        threading.Thread(target=self.run, args=(action,), name="warpring remote", daemon=True).start()
+        def run() -> None:
+            self.run(action)
+            self._logged.finish()
+
+        threading.Thread(target=run, name="warpring remote", daemon=True).start()
 
     def _in_gloo(self, call: Callable[[], Any]) -> Any:
         try:

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::ends::end_core::EndCore;
 use crate::ends::explain::{Awaited, death_of, explain, name_of};
 use crate::ends::failure::failure_of;
+use crate::error::Title;
 use crate::layout::{End, STAMP_MASK, STATE_CLOSED};
 use crate::memory::RingMemory;
 use crate::os::fork::ParentOnly;
@@ -96,8 +97,13 @@ impl Terms {
         let memory = &*attachment.memory;
         let fail = |stop| Some(Err(explain(memory, End::PRODUCER, stop, Duration::ZERO, Awaited::Nothing)));
         let is_done = |consumer: End| is_released(memory, consumer.seat(), self.last + memory.geometry().capacity);
-        let never_received =
-            || Error::Closed { ring: memory.info.name.clone(), peer: "this process".into(), rank: None, id: memory.id };
+        let never_received = || Error::Closed {
+            ring: memory.info.name.clone(),
+            peer: "this process".into(),
+            rank: None,
+            id: memory.id,
+            title: Title::RING,
+        };
         if !memory.info.is_broadcast() {
             // What it released before it left still counts.
             let (can_be_reached, status) = (attachment.can_be_reached(), peer_status(memory, End::PRODUCER));
@@ -124,7 +130,11 @@ impl Terms {
         Some(self.consumers.iter().find(|&&consumer| !is_done(consumer)).map_or(Ok(()), |&gone| {
             let (ring, peer, id) = (memory.info.name.clone(), name_of(memory, gone), memory.id);
             let has_closed = memory.page(gone).state.load(Relaxed) == STATE_CLOSED;
-            Err(if has_closed { Error::Closed { ring, peer, rank: None, id } } else { death_of(memory, gone) })
+            Err(if has_closed {
+                Error::Closed { ring, peer, rank: None, id, title: Title::RING }
+            } else {
+                death_of(memory, gone)
+            })
         }))
     }
 }

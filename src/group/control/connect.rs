@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use super::mesh::{join_timed_out, purpose_in};
 use super::{ByPeer, Fault, FaultKind, GroupPage, Member, Purpose, Roster};
 use crate::error::Id;
+use crate::group::log::Act;
+use crate::group::plan::{Call, Topic};
 use crate::memory::{Region, RegionOffer};
 use crate::os::Mapping;
 use crate::rendezvous::{Connection, ConnectionEvent, ConnectionListener, Subscription};
@@ -27,7 +29,7 @@ impl Pairs {
         let mapping: Option<Arc<Mapping>> = page.mapping().filter(|_| bytes == GroupPage::BYTES).cloned();
         let mapping =
             mapping.ok_or_else(|| Error::corrupt(&member.name, "rank 0 sent something that is not a group's page"))?;
-        Ok(Self { connections: ByPeer::none(&member), roster: Roster::new(member, mapping).into(), hang_ups: vec![] })
+        Ok(Self { connections: ByPeer::none(&member), roster: Roster::new(member, mapping)?.into(), hang_ups: vec![] })
     }
 
     /// Comes ahead of any ring to that peer, so that a death is on record before an end can report it.
@@ -81,10 +83,10 @@ struct Joiner<'a> {
 impl Joiner<'_> {
     fn reach_rank_0(&self) -> Result<Pairs> {
         let member = self.member;
-        let timed_out = || join_timed_out(member, 0, self.timeout).to_error(member);
+        let timed_out = || join_timed_out(member, 0, self.timeout).to_error(member, None);
         let first = self.call(0, || Ok(()))?.ok_or_else(timed_out)?;
         let page = match first.recv_region(purpose_in(0, Purpose::Page), self.timeout) {
-            Err(Error::PeerDied { .. }) => return Err(Fault::new(FaultKind::GaveUp, 0, 0).to_error(member)),
+            Err(Error::PeerDied { .. }) => return Err(Fault::new(FaultKind::GaveUp, 0, 0).to_error(member, None)),
             received => received?.ok_or_else(timed_out)?,
         };
         let mut pairs = Pairs::new(member.clone(), page)?;
@@ -99,7 +101,8 @@ impl Joiner<'_> {
         page: Option<RegionOffer>,
     ) -> Result<()> {
         let roster = pairs.roster.clone();
-        let check = || roster.first_cause().map_or(Ok(()), |cause| Err(cause.to_error(self.member)));
+        let check = || roster.first_cause().map_or(Ok(()), |cause| Err(roster.error_of(cause)));
+        let _waiting = roster.log.wait(Act::meeting(Call::meeting(Topic::Join)), self.member.peers().collect());
         let timed_out = |peer| roster.fail(join_timed_out(self.member, peer, self.timeout));
         for peer in 1..self.member.rank {
             pairs.add(peer, self.call(peer, check)?.ok_or_else(|| timed_out(peer))?)?;
@@ -135,7 +138,7 @@ impl Joiner<'_> {
         }
         let (peer, rank) = (self.member.describe(peer), self.member.describe(*rank));
         let detail = format!("{peer} counts {theirs} ranks, and {rank} counts {size}");
-        Err(Error::Disagreement { group: name.clone(), detail, id: Id::NONE })
+        Err(Error::Disagreement { group: name.clone(), detail, id: Id::NONE, title: self.member.title() })
     }
 
     fn name_of(&self, peer: usize) -> String {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Member;
 use super::page::FaultRecord;
 use crate::Error;
+use crate::group::log::{Log, Ranks, listed};
 use crate::group::plan::Call;
 use crate::layout::Status;
 
@@ -80,35 +81,72 @@ impl Fault {
         record.kind.store(self.kind as u64, Release);
     }
 
+    /// With the `log`, a timeout names every late rank and the end of the chain, and a mismatch the calls before it.
     #[cold]
-    pub fn to_error(self, member: &Member) -> Error {
+    pub fn to_error(self, member: &Member, log: Option<&Log>) -> Error {
         let (Self { expected, found, timeout, .. }, id) = (self, member.id);
         let (ring, culprit, witness) =
             (member.name.clone(), member.describe(self.culprit), member.describe(self.witness));
-        let by_witness = |ring, peer, how| Error::PeerDied { ring, peer, how, rank: Some(self.witness), id };
-        let timed_out = |ring, detail| Error::TimedOut { ring, timeout, detail, id };
+        let by_witness =
+            |ring, peer, how| Error::PeerDied { ring, peer, how, rank: Some(self.witness), id, title: member.title() };
+        let timed_out = |ring, detail| Error::TimedOut { ring, timeout, detail, id, title: member.title() };
         match self.kind {
-            FaultKind::Left => Error::Closed { ring, peer: culprit, rank: Some(self.culprit), id },
-            FaultKind::Died => Error::PeerDied { ring, peer: culprit, how: "died", rank: Some(self.culprit), id },
+            FaultKind::Left => {
+                Error::Closed { ring, peer: culprit, rank: Some(self.culprit), id, title: member.title() }
+            }
+            FaultKind::Died => Error::PeerDied {
+                ring,
+                peer: culprit,
+                how: "died",
+                rank: Some(self.culprit),
+                id,
+                title: member.title(),
+            },
             FaultKind::GaveUp => by_witness(ring, witness, "failed or gave up"),
             FaultKind::Abandoned => by_witness(ring, witness, "left during a collective"),
             FaultKind::BehindFailure => by_witness(ring, witness, "had queued this call behind one that failed"),
-            FaultKind::TimedOut => timed_out(ring, format!("in {witness}'s {expected}, waiting for {culprit}")),
+            FaultKind::TimedOut => {
+                let overdue = log.map(|log| log.of_timeout(self.witness, timeout)).unwrap_or_default();
+                let late = Ranks::from_iter(overdue.late.iter().chain([self.culprit]));
+                let call = overdue.number.map_or(expected.to_string(), |number| format!("call {number}, {expected}"));
+                let late = listed(late.iter().map(|rank| member.describe(rank)));
+                timed_out(ring, format!("in {witness}'s {call}, waiting for {late}{}", overdue.ends))
+            }
             FaultKind::JoinTimedOut => timed_out(ring, format!("waiting for {culprit} of {} to join", member.size)),
             FaultKind::Mismatch => {
                 let detail = format!("{culprit} called {found}, where {witness} called {expected}");
-                Error::Disagreement { group: ring, detail, id }
+                let detail = detail + &log.and_then(|log| self.calls_before(member, log)).unwrap_or_default();
+                Error::Disagreement { group: ring, detail, id, title: member.title() }
             }
-            FaultKind::FailedElsewhere => {
-                Error::PeerDied { ring, peer: "a rank on another machine".into(), how: "failed", rank: None, id }
-            }
+            FaultKind::FailedElsewhere => Error::PeerDied {
+                ring,
+                peer: "a rank on another machine".into(),
+                how: "failed",
+                rank: None,
+                id,
+                title: member.title(),
+            },
             FaultKind::DiffersElsewhere => {
                 let detail = "the ranks of its machines made different calls, or gave different lengths".into();
-                Error::Disagreement { group: ring, detail, id }
+                Error::Disagreement { group: ring, detail, id, title: member.title() }
             }
-            FaultKind::Corrupt => {
-                Error::Corrupt { ring, what: format!("{culprit} recorded a failure that is unknown"), id }
-            }
+            FaultKind::Corrupt => Error::Corrupt {
+                ring,
+                what: format!("{culprit} recorded a failure that is unknown"),
+                id,
+                title: member.title(),
+            },
         }
+    }
+
+    /// Of a mismatch between collectives.
+    fn calls_before(&self, member: &Member, log: &Log) -> Option<String> {
+        let number = log.reached_by(self.witness).filter(|_| !self.expected.is_meeting())?;
+        let of_side = |rank| {
+            let calls = log.last_calls_of(rank, number);
+            (!calls.is_empty()).then(|| format!("\n  {}: {}", member.describe(rank), calls.join("; ")))
+        };
+        let sides = String::from_iter([self.culprit, self.witness].into_iter().filter_map(of_side));
+        Some(format!(", as call {number}. Their last calls were:{sides}"))
     }
 }

@@ -13,7 +13,7 @@ impl HoldSite for Arc<Roster> {
     }
 
     fn cause(&self) -> Option<Error> {
-        self.check().err().or_else(|| Some(self.first_cause()?.to_error(&self.member)))
+        self.check().err().or_else(|| Some(self.error_of(self.first_cause()?)))
     }
 
     fn has_spoiled(&self) -> bool {

@@ -8,6 +8,7 @@ use bytemuck::{Pod, bytes_of, bytes_of_mut, pod_read_unaligned};
 
 use super::page::{Attendance, HostWords, SAID_WORDS};
 use super::{Fault, FaultKind, Mesh};
+use crate::group::log::{Act, Ranks};
 use crate::group::plan::{Call, Kind, Op, Topic};
 use crate::{DType, Result};
 
@@ -48,8 +49,11 @@ impl Mesh {
         // FILLED: what it says comes before its count.
         count_of(rank).fetch_add(1, Release);
         roster.arrivals().ring();
+        let absent = || Ranks::from_iter(self.member().peers().filter(|&peer| count_of(peer).load(Relaxed) < due));
+        let mut waiting = roster.log.wait(Act::meeting(expected), absent());
         let hear = |peer| {
             let waited = roster.arrivals().wait(timeout, || {
+                waiting.narrow_to(absent());
                 // A rank that came and then left has come.
                 let trouble = roster.departure(peer).or_else(|| roster.first_cause());
                 if count_of(peer).load(Acquire) >= due {

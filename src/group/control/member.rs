@@ -2,14 +2,20 @@
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use crate::error::Id;
+use crate::error::{Id, Title};
+use crate::group::log::describe_rank;
+use crate::os::lock;
 use crate::rendezvous::Name;
 use crate::{Error, Result, limits};
 
 #[derive(Clone)]
 pub struct Member {
     pub(crate) name: String,
+    /// What its user calls it. The groups that take its place, or stand beside it, share that.
+    description: Arc<Mutex<String>>,
     pub(crate) id: Id,
     /// That of the group which was joined. Groups that are made from it, as for a GPU, keep it.
     pub(crate) first_id: Id,
@@ -31,7 +37,17 @@ impl Member {
             return Err(Error::invalid(format!("a group of {size} has no rank {rank}")));
         }
         let (id, (global_ranks, old_ranks, last_completed)) = (Id::new(), Default::default());
-        Ok(Self { name: name.into(), id, first_id: id, rank, size, global_ranks, old_ranks, last_completed })
+        Ok(Self {
+            name: name.into(),
+            description: Arc::default(),
+            id,
+            first_id: id,
+            rank,
+            size,
+            global_ranks,
+            old_ranks,
+            last_completed,
+        })
     }
 
     /// This rank's place among those survivors, which include it.
@@ -41,13 +57,18 @@ impl Member {
         let global_ranks = old_ranks.iter().filter_map(|&old| self.global_ranks.get(old).filter(|_| !is_whole_job));
         let (global_ranks, id) = (global_ranks.copied().collect(), Id::new());
         let (rank, size) = (old_ranks.iter().take_while(|&&old| old != self.rank).count(), old_ranks.len());
-        Self { name: self.name.clone(), id, first_id: id, rank, size, global_ranks, old_ranks, last_completed }
+        Self { id, first_id: id, rank, size, global_ranks, old_ranks, last_completed, ..self.clone() }
     }
 
     /// The same for a split.
     pub(crate) fn in_part(&self, color: u32, old_ranks: Vec<usize>) -> Self {
-        let global_ranks = old_ranks.iter().map(|&old| *self.global_ranks.get(old).unwrap_or(&old)).collect();
-        Self { name: format!("{}#{color}", self.name), global_ranks, ..self.among(old_ranks, 0) }
+        let global_ranks = old_ranks.iter().map(|&old| self.global_rank(old)).collect();
+        Self {
+            name: format!("{}#{color}", self.name),
+            description: Arc::default(),
+            global_ranks,
+            ..self.among(old_ranks, 0)
+        }
     }
 
     /// Errors then give both of a rank's numbers, where they differ.
@@ -62,15 +83,37 @@ impl Member {
     }
 
     pub(crate) fn closed_here(&self) -> Error {
-        Error::Closed { ring: self.name.clone(), peer: "this rank".into(), rank: Some(self.rank), id: Id::NONE }
+        Error::Closed {
+            ring: self.name.clone(),
+            peer: "this rank".into(),
+            rank: Some(self.rank),
+            id: Id::NONE,
+            title: self.title(),
+        }
     }
 
-    /// How an error names a rank.
+    pub(crate) fn timed_out(&self, timeout: Duration, detail: String) -> Error {
+        Error::TimedOut { ring: self.name.clone(), timeout, detail, id: Id::NONE, title: self.title() }
+    }
+
+    pub(crate) fn description(&self) -> String {
+        lock(&self.description).clone()
+    }
+
+    pub(super) fn set_description(&self, description: &str) {
+        *lock(&self.description) = description.into();
+    }
+
+    pub(crate) fn title(&self) -> Title {
+        Title::of_group(&lock(&self.description))
+    }
+
+    pub(crate) fn global_rank(&self, rank: usize) -> usize {
+        self.global_ranks.get(rank).copied().unwrap_or(rank)
+    }
+
     pub(crate) fn describe(&self, rank: usize) -> String {
-        match self.global_ranks.get(rank) {
-            Some(&global) if global != rank => format!("rank {rank} (global rank {global})"),
-            _ => format!("rank {rank}"),
-        }
+        describe_rank(rank, self.global_rank(rank) as u64)
     }
 }
 

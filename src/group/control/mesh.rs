@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::connect::Pairs;
 use super::{ByPeer, Fault, FaultKind, GroupPage, Member, Roster};
 use crate::error::Id;
-use crate::group::plan::mix;
+use crate::group::log::{Act, Log, LogView, Ranks};
+use crate::group::plan::{Call, Topic, mix};
 use crate::memory::Region;
 use crate::rendezvous::Connection;
 use crate::{Error, Result, wait};
@@ -25,6 +26,7 @@ pub(crate) enum Purpose {
     Channel,
     TaggedRing,
     TaggedGpuRing,
+    Log,
 }
 
 /// Cheap to clone, and any thread may use it.
@@ -54,6 +56,7 @@ impl Drop for Shared {
         // Another mesh may keep the connections, and then no hang-up says so.
         if !self.pairs.roster.is_inherited() {
             self.pairs.roster.withdraw();
+            self.pairs.roster.log.retire();
             self.discard_offers(|number| number == self.number);
         }
     }
@@ -93,9 +96,10 @@ impl Mesh {
             (page, GroupPage::BYTES)
         } else {
             let received = await_page(&|| connections[0].recv_region(purpose, Duration::ZERO))?;
-            received.ok_or_else(|| join_timed_out(&member, 0, timeout).to_error(&member))?
+            received.ok_or_else(|| join_timed_out(&member, 0, timeout).to_error(&member, None))?
         };
         let mut pairs = Pairs::new(member, page)?;
+        pairs.roster.log.expect(self.log(), ranks);
         connections.iter().try_for_each(|(peer, connection)| pairs.add(peer, connection.clone()))?;
         Ok(Self(Arc::new(Shared { pairs, number, children: 0.into() })))
     }
@@ -128,6 +132,30 @@ impl Mesh {
         &self.0.pairs.roster
     }
 
+    #[inline]
+    pub fn log(&self) -> &Log {
+        &self.0.pairs.roster.log
+    }
+
+    /// What errors and observers call the group.
+    pub fn describe(&self, description: &str) {
+        self.member().set_description(description);
+        self.log().describe(description);
+    }
+
+    /// A step of the join, after which this rank can read every other's log.
+    pub(crate) fn share_logs(&self, timeout: Duration) -> Result<()> {
+        let (member, purpose, (file, end)) = (self.member(), self.purpose(Purpose::Log), self.log().offer());
+        member.peers().try_for_each(|peer| self.connection(peer)?.send_file(purpose, file, end))?;
+        member.peers().try_for_each(|peer| {
+            let (file, end) = self.await_offer(peer, timeout, |connection| connection.recv_file(purpose))?;
+            let view =
+                LogView::of(&file, end)?.ok_or_else(|| Error::corrupt(&member.name, "a log that is not sound"))?;
+            self.log().add_peer(peer, view);
+            Ok(())
+        })
+    }
+
     pub(crate) fn connection(&self, peer: usize) -> Result<&Arc<Connection>> {
         self.0.pairs.connections.get(peer)
     }
@@ -148,7 +176,7 @@ impl Mesh {
     pub fn first_cause(&self) -> Option<Error> {
         match &self.0.pairs.roster {
             roster if roster.is_inherited() => Some(Error::Forked),
-            roster => roster.first_cause().map(|cause| cause.to_error(self.member())),
+            roster => roster.first_cause().map(|cause| roster.error_of(cause)),
         }
     }
 
@@ -156,7 +184,7 @@ impl Mesh {
     pub fn departure_of(&self, peer: usize) -> Option<Error> {
         match &self.0.pairs.roster {
             roster if roster.is_inherited() => Some(Error::Forked),
-            roster => roster.departure(peer).map(|fault| roster.trace(fault).to_error(self.member())),
+            roster => roster.departure(peer).map(|fault| roster.error_of(roster.trace(fault))),
         }
     }
 
@@ -190,9 +218,18 @@ impl Mesh {
         }
     }
 
-    /// A timeout ends the group.
     pub(crate) fn await_region(&self, peer: usize, purpose: u64, timeout: Duration) -> Result<(Region, usize)> {
-        let found = self.poll_peer(peer, timeout, || self.connection(peer)?.recv_region(purpose, Duration::ZERO))?;
+        self.await_offer(peer, timeout, |connection| connection.recv_region(purpose, Duration::ZERO))
+    }
+
+    /// A timeout ends the group.
+    fn await_offer<T>(
+        &self,
+        peer: usize,
+        timeout: Duration,
+        take: impl Fn(&Connection) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let found = self.poll_peer(peer, timeout, || take(self.connection(peer)?))?;
         found.ok_or_else(|| self.roster().fail(join_timed_out(self.member(), peer, timeout)))
     }
 
@@ -208,6 +245,7 @@ impl Mesh {
         timeout: Duration,
         mut poll: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        let _waiting = self.log().wait(Act::meeting(Call::meeting(Topic::Join)), Ranks::from_iter([peer]));
         wait::poll_until(timeout, || {
             let trouble = self.departure_of(peer).or_else(|| self.first_cause());
             match poll() {

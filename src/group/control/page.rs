@@ -15,6 +15,8 @@ pub(crate) struct GroupPage {
     pub shrink: ShrinkWords,
     /// Rung by a rank that has come to a meeting, or has left.
     pub arrivals: Bell,
+    /// Tells its ranks' logs from those of other groups. The first rank to map the page chooses it.
+    pub number: AtomicU64,
 }
 
 /// One rank's words that no kernel touches.

@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::page::{HostWords, ShrinkWords};
 use super::{Fault, FaultKind, GroupPage, Member, RankPage};
+use crate::group::log::Log;
 use crate::layout::RUNG;
-use crate::os::fork::ParentOnly;
+use crate::os::fork::{self, ParentOnly};
 use crate::os::{Bell, Mapping, lock};
 use crate::{Error, Result};
 
@@ -19,6 +20,9 @@ use crate::{Error, Result};
 pub(crate) struct Roster {
     pub member: Member,
     pub mapping: Arc<Mapping>,
+    pub log: Log,
+    /// The last fault that was put into words, which can take a look at every process.
+    explained: Mutex<Option<(Fault, Error)>>,
     /// Held while this rank writes a record, since each is written once.
     recording: ParentOnly<Mutex<()>>,
     /// What every call answers once this rank has left.
@@ -26,9 +30,15 @@ pub(crate) struct Roster {
 }
 
 impl Roster {
-    pub fn new(member: Member, mapping: Arc<Mapping>) -> Self {
+    pub fn new(member: Member, mapping: Arc<Mapping>) -> Result<Self> {
         assert!(mapping.len() >= GroupPage::BYTES);
-        Self { member, mapping, recording: ParentOnly::new(Mutex::new(())), error: OnceLock::new() }
+        // SAFETY: the mapping holds the page, which has only atomics.
+        let (number, own) = (unsafe { &(*mapping.start().cast::<GroupPage>()).number }, fork::random() | 1);
+        let number = number.compare_exchange(0, own, Relaxed, Relaxed).err().unwrap_or(own);
+        let global_ranks = Vec::from_iter((0..member.size).map(|rank| member.global_rank(rank)));
+        let log = Log::new(number, (&member.name, &member.description()), member.rank, &global_ranks)?;
+        let (recording, (explained, error)) = (ParentOnly::new(Mutex::new(())), Default::default());
+        Ok(Self { member, mapping, log, explained, recording, error })
     }
 
     #[inline]
@@ -93,8 +103,15 @@ impl Roster {
     #[cold]
     fn error(&self) -> Error {
         let rank = self.member.rank;
-        let explain = || self.trace(Fault::new(FaultKind::Left, rank, rank)).to_error(&self.member);
+        let explain = || self.error_of(self.trace(Fault::new(FaultKind::Left, rank, rank)));
         self.error.get_or_init(explain).clone()
+    }
+
+    #[cold]
+    pub fn error_of(&self, fault: Fault) -> Error {
+        let explained = &mut *lock(&self.explained);
+        explained.take_if(|(last, _)| *last != fault);
+        explained.get_or_insert_with(|| (fault, fault.to_error(&self.member, Some(&self.log)))).1.clone()
     }
 
     /// The first failure or death that any rank has seen. An orderly close is neither.
@@ -150,7 +167,13 @@ impl Roster {
                 (*who, *rank) = (member.describe(first), Some(first));
             }
             Error::TimedOut { detail, .. } => *detail = format!("on {}, {detail}", member.describe(peer)),
-            _ => {}
+            _ => return error,
+        }
+        if let Error::Closed { ring, title, .. }
+        | Error::PeerDied { ring, title, .. }
+        | Error::TimedOut { ring, title, .. } = &mut error
+        {
+            (*ring, *title) = (member.name.clone(), member.title());
         }
         error
     }
@@ -158,11 +181,12 @@ impl Roster {
     /// Ends this rank's part with `fault`, unless it has ended already, and gives the first cause.
     #[cold]
     pub fn fail(&self, fault: Fault) -> Error {
-        let (_recording, page) = (lock(&self.recording), self.own_page());
+        let (recording, page) = (lock(&self.recording), self.own_page());
         if !self.has_left(self.member.rank) {
             self.trace(fault).write(&page.host_fault);
             self.announce_leaving();
         }
+        drop(recording);
         self.abort_kernels();
         self.error()
     }
@@ -187,6 +211,7 @@ impl Roster {
     }
 
     fn announce_leaving(&self) {
+        self.log.end();
         // CLOSED: every stamp of this rank, and its fault, come before it.
         self.own_page().has_left.store(1, Release);
         // Another thread of this rank may be waiting too.
@@ -227,7 +252,7 @@ mod tests {
     /// Ranks whose monitors run only when the test says so.
     fn ranks<const SIZE: usize>() -> [Roster; SIZE] {
         let mapping = Region::on_host(GroupPage::BYTES).unwrap().0.mapping().unwrap().clone();
-        std::array::from_fn(|rank| Roster::new(Member::new("/g", rank, SIZE).unwrap(), mapping.clone()))
+        std::array::from_fn(|rank| Roster::new(Member::new("/g", rank, SIZE).unwrap(), mapping.clone()).unwrap())
     }
 
     fn blame(roster: &Roster, peer: usize) -> String {

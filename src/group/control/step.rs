@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use super::Mesh;
 use crate::Result;
+use crate::group::log::{Act, Ranks};
+use crate::group::plan::{Call, Topic};
 use crate::wait::{self, Closely};
 
 /// It is only a precaution, so after this long the wait is left to the GPU.
@@ -38,7 +40,12 @@ impl Step {
         // The call itself reports a rank that has gone.
         let is_gone = |peer| roster.departure(peer).is_some();
         let has_come = |peer| roster.page(peer).progress.load(Relaxed) >= due;
-        let is_over = || mesh.member().peers().all(has_come) || mesh.member().peers().any(is_gone);
+        let absent = || Ranks::from_iter(mesh.member().peers().filter(|&peer| !has_come(peer)));
+        let mut waiting = roster.log.wait(Act::meeting(Call::meeting(Topic::Step)), absent());
+        let mut is_over = || {
+            waiting.narrow_to(absent());
+            absent().is_empty() || mesh.member().peers().any(is_gone)
+        };
         let met = wait::until(&mut Closely, PATIENCE, |_| Ok::<_, crate::Error>(is_over().then_some(())))?;
         self.misses = if met.is_some() { 0 } else { self.misses + 1 };
         Ok(())

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::PairRings;
 use crate::group::control::ByPeer;
+use crate::group::log::Act;
 use crate::group::plan::Span;
 use crate::{
     AsStream, Channel, Header, RawBuffer, RawStream, Result, Source, StreamConsumer, StreamOptions, StreamProducer,
@@ -76,6 +77,7 @@ impl Channels {
     }
 
     pub(crate) fn send_on_cpu(&mut self, to: usize, header: &Header, bytes: &[u8], timeout: Duration) -> Result<()> {
+        self.note(true, to, bytes.len());
         let sent = self.cpu_ends(to, timeout)?.producer().send_with(header, &[bytes], timeout);
         sent.map_err(|error| self.rings.explain(to, error))
     }
@@ -87,16 +89,24 @@ impl Channels {
         bytes: &mut [u8],
         timeout: Duration,
     ) -> Result<()> {
+        self.note(false, from, bytes.len());
         let received = self.cpu_ends(from, timeout)?.consumer().recv_with(header, &mut [bytes], timeout);
         received.map(drop).map_err(|error| self.rings.explain(from, error))
     }
 
     pub(crate) fn send_on_gpu(&mut self, stream: &impl AsStream, to: usize, buffer: &impl Source) -> Result<()> {
+        self.note(true, to, buffer.bytes());
         self.gpu_ends(to)?.0.send(stream, buffer).map_err(|error| self.rings.explain(to, error))
     }
 
     pub(crate) fn recv_on_gpu(&mut self, stream: &impl AsStream, from: usize, buffer: &mut impl Target) -> Result<()> {
+        self.note(false, from, buffer.bytes());
         self.gpu_ends(from)?.1.recv_into(stream, buffer).map_err(|error| self.rings.explain(from, error))
+    }
+
+    #[inline]
+    fn note(&self, is_send: bool, peer: usize, bytes: usize) {
+        self.rings.log().note(Act::transfer(is_send, Some(peer), 0, bytes));
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use std::time::Duration;
 use super::watched::Watched;
 use crate::cuda::reclaim;
 use crate::group::control::{Member, Mesh, Purpose};
+use crate::group::log::Log;
 use crate::group::plan::{RankInfo, Topic, Topology};
 use crate::layout::{Driver, End, STATE_CLOSED, STATE_GAVE_UP};
 use crate::memory::{Offer, RingMemory, gain_by_swapping_rows, swap_rows};
@@ -102,9 +103,7 @@ impl PairRings {
         }
         let _entered = self.gpu.map(|gpu| gpu.enter_aside()).transpose()?;
         reclaim::put_off(|| {
-            let late = || {
-                Error::timed_out(&member.name, timeout, format!("waiting for {} to make a ring", member.describe(peer)))
-            };
+            let late = || member.timed_out(timeout, format!("waiting for {} to make a ring", member.describe(peer)));
             let [outbound, inbound] =
                 wait::poll_until(timeout, || self.try_open(peer, is_watched))?.ok_or_else(late)?;
             drive(Channel::from_ends(Producer::new(outbound), Consumer::new(inbound)))
@@ -136,6 +135,7 @@ impl PairRings {
             swap_rows(rings);
         }
         ends.iter().filter(|_| declined != 0).for_each(|own| leave(&*own.memory, own.end.peer(), declined));
+        ends.iter().for_each(|end| self.log().watch_ring(peer, end));
         *pair = Pair::InUse(ends.iter().filter(|_| is_watched).map(Watched::of).collect());
         Ok(Some(ends))
     }
@@ -230,6 +230,11 @@ impl PairRings {
 
     pub(super) fn gpu(&self) -> Option<Gpu> {
         self.gpu
+    }
+
+    #[inline]
+    pub fn log(&self) -> &Log {
+        self.mesh.log()
     }
 
     pub(super) fn member(&self) -> &Member {

@@ -69,10 +69,12 @@ pub(crate) enum Topic {
     Join,
     Register,
     Split,
+    /// They keep in step around a launch.
+    Step,
 }
 
 impl Topic {
-    const NAMES: [&str; 3] = ["join", "register", "split"];
+    const NAMES: [&str; 4] = ["join", "register", "split", "the launch of its next collective"];
 }
 
 /// From the top: 4 bits of kind, 4 of operation, 5 of dtype, 3 of root, and 48 of length in bytes.
@@ -111,6 +113,20 @@ impl Call {
         let bits = u64::from(usize::BITS - width.leading_zeros());
         let head = (Self::RMS_NORM as u64) << 60 | (bits / 8) << 56 | (dtype as u64) << 51 | (bits % 8) << 48;
         Self(head | (rows as u64) << bits | width as u64)
+    }
+
+    pub fn is_meeting(self) -> bool {
+        self.field(60, 4) == Self::MEETING
+    }
+
+    pub fn kind(self) -> Option<Kind> {
+        Kind::ALL.get(self.field(60, 4)).map(|&(kind, _)| kind)
+    }
+
+    /// The same call of another length.
+    #[inline]
+    pub fn with_len(self, len: usize) -> Self {
+        Self(self.0 >> 48 << 48 | len as u64 & ((1 << 48) - 1))
     }
 
     fn field(self, shift: u32, bits: u32) -> usize {

@@ -93,6 +93,7 @@ fn select_listed(topology: &Topology, rank: usize, run: &[Task]) -> Result<(Plan
     let whole = Task::Collective(Collective { inputs, outputs, ..*first });
     let mut plan = select(&Topology { has_pools: false, can_copy: false, ..*topology }, rank, &whole)?;
     let call = Call::listed(first.kind, first.op, first.dtype, run.len(), lengths);
+    plan.call = call;
     for exchange in [&mut plan.first].into_iter().chain(&mut plan.second) {
         (exchange.calls, exchange.expected) = ([call; _], [call; _]);
         for span in exchange.sends.iter_mut().chain(&mut exchange.receives).filter(|span| span.len > 0) {

@@ -2,7 +2,7 @@
 //! and on what the ranks' calls prove equal.
 
 use super::{
-    Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, TUNED_LENGTHS, Topology, Transport, Way,
+    Call, Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, TUNED_LENGTHS, Topology, Transport, Way,
 };
 use crate::{Error, Result};
 
@@ -62,6 +62,10 @@ pub(crate) struct Plan {
     pub in_pools: Option<Kind>,
     /// What follows the sum.
     pub norm: Option<RmsNorm>,
+    /// How the log has it.
+    pub call: Call,
+    /// Of its larger buffer.
+    pub bytes: usize,
 }
 
 impl Plan {
@@ -129,7 +133,13 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
         let (algorithm, way) = uneven(topology, &first, may_copy);
         let is_copied = matches!(algorithm, Algorithm::Uneven(Bands { long: ..usize::MAX, .. }));
         let in_pools = (topology.has_pools && size > 1 && !is_scaled && !is_copied && !kind.reduces()).then_some(kind);
-        return Ok(Plan { first, second, algorithm, way, in_pools, norm });
+        let bytes = [first.sends, first.receives].map(|parts| parts[..size].iter().map(|part| part.len).sum::<usize>());
+        let (bytes, call) = (
+            bytes[0].max(bytes[1]),
+            first.calls[..size].iter().chain(&first.expected[..size]).max_by_key(|call| call.0),
+        );
+        let call = call.copied().unwrap_or_default().with_len(bytes);
+        return Ok(Plan { first, second, algorithm, way, in_pools, norm, call, bytes });
     };
     let is_small = way.transport == Transport::LowLatency;
     let fused = norm
@@ -155,7 +165,7 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
     if in_pools.is_some() && low_latency.is_some() && !has_a_kernel() {
         return select_by(topology, rank, task, topology.bulk_way(kind, len, false));
     }
-    Ok(Plan { first, second, algorithm, way, in_pools, norm })
+    Ok(Plan { call: first.calls[rank], bytes: len, first, second, algorithm, way, in_pools, norm })
 }
 
 /// Each pair moves its parts as an all-to-all would that had only such parts.

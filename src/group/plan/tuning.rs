@@ -70,9 +70,9 @@ impl LowLatency {
     /// It moves nothing, and shows that every rank has come.
     pub const ENTRY_BARRIER: Self = Self { blocks: 1, movers: WARP, starts_early: true, overlaps: false };
 
-    /// One more warp keeps the stamps.
+    /// One more warp keeps the stamps, and another the log.
     pub fn grid(&self) -> Grid {
-        Grid { blocks: self.blocks as u32, teams: 1, threads: (self.movers + WARP) as u32 }
+        Grid { blocks: self.blocks as u32, teams: 1, threads: (self.movers + 2 * WARP) as u32 }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use crate::error::Id;
+use crate::error::{Id, Title};
 use crate::memory::{ImportCache, Offer};
 use crate::os::{Bell, Fd, socket};
 use crate::rendezvous::{HandshakeMessage, Received, Watched, Watcher, lending};
@@ -64,6 +64,7 @@ impl Endpoint {
                 how: "hung up",
                 rank: None,
                 id: Id::NONE,
+                title: Title::RING,
             }),
             (None, None) => Ok(None),
         }

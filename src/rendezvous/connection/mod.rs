@@ -11,6 +11,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::Zeroable;
 pub(crate) use endpoint::ConnectionEvent;
 use endpoint::Endpoint;
 pub(crate) use listener::ConnectionListener;
@@ -74,6 +75,20 @@ impl Connection {
                 Ok(Some((Region::import(&self.name, &origin, &file, bytes as usize)?, bytes as usize)))
             }
             Some(_) => Err(Error::corrupt(&self.name, "something else where a region was due")),
+            None => Ok(None),
+        }
+    }
+
+    /// Offers a file in host memory, with a number. It never waits.
+    pub fn send_file(&self, purpose: u64, file: &Fd, number: usize) -> Result<()> {
+        self.send(HandshakeMessage::Region { purpose, origin: Zeroable::zeroed(), bytes: number as u64, file })
+    }
+
+    /// `None` if it has not come yet.
+    pub fn recv_file(&self, purpose: u64) -> Result<Option<(Fd, usize)>> {
+        match self.take(purpose, Duration::ZERO)? {
+            Some(HandshakeMessage::Region { bytes, file, .. }) => Ok(Some((file, bytes as usize))),
+            Some(_) => Err(Error::corrupt(&self.name, "something else where a file was due")),
             None => Ok(None),
         }
     }

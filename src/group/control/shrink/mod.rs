@@ -90,7 +90,7 @@ impl Mesh {
             let Ballot { members, round, .. } = self.gather(ranks_in(stalled.iter().copied()), timeout)?;
             let old_ranks = list_of(members);
             let completed = old_ranks.iter().map(|&old| words.completed[old].load(SeqCst)).fold(u64::MAX, u64::min);
-            let void = || Fault::new(FaultKind::Left, 0, 0).to_error(self.member());
+            let void = || Fault::new(FaultKind::Left, 0, 0).to_error(self.member(), None);
             let await_page = |poll: &Poll| {
                 wait::poll_until(timeout, || if roster.ballot().round == round { poll() } else { Err(void()) })
             };
@@ -137,14 +137,14 @@ impl Mesh {
             Ok(ballot)
         } else if is_settled(&ballot) {
             let peer = format!("the other ranks, which have dropped {}", member.describe(member.rank));
-            Err(Error::Closed { ring, peer, rank: None, id: Id::NONE })
+            Err(Error::Closed { ring, peer, rank: None, id: Id::NONE, title: self.member().title() })
         } else {
             // A caller may drop whom this names, so it spares a rank that has only timed out a moment earlier.
             let awaited = ballot.awaited(all, roster.gone()) & !own;
             let late = Some(awaited & !roster.shrink_words().callers.load(SeqCst)).filter(|&silent| silent != 0);
             let late = list_of(late.unwrap_or(awaited)).into_iter().map(|rank| member.describe(rank));
             let detail = format!("waiting for {} to shrink the group", Vec::from_iter(late).join(" and "));
-            Err(Error::timed_out(&ring, timeout, detail))
+            Err(member.timed_out(timeout, detail))
         }
     }
 
@@ -161,8 +161,14 @@ impl Mesh {
         }
         let ring = self.member().name.clone();
         Err(match waited? {
-            Some(_) => Error::Closed { ring, peer: "a rank that could not shrink it".into(), rank: None, id: Id::NONE },
-            None => Error::timed_out(&ring, timeout, "waiting for the survivors to make their group"),
+            Some(_) => Error::Closed {
+                ring,
+                peer: "a rank that could not shrink it".into(),
+                rank: None,
+                id: Id::NONE,
+                title: self.member().title(),
+            },
+            None => self.member().timed_out(timeout, "waiting for the survivors to make their group".into()),
         })
     }
 }

@@ -13,6 +13,7 @@ use reduce::Refill;
 use crate::Result;
 use crate::group::MOST_RANKS;
 use crate::group::control::{ByPeer, Fault, FaultKind, Mesh};
+use crate::group::log::Act;
 use crate::group::plan::{Call, Exchange, Plan, Span};
 use crate::group::window::Window;
 use crate::memory::Region;
@@ -28,6 +29,8 @@ pub(crate) struct CpuEngine {
     links: ByPeer<Link>,
     /// This rank's own piece of a pre-multiplied sum.
     scaled: Vec<u64>,
+    /// The one in hand, as the log has it.
+    call: Call,
 }
 
 impl CpuEngine {
@@ -37,13 +40,14 @@ impl CpuEngine {
         let inboxes = Window::of_inboxes(mesh, Region::on_host(bytes)?, bytes, timeout)?.on_cpu()?;
         let inbox_of = |rank: usize| (rank, inboxes[rank].clone());
         let links = ByPeer::try_from_fn(member, |peer| Ok(Link::new(inbox_of(member.rank), inbox_of(peer))))?;
-        Ok(Self { mesh: mesh.clone(), links, scaled: Vec::new() })
+        Ok(Self { mesh: mesh.clone(), links, scaled: Vec::new(), call: Call::default() })
     }
 
     /// # Safety
     /// What the plan reads must be readable host memory, and what it writes writable.
     #[inline]
     pub unsafe fn run(&mut self, plan: &Plan, timeout: Duration) -> Result<()> {
+        self.call = plan.call;
         for exchange in plan.exchanges() {
             for piece in 0..exchange.pieces(PIECE_BYTES) {
                 // SAFETY: the caller's promise.
@@ -146,6 +150,11 @@ impl CpuEngine {
         timeout: Duration,
     ) -> Result<Call, Fault> {
         let roster = self.mesh.roster();
+        let absent = || {
+            let is_absent = |&other: &usize| other == peer || other > peer && self.links[other].arrival().is_none();
+            peers_in(exchange, piece).filter(is_absent).collect()
+        };
+        let _waiting = roster.log.wait(Act::collective(self.call), absent());
         let poll = |_: &mut _| {
             // A rank whose own part is done may leave. One that still owes a stamp must not hide behind a slow one.
             let mut awaited = peers_in(exchange, piece).filter(|&other| other >= peer);
@@ -156,11 +165,12 @@ impl CpuEngine {
             Ok::<_, Interrupted>(self.links[peer].arrival().map(Ok).or(trouble.map(Err)))
         };
         // Any rank's leaving or death rings it too.
-        match wait::until(&mut roster.host_words(exchange.rank).stamps[peer].sleeper(), timeout, poll) {
+        let outcome = match wait::until(&mut roster.host_words(exchange.rank).stamps[peer].sleeper(), timeout, poll) {
             Ok(Some(outcome)) => outcome,
             Ok(None) => Err(Fault::new(FaultKind::TimedOut, peer, exchange.rank)),
             Err(Interrupted) => Err(Fault::new(FaultKind::Abandoned, peer, exchange.rank)),
-        }
+        };
+        outcome.inspect_err(|_| roster.log.end())
     }
 }
 

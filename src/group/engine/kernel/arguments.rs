@@ -15,6 +15,7 @@ pub(super) const SUMS_ONLY: u32 = 32;
 pub(super) const LOCAL: u32 = 64;
 pub(super) const CLOSES: u32 = 128;
 pub(super) const IN_TURNS: u32 = 256;
+pub(super) const ARRIVES: u32 = 512;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -64,7 +65,10 @@ pub(super) struct Arguments {
     pub peers: [PeerPart; MOST_RANKS],
     pub failures: u64,
     pub factor_at: u64,
-    pub factor_dtype: u64,
+    pub factor_dtype: u32,
+    pub ticket: u32,
+    pub call: u64,
+    pub bytes: u64,
 }
 
 impl Arguments {
@@ -93,7 +97,7 @@ impl Arguments {
             let mean = if reduction.op == Op::Average { 1.0 / exchange.size as f64 } else { 1.0 };
             (self.item_bytes, self.factor) = (reduction.dtype.size() as u32, reduction.factor().unwrap_or(mean));
             if let Op::PreMulSumBy(RawBuffer { address, dtype: Some(dtype), .. }) = reduction.op {
-                (self.factor_at, self.factor_dtype) = (address, dtype as u64);
+                (self.factor_at, self.factor_dtype) = (address, dtype as u32);
             }
         }
     }
@@ -142,4 +146,4 @@ impl NormArguments {
     }
 }
 
-const _: () = assert!(size_of::<Arguments>() == 672 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);
+const _: () = assert!(size_of::<Arguments>() == 688 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);

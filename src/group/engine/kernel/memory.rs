@@ -14,8 +14,11 @@ use crate::memory::GpuView;
 use crate::{Gpu, Result};
 
 /// `GroupState` in cuda/kernels/collective/exchange.cuh, which starts as zeros.
-const STATE_BYTES: usize = (24 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8;
+const STATE_BYTES: usize = (24 + 3 * MOST_LANES + 2 * MOST_RANKS) * 8 + CALL_LOG_BYTES;
+/// `CallLog`, which ends it.
+const CALL_LOG_BYTES: usize = 128 + 8 * MOST_RANKS + 256 * 32;
 const BEGUN_WORD: usize = 5 + 2 * MOST_RANKS;
+const HOST_LOG_WORD: usize = BEGUN_WORD + 1;
 /// `COLUMN` there. It takes two stamps, or a strip of low-latency words and their escape bytes.
 const COLUMN: usize = 640;
 
@@ -78,6 +81,7 @@ pub(super) struct GroupMemory {
     /// After `GroupState` come two words for each strip of a norm.
     state: Scratch,
     page: Pinned,
+    _log: Pinned,
     /// By rank, this one's too.
     inboxes: Vec<GpuView>,
     landings: Landings,
@@ -88,15 +92,19 @@ pub(super) struct GroupMemory {
 impl GroupMemory {
     pub fn new(mesh: &Mesh, gpu: Gpu, topology: &Topology, inboxes: Vec<GpuView>, landings: Landings) -> Result<Self> {
         let page = Pinned::new(gpu, mesh.roster().mapping.clone())?;
+        let (log, start) = mesh.log().for_gpu();
+        let log = Pinned::new(gpu, log)?;
         let squares_bytes = topology.low_latency_lanes * LOW_LATENCY_SLOT / STRIP * 16;
-        let failed_and_seen = [0, gpu.failures()?];
-        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&failed_and_seen))?;
+        let mut first_words = [0; HOST_LOG_WORD + 1];
+        (first_words[1], first_words[HOST_LOG_WORD]) = (gpu.failures()?, log.address + start);
+        let state = Scratch::new(gpu, STATE_BYTES + squares_bytes, bytemuck::bytes_of(&first_words))?;
         let relay = topology.can_relay().then(|| Scratch::blank(gpu, RELAY_BYTES)).transpose()?;
         Ok(Self {
             layout: InboxLayout::new(topology),
             failures_address: gpu.kernels()?.failures,
             state,
             page,
+            _log: log,
             inboxes,
             landings,
             relay,

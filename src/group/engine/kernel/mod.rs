@@ -169,13 +169,14 @@ impl KernelEngine {
     #[inline]
     pub unsafe fn run(
         &mut self,
-        (plan, list): (&Plan, &[Entry]),
+        (plan, list, number): (&Plan, &[Entry], u64),
         stream: &dyn sealed::Stream,
         capture: Capture,
         timeout: Duration,
     ) -> Result<bool> {
         self.launcher.set_timeout(timeout);
         self.launcher.set_list(list);
+        self.launcher.set_logged(plan, number);
         // SAFETY: the caller's promise, and the context is current.
         self.in_turn(stream, capture, |launcher, registry, stream| unsafe { launcher.launch(stream, plan, registry) })
     }

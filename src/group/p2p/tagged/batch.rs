@@ -41,9 +41,10 @@ impl Matcher {
         let buffers = messages.iter().map(buffer_of).collect::<Result<Vec<_>>>()?;
         self.set_timeout(timeout);
         if let (Some((gpu, stream)), true) = (gpu, buffers.first().is_some_and(|buffer| buffer.is_captured)) {
-            let transfer = |(buffer, it): (_, &Message)| Transfer::new(buffer, Some(it.peer), TAG, it.is_send);
-            let (shared, transfers) =
-                (self.enter(None)?, Vec::from_iter(buffers.into_iter().zip(messages).map(transfer)));
+            let shared = self.enter(None)?;
+            let transfer =
+                |(buffer, it): (_, &Message)| Transfer::new(shared.peers.log(), buffer, Some(it.peer), TAG, it.is_send);
+            let transfers = Vec::from_iter(buffers.into_iter().zip(messages).map(transfer));
             transfers.iter().try_for_each(|transfer| captured::check(shared, transfer).map(drop))?;
             return captured::launch(shared, &transfers, gpu, stream);
         }

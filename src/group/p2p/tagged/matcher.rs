@@ -35,7 +35,8 @@ impl Matcher {
 
     /// Posts a send. It waits for no other rank.
     pub fn send(&self, buffer: Buffer, to: usize, tag: u64) -> Result<Arc<Transfer>> {
-        let (shared, send) = (self.enter(Some(to))?, Transfer::new(buffer, Some(to), tag, true));
+        let shared = self.enter(Some(to))?;
+        let send = Transfer::new(shared.peers.log(), buffer, Some(to), tag, true);
         if send.is_captured() {
             return lock(&shared.gatherer).post(shared, &send).map(|()| send);
         }
@@ -49,7 +50,8 @@ impl Matcher {
     /// Posts a receive from one rank, or from any. A message from a GPU comes through a ring on the buffer's
     /// GPU, or else on the one with the ordinal `own_gpu`.
     pub fn recv(&self, buffer: Buffer, from: Option<usize>, tag: u64, own_gpu: Option<usize>) -> Result<Arc<Transfer>> {
-        let (shared, receive) = (self.enter(from)?, Transfer::new(buffer, from, tag, false));
+        let shared = self.enter(from)?;
+        let receive = Transfer::new(shared.peers.log(), buffer, from, tag, false);
         if receive.is_captured() {
             return lock(&shared.gatherer).post(shared, &receive).map(|()| receive);
         }
@@ -126,6 +128,7 @@ impl Matcher {
             return Ok(true);
         }
         let (shared, started) = (self.shared()?, Instant::now());
+        let _waiting = shared.peers.wait_for(transfer);
         match (transfer.is_send, transfer.peer) {
             (true, Some(to)) if to == shared.peers.member.rank => shared.own_route.set_aside(transfer, timeout)?,
             (true, Some(to)) => shared.send_queues[to].help(shared, transfer, timeout.min(PATIENCE), None),
@@ -163,10 +166,11 @@ impl Matcher {
 
     /// Makes a transfer time out if its message has not begun to move, which harms nothing.
     pub(super) fn withdraw(&self, transfer: &Arc<Transfer>, timeout: Duration) {
-        let shared = &*self.0;
+        // It can take a while, and nothing may hold a mover up.
+        let (shared, error) = (&*self.0, self.0.peers.timed_out(transfer, timeout));
         let withdraw = || {
             if transfer.pieces_moved() == 0 && lock(&shared.posted).withdraw(transfer) {
-                transfer.finish(Err(shared.peers.timed_out(transfer, timeout)));
+                transfer.finish(Err(error));
             }
         };
         match transfer.peer.filter(|_| transfer.is_send) {

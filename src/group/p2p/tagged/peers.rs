@@ -1,13 +1,14 @@
 //! What tagged messages need of the group: rings to and from each rank, and errors that name the right one.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::buffer::Element;
 use super::record::host_ring;
 use super::transfer::Transfer;
 use crate::error::Id;
-use crate::group::control::{Member, Mesh, Purpose};
+use crate::group::control::{Member, Mesh, Purpose, Roster};
+use crate::group::log::{Log, Ranks, Waiting};
 use crate::layout::End;
 use crate::os::lock;
 use crate::rendezvous::Shared;
@@ -17,11 +18,12 @@ pub(super) struct Peers {
     pub member: Member,
     /// `None` once the matcher has closed, so that a handle that outlives it holds no socket.
     mesh: Mutex<Option<Mesh>>,
+    roster: Arc<Roster>,
 }
 
 impl Peers {
     pub fn new(mesh: Mesh) -> Self {
-        Self { member: mesh.member().clone(), mesh: Mutex::new(Some(mesh)) }
+        Self { member: mesh.member().clone(), roster: mesh.roster().clone(), mesh: Mutex::new(Some(mesh)) }
     }
 
     pub fn let_go(&self) {
@@ -60,7 +62,23 @@ impl Peers {
     /// A held stream's failure can reach the program with no call of ours to explain it.
     fn named(&self, ring: Shared, peer: usize) -> Shared {
         _ = ring.memory.peer_name.set((ring.end.peer(), self.member.describe(peer)));
+        self.log().watch_ring(peer, &ring);
         ring
+    }
+
+    #[inline]
+    pub fn log(&self) -> &Log {
+        &self.roster.log
+    }
+
+    #[inline]
+    pub fn wait_for(&self, transfer: &Transfer) -> Waiting {
+        self.log().wait(transfer.act(), self.other_end_of(transfer))
+    }
+
+    #[inline]
+    fn other_end_of(&self, transfer: &Transfer) -> Ranks {
+        self.member.peers().filter(|&peer| transfer.peer.is_none_or(|only| only == peer)).collect()
     }
 
     /// Why `peer` is no longer in the group. All that it sent is visible afterwards.
@@ -103,19 +121,18 @@ impl Peers {
         let group = self.member.name.clone();
         if let (Some(expected), Some(found)) = (wanted.element.header(wanted.len), element.header(len)) {
             let [expected, found] = [expected, found].map(|header| header.with_tag(tag).into());
-            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE });
+            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE, title: self.member.title() });
         }
         let (source, found, expected) =
             (self.member.describe(source), element.describe(len), wanted.element.describe(wanted.len));
         let detail = format!("{source} sent {found} with tag {}, but the receive is for {expected}", tag as i64);
-        Err(Error::Disagreement { group, detail, id: Id::NONE })
+        Err(Error::Disagreement { group, detail, id: Id::NONE, title: self.member.title() })
     }
 
     pub fn timed_out(&self, transfer: &Transfer, timeout: Duration) -> Error {
         let peer = transfer.peer.map_or("any rank".into(), |peer| self.member.describe(peer));
-        // PyTorch's tags are signed.
-        let detail = format!("waiting for {peer} with tag {}", transfer.tag as i64);
-        Error::timed_out(&self.member.name, timeout, detail)
+        let ends = self.log().of_late_transfer(transfer.act(), self.other_end_of(transfer), timeout);
+        self.member.timed_out(timeout, format!("waiting for {peer} with tag {}{ends}", transfer.tag as i64))
     }
 
     fn mesh(&self) -> Result<Mesh> {

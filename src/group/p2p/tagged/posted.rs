@@ -250,9 +250,16 @@ impl Posted {
         }
         let ended = || self.peers.iter().filter_map(|peer| peer.why_receiving_ended.as_ref());
         let mut reason = ended().find(|error| !matches!(error, Error::Closed { .. })).cloned();
-        if let (None, Some(Error::Closed { ring, .. })) = (&reason, ended().nth(self.peers.len().checked_sub(2)?)) {
-            reason =
-                Some(Error::Closed { ring: ring.clone(), peer: "every other rank".into(), rank: None, id: Id::NONE });
+        if let (None, Some(Error::Closed { ring, title, .. })) =
+            (&reason, ended().nth(self.peers.len().checked_sub(2)?))
+        {
+            reason = Some(Error::Closed {
+                ring: ring.clone(),
+                peer: "every other rank".into(),
+                rank: None,
+                id: Id::NONE,
+                title: title.clone(),
+            });
         }
         reason
     }

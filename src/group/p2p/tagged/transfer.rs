@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::buffer::Buffer;
+use crate::group::log::{Act, Log, Open};
 use crate::os::{Bell, lock};
 use crate::stream::{Marking, Progress};
 use crate::{RawStream, Result, wait};
@@ -28,12 +29,14 @@ pub struct Transfer {
     pieces_moved: AtomicUsize,
     outcome: OnceLock<Result<usize>>,
     finished: Bell,
+    /// `None` if it is captured.
+    entry: Option<Open>,
 }
 
 impl Transfer {
-    pub(super) fn new(buffer: Buffer, peer: Option<usize>, tag: u64, is_send: bool) -> Arc<Self> {
+    pub(super) fn new(log: &Log, buffer: Buffer, peer: Option<usize>, tag: u64, is_send: bool) -> Arc<Self> {
         let (is_unloading, is_awaited, is_queued, copy, pieces_moved, outcome, finished) = Default::default();
-        Arc::new(Self {
+        let mut transfer = Self {
             buffer,
             peer,
             tag,
@@ -45,7 +48,16 @@ impl Transfer {
             pieces_moved,
             outcome,
             finished,
-        })
+            entry: None,
+        };
+        transfer.entry = (!transfer.is_captured()).then(|| log.begin(transfer.act()));
+        transfer.into()
+    }
+
+    #[inline]
+    pub(super) fn act(&self) -> Act {
+        // PyTorch's tags are signed.
+        Act::transfer(self.is_send, self.peer, self.tag as i64, self.buffer.len)
     }
 
     /// The rank at its other end, or why it failed. `None` until it has finished, which on a GPU means that it is queued.
@@ -106,6 +118,7 @@ impl Transfer {
     pub(super) fn finish(&self, outcome: Result<usize>) {
         _ = self.outcome.set(outcome);
         self.finished.ring();
+        self.entry.iter().for_each(Open::finish);
     }
 
     pub(super) fn count_piece(&self) {

@@ -13,7 +13,9 @@ impl Launcher {
     ) -> Result<()> {
         let mut arguments = self.low_latency_arguments(&plan.first, shape, plan.first.longest_here());
         plan.second.inspect(|gather| arguments.gather_into(&gather.receives[..gather.size]));
-        let (kernel, grid) = (self.kernels.direct_low_latency, (shape.grid(), self.fit(shape.footprint())));
+        // Its first round keeps the log.
+        let grid = Grid { threads: (shape.movers + WARP) as u32, ..shape.grid() };
+        let (kernel, grid) = (self.kernels.direct_low_latency, (grid, self.fit(shape.footprint())));
         // SAFETY: those are its parameters, and the caller vouches for the spans.
         unsafe { self.start_lanes(kernel, stream, grid, &mut arguments, argument(&direct)) }
     }

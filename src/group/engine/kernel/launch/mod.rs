@@ -14,7 +14,7 @@ use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
 use super::arguments::{
-    Arguments, BEGINS, CLOSES, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT,
+    ARRIVES, Arguments, BEGINS, CLOSES, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT,
 };
 use super::copies::Copier;
 use super::memory::{GroupMemory, InboxLayout};
@@ -51,7 +51,7 @@ pub(super) struct Launcher {
     outboxes: Vec<u64>,
     squares: u64,
     relay_scratch: u64,
-    /// `BEGINS`, until a kernel of the call in hand has had it.
+    /// `BEGINS` and `ARRIVES`, each until a kernel of the call in hand has had it.
     beginning: AtomicU32,
 }
 
@@ -105,14 +105,17 @@ impl Launcher {
 
     /// For `RankInfo`. The GPU's context must be current.
     pub fn occupancy(kernels: &GroupKernels) -> Result<u32> {
-        let norm = kernels.low_latency_with_norm[2].occupancy((MOST_NORM_MOVERS + WARP) as u32)?;
+        let norm = kernels.low_latency_with_norm[2].occupancy((MOST_NORM_MOVERS + 2 * WARP) as u32)?;
         Ok(norm.min(kernels.pipelined_general.occupancy(MOST_THREADS as u32)?))
     }
 
     #[inline]
     pub fn begin_call(&mut self, turn: &Turn) {
         self.quota.begin_call(turn);
-        *self.beginning.get_mut() = BEGINS;
+        *self.beginning.get_mut() = BEGINS | ARRIVES;
+        if turn.is_capturing {
+            self.common.ticket = 0;
+        }
     }
 
     /// For calls that do not count as the group's.
@@ -128,9 +131,20 @@ impl Launcher {
     /// The `steps` of the next kernel that ends a round.
     #[inline]
     fn next_steps(&self, steps: u32) -> u32 {
-        let beginning = self.beginning.load(Relaxed);
-        self.beginning.store(0, Relaxed);
-        steps | beginning
+        steps | self.take_steps(BEGINS | ARRIVES)
+    }
+
+    #[inline]
+    fn take_steps(&self, wanted: u32) -> u32 {
+        let left = self.beginning.load(Relaxed);
+        self.beginning.store(left & !wanted, Relaxed);
+        left & wanted
+    }
+
+    /// `number` is its place among the eager calls, if it turns out to be one.
+    #[inline]
+    pub fn set_logged(&mut self, plan: &Plan, number: u64) {
+        (self.common.call, self.common.bytes, self.common.ticket) = (plan.call.0, plan.bytes as u64, number as u32);
     }
 
     #[inline]
@@ -154,7 +168,7 @@ impl Launcher {
 
     #[inline]
     pub unsafe fn launch(&self, stream: StreamHandle, plan: &Plan, registry: &Registry) -> Result<()> {
-        let &Plan { ref first, ref second, algorithm, way, in_pools, ref norm } = plan;
+        let &Plan { ref first, ref second, algorithm, way, in_pools, ref norm, .. } = plan;
         let direct = in_pools.map(|kind| (registry, kind));
         // SAFETY: the caller's promise, and these exchanges have only parts of the plan's spans.
         unsafe {

@@ -116,7 +116,7 @@ impl Launcher {
         for first in (0..pieces).step_by(pipeline.lanes()) {
             let end = pieces.min(first + pipeline.lanes());
             (arguments.first_piece, arguments.end_piece) = (first as u64, end as u64);
-            start(end - first, Arguments { steps: SEND, ..arguments })?;
+            start(end - first, Arguments { steps: SEND | self.take_steps(ARRIVES), ..arguments })?;
             let meets =
                 |&peer: &usize| pipeline.uses_outboxes || first < exchange.pieces_with(peer, pipeline.piece_bytes);
             exchange.peers().filter(meets).try_for_each(|peer| self.park(stream, peer))?;
