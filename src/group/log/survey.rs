@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Ranks;
 use super::file::{FILE_NAME, LogView, PAGE_STRIDE};
-use super::reading::{Reading, Wait};
+use super::reading::{Logged, Reading, Wait};
 use super::writer::State;
 use crate::error::Title;
 use crate::group::MOST_RANKS;
@@ -131,7 +131,7 @@ fn add(groups: &mut BTreeMap<u64, Group>, rank: Rank) {
 }
 
 impl Rank {
-    pub fn history(&self) -> [Vec<super::Logged>; 3] {
+    pub fn history(&self) -> [Vec<Logged>; 3] {
         self.view.as_ref().map(|view| view.page().history()).unwrap_or_default()
     }
 
@@ -141,7 +141,7 @@ impl Rank {
         calls.map(|call| call.came).collect()
     }
 
-    pub fn last_collective(&self) -> Option<super::Logged> {
+    pub fn last_collective(&self) -> Option<Logged> {
         self.view.as_ref()?.page().last_collectives(self.log.reached, 1).pop()
     }
 }
