@@ -24,7 +24,6 @@ import torch.distributed as dist
 import warpring.torch  # noqa: F401
 
 PATIENCE = 10.0
-LONG_KERNEL_S = 1.2
 STEP_S, SLOW_STEPS = 0.01, 100
 # What the sentence must say of each fault, eager and replayed.
 SAYS = {
@@ -42,6 +41,8 @@ class Hang:
     # The place in a step of the call at which it happens.
     call: int
     is_replayed: bool
+    # How long it may take to find. A long kernel lasts just that long.
+    seconds: float
 
 
 class Job:
@@ -51,7 +52,7 @@ class Job:
         rows = [list(range(first, first + size // 2)) for first in (0, size // 2)]
         columns = [list(column) for column in zip(*rows, strict=True)]
         cuts = [("tensor", rows), ("data", columns)][: meshes - 1]
-        self.groups = [dist.new_subgroups_by_enumeration(cut, group_desc=name)[0] for name, cut in cuts]
+        self.groups: list[Any] = [dist.new_subgroups_by_enumeration(cut, group_desc=name)[0] for name, cut in cuts]
         self.groups.append(dist.group.WORLD)
         self.rank, self.is_on_gpu = rank, device != "cpu"
         self.values = [torch.zeros(1024, device=device) for _ in self.groups]
@@ -90,8 +91,8 @@ class Job:
                 parent.recv()
             elif fault == "stopped":
                 os.kill(os.getpid(), signal.SIGSTOP)
-            elif fault:
-                self.work(LONG_KERNEL_S)
+            elif hang and fault:
+                self.work(hang.seconds)
             if self.is_on_gpu:
                 self.streams[call].wait_stream(torch.cuda.current_stream())
             self.make(call, is_replayed)
@@ -144,7 +145,7 @@ def try_hang(hang: Hang, pipes: list[Connection], pid: int) -> tuple[float | Non
         if order:
             hear(pipes)
     started, was_wrong, took = time.monotonic(), False, None
-    while took is None and time.monotonic() - started < (LONG_KERNEL_S if "kernel" in hang.fault else PATIENCE):
+    while took is None and time.monotonic() - started < hang.seconds:
         found = inspect()
         named = found["culprits"][:1] if hang.fault == "skipping" else found["culprits"]
         if named == [pid] and SAYS[hang.fault][hang.is_replayed] in found["verdict"]:
@@ -172,7 +173,11 @@ def run(arguments: argparse.Namespace, pipes: list[Connection], pids: list[int])
         fault = faults[index % len(faults)]
         # To skip the last call of a step is only to be late for it.
         call = choose.randrange(arguments.meshes - (fault == "skipping"))
-        hang = Hang(fault, choose.randrange(len(pids)), call, is_on_gpu and index // len(faults) % 2 == 1)
+        is_replayed, seconds = (
+            is_on_gpu and index // len(faults) % 2 == 1,
+            arguments.kernel if "kernel" in fault else PATIENCE,
+        )
+        hang = Hang(fault, choose.randrange(len(pids)), call, is_replayed, seconds)
         outcomes.append(try_hang(hang, pipes, pids[hang.culprit]))
     before, slow = kept_waiting(pids), choose.randrange(len(pids))
     for pipe in pipes:
@@ -196,6 +201,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8, choices=[4, 6, 8])
     parser.add_argument("--meshes", type=int, default=3, choices=[2, 3])
     parser.add_argument("--hangs", type=int, default=200)
+    parser.add_argument("--kernel", type=float, default=1.2, help="the seconds of a long kernel")
     parser.add_argument("--seed", type=int, default=0)
     arguments, fork = parser.parse_args(), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:

@@ -70,7 +70,7 @@ def job(peer):
 
 @pytest.mark.parametrize(("ranks", "meshes"), [(4, 2), (6, 3)])
 def test_each_kind_of_hang_is_put_down_to_its_rank(device, ranks, meshes):
-    options = f"--ranks={ranks}", f"--meshes={meshes}", "--hangs=8"
+    options = f"--ranks={ranks}", f"--meshes={meshes}", "--hangs=8", "--kernel=8"
     done = subprocess.run([sys.executable, HANGS, device[:4], *options], capture_output=True, text=True, timeout=280)
     assert done.returncode == 0 and json.loads(done.stdout)["named"] == 8, done.stderr
 
