@@ -199,26 +199,25 @@ def group_of(peer: str, ranks: int) -> Any:
     return dist.new_group(list(range(ranks)), DEADLINE, peer, options)
 
 
-def worker(rank: int, out: str, peers: list[str], counts: list[int], store: str) -> None:
+def worker(rank: int, out: str, peers: list[str], ranks: int, store: str) -> None:
     torch.cuda.set_device(0)
     patience = timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=max(counts), timeout=patience)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks, timeout=patience)
     if "warpring" in peers:
         import warpring.torch  # noqa: F401
     # Kept until the exit, which skips every library's teardown.
     graphs = []
-    for peer in peers:
-        for ranks in (ranks for ranks in counts if peer != "symm" or ranks == 2):
-            meeting = dist.new_group(list(range(ranks)), backend="gloo")
-            cases, group = (symm_cases, meeting) if peer == "symm" else (backend_cases, group_of(peer, ranks))
-            for case in cases(group, rank, ranks) if rank < ranks else ():
-                graphs.append(torch.cuda.CUDAGraph())
-                row = dict(peer=peer, ranks=ranks) | measure(case, graphs[-1], meeting)
-                if rank == 0:
-                    with open(out, "a") as file:
-                        print(json.dumps(row), file=file)
-            torch.cuda.synchronize()
-            dist.barrier()
+    for peer in (peer for peer in peers if peer != "symm" or ranks == 2):
+        meeting = dist.new_group(list(range(ranks)), backend="gloo")
+        cases, group = (symm_cases, meeting) if peer == "symm" else (backend_cases, group_of(peer, ranks))
+        for case in cases(group, rank, ranks):
+            graphs.append(torch.cuda.CUDAGraph())
+            row = dict(peer=peer, ranks=ranks) | measure(case, graphs[-1], meeting)
+            if rank == 0:
+                with open(out, "a") as file:
+                    print(json.dumps(row), file=file)
+        torch.cuda.synchronize()
+        dist.barrier()
     os._exit(0)
 
 
@@ -233,9 +232,11 @@ def main() -> None:
     if not set(peers) <= set(known):
         parser.error(f"the peers are {', '.join(known)}")
     os.environ.update(ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as folder:
-        options = (arguments.out, peers, counts, f"{folder}/store")
-        torch.multiprocessing.spawn(worker, options, nprocs=max(counts))  # type: ignore[attr-defined, no-untyped-call]
+    # Each count is a job of its own, since a group's graphs keep their SMs from the next.
+    for ranks in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            options = (arguments.out, peers, ranks, f"{folder}/store")
+            torch.multiprocessing.start_processes(worker, options, ranks, start_method="fork")  # type: ignore[attr-defined, no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -26,6 +26,9 @@ use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
 use crate::{Gpu, Result};
 
+/// A graph that gets this many times fewer blocks than it wants is worth a warning.
+const STARVED: u32 = 8;
+
 /// This process's accounts for one GPU.
 struct Book {
     gpu: Gpu,
@@ -99,6 +102,7 @@ pub(crate) struct Quota {
     /// Of the call in hand.
     stream: AtomicUsize,
     is_capturing: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 impl Quota {
@@ -108,7 +112,14 @@ impl Quota {
         let account = Account::new(party, members, Arc::downgrade(activity));
         let allowance = account.allowance.clone();
         lock(&book.accounts).insert(number, account);
-        Ok(Arc::new(Self { book, number, allowance, stream: 0.into(), is_capturing: false.into() }))
+        Ok(Arc::new(Self {
+            book,
+            number,
+            allowance,
+            stream: 0.into(),
+            is_capturing: false.into(),
+            has_warned: false.into(),
+        }))
     }
 
     /// Comes before a call's `fit`s. The turn must stay noted until those have been launched.
@@ -151,6 +162,14 @@ impl Quota {
             }
             Ok(cap) | Err(cap) => cap,
         };
+        if is_capturing && cap * STARVED <= grid.blocks && !self.has_warned.swap(true, Relaxed) {
+            tracing::warn!(
+                "a captured call gets {cap} of the {} blocks that it wants, so its replays will be slow: other groups or \
+                 rings hold the SMs of {:?}. Warm all up before you capture any, or limit their blocks",
+                grid.blocks,
+                book.gpu
+            );
+        }
         self.account_in(accounts).note_launch(grid.within(cap), is_capturing);
         if book.ledger.is_shared() && reclaim::are_captures_watched() {
             book.answer_as_a_chore();

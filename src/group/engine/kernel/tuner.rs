@@ -22,6 +22,7 @@ const TIMED_US: f32 = 60.0;
 const CALLS: (usize, usize) = (1, 8);
 /// The ways within this much of the best are timed again, over so many more calls, unless one call takes so many µs.
 const RUN_OFF: (f32, usize, f32) = (1.2, 2, 250.0);
+const JITTER_US: f32 = 3.0;
 /// One that is this much slower than the best is not tried at the next length, if the best is a way for larger calls.
 const HOPELESS: f32 = 1.5;
 /// The longest calls take most of the time, so from here a shape is dropped if it is this much slower than another.
@@ -168,13 +169,17 @@ impl Tuner<'_> {
         Ok((plan.way == way || kind == Kind::AllToAll).then_some((way, plan)))
     }
 
-    /// Each way's µs. No call is quicker than `least_us`.
+    /// Each way's µs. No call is quicker than `least_us`, which is zero for the first of a kind.
     fn race(&mut self, plans: Vec<(Way, Plan)>, least_us: f32, stream: &OwnStream) -> Result<Vec<(Way, f32)>> {
         let calls_for = |us: f32| ((TIMED_US / us) as usize).clamp(CALLS.0, CALLS.1);
         let all = Vec::from_iter(plans.iter().map(|(_, plan)| plan));
+        if least_us == 0.0 {
+            // A kernel's first runs, and the first uses of its slots, are slow enough to have it dropped as hopeless.
+            self.time(&all, 2, stream)?;
+        }
         let mut times = self.time(&all, calls_for(least_us), stream)?;
         let least = times.iter().copied().fold(f32::INFINITY, f32::min);
-        let close = Vec::from_iter((0..all.len()).filter(|&at| times[at] <= RUN_OFF.0 * least));
+        let close = Vec::from_iter((0..all.len()).filter(|&at| times[at] <= RUN_OFF.0 * least + JITTER_US));
         if close.len() > 1 && least < RUN_OFF.2 {
             let rivals = Vec::from_iter(close.iter().map(|&at| all[at]));
             let again = self.time(&rivals, RUN_OFF.1 * calls_for(least), stream)?;
