@@ -22,7 +22,6 @@ const TIMED_US: f32 = 60.0;
 const CALLS: (usize, usize) = (1, 8);
 /// The ways within this much of the best are timed again, over so many more calls, unless one call takes so many µs.
 const RUN_OFF: (f32, usize, f32) = (1.2, 2, 250.0);
-const JITTER_US: f32 = 3.0;
 /// One that is this much slower than the best is not tried at the next length, if the best is a way for larger calls.
 const HOPELESS: f32 = 1.5;
 /// The longest calls take most of the time, so from here a shape is dropped if it is this much slower than another.
@@ -33,6 +32,8 @@ const MOST_TIME: Duration = Duration::from_millis(400);
 const WORTH_THE_SMS: f32 = 1.05;
 /// A smaller gain than this may be chance.
 const NOISE: f32 = 1.02;
+/// Through the host, eager calls hide about this much of a low-latency round's lead over a pipeline.
+const HIDDEN_LEAD_US: f32 = 2.0;
 /// Between GPUs that have links, no way beats a low-latency round up to here.
 const SURELY_SMALL: usize = 64 << 10;
 /// What a meeting takes at once, beside a rank's own time so far.
@@ -45,6 +46,7 @@ pub(crate) struct Timing {
     pub len: usize,
     /// The slowest rank's µs.
     pub ways: Vec<(Way, f32)>,
+    through_host: bool,
 }
 
 /// The GPUs in rank order, and what the ranks found of them.
@@ -55,7 +57,11 @@ static TUNED: PerProcess<Mutex<Tuned>> = PerProcess::new();
 
 impl Timing {
     pub fn best(&self) -> Option<(Way, f32)> {
-        let cost = |&(way, us): &(Way, f32)| if way.transport == Transport::Copied { us / WORTH_THE_SMS } else { us };
+        let cost = |&(way, us): &(Way, f32)| match way.transport {
+            Transport::Copied => us / WORTH_THE_SMS,
+            Transport::Pushed | Transport::Pulled if self.through_host => us + HIDDEN_LEAD_US,
+            _ => us,
+        };
         let least = self.ways.iter().map(cost).fold(f32::INFINITY, f32::min);
         // The candidates are listed by their latency.
         self.ways.iter().copied().find(|timed| cost(timed) <= least * NOISE)
@@ -135,7 +141,8 @@ impl Tuner<'_> {
             let ways = topology.candidates(kind, len).into_iter().filter(is_of_use);
             let plans = ways.filter_map(plan_of).collect::<Result<Vec<_>>>()?;
             let last_us = timings.last().and_then(Timing::best).map_or(0.0, |(_, us)| us);
-            let timing = Timing { kind, len, ways: self.race(plans, last_us, stream)? };
+            let timing =
+                Timing { kind, len, ways: self.race(plans, last_us, stream)?, through_host: topology.through_host };
             if let Some((best, least)) = timing.best() {
                 let rank_of = |way: Way| (way.is_pipelined() || way.transport == Transport::Copied, way.shares_work);
                 let is_hopeless = |(way, us): &&(Way, f32)| {
@@ -169,17 +176,13 @@ impl Tuner<'_> {
         Ok((plan.way == way || kind == Kind::AllToAll).then_some((way, plan)))
     }
 
-    /// Each way's µs. No call is quicker than `least_us`, which is zero for the first of a kind.
+    /// Each way's µs. No call is quicker than `least_us`.
     fn race(&mut self, plans: Vec<(Way, Plan)>, least_us: f32, stream: &OwnStream) -> Result<Vec<(Way, f32)>> {
         let calls_for = |us: f32| ((TIMED_US / us) as usize).clamp(CALLS.0, CALLS.1);
         let all = Vec::from_iter(plans.iter().map(|(_, plan)| plan));
-        if least_us == 0.0 {
-            // A kernel's first runs, and the first uses of its slots, are slow enough to have it dropped as hopeless.
-            self.time(&all, 2, stream)?;
-        }
         let mut times = self.time(&all, calls_for(least_us), stream)?;
         let least = times.iter().copied().fold(f32::INFINITY, f32::min);
-        let close = Vec::from_iter((0..all.len()).filter(|&at| times[at] <= RUN_OFF.0 * least + JITTER_US));
+        let close = Vec::from_iter((0..all.len()).filter(|&at| times[at] <= RUN_OFF.0 * least));
         if close.len() > 1 && least < RUN_OFF.2 {
             let rivals = Vec::from_iter(close.iter().map(|&at| all[at]));
             let again = self.time(&rivals, RUN_OFF.1 * calls_for(least), stream)?;
@@ -196,17 +199,20 @@ impl Tuner<'_> {
         // SAFETY: it outlives the order, and `run` waits for its work.
         let (stream, mut order) = (unsafe { RawStream::new(own.handle.0.cast()) }, Order::new(self.gpu)?);
         let turn = order.take_turn(&stream, Capture::Allowed)?;
-        let (_busy, mut marks) = (turn.note(self.activity), vec![]);
+        // Made beforehand, so that the launches keep ahead of the GPU.
+        let pair = |_| Ok([Event::timed(self.gpu)?, Event::timed(self.gpu)?]);
+        let (marks, _busy) = (plans.iter().map(pair).collect::<Result<Vec<_>>>()?, turn.note(self.activity));
         self.launcher.begin_trial(&turn);
-        for &plan in plans {
-            let [before, after] = [Event::timed(self.gpu)?, Event::timed(self.gpu)?];
+        for (&plan, [before, after]) in plans.iter().zip(&marks) {
             // SAFETY: the plans' spans lie in memory that `run` keeps until the stream is done.
             let launch = |plan| unsafe { self.launcher.launch(turn.stream, plan, &registry) };
+            // The first plan would otherwise be timed with cold slots, and with nothing queued behind it.
+            let warm_ups = if std::ptr::eq(plan, plans[0]) && calls > 2 { 2 } else { 0 };
+            (0..warm_ups).try_for_each(|_| launch(plan))?;
             launch(&barrier)?;
             before.record(turn.stream)?;
             (0..calls).try_for_each(|_| launch(plan))?;
             after.record(turn.stream)?;
-            marks.push([before, after]);
         }
         turn.stream.synchronize()?;
         self.mesh.check()?;
