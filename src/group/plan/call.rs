@@ -123,6 +123,11 @@ impl Call {
         Kind::ALL.get(self.field(60, 4)).map(|&(kind, _)| kind)
     }
 
+    /// Of a kind that has no root: the same length goes in the other direction too.
+    pub fn each_way(self) -> Self {
+        Self(self.0 | 1 << 48)
+    }
+
     /// The same call of another length.
     #[inline]
     pub fn with_len(self, len: usize) -> Self {
@@ -165,7 +170,11 @@ impl fmt::Display for Call {
             0 => f.write_str(" of nothing")?,
             len => write!(f, " of {} {dtype}", len / dtype.size())?,
         }
-        if kind.has_root() { write!(f, " with root {}", self.field(48, 3)) } else { Ok(()) }
+        match self.field(48, 3) {
+            root if kind.has_root() => write!(f, " with root {root}"),
+            1 if listed.is_none() => f.write_str(" each way"),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -119,7 +119,7 @@ pub(crate) fn select(topology: &Topology, rank: usize, task: &Task) -> Result<Pl
 pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way) -> Result<Plan> {
     let (size, norm, (kind, len)) = (topology.size, task.norm(), task.extent(topology.size));
     let two_shot_from = if way.shares_work { 0 } else { usize::MAX };
-    let (first, second) = match task {
+    let (mut first, second) = match task {
         Task::Collective(collective) => collective.exchanges(rank, size, two_shot_from)?,
         Task::RmsNorm(norm) => norm.exchanges(rank, size, two_shot_from)?,
     };
@@ -130,15 +130,14 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
     let is_scaled = first.reduction.is_some_and(|sum| sum.is_scaled());
     let may_copy = topology.can_copy && !is_scaled;
     let Some(longest) = first.longest else {
-        let (algorithm, way) = uneven(topology, &first, may_copy);
+        let bytes = [first.sends, first.receives].map(|parts| parts[..size].iter().map(|part| part.len).sum::<usize>());
+        let bytes = bytes[0].max(bytes[1]);
+        // An empty part's call has no type.
+        let call =
+            first.calls.into_iter().chain(first.expected).max_by_key(|call| call.0).unwrap_or_default().with_len(bytes);
+        let (algorithm, way) = uneven(topology, &mut first, may_copy);
         let is_copied = matches!(algorithm, Algorithm::Uneven(Bands { long: ..usize::MAX, .. }));
         let in_pools = (topology.has_pools && size > 1 && !is_scaled && !is_copied && !kind.reduces()).then_some(kind);
-        let bytes = [first.sends, first.receives].map(|parts| parts[..size].iter().map(|part| part.len).sum::<usize>());
-        let (bytes, call) = (
-            bytes[0].max(bytes[1]),
-            first.calls[..size].iter().chain(&first.expected[..size]).max_by_key(|call| call.0),
-        );
-        let call = call.copied().unwrap_or_default().with_len(bytes);
         return Ok(Plan { first, second, algorithm, way, in_pools, norm, call, bytes });
     };
     let is_small = way.transport == Transport::LowLatency;
@@ -169,7 +168,7 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
 }
 
 /// Each pair moves its parts as an all-to-all would that had only such parts.
-fn uneven(topology: &Topology, exchange: &Exchange, may_copy: bool) -> (Algorithm, Way) {
+fn uneven(topology: &Topology, exchange: &mut Exchange, may_copy: bool) -> (Algorithm, Way) {
     let (kind, size) = (Kind::AllToAll, topology.size);
     let ways = TUNED_LENGTHS
         .map(|len| (len / size, topology.tuned_way(kind, len).unwrap_or_else(|| topology.usual_way(kind, len))));
@@ -191,10 +190,16 @@ fn uneven(topology: &Topology, exchange: &Exchange, may_copy: bool) -> (Algorith
         let way = topology.tuned_way(kind, tuned_for).filter(|way| topology.through_host && way.is_pipelined())?;
         Some(Medium { up_to: long.min(up_to), usual, way })
     };
-    // Two ranks both know all that crosses, so they can skip the round for short parts, and cut their pieces to fit.
-    let crossing = exchange.peers().map(|peer| exchange.sends[peer].len.max(exchange.receives[peer].len)).max();
-    let bands = match crossing.filter(|&len| size == 2 && topology.through_host && len > short.unwrap_or(0)) {
-        Some(len) => Bands { short: None, medium: medium(2 * len, len, len), long },
+    // Two ranks that swap long parts of one length skip the round for short ones, and cut their pieces to fit.
+    let peer = exchange.peers().next().filter(|_| size == 2 && topology.through_host);
+    let swapped = peer.map(|peer| (peer, exchange.sends[peer].len));
+    let bands = match swapped.filter(|&(peer, len)| len > short.unwrap_or(0) && len == exchange.receives[peer].len) {
+        Some((peer, len)) => {
+            // A peer that disagrees on either length cuts its pieces otherwise, so neither may accept the other's.
+            exchange.calls[peer] = exchange.calls[peer].each_way();
+            exchange.expected[peer] = exchange.expected[peer].each_way();
+            Bands { short: None, medium: medium(2 * len, len, len), long }
+        }
         None => Bands { short, medium: medium(MEDIUM / 2, MEDIUM / size, MEDIUM / size / 4), long },
     };
     (Algorithm::Uneven(bands), pipelined)
@@ -213,6 +218,31 @@ mod tests {
         let name = format!("{:?}", plan.algorithm);
         let name = if plan.in_pools.is_some() { "InPools" } else { name.split([' ', '(']).next().unwrap() };
         format!("{name} x{}", plan.exchanges().count())
+    }
+
+    #[test]
+    fn two_ranks_accept_each_other_s_parts_only_if_they_cut_them_alike() {
+        let mut tuned = topology(&[1, 2], 0, true);
+        tuned.choose(Kind::AllToAll, 4 << 10, Way::by(Transport::LowLatency, false));
+        tuned.choose(Kind::AllToAll, 8 << 10, Way::by(Transport::Pushed, false));
+        let plan = |rank: usize, (sends, receives)| {
+            let side = |address, len| [0, 1].map(|peer| Span { address, len: if peer == rank { 0 } else { len } });
+            let (inputs, outputs) = (&side(1 << 30, sends), &side(2 << 30, receives));
+            let call = Collective { kind: Kind::AllToAll, inputs, outputs, ..Collective::BARRIER };
+            select(&tuned, rank, &Task::Collective(call)).unwrap()
+        };
+        let lengths = [0, 10, 3000, 100 << 10, 200 << 10];
+        let pairs = || lengths.into_iter().flat_map(|sends| lengths.map(|receives| (sends, receives)));
+        for (own, other) in pairs().flat_map(|own| pairs().map(move |other| (own, other))) {
+            let (ours, theirs) = (plan(0, own), plan(1, other));
+            let accepts = ours.first.expected[1] == theirs.first.calls[0];
+            assert!(accepts || own != (other.1, other.0), "{own:?} refuses its match");
+            assert!(
+                !accepts || format!("{:?}", ours.algorithm) == format!("{:?}", theirs.algorithm),
+                "{own:?}, {other:?}"
+            );
+        }
+        assert_eq!(plan(0, (3000, 3000)).first.calls[1].to_string(), "all_to_all of 3000 u8 each way");
     }
 
     #[test]
