@@ -48,10 +48,14 @@ fn description(group: &Group) -> Option<&str> {
     Some(&*group.description).filter(|text| !text.is_empty())
 }
 
-/// A rank's waits that are not over, the longest first, with the ranks that each is for.
+/// A rank that has ended keeps the notes of its last waits, which are left out here.
 fn open_waits<'a>(group: &'a Group, rank: &'a Rank) -> impl Iterator<Item = (&'a Wait, Ranks)> {
-    let waits = rank.log.waits.iter().filter(|_| rank.log.ended.is_none()).map(|wait| (wait, group.late_for(wait)));
-    waits.filter(|(wait, late)| !late.is_empty() || wait.act.is_remote())
+    group.waits_of(rank).filter(|_| rank.log.ended.is_none())
+}
+
+/// Follows the long waits in the groups that are shown through all `groups`.
+fn diagnose(groups: &[Group], is_shown: impl Fn(&Group) -> bool) -> Diagnosis<'_> {
+    Diagnosis::of(groups, |rank| rank.log.ended.is_none(), |it| is_shown(it.group) && it.wait.waited >= STUCK_AFTER)
 }
 
 /// The time that `waiter` has spent on `late` so far.
@@ -149,11 +153,7 @@ fn verdict(groups: &[Group], diagnosis: &Diagnosis, seconds: impl Fn(&Group, usi
 
 /// The JSON and the text for the groups that are `shown`. Their waits are followed through all `groups`.
 pub(super) fn report(groups: &[Group], is_shown: impl Fn(&Group) -> bool) -> (Value, Vec<String>) {
-    let diagnosis = Diagnosis::of(
-        groups,
-        |rank| rank.log.ended.is_none(),
-        |it| is_shown(it.group) && it.wait.waited >= STUCK_AFTER,
-    );
+    let diagnosis = diagnose(groups, &is_shown);
     let shown = Vec::from_iter(groups.iter().filter(|group| is_shown(group)));
     let verdict =
         verdict(

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{description, headline, memory, open_waits, state, survey, table, verdict, waited_for};
+use super::{description, diagnose, headline, memory, open_waits, state, survey, table, verdict, waited_for};
 use crate::cli::{Outcome, values};
-use crate::group::log::{Diagnosis, Group, Rank, STUCK_AFTER};
+use crate::group::log::{Group, Rank};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -115,7 +115,7 @@ pub(in crate::cli) fn run(arguments: &Arguments) -> Outcome {
         let seconds = std::mem::replace(&mut looked, Instant::now()).elapsed().as_secs_f64();
         let earlier = |group: &Group| before.iter().find(|it| it.number == group.number);
         let changes = Vec::from_iter(groups.iter().map(|group| Change { group, before: earlier(group), seconds }));
-        let diagnosis = Diagnosis::of(&groups, |rank| rank.log.ended.is_none(), |it| it.wait.waited >= STUCK_AFTER);
+        let diagnosis = diagnose(&groups, |_| true);
         let text = if arguments.json {
             json!({"groups": Vec::from_iter(changes.iter().map(Change::to_json)), "culprits": diagnosis.culprits()})
                 .to_string()

@@ -62,10 +62,10 @@ impl<'a> Diagnosis<'a> {
     /// It has the waits of the ranks that `count`, and follows those that are `first`.
     pub fn of(groups: &'a [Group], counts: impl Fn(&Rank) -> bool, is_first: impl Fn(&Link) -> bool) -> Self {
         let mut links = vec![];
-        for (group, waiter) in groups.iter().flat_map(|group| group.seen().map(move |rank| (group, rank))) {
-            let link = |&wait: &Wait| Link { group, waiter, wait, late: group.late_for(&wait) };
-            let is_real = |link: &Link| counts(waiter) && (!link.late.is_empty() || link.wait.act.is_remote());
-            links.extend(waiter.log.waits.iter().map(link).filter(is_real));
+        for group in groups {
+            for waiter in group.seen().filter(|rank| counts(rank)) {
+                links.extend(group.waits_of(waiter).map(|(&wait, late)| Link { group, waiter, wait, late }));
+            }
         }
         let waits = Waits(links.iter().flat_map(|link| link.to().map(|(_, to)| (link.from(), to))).collect());
         let ends_of =

@@ -1,5 +1,5 @@
 //! The thread that times the waits of GPUs and of rings, and warns of a long wait. It lives while the process has a
-//! group, makes no CUDA call and reads only host memory.
+//! group, makes no CUDA call and touches only host memory.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -63,10 +63,7 @@ pub fn explain_waits() {
 
 /// Only where there is a wait does it give the log that has it.
 fn longest_wait() -> Option<(Arc<State>, Duration)> {
-    let wait_of = |Sampled { state, .. }: &Sampled| {
-        let since = Reading::waiting_since(state.page()).filter(|_| state.page().head.ended.load(Relaxed) == 0)?;
-        Some((state.clone(), Duration::from_nanos(now().saturating_sub(since))))
-    };
+    let wait_of = |sampled: &Sampled| sampled.waited().map(|waited| (sampled.state.clone(), waited));
     lock(SAMPLED.get()).iter().flatten().filter_map(wait_of).max_by_key(|&(_, waited)| waited)
 }
 
@@ -88,9 +85,7 @@ fn run() {
         guard.take_if(|all| all.is_empty());
         let Some(all) = &mut *guard else { return };
         all.iter_mut().for_each(Sampled::sample);
-        let is_long = |since| now().saturating_sub(since) >= limit.as_nanos() as u64;
-        let live = all.iter().map(|sampled| sampled.state.page()).filter(|page| page.head.ended.load(Relaxed) == 0);
-        let is_stuck = live.filter_map(Reading::waiting_since).any(is_long);
+        let is_stuck = all.iter().filter_map(Sampled::waited).any(|waited| waited >= limit);
         drop(guard);
         if is_stuck && !has_warned {
             longest_wait().inspect(|(state, _)| warn(state));
@@ -103,6 +98,13 @@ fn run() {
 }
 
 impl Sampled {
+    /// How long its oldest wait has lasted.
+    fn waited(&self) -> Option<Duration> {
+        let page = self.state.page();
+        let since = Reading::waiting_since(page).filter(|_| page.head.ended.load(Relaxed) == 0)?;
+        Some(Duration::from_nanos(now().saturating_sub(since)))
+    }
+
     fn sample(&mut self) {
         let page = self.state.page();
         if page.gpu.has_failed.load(Relaxed) != 0 {
@@ -152,7 +154,7 @@ impl RingWait {
         match self.seen {
             Some((before, since)) if awaited == Some(before) => {
                 let act = Act::transfer(self.end.is_producer(), Some(self.peer), 0, 0);
-                let note = || Waiting::new(state, act, Ranks::from_iter([self.peer]), since).with_an_entry();
+                let note = || Waiting::new(state, act, Ranks::from_iter([self.peer]), since).adding_an_entry();
                 self.noted.get_or_insert_with(note);
             }
             _ => (self.seen, self.noted) = (awaited.map(|awaited| (awaited, now())), None),

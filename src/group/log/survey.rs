@@ -163,8 +163,14 @@ impl Group {
         self.ranks.iter().flatten()
     }
 
+    /// A rank's waits that are not over, the longest first, with the ranks that each is for.
+    pub fn waits_of<'a>(&'a self, rank: &'a Rank) -> impl Iterator<Item = (&'a Wait, Ranks)> {
+        let waits = rank.log.waits.iter().map(|wait| (wait, self.late_for(wait)));
+        waits.filter(|(wait, late)| !late.is_empty() || wait.act.is_remote())
+    }
+
     /// Whom that wait is still for. A rank that sleeps, is parked or is stopped does not keep its own note up to date.
-    pub fn late_for(&self, wait: &Wait) -> Ranks {
+    fn late_for(&self, wait: &Wait) -> Ranks {
         let those = |is_meant: &dyn Fn(Option<&Rank>) -> bool| {
             Ranks::from_iter(wait.peers.iter().filter(|&peer| peer < self.ranks.len() && is_meant(self.rank(peer))))
         };

@@ -239,7 +239,7 @@ pub struct Waiting {
     since: u64,
     /// When `peers` last changed.
     changed: u64,
-    has_entry: bool,
+    adds_entry: bool,
 }
 
 impl Waiting {
@@ -253,13 +253,13 @@ impl Waiting {
             note.number.store(page.cpu.begun.load(Relaxed), Relaxed);
             note.since.store(since, Release);
         }
-        let (state, has_entry) = (ParentOnly::new(state.clone()), act.sort != Sort::Meeting);
-        Self { state, note, act, peers, since, changed: since, has_entry }
+        let (state, adds_entry) = (ParentOnly::new(state.clone()), act.sort == Sort::Meeting);
+        Self { state, note, act, peers, since, changed: since, adds_entry }
     }
 
-    /// Its call has no entry that shows how long it took.
-    pub(super) fn with_an_entry(mut self) -> Self {
-        self.has_entry = false;
+    /// For a call that has no entry of its own to show how long it took.
+    pub(super) fn adding_an_entry(mut self) -> Self {
+        self.adds_entry = true;
         self
     }
 
@@ -298,7 +298,7 @@ impl Drop for Waiting {
         }
         self.charge(now());
         let page = self.state.page();
-        if !self.has_entry && self.changed.saturating_sub(self.since) >= WORTH_AN_ENTRY {
+        if self.adds_entry && self.changed.saturating_sub(self.since) >= WORTH_AN_ENTRY {
             self.state.finish_other(self.state.add_other(self.act, self.since));
         }
         if let (Some(at), 0) = (self.note, page.head.ended.load(Relaxed)) {
