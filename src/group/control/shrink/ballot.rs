@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// A bit for each rank of the old group.
-pub(crate) type Ranks = u8;
+pub(crate) type Mask = u8;
 
 const MEETINGS: u8 = 2;
 
@@ -15,14 +15,14 @@ const MEETINGS: u8 = 2;
 #[repr(C)]
 pub(crate) struct Ballot {
     /// Named by a caller. These two last through all rounds.
-    pub dropped: Ranks,
+    pub dropped: Mask,
     /// They have let go of the group.
-    pub withdrawn: Ranks,
-    pub arrived: Ranks,
+    pub withdrawn: Mask,
+    pub arrived: Mask,
     /// Empty until they are fixed.
-    pub members: Ranks,
+    pub members: Mask,
     /// Those at the meeting in hand.
-    pub met: Ranks,
+    pub met: Mask,
     pub meetings: u8,
     pub round: u16,
 }
@@ -33,12 +33,12 @@ impl Ballot {
     }
 
     /// Those that the round still waits for, of `all`. The `gone` have hung up.
-    pub fn awaited(self, all: Ranks, gone: Ranks) -> Ranks {
+    pub fn awaited(self, all: Mask, gone: Mask) -> Mask {
         all & !(self.arrived | self.dropped | self.withdrawn | gone)
     }
 
     /// A rank that has been dropped has no say.
-    pub fn arrive(mut self, own: Ranks, named: Ranks, all: Ranks, gone: Ranks) -> Self {
+    pub fn arrive(mut self, own: Mask, named: Mask, all: Mask, gone: Mask) -> Self {
         if self.members == 0 && self.dropped & own == 0 {
             (self.arrived, self.dropped) = (self.arrived | own, self.dropped | named);
             if self.awaited(all, gone) == 0 {
@@ -49,12 +49,12 @@ impl Ballot {
     }
 
     /// Takes an arrival back, unless the members are fixed.
-    pub fn depart(self, own: Ranks) -> Self {
+    pub fn depart(self, own: Mask) -> Self {
         if self.members == 0 { Self { arrived: self.arrived & !own, ..self } } else { self }
     }
 
     /// Comes to that meeting of `round`, and voids the round if a member never can.
-    pub fn meet(self, own: Ranks, round: u16, meeting: u8, gone: Ranks) -> Self {
+    pub fn meet(self, own: Mask, round: u16, meeting: u8, gone: Mask) -> Self {
         let met = self.met | own;
         match self {
             _ if (self.round, self.meetings) != (round, meeting) => self,

@@ -7,12 +7,13 @@ mod model;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use ballot::{Ballot, Ranks};
+use ballot::{Ballot, Mask};
 use bytemuck::cast;
 
 use super::mesh::Poll;
 use super::{Fault, FaultKind, Member, Mesh, Roster};
 use crate::error::Id;
+use crate::group::log::{Ranks, listed};
 use crate::{Error, Result, wait};
 
 impl Roster {
@@ -28,7 +29,7 @@ impl Roster {
     }
 
     /// The same for a change that depends on who has hung up. That is read once, since `change` must be repeatable.
-    fn vote_knowing(&self, change: impl Fn(Ballot, Ranks) -> Ballot) -> Ballot {
+    fn vote_knowing(&self, change: impl Fn(Ballot, Mask) -> Ballot) -> Ballot {
         let gone = self.gone();
         self.vote(|ballot| change(ballot, gone))
     }
@@ -38,17 +39,9 @@ impl Roster {
         self.vote(|ballot| Ballot { withdrawn: ballot.withdrawn | 1 << self.member.rank, ..ballot });
     }
 
-    fn gone(&self) -> Ranks {
-        ranks_in(self.member.peers().filter(|&peer| self.own_page().peers[peer].gone.load(SeqCst) != 0))
+    fn gone(&self) -> Mask {
+        Ranks::from_iter(self.member.peers().filter(|&peer| self.own_page().peers[peer].gone.load(SeqCst) != 0)).0
     }
-}
-
-fn ranks_in(ranks: impl IntoIterator<Item = usize>) -> Ranks {
-    ranks.into_iter().fold(0, |all, rank| all | 1 << rank)
-}
-
-fn list_of(ranks: Ranks) -> Vec<usize> {
-    (0..Ranks::BITS as usize).filter(|rank| ranks >> rank & 1 != 0).collect()
 }
 
 impl Mesh {
@@ -62,7 +55,7 @@ impl Mesh {
             return Err(Error::invalid(format!("shrink: {bad} is not another rank of this group of {size}")));
         }
         match roster.ballot() {
-            ballot if ballot.is_final() && ballot.members >> rank & 1 != 0 => {
+            ballot if ballot.is_final() && Ranks(ballot.members).has(rank) => {
                 Err(Error::invalid("this group has been shrunk already; use the group that came of that"))
             }
             _ => {
@@ -87,8 +80,8 @@ impl Mesh {
         words.completed[rank].store(completed, SeqCst);
         words.callers.fetch_or(1 << rank, SeqCst);
         loop {
-            let Ballot { members, round, .. } = self.gather(ranks_in(stalled.iter().copied()), timeout)?;
-            let old_ranks = list_of(members);
+            let Ballot { members, round, .. } = self.gather(Ranks::from_iter(stalled.iter().copied()).0, timeout)?;
+            let old_ranks = Vec::from_iter(Ranks(members).iter());
             let completed = old_ranks.iter().map(|&old| words.completed[old].load(SeqCst)).fold(u64::MAX, u64::min);
             let void = || Fault::new(FaultKind::Left, 0, 0).to_error(self.member(), None);
             let await_page = |poll: &Poll| {
@@ -120,9 +113,9 @@ impl Mesh {
     }
 
     /// Waits until the members are fixed, with this rank among them.
-    fn gather(&self, named: Ranks, timeout: Duration) -> Result<Ballot> {
+    fn gather(&self, named: Mask, timeout: Duration) -> Result<Ballot> {
         let (roster, member) = (self.roster(), self.member());
-        let (own, all) = (1 << member.rank, ranks_in(0..member.size));
+        let (own, all) = (1 << member.rank, Ranks::from_iter(0..member.size).0);
         let is_settled = |ballot: &Ballot| ballot.members != 0 || ballot.dropped & own != 0;
         let arrive =
             || Ok(Some(roster.vote_knowing(|ballot, gone| ballot.arrive(own, named, all, gone))).filter(is_settled));
@@ -142,8 +135,8 @@ impl Mesh {
             // A caller may drop whom this names, so it spares a rank that has only timed out a moment earlier.
             let awaited = ballot.awaited(all, roster.gone()) & !own;
             let late = Some(awaited & !roster.shrink_words().callers.load(SeqCst)).filter(|&silent| silent != 0);
-            let late = list_of(late.unwrap_or(awaited)).into_iter().map(|rank| member.describe(rank));
-            let detail = format!("waiting for {} to shrink the group", Vec::from_iter(late).join(" and "));
+            let late = listed(Ranks(late.unwrap_or(awaited)).iter().map(|rank| member.describe(rank)));
+            let detail = format!("waiting for {late} to shrink the group");
             Err(member.timed_out(timeout, detail))
         }
     }

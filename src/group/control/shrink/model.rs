@@ -3,10 +3,10 @@
 
 use std::collections::HashSet;
 
-use super::ballot::{Ballot, Ranks};
+use super::ballot::{Ballot, Mask};
 
 const SIZE: usize = 3;
-const ALL: Ranks = (1 << SIZE) - 1;
+const ALL: Mask = (1 << SIZE) - 1;
 const MOST_ROUNDS: u16 = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,7 +14,7 @@ enum Step {
     Arriving,
     /// In that round, on its way to that meeting or waiting there.
     Meeting(u16, u8),
-    Returned(Ranks),
+    Returned(Mask),
     Dropped,
     /// It has let go of the old group after an error.
     Withdrawn,
@@ -26,16 +26,16 @@ struct State {
     ballot: Ballot,
     steps: [Step; SIZE],
     /// What each rank returned, even if it has died since.
-    returned: [Ranks; SIZE],
+    returned: [Mask; SIZE],
 }
 
 struct Model {
-    named: [Ranks; SIZE],
+    named: [Mask; SIZE],
     void: fn(Ballot, u16) -> Ballot,
 }
 
 impl State {
-    fn those(&self, step: Step) -> Ranks {
+    fn those(&self, step: Step) -> Mask {
         (0..SIZE).filter(|&rank| self.steps[rank] == step).map(|rank| 1 << rank).sum()
     }
 
@@ -50,7 +50,7 @@ impl State {
 
 impl Model {
     /// What a rank does when nothing goes wrong for it, if it has seen that those are `gone`.
-    fn advance(&self, state: State, rank: usize, gone: Ranks) -> State {
+    fn advance(&self, state: State, rank: usize, gone: Mask) -> State {
         let own = 1 << rank;
         match state.steps[rank] {
             Step::Arriving => match state.ballot.arrive(own, self.named[rank], ALL, gone) {
