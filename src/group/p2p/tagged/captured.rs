@@ -89,7 +89,7 @@ impl Gatherer {
 
 /// Refuses a transfer that no graph can carry, and gives its GPU.
 pub(super) fn check(shared: &Shared, transfer: &Transfer) -> Result<Gpu> {
-    let (member, gpu) = (&shared.peers.member, transfer.buffer.start.gpu.expect("only GPU memory is captured"));
+    let (member, gpu) = (shared.peers.member(), transfer.buffer.start.gpu.expect("only GPU memory is captured"));
     let peer = transfer.peer.ok_or_else(|| Error::invalid("a receive from any rank cannot be captured in a graph"))?;
     let (route, what) = match transfer.is_send {
         true => (lock(&shared.outbound[peer]).as_ref().map(|route| route.gpu()), "send to"),
@@ -107,7 +107,7 @@ pub(super) fn check(shared: &Shared, transfer: &Transfer) -> Result<Gpu> {
 /// Captures transfers that have passed `check`, on `stream`.
 pub(super) fn launch(shared: &Shared, transfers: &[Arc<Transfer>], gpu: Gpu, stream: &RawStream) -> Result<()> {
     let with = |peer, is_send| transfers.iter().filter(move |it| it.peer == Some(peer) && it.is_send == is_send);
-    let (rank, timeout) = (shared.peers.member.rank, *lock(&shared.timeout));
+    let (rank, timeout) = (shared.peers.member().rank, *lock(&shared.timeout));
     let own = pair_up(shared, with(rank, true).collect(), with(rank, false))?;
     let messages = |peer, is_send| {
         let message = |it: &Arc<Transfer>| {
@@ -119,7 +119,7 @@ pub(super) fn launch(shared: &Shared, transfers: &[Arc<Transfer>], gpu: Gpu, str
     let mut inbound = Vec::from_iter(shared.inbound.iter().map(lock));
     let mut ends = Vec::new();
     for (peer, (to, from)) in outbound.iter_mut().zip(&mut inbound).enumerate().filter(|&(peer, _)| peer != rank) {
-        let closed = || shared.peers.member.closed_here();
+        let closed = || shared.peers.member().closed_here();
         if let Some(messages) = messages(peer, true) {
             let end = &mut to.as_mut().ok_or_else(closed)?.captured;
             end.set_timeout(timeout);
@@ -147,7 +147,7 @@ fn pair_up<'a>(
         || Error::invalid("a captured message from a rank to itself needs its send and its receive in one batch");
     let pair = |receive: &'a Arc<Transfer>| {
         let send = sends.remove(sends.iter().position(|send| send.tag == receive.tag).ok_or_else(alone)?);
-        shared.peers.require_fit(receive, shared.peers.member.rank, &send.buffer.element, send.buffer.len)?;
+        shared.peers.require_fit(receive, shared.peers.member().rank, &send.buffer.element, send.buffer.len)?;
         Ok((&**send, &**receive))
     };
     let pairs = receives.map(pair).collect::<Result<_>>()?;

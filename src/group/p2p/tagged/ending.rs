@@ -42,11 +42,11 @@ impl Matcher {
     pub fn close(&self, timeout: Duration) -> Result<bool> {
         let Ok(shared) = self.shared() else { return Ok(true) };
         let is_news = !self.has_failed() && !self.holds().iter().any(|hold| hold.was_reported());
-        let error = lock(&shared.posted).close(shared.peers.member.closed_here());
+        let error = lock(&shared.posted).close(shared.peers.member().closed_here());
         let is_drained = wait::poll_until(timeout, || {
             // First, and again for rings that come late: two ranks whose sends nobody wants would wait for each other.
             shared.stop_receiving(&error, true);
-            let has_sent = shared.peers.member.peers().all(|peer| !lock(&shared.posted).has_work(Route::To(peer)));
+            let has_sent = shared.peers.member().peers().all(|peer| !lock(&shared.posted).has_work(Route::To(peer)));
             let is_done = has_sent && shared.is_done()?;
             shared.check_gpus().map(|()| is_done.then_some(()))
         });
@@ -60,7 +60,7 @@ impl Matcher {
 
     /// Ends every transfer now. Unless it has closed, that ends the group as a failure.
     pub fn give_up(&self) {
-        _ = self.shared().map(|shared| shared.stop(shared.peers.member.closed_here(), false));
+        _ = self.shared().map(|shared| shared.stop(shared.peers.member().closed_here(), false));
     }
 
     /// The same, and the streams go on that its failures hold.

@@ -27,7 +27,7 @@ const INLINE_UP_TO: usize = 4 << 20;
 
 /// Captured messages wait in their kernels, so every rank's must fit one GPU.
 pub(super) fn captured_blocks(peers: &Peers, gpu: Gpu) -> Result<u32> {
-    Ok((gpu.multiprocessors()? / peers.member.size as u32).clamp(1, MOST_CAPTURED_BLOCKS))
+    Ok((gpu.multiprocessors()? / peers.member().size as u32).clamp(1, MOST_CAPTURED_BLOCKS))
 }
 
 /// Their kernels never wait, so on a ring in their own GPU they may take all of that.

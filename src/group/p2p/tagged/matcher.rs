@@ -40,7 +40,7 @@ impl Matcher {
         if send.is_captured() {
             return lock(&shared.gatherer).post(shared, &send).map(|()| send);
         }
-        if to == shared.peers.member.rank {
+        if to == shared.peers.member().rank {
             return self.send_to_self(&send).map(|()| send);
         }
         let is_short = send.buffer.start.gpu.is_some() || send.buffer.len <= SLOTS * HOST_PIECE_BYTES;
@@ -102,7 +102,7 @@ impl Matcher {
 
     /// Waits until it has run, with no limit. It moves nothing and watches no other rank.
     pub fn watch(&self, transfer: &Transfer) -> Result<()> {
-        if transfer.is_send && transfer.peer == Some(self.shared()?.peers.member.rank) {
+        if transfer.is_send && transfer.peer == Some(self.shared()?.peers.member().rank) {
             self.0.own_route.set_aside(transfer, Duration::MAX)?;
         }
         transfer.wait(Duration::MAX)?;
@@ -115,7 +115,7 @@ impl Matcher {
             return Ok(transfer.outcome().is_some());
         }
         let shared = self.shared()?;
-        if transfer.is_send && transfer.peer == Some(shared.peers.member.rank) {
+        if transfer.is_send && transfer.peer == Some(shared.peers.member().rank) {
             shared.own_route.set_aside(transfer, Duration::ZERO)?;
         }
         let has_run = transfer.outcome().is_some() && transfer.queued_mark().is_none_or(|mark| mark.has_passed());
@@ -130,7 +130,7 @@ impl Matcher {
         let (shared, started) = (self.shared()?, Instant::now());
         let _waiting = shared.peers.wait_for(transfer);
         match (transfer.is_send, transfer.peer) {
-            (true, Some(to)) if to == shared.peers.member.rank => shared.own_route.set_aside(transfer, timeout)?,
+            (true, Some(to)) if to == shared.peers.member().rank => shared.own_route.set_aside(transfer, timeout)?,
             (true, Some(to)) => shared.send_queues[to].help(shared, transfer, timeout.min(PATIENCE), None),
             (_, from) => {
                 // One thread cannot sleep on several rings.
@@ -166,7 +166,10 @@ impl Matcher {
 
     /// Makes a transfer time out if its message has not begun to move, which harms nothing.
     pub(super) fn withdraw(&self, transfer: &Arc<Transfer>, timeout: Duration) {
-        // It can take a while, and nothing may hold a mover up.
+        if transfer.pieces_moved() != 0 {
+            return;
+        }
+        // Its words can take a while to find, and nothing may hold a mover up.
         let (shared, error) = (&*self.0, self.0.peers.timed_out(transfer, timeout));
         let withdraw = || {
             if transfer.pieces_moved() == 0 && lock(&shared.posted).withdraw(transfer) {
@@ -187,7 +190,7 @@ impl Matcher {
     #[inline]
     pub(super) fn enter(&self, peer: Option<usize>) -> Result<&Arc<Shared>> {
         let shared = self.check().map(|()| &*self.0)?;
-        match (peer, shared.peers.member.size) {
+        match (peer, shared.peers.member().size) {
             (Some(peer), size) if peer >= size => Err(Error::invalid(format!("a group of {size} has no rank {peer}"))),
             _ => Ok(shared),
         }
@@ -204,7 +207,7 @@ impl Matcher {
             shared.own_route.set_aside(send, Duration::ZERO)?;
             send.let_go();
         }
-        let (source, lent) = (shared.peers.member.rank, Some(send.clone()));
+        let (source, lent) = (shared.peers.member().rank, Some(send.clone()));
         let message = Unexpected { source, tag: send.tag, element, bytes: vec![], lent };
         let met = lock(&shared.posted).keep(&shared.peers, message);
         met.into_iter().for_each(|(receive, message)| deliver(shared, receive, message));

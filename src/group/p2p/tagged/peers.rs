@@ -15,7 +15,6 @@ use crate::rendezvous::Shared;
 use crate::{Consumer, Error, Producer, Result, RingSpec};
 
 pub(super) struct Peers {
-    pub member: Member,
     /// `None` once the matcher has closed, so that a handle that outlives it holds no socket.
     mesh: Mutex<Option<Mesh>>,
     roster: Arc<Roster>,
@@ -23,7 +22,12 @@ pub(super) struct Peers {
 
 impl Peers {
     pub fn new(mesh: Mesh) -> Self {
-        Self { member: mesh.member().clone(), roster: mesh.roster().clone(), mesh: Mutex::new(Some(mesh)) }
+        Self { roster: mesh.roster().clone(), mesh: Mutex::new(Some(mesh)) }
+    }
+
+    #[inline]
+    pub fn member(&self) -> &Member {
+        &self.roster.member
     }
 
     pub fn let_go(&self) {
@@ -61,7 +65,7 @@ impl Peers {
 
     /// A held stream's failure can reach the program with no call of ours to explain it.
     fn named(&self, ring: Shared, peer: usize) -> Shared {
-        _ = ring.memory.peer_name.set((ring.end.peer(), self.member.describe(peer)));
+        _ = ring.memory.peer_name.set((ring.end.peer(), self.member().describe(peer)));
         self.log().watch_ring(peer, &ring);
         ring
     }
@@ -78,7 +82,7 @@ impl Peers {
 
     #[inline]
     fn other_end_of(&self, transfer: &Transfer) -> Ranks {
-        self.member.peers().filter(|&peer| transfer.peer.is_none_or(|only| only == peer)).collect()
+        self.member().peers().filter(|&peer| transfer.peer.is_none_or(|only| only == peer)).collect()
     }
 
     /// Why `peer` is no longer in the group. All that it sent is visible afterwards.
@@ -118,24 +122,24 @@ impl Peers {
         if wanted.len == len && wanted.element.matches(element) {
             return Ok(());
         }
-        let group = self.member.name.clone();
+        let group = self.member().name.clone();
         if let (Some(expected), Some(found)) = (wanted.element.header(wanted.len), element.header(len)) {
             let [expected, found] = [expected, found].map(|header| header.with_tag(tag).into());
-            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE, title: self.member.title() });
+            return Err(Error::Mismatch { ring: group, expected, found, id: Id::NONE, title: self.member().title() });
         }
         let (source, found, expected) =
-            (self.member.describe(source), element.describe(len), wanted.element.describe(wanted.len));
+            (self.member().describe(source), element.describe(len), wanted.element.describe(wanted.len));
         let detail = format!("{source} sent {found} with tag {}, but the receive is for {expected}", tag as i64);
-        Err(Error::Disagreement { group, detail, id: Id::NONE, title: self.member.title() })
+        Err(Error::Disagreement { group, detail, id: Id::NONE, title: self.member().title() })
     }
 
     pub fn timed_out(&self, transfer: &Transfer, timeout: Duration) -> Error {
-        let peer = transfer.peer.map_or("any rank".into(), |peer| self.member.describe(peer));
+        let peer = transfer.peer.map_or("any rank".into(), |peer| self.member().describe(peer));
         let ends = self.log().of_late_transfer(transfer.act(), self.other_end_of(transfer), timeout);
-        self.member.timed_out(timeout, format!("waiting for {peer} with tag {}{ends}", transfer.tag as i64))
+        self.member().timed_out(timeout, format!("waiting for {peer} with tag {}{ends}", transfer.tag as i64))
     }
 
     fn mesh(&self) -> Result<Mesh> {
-        lock(&self.mesh).clone().ok_or_else(|| self.member.closed_here())
+        lock(&self.mesh).clone().ok_or_else(|| self.member().closed_here())
     }
 }

@@ -96,7 +96,7 @@ impl RecvQueue {
     ) -> Result<bool> {
         let taken = wait::until(&mut wait::Closely, patience, |_| {
             let route = &mut *lock(&shared.inbound[self.peer]);
-            let route = route.as_mut().ok_or_else(|| shared.peers.member.closed_here())?;
+            let route = route.as_mut().ok_or_else(|| shared.peers.member().closed_here())?;
             attempt(route, &mut self.copier).map(|is_taken| is_taken.then_some(()))
         })?;
         // SAFETY: it writes nothing.
@@ -195,7 +195,10 @@ impl RecvQueue {
         let (peers, is_pinned) = (&shared.peers, request.kind == ASKS_FOR_PINNED_RINGS);
         let offer = |is_pinned| Inbound::offer(peers, self.peer, &request.sender, Gpu::new(ordinal)?, is_pinned);
         let warn = |why: &Error| {
-            tracing::warn!("GPU memory from {} will come through host memory: {why}", peers.member.describe(self.peer));
+            tracing::warn!(
+                "GPU memory from {} will come through host memory: {why}",
+                peers.member().describe(self.peer)
+            );
         };
         let offered = match offer(is_pinned) {
             Err(refusal @ Error::NoGpu { .. }) if !is_pinned => offer(true).inspect(|_| warn(&refusal)),

@@ -102,7 +102,7 @@ impl SendQueue {
 
     fn warn(&mut self, shared: &Shared, why: impl Display) {
         if !std::mem::replace(&mut self.has_warned, true) {
-            let peer = shared.peers.member.describe(self.peer);
+            let peer = shared.peers.member().describe(self.peer);
             tracing::warn!("GPU memory sent to {peer} will go through host memory: {why}");
         }
     }
@@ -136,7 +136,7 @@ impl SendQueue {
         let queued = wait::until(&mut wait::Closely, patience, |_| {
             ring.check_peer()?;
             let route = &mut *lock(&shared.outbound[peer]);
-            let route = route.as_mut().ok_or_else(|| shared.peers.member.closed_here())?;
+            let route = route.as_mut().ok_or_else(|| shared.peers.member().closed_here())?;
             route
                 .try_send(send, envelope.offset, envelope.piece_bytes, posting)
                 .map(|is_queued| is_queued.then_some(()))

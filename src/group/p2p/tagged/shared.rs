@@ -39,9 +39,9 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(mesh: Mesh, timeout: Duration) -> Self {
         let peers = Peers::new(mesh);
-        let ranks = || 0..peers.member.size;
+        let ranks = || 0..peers.member().size;
         Self {
-            posted: Mutex::new(Posted::new(peers.member.size)),
+            posted: Mutex::new(Posted::new(peers.member().size)),
             send_queues: ranks().map(|peer| Driver::new(Route::To(peer), SendQueue::to(peer))).collect(),
             recv_queues: ranks().map(|peer| Driver::new(Route::From(peer), RecvQueue::from(peer))).collect(),
             unloader: Driver::new(Route::Unexpected, Unloader::default()),
@@ -67,7 +67,7 @@ impl Shared {
     /// The routes on which a message from `source`, or from any rank, can come.
     pub fn recv_queues_from(&self, source: Option<usize>) -> impl Iterator<Item = &Driver> {
         self.peers
-            .member
+            .member()
             .peers()
             .filter(move |&peer| source.is_none_or(|source| source == peer))
             .map(|peer| &self.recv_queues[peer])
@@ -101,7 +101,7 @@ impl Shared {
             self.gpu_watch.give_up();
         }
         self.stop_receiving(&error, is_orderly);
-        self.peers.member.peers().for_each(|peer| self.send_queues[peer].stop(self, &error, is_orderly));
+        self.peers.member().peers().for_each(|peer| self.send_queues[peer].stop(self, &error, is_orderly));
         self.send_queues.iter().chain(&self.recv_queues).chain([&self.unloader]).for_each(Driver::join);
         if !(is_orderly || was_stopped || matches!(self.is_done(), Ok(true))) {
             self.gpu_watch.failure.get_or_init(|| error);
