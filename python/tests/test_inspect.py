@@ -272,6 +272,19 @@ def test_a_trace_has_the_last_calls_and_text_stays_text(job, device, tmp_path):
     assert "cannot write" in command("inspect", f"--trace={tmp_path}/no/such", status=1).stderr
 
 
+def test_a_long_trace_is_not_gathered_in_memory(job, tmp_path):
+    code = """
+        groups = [warpring.Group.join(f"g{index}", rank, size) for index in range(25)]
+        print(len([group.all_reduce(x.fill(0) or x) for group in groups for _ in range(2048)]))
+    """
+    [rank.hear() for rank in job(2, PLAIN, code)[0]]
+    tell_peak = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    line = [sys.executable, "-c", f"{tell_peak}; import runpy; runpy.run_module('warpring', run_name='__main__')"]
+    done = subprocess.run([*line, "inspect", f"--trace={tmp_path}/trace.json"], capture_output=True, text=True)
+    assert (tmp_path / "trace.json").read_text().count('"all_reduce') == 2 * 25 * 2048
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", done.stdout)[1]) < 150 << 10
+
+
 @pytest.mark.gpu
 def test_replayed_calls_are_counted_and_logged(job):
     code = """
