@@ -1,4 +1,4 @@
-//! Hooks for this repository's Python package and C library. They may change in any release.
+//! Hooks for this repository's Python package and libraries for C. They may change in any release.
 
 pub use crate::cuda::mapped_gpu_bytes;
 pub use crate::cuda::reclaim::{note_capture, watch_captures};
@@ -9,8 +9,14 @@ pub use crate::group::{
 };
 pub use crate::memory::{MappingGuard, Part, gpu_of};
 pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
+/// What the library in front of NCCL needs.
+pub mod nccl {
+    pub use crate::nccl::api::*;
+    pub use crate::nccl::{Call, Launch, Lineage, NEXT, Presence, Served, Tally, say_once};
+}
 pub use crate::os::chores::Chore;
 pub use crate::os::fork::{PerProcess, generation as fork_generation};
+pub use crate::os::spawn;
 pub use crate::pool::loans::settle as settle_loans;
 pub use crate::queue::{FdStore, GpuPayload, Item, PinnedView, QueueFile, QueueHandle, Room, View};
 pub use crate::rendezvous::Name;

@@ -54,6 +54,9 @@ mod layout;
 mod limits;
 mod memory;
 mod message;
+#[cfg(feature = "bindings")]
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod nccl;
 mod os;
 mod pool;
 mod protocol;

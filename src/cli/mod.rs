@@ -14,6 +14,7 @@ mod pingpong;
 mod pipe;
 mod ranks;
 mod round_trip;
+mod run;
 pub(crate) mod toolbox;
 mod values;
 mod verify;
@@ -54,6 +55,8 @@ enum Command {
     Doctor(Format),
     /// Check every ring path and every collective on this machine, and time the collectives beside NCCL
     Verify(verify::Arguments),
+    /// Run an unchanged NCCL program, and serve the calls that warpring is faster at
+    Run(run::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -106,7 +109,10 @@ fn avoid_stub() -> Outcome {
 pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let command = Arguments::parse_from(["warpring".into()].into_iter().chain(arguments.clone())).command;
     pair::COMMAND_LINE.get_or_init(|| [launcher, arguments].concat());
-    let outcome = avoid_stub().and_then(|()| match command {
+    // Another program keeps its environment.
+    let prepared = if matches!(command, Command::Run(_)) { Ok(()) } else { avoid_stub() };
+    let mut status = 0;
+    let outcome = prepared.and_then(|()| match command {
         Command::Pingpong(arguments) => pingpong::run(&arguments),
         Command::Send(arguments) => pipe::send(&arguments),
         Command::Recv(arguments) => pipe::recv(&arguments),
@@ -116,9 +122,10 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Top(arguments) => groups::top::run(&arguments),
         Command::Doctor(format) => doctor::run(&format),
         Command::Verify(arguments) => verify::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments).map(|its_own| status = its_own),
     });
     match outcome {
-        Ok(()) => 0,
+        Ok(()) => status,
         Err(error) => {
             if !error.is::<mps::AlreadyReported>() {
                 complain(error);

@@ -1,5 +1,6 @@
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
 use cudarc::driver::sys;
 
@@ -126,6 +127,20 @@ impl StreamHandle {
         unsafe { call!(cuLaunchHostFunc(self.0, Some(finish::<T>), value)).inspect_err(|_| finish::<T>(value)) }
     }
 
+    /// Stops it until the result is dropped. Quick calls then run back to back, as a graph's do, and not at the pace of the
+    /// slowest CPU. A capture would do that too, but would fail another thread's `cudaDeviceSynchronize`.
+    pub fn pause(self) -> Result<mpsc::Sender<()>> {
+        struct Paused(mpsc::Receiver<()>);
+        impl Drop for Paused {
+            fn drop(&mut self) {
+                // Under `CUDA_LAUNCH_BLOCKING` the launches wait for the stream.
+                _ = self.0.recv_timeout(Duration::from_millis(20));
+            }
+        }
+        let (resume, paused) = mpsc::channel();
+        self.drop_in_order(Paused(paused)).map(|()| resume)
+    }
+
     /// The GPU gets through one batch sooner than separate calls.
     ///
     /// # Safety
@@ -146,9 +161,9 @@ impl StreamHandle {
 #[derive(Clone, PartialEq)]
 pub(crate) struct CaptureState {
     pub id: u64,
-    graph: usize,
+    pub(super) graph: usize,
     /// The nodes that its next work will follow.
-    frontier: Vec<usize>,
+    pub(super) frontier: Vec<usize>,
 }
 
 impl CaptureState {

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, StreamHandle, Symbol, call, outcome, status_of};
+use super::{CaptureState, Gpu, StreamHandle, Symbol, call, outcome, status_of};
 use crate::os::fork::ParentOnly;
 use crate::{Error, Result};
 
@@ -95,6 +95,41 @@ impl Event {
     pub fn precede(&self, later: StreamHandle) -> Result<()> {
         // SAFETY: the event and the stream are alive.
         unsafe { call!(cuStreamWaitEvent(later.0, self.0.1, 0)) }
+    }
+
+    /// Makes each replay of `stream`'s capture wait for it here, and record it behind what the result follows.
+    pub fn join_replays(&self, stream: StreamHandle) -> Result<RecordNode> {
+        let (external, mut node) = (sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32, std::ptr::null_mut());
+        // SAFETY: the event and the stream are alive.
+        unsafe { call!(cuStreamWaitEvent(stream.0, self.0.1, external)) }?;
+        let graph = stream.capture()?.graph;
+        // SAFETY: the graph lives while it is captured, and `node` outlives the call.
+        unsafe { call!(cuGraphAddEventRecordNode(&mut node, graph as _, std::ptr::null(), 0, self.0.1)) }?;
+        let mut record = RecordNode { node: node.addr(), behind: vec![] };
+        record.follow(stream).map(|()| record)
+    }
+}
+
+/// A graph's node that records an event. No captured work waits for it.
+pub(crate) struct RecordNode {
+    node: usize,
+    behind: Vec<usize>,
+}
+
+impl RecordNode {
+    /// Moves it behind the work so far of `stream`, which is in the same capture.
+    pub fn follow(&mut self, stream: StreamHandle) -> Result<()> {
+        let (CaptureState { graph, frontier, .. }, node) = (stream.capture()?, self.node as sys::CUgraphNode);
+        let plain = std::ptr::null();
+        while let Some(old) = self.behind.pop() {
+            // SAFETY: both are nodes of that graph, which keeps them while it is captured.
+            unsafe { call!(cuGraphRemoveDependencies_v2(graph as _, &(old as sys::CUgraphNode), &node, plain, 1)) }?;
+        }
+        frontier.into_iter().try_for_each(|new| {
+            // SAFETY: as above.
+            unsafe { call!(cuGraphAddDependencies_v2(graph as _, &(new as sys::CUgraphNode), &node, plain, 1)) }
+                .map(|()| self.behind.push(new))
+        })
     }
 }
 

@@ -22,10 +22,8 @@ mod unmapping;
 pub use allocation::mapped_gpu_bytes;
 pub(crate) use allocation::{Allocation, is_refusal};
 pub(crate) use copy::{Stretch, copy_stretches};
-#[cfg(feature = "cli")]
-pub(crate) use driver::driver_version;
-pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, outcome};
-pub(crate) use event::Event;
+pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, driver_version, outcome};
+pub(crate) use event::{Event, RecordNode};
 pub use gpu::Gpu;
 pub(crate) use kernels::{Grid, GroupKernels, Kernel, Kernels, argument};
 #[cfg(feature = "cli")]

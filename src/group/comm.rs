@@ -61,7 +61,7 @@ impl Communicator {
         Self::on(mesh.duplicate(suffix, timeout)?, options, timeout)
     }
 
-    fn on(mesh: Mesh, options: Options, timeout: Duration) -> Result<Self> {
+    pub(crate) fn on(mesh: Mesh, options: Options, timeout: Duration) -> Result<Self> {
         mesh.set_up(|| mesh.share_logs(timeout))?;
         let (engine, topology, ranks) = mesh.set_up(|| match options.gpu {
             None => Ok((Engine::Cpu(CpuEngine::new(&mesh, timeout)?), Topology::of_cpus(mesh.member().size), vec![])),
@@ -233,6 +233,23 @@ impl Communicator {
             }
             (Engine::Cpu(_), _) => Err(Error::invalid("only a group on a GPU has blocks to limit")),
         }
+    }
+
+    /// From now on a call never waits on the CPU for an earlier one. With `orders_replays`, its graphs may be launched
+    /// with no regard to its other work, if every call's stream is short-lived.
+    pub(crate) fn queue_freely(&mut self, orders_replays: bool) {
+        if let Engine::Kernel(engine) = &mut self.engine {
+            (engine.pacer, engine.order.orders_replays) = (None, orders_replays);
+        }
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.kernels().is_some_and(KernelEngine::is_captured)
+    }
+
+    /// All that its speed depends on, but for the GPUs themselves.
+    pub(crate) fn describe_topology(&self) -> String {
+        format!("{:?}", Topology { choices: Default::default(), ..self.topology })
     }
 
     /// What was timed as it joined, and how long that took.

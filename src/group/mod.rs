@@ -29,6 +29,7 @@ pub use control::{Member, Mesh};
 pub use handle::GroupHandle;
 pub use p2p::{PairRings, tagged};
 pub use plan::{Collective, Kind, Number, Op, RmsNorm, Span, Task};
+pub(crate) use plan::{MOST_LISTED, Topic, mix};
 pub use public::{Group, StreamGroup};
 
-const MOST_RANKS: usize = crate::limits::RANKS.most as usize;
+pub(crate) const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

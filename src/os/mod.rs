@@ -18,7 +18,7 @@ pub(crate) use fd::Fd;
 pub(crate) use headroom::headroom;
 pub(crate) use mapping::{Bequest, Mapping, commit, private_view, require_headroom, view_to_read};
 pub(crate) use presence::Presence;
-pub(crate) use thread::spawn;
+pub use thread::spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::error::During;
 
 /// Starts a thread that takes no signals, so that the program's go to its own threads.
-pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // The new thread inherits the mask.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).during("block signals")?;
     let spawned = Builder::new().name(name.into()).spawn(run);

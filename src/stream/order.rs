@@ -11,7 +11,7 @@ use super::FailureHold;
 use super::buffers::sealed::Stream;
 use super::hold::await_stream;
 use crate::cuda::reclaim::{Activity, Work};
-use crate::cuda::{Event, StreamHandle};
+use crate::cuda::{Event, RecordNode, StreamHandle};
 use crate::os::lock;
 use crate::{Error, Gpu, Result};
 
@@ -39,6 +39,11 @@ pub(crate) struct Order {
     event: Event,
     /// What follows each call on a short-lived stream: an eager one, and a captured one.
     marks: [Option<Arc<Event>>; 2],
+    /// Replays wait for the eager mark and record it, so that the caller need not order them. Every stream must be
+    /// short-lived.
+    pub orders_replays: bool,
+    /// That of the last such capture.
+    replay_end: Option<RecordNode>,
 }
 
 /// A stream on which work may now be queued.
@@ -83,7 +88,8 @@ impl Turn {
 
 impl Order {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        Ok(Self { gpu, eager: None, captured: None, event: Event::new(gpu)?, marks: [None, None] })
+        let (eager, captured, marks, orders_replays, replay_end) = Default::default();
+        Ok(Self { gpu, eager, captured, event: Event::new(gpu)?, marks, orders_replays, replay_end })
     }
 
     /// Refuses buffers that the library could not keep alive or reach. Says whether a graph may hold them.
@@ -136,13 +142,18 @@ impl Order {
         };
         let is_short_lived = stream.is_short_lived() || handle.is_per_thread();
         let id = (is_short_lived && !is_capturing).then(|| handle.id()).transpose()?;
-        let earlier = earlier.filter(|earlier| id.is_none() || earlier.id != id);
-        earlier.map_or(Ok(()), |earlier| self.follow(earlier, handle, is_capturing))?;
-        let mark = match (&mut self.marks[usize::from(is_capturing)], stream.mark()) {
+        match earlier.filter(|earlier| id.is_none() || earlier.id != id) {
+            None if is_capturing && self.orders_replays => {
+                self.replay_end = Some(self.own_mark(false)?.join_replays(handle)?);
+            }
+            _ if !is_capturing && self.replay_end.is_some() => self.own_mark(false)?.precede(handle)?,
+            Some(earlier) => self.follow(earlier, handle, is_capturing)?,
+            None => {}
+        }
+        let mark = match stream.mark() {
             _ if !is_short_lived => None,
-            (_, Some(mark)) => Some(mark.event().clone()),
-            (Some(mark), _) => Some(mark.clone()),
-            (none, _) => Some(none.insert(Event::new(self.gpu)?.into()).clone()),
+            Some(mark) => Some(mark.event().clone()),
+            None => Some(self.own_mark(is_capturing)?.clone()),
         };
         let mut turn = Turn { stream: handle, is_capturing, mark, _replaced: None };
         let is_same =
@@ -154,6 +165,19 @@ impl Order {
             turn._replaced = self.eager.replace(used());
         }
         Ok(turn)
+    }
+
+    #[inline]
+    fn own_mark(&mut self, is_capturing: bool) -> Result<&Arc<Event>> {
+        match &mut self.marks[usize::from(is_capturing)] {
+            Some(mark) => Ok(mark),
+            none => Ok(none.insert(Event::new(self.gpu)?.into())),
+        }
+    }
+
+    /// Comes after a captured call.
+    pub fn end_captured(&mut self, turn: &Turn) -> Result<()> {
+        self.replay_end.as_mut().map_or(Ok(()), |end| end.follow(turn.stream))
     }
 
     #[inline]

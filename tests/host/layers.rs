@@ -23,7 +23,7 @@ const CRATE: Layers = &[
     &["message"],
     &["queue"],
     &["group"],
-    &["dynamic"],
+    &["dynamic", "nccl"],
     &["cli"],
     &["bindings", "internals"],
 ];

@@ -1,30 +1,14 @@
-//! NCCL, loaded at run time. The declarations are those of `nccl.h`, and every release since 2.13 has them.
-//!
-//! cudarc's bindings panic on a missing library or symbol, and are built for one release.
+//! NCCL as the peer of a check.
 
-use std::error::Error;
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::null_mut;
+use std::ffi::c_int;
 
 use crate::cli::Outcome;
 use crate::cli::bench::{Case, ROOT, StreamCalls, Workload};
 use crate::cli::pair::TIMEOUT;
 use crate::cli::toolbox::Toolbox;
+use crate::nccl::api::{Address, Comm, F32, LIBRARY, Nccl, SUM, UniqueId};
 use crate::stream::sealed;
 use crate::{Group, RawStream};
-
-const FILE: &str = "libnccl.so.2";
-/// `ncclFloat32`.
-const F32: c_int = 7;
-/// `ncclSum`.
-const SUM: c_int = 0;
-
-type Comm = *mut c_void;
-type CudaStream = *mut c_void;
-type Floats = *mut f32;
-
-#[repr(C)]
-struct UniqueId([u8; 128]);
 
 /// NCCL has no fused norm.
 pub(super) fn offers(case: Case) -> bool {
@@ -48,95 +32,32 @@ pub(super) fn settings(shares_a_gpu: bool, is_set: impl Fn(&str) -> bool) -> Vec
         .collect()
 }
 
-macro_rules! functions {
-    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        #[allow(non_snake_case)]
-        pub(super) struct Nccl {
-            $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Nccl {
-            fn find_in(library: &'static libloading::Library) -> Outcome<Self> {
-                let lacks = |name| format!("{FILE} has no {name}; release 2.13 or later is needed");
-                // SAFETY: each has the type that `nccl.h` gives it, and the library stays loaded.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)* }) }
-            }
-        }
-    };
-}
-
-functions! {
-    ncclGetVersion(*mut c_int) -> c_int;
-    ncclGetErrorString(c_int) -> *const c_char;
-    ncclGetLastError(Comm) -> *const c_char;
-    ncclGetUniqueId(*mut UniqueId) -> c_int;
-    ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> c_int;
-    ncclCommGetAsyncError(Comm, *mut c_int) -> c_int;
-    ncclCommDestroy(Comm) -> c_int;
-    ncclAllReduce(Floats, Floats, usize, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclAllGather(Floats, Floats, usize, c_int, Comm, CudaStream) -> c_int;
-    ncclReduceScatter(Floats, Floats, usize, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclBroadcast(Floats, Floats, usize, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclReduce(Floats, Floats, usize, c_int, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclSend(Floats, usize, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclRecv(Floats, usize, c_int, c_int, Comm, CudaStream) -> c_int;
-    ncclGroupStart() -> c_int;
-    ncclGroupEnd() -> c_int;
-}
-
 /// Calls a function of NCCL and names it in the error. Needs `unsafe` around it.
 macro_rules! call {
     ($nccl:expr, $function:ident($($argument:expr),*)) => {
-        $nccl.outcome(stringify!($function), ($nccl.$function)($($argument),*))
+        $nccl.outcome(stringify!($function), $nccl.$function($($argument),*)).map_err(Box::<dyn std::error::Error + Send + Sync>::from)
     };
 }
 
-impl Nccl {
-    pub fn load() -> Outcome<Self> {
-        // SAFETY: loading it runs only its own initialisers.
-        let library = unsafe { libloading::Library::new(FILE) }.map_err(|error| {
-            let cause = error.source().unwrap_or(&error);
-            format!("{cause}; add its folder to LD_LIBRARY_PATH (pip's is site-packages/nvidia/nccl/lib)")
-        })?;
-        // Its threads may run until the process ends.
-        Self::find_in(Box::leak(Box::new(library)))
-    }
+pub(super) fn load() -> Outcome<Nccl> {
+    let hint = "add its folder to LD_LIBRARY_PATH (pip's is site-packages/nvidia/nccl/lib)";
+    Ok(Nccl::open(LIBRARY.as_ref()).map_err(|error| format!("{error}; {hint}"))?)
+}
 
-    pub fn version(&self) -> Outcome<String> {
-        let mut code = 0;
-        // SAFETY: `code` outlives the call.
-        unsafe { call!(self, ncclGetVersion(&mut code)) }?;
-        Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+/// A communicator of the ranks of `host`, this one on the toolbox's GPU. It waits for them with no deadline.
+pub(super) fn join(host: &mut Group, tools: &Toolbox) -> Outcome<Communicator> {
+    let (nccl, mut id, mut comm) = (load()?, UniqueId([0; _]), 0);
+    // NCCL takes the GPU whose context is current.
+    tools.stream.context().bind_to_thread()?;
+    if host.rank() == ROOT {
+        // SAFETY: `id` outlives the call.
+        unsafe { call!(nccl, ncclGetUniqueId(&mut id)) }?;
     }
-
-    /// A communicator of the ranks of `host`, this one on the toolbox's GPU. It waits for them with no deadline.
-    pub fn join(self, host: &mut Group, tools: &Toolbox) -> Outcome<Communicator> {
-        // NCCL takes the GPU whose context is current.
-        tools.stream.context().bind_to_thread()?;
-        let (mut id, mut comm) = (UniqueId([0; _]), null_mut());
-        if host.rank() == ROOT {
-            // SAFETY: `id` outlives the call.
-            unsafe { call!(self, ncclGetUniqueId(&mut id)) }?;
-        }
-        host.broadcast(&mut id.0, ROOT, TIMEOUT)?;
-        let (size, rank) = (host.size() as c_int, host.rank() as c_int);
-        // SAFETY: `comm` outlives the call.
-        unsafe { call!(self, ncclCommInitRank(&mut comm, size, id, rank)) }?;
-        Ok(Communicator { nccl: self, comm })
-    }
-
-    fn outcome(&self, function: &str, result: c_int) -> Outcome {
-        if result == 0 {
-            return Ok(());
-        }
-        // SAFETY: both give null or a static string, and the second ignores its communicator.
-        let texts = unsafe {
-            [(self.ncclGetErrorString)(result), (self.ncclGetLastError)(null_mut())]
-                .map(|text| text.as_ref().map(|text| CStr::from_ptr(text).to_string_lossy()).unwrap_or_default())
-        };
-        let words: Vec<_> = texts.iter().flat_map(|text| text.split_whitespace()).collect();
-        Err(format!("{function} failed: {}", words.join(" ")).into())
-    }
+    host.broadcast(&mut id.0, ROOT, TIMEOUT)?;
+    let (size, rank) = (host.size() as c_int, host.rank() as c_int);
+    // SAFETY: `comm` outlives the call.
+    unsafe { call!(nccl, ncclCommInitRank(&mut comm, size, id, rank)) }?;
+    Ok(Communicator { nccl, comm })
 }
 
 pub(super) struct Communicator {
@@ -147,7 +68,7 @@ pub(super) struct Communicator {
 impl Communicator {
     /// All-to-all, gather and scatter as NCCL's guide writes them, since only releases from 2.28 have calls for them.
     /// The promise is that of `enqueue`.
-    unsafe fn exchange_parts(&self, stream: CudaStream, work: &Workload, to: Floats, from: Floats) -> Outcome {
+    unsafe fn exchange_parts(&self, stream: Address, work: &Workload, to: Address, from: Address) -> Outcome {
         let (Self { nccl, comm }, part) = (self, work.part());
         let moves = |sender: usize, receiver: usize| match work.case {
             Case::Gather => receiver == ROOT,
@@ -160,12 +81,12 @@ impl Communicator {
             if moves(work.rank, peer) {
                 let start = if work.case == Case::Gather { 0 } else { peer * part };
                 // SAFETY: a gather's input is one part, and the others' has one for each rank.
-                unsafe { call!(nccl, ncclSend(from.wrapping_add(start), part, F32, peer as c_int, *comm, stream)) }?;
+                unsafe { call!(nccl, ncclSend(from + 4 * start, part, F32, peer as c_int, *comm, stream)) }?;
             }
             if moves(peer, work.rank) {
                 let start = if work.case == Case::Scatter { 0 } else { peer * part };
                 // SAFETY: a scatter's output is one part, and the others' has one for each rank.
-                unsafe { call!(nccl, ncclRecv(to.wrapping_add(start), part, F32, peer as c_int, *comm, stream)) }?;
+                unsafe { call!(nccl, ncclRecv(to + 4 * start, part, F32, peer as c_int, *comm, stream)) }?;
             }
             Ok(())
         });
@@ -176,8 +97,8 @@ impl Communicator {
 
 impl StreamCalls for Communicator {
     unsafe fn enqueue(&mut self, stream: &RawStream, work: &Workload, to: u64, from: u64) -> Outcome {
-        let (nccl, comm, stream) = (&self.nccl, self.comm, sealed::Stream::handle(stream));
-        let (to, from, len, part, root) = (to as Floats, from as Floats, work.len, work.part(), ROOT as c_int);
+        let (nccl, comm, stream) = (&self.nccl, self.comm, sealed::Stream::handle(stream).addr());
+        let (to, from, len, part, root) = (to as Address, from as Address, work.len, work.part(), ROOT as c_int);
         // SAFETY: the caller's promise. Each count is that of the workload's input or output.
         unsafe {
             match work.case {
@@ -202,7 +123,7 @@ impl StreamCalls for Communicator {
         let mut result = 0;
         // SAFETY: the communicator is alive, and `result` outlives the call.
         unsafe { call!(self.nccl, ncclCommGetAsyncError(self.comm, &mut result)) }?;
-        self.nccl.outcome("a call on the GPU", result)
+        Ok(self.nccl.outcome("a call on the GPU", result)?)
     }
 
     fn parks(&self) -> bool {
@@ -213,7 +134,7 @@ impl StreamCalls for Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         // SAFETY: the communicator is alive, and is not used again.
-        unsafe { (self.nccl.ncclCommDestroy)(self.comm) };
+        unsafe { self.nccl.ncclCommDestroy(self.comm) };
     }
 }
 

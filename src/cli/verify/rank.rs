@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::crew::Orders;
-use super::nccl::Nccl;
+use super::nccl;
 use crate::cli::Outcome;
 use crate::cli::bench::{Case, Collectives, Settings};
 use crate::cli::pair::TIMEOUT;
@@ -45,7 +45,7 @@ fn number(value: &Value) -> Option<usize> {
 pub(super) fn serve(rank: usize) -> Outcome {
     let orders = Orders::open()?;
     match orders.next() {
-        Some(order) if order == NCCL_VERSION => orders.answer(Nccl::load().and_then(|nccl| Ok(nccl.version()?.into()))),
+        Some(order) if order == NCCL_VERSION => orders.answer(nccl::load().map(|nccl| nccl.version().into())),
         Some(order) => take_part(&orders, &order, rank).unwrap_or_else(|error| orders.answer(Err(error))),
         None => {}
     }
@@ -63,7 +63,7 @@ fn take_part(orders: &Orders, join: &Value, rank: usize) -> Outcome {
     let (mut collectives, path) = match &tools {
         None => (Collectives::new(host, None, Settings::default())?, Value::Null),
         Some(tools) if join["nccl"] == true => {
-            (Collectives::through(Nccl::load()?.join(&mut host, tools)?, host, tools), Value::Null)
+            (Collectives::through(nccl::join(&mut host, tools)?, host, tools), Value::Null)
         }
         Some(tools) => {
             let mut group = host.for_streams(&tools.gpu, TIMEOUT)?;

@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use super::page::{HostWords, ShrinkWords};
 use super::{Fault, FaultKind, GroupPage, Member, RankPage};
@@ -27,6 +28,8 @@ pub(crate) struct Roster {
     recording: ParentOnly<Mutex<()>>,
     /// What every call answers once this rank has left.
     error: OnceLock<Error>,
+    /// When this rank first saw another die.
+    pub bereaved_at: OnceLock<Instant>,
 }
 
 impl Roster {
@@ -37,8 +40,8 @@ impl Roster {
         let number = number.compare_exchange(0, own, Relaxed, Relaxed).err().unwrap_or(own);
         let global_ranks = Vec::from_iter((0..member.size).map(|rank| member.global_rank(rank)));
         let log = Log::new(number, (&member.name, &member.description()), member.rank, &global_ranks)?;
-        let (recording, (explained, error)) = (ParentOnly::new(Mutex::new(())), Default::default());
-        Ok(Self { member, mapping, log, explained, recording, error })
+        let (recording, (explained, error, bereaved_at)) = (ParentOnly::new(Mutex::new(())), Default::default());
+        Ok(Self { member, mapping, log, explained, recording, error, bereaved_at })
     }
 
     #[inline]
@@ -224,8 +227,9 @@ impl Roster {
         let is_first = self.seen_by(self.member.rank).is_none()
             && self.first_cause().is_none_or(|cause| cause.is_departure())
             && !self.has_left(self.member.rank);
-        if is_first && !self.has_left(peer) {
-            page.first_death.store(peer as u64 + 1, Release);
+        if !self.has_left(peer) {
+            self.bereaved_at.get_or_init(Instant::now);
+            is_first.then(|| page.first_death.store(peer as u64 + 1, Release));
         }
         // GONE: whatever the peer stored before it hung up comes before this.
         page.peers[peer].gone.store(1, Release);

@@ -58,6 +58,11 @@ impl Kind {
         )
     }
 
+    /// A run of such calls is one launch.
+    pub(crate) fn coalesces(self) -> bool {
+        Call::LISTED.contains(&self)
+    }
+
     pub(crate) fn is_all_to_all(self) -> bool {
         matches!(self, Self::AllToAll | Self::AllGatherList | Self::GatherList | Self::ScatterList)
     }

@@ -26,6 +26,10 @@ impl Collective<'_> {
     pub(crate) const BARRIER: Self =
         Self { kind: Kind::Barrier, dtype: DType::U8, op: Op::Sum, root: 0, inputs: &[], outputs: &[] };
 
+    pub(crate) fn is_valid(&self, rank: usize, size: usize) -> bool {
+        self.exchange(rank, size).is_ok()
+    }
+
     /// From `two_shot_from` bytes an all-reduce scatters and then gathers, which moves less.
     pub(crate) fn exchanges(
         &self,

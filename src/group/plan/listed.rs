@@ -33,7 +33,7 @@ impl Span {
 impl Task<'_> {
     fn listable(&self) -> Option<(&Collective<'_>, Span, Span)> {
         let Self::Collective(call @ Collective { inputs: [input], outputs: [output], .. }) = self else { return None };
-        Call::LISTED.contains(&call.kind).then_some((call, *input, *output))
+        call.kind.coalesces().then_some((call, *input, *output))
     }
 
     /// Whether none of them writes what another uses, as a batch requires.

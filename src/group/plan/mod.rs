@@ -20,12 +20,14 @@ mod topology;
 mod tuning;
 mod way;
 
+pub(super) use call::Call;
 pub use call::Kind;
-pub(super) use call::{Call, Topic};
+pub(crate) use call::Topic;
 pub use collective::Collective;
 pub(super) use exchange::{Exchange, Parts};
 pub(super) use in_place::InPlace;
-pub(super) use listed::{Entry, MOST_LISTED, mix, select_batch};
+pub(super) use listed::{Entry, select_batch};
+pub(crate) use listed::{MOST_LISTED, mix};
 pub(super) use op::Reduction;
 pub use op::{Number, Op};
 pub(super) use relay::{RELAY_BYTES, Relay};

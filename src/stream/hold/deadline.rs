@@ -27,9 +27,10 @@ impl FailureHold {
         let (since, mut first) = (Instant::now(), None);
         let mut teller = if let Release::ByBinding(make) = self.release { Some(make()) } else { None };
         while let Some(stall) = self.with_site(Self::stall_at).filter(|it| *first.get_or_insert(it.told) == it.told) {
-            let is_overdue = since.elapsed() >= stall.patience;
+            let patience = teller.as_ref().map_or(stall.patience, |teller| teller.patience(stall.patience));
+            let is_overdue = since.elapsed() >= patience;
             if !teller.as_mut().is_some_and(|teller| teller.tell(&stall.cause, is_overdue)) && is_overdue {
-                end_process(&stall);
+                end_process(&Stall { patience, ..stall });
             }
             std::thread::sleep(TICK);
         }

@@ -25,6 +25,11 @@ pub enum Release {
 pub trait Notifier {
     /// Tells the program and frees the stream, if it must and can. Failing when `is_overdue` ends the process.
     fn tell(&mut self, cause: &Error, is_overdue: bool) -> bool;
+
+    /// When it is overdue, where the call's timeout would say `usual`.
+    fn patience(&self, usual: Duration) -> Duration {
+        usual
+    }
 }
 
 static OF_PROCESS: std::sync::OnceLock<Release> = std::sync::OnceLock::new();

@@ -22,8 +22,8 @@ use registry::Registry;
 pub(crate) use tuner::Timing;
 use tuner::Tuner;
 
-use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Until};
+use crate::cuda::{Event, StreamHandle};
 use crate::group::control::{Mesh, Roster};
 use crate::group::plan::{Entry, Path, Plan, RankInfo, Topic, Topology};
 use crate::layout::RUNG;
@@ -37,7 +37,7 @@ pub(crate) struct KernelEngine {
     mesh: Mesh,
     pub order: Order,
     launcher: Launcher,
-    pacer: Pacer,
+    pub pacer: Option<Pacer>,
     chain_breaker: Option<ChainBreaker>,
     pub holding: Option<Holding>,
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
@@ -102,7 +102,7 @@ impl KernelEngine {
             mesh: mesh.clone(),
             order,
             launcher,
-            pacer,
+            pacer: Some(pacer),
             chain_breaker: topology.forks_graphs.then(|| ChainBreaker::new(gpu)).transpose()?,
             holding: None,
             tuning: (timings, started.elapsed()),
@@ -121,6 +121,11 @@ impl KernelEngine {
 
     pub fn set_max_blocks(&mut self, blocks: u32) {
         self.launcher.most_blocks = blocks;
+    }
+
+    /// Whether a graph has some of its calls.
+    pub fn is_captured(&self) -> bool {
+        lock(&self.activity).untracked
     }
 
     pub fn hold_on_failure(&mut self) -> Result<()> {
@@ -155,7 +160,7 @@ impl KernelEngine {
     pub fn count_completed(&mut self) -> Result<u64> {
         self.holding = None;
         self.order.synchronize(None)?;
-        if lock(&self.activity).untracked {
+        if self.is_captured() {
             self.order.gpu.synchronize()?;
         }
         let (begun, has_failed) = self.resources.as_ref().expect("only `drop` takes them").memory.progress()?;
@@ -202,12 +207,13 @@ impl KernelEngine {
         launch: impl FnOnce(&Launcher, &Registry, StreamHandle) -> Result<()>,
     ) -> Result<bool> {
         let _entered = self.order.gpu.enter()?;
-        let admitted = self.pacer.admit(stream, self.holding.as_deref(), |event| {
+        let mark = |event: &Event| {
             self.mesh.check()?;
             let turn = self.order.take_turn(stream, capture)?;
             let _busy = turn.note(&self.activity);
             event.record(turn.stream).and(turn.finish())
-        });
+        };
+        let admitted = self.pacer.as_mut().map_or(Ok(()), |pacer| pacer.admit(stream, self.holding.as_deref(), mark));
         admitted.or_else(|error| self.check().and(Err(error)))?;
         let turn = self.order.take_turn(stream, capture)?;
         let busy = turn.note(&self.activity);
@@ -221,7 +227,8 @@ impl KernelEngine {
             Some(breaker) if turn.is_capturing => breaker.around(turn.stream, launch),
             _ => launch(),
         };
-        let queued = queued.and(turn.finish());
+        let queued =
+            queued.and(turn.finish()).and(if turn.is_capturing { self.order.end_captured(&turn) } else { Ok(()) });
         drop(busy);
         if let (Err(error), false) = (&queued, turn.is_capturing) {
             // Part of it may be queued, so nothing can follow.

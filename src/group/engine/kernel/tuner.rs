@@ -1,12 +1,12 @@
 //! Times the ways of each collective on the user's own links, as the first group on them joins.
 
-use std::sync::{Mutex, mpsc};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::launch::Launcher;
 use super::registry::Registry;
 use crate::cuda::reclaim::Activity;
-use crate::cuda::{Event, OwnStream, Scratch, StreamHandle};
+use crate::cuda::{Event, OwnStream, Scratch};
 use crate::group::control::Mesh;
 use crate::group::plan::{
     Choices, Collective, Kind, Plan, RankInfo, Span, TUNED_KINDS, TUNED_LENGTHS, Task, Topic, Topology, Transport, Way,
@@ -36,8 +36,6 @@ const NOISE: f32 = 1.02;
 const HIDDEN_LEAD_US: f32 = 2.0;
 /// Between GPUs that have links, no way beats a low-latency round up to here.
 const SURELY_SMALL: usize = 64 << 10;
-/// A stream waits no longer for its launches, which may themselves wait for it under `CUDA_LAUNCH_BLOCKING`.
-const MOST_QUEUEING: Duration = Duration::from_millis(20);
 /// What a meeting takes at once, beside a rank's own time so far.
 const TIMES_SAID: usize = 11;
 
@@ -205,7 +203,7 @@ impl Tuner<'_> {
         let pair = |_| Ok([Event::timed(self.gpu)?, Event::timed(self.gpu)?]);
         let (marks, _busy) = (plans.iter().map(pair).collect::<Result<Vec<_>>>()?, turn.note(self.activity));
         self.launcher.begin_trial(&turn);
-        let pause = (calls > 1).then(|| pause(turn.stream)).transpose()?;
+        let pause = (calls > 1).then(|| turn.stream.pause()).transpose()?;
         for (&plan, [before, after]) in plans.iter().zip(&marks) {
             // SAFETY: the plans' spans lie in memory that `run` keeps until the stream is done.
             let launch = |plan| unsafe { self.launcher.launch(turn.stream, plan, &registry) };
@@ -233,19 +231,6 @@ impl Tuner<'_> {
         }
         Ok(slowest)
     }
-}
-
-/// Stops the stream until the result is dropped. Quick calls then run back to back, as a graph's do, and not at the pace
-/// of the slowest CPU. A capture would do that too, but would fail another thread's `cudaDeviceSynchronize`.
-fn pause(stream: StreamHandle) -> Result<mpsc::Sender<()>> {
-    struct Paused(mpsc::Receiver<()>);
-    impl Drop for Paused {
-        fn drop(&mut self) {
-            _ = self.0.recv_timeout(MOST_QUEUEING);
-        }
-    }
-    let (resume, paused) = mpsc::channel();
-    stream.drop_in_order(Paused(paused)).map(|()| resume)
 }
 
 /// The same in ranks that have tuned together. Never zero.

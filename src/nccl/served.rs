@@ -1,0 +1,222 @@
+//! A group that stands beside one of NCCL's communicators.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use smallvec::SmallVec;
+
+use super::api::{Comm, Nccl};
+use super::cache::Cache;
+use super::call::{Call, Translated};
+use super::costs::{Cost, Costs};
+use super::trial::Trial;
+use super::{Presence, SERVE, Tally, digest, say_once};
+use crate::cuda::{Event, driver_version};
+use crate::group::{Communicator, MOST_LISTED, MOST_RANKS, Member, Mesh, Options, Task, Topic};
+use crate::os::lock;
+use crate::stream::{FailureHold, Notifier, Release};
+use crate::{Error, Gpu, GroupHandle, RawStream, Result, wait};
+
+/// The ranks have just left NCCL's own set-up together.
+const SET_UP: Duration = Duration::from_secs(60);
+/// A slow rank is no failure, since it is none for NCCL.
+const NEVER: Duration = Duration::MAX;
+/// Many programs end a rank with no word to NCCL. The others get this long to see that their own calls are done.
+const GRACE: Duration = Duration::from_millis(500);
+/// The starts of the variables that change NCCL's speed.
+const SETTINGS: [&str; 12] =
+    ["ALGO", "BUFFSIZE", "CTA", "CUMEM", "GRAPH_MIXING", "MAX_", "MIN_", "NTHREADS", "NVLS", "P2P", "PROTO", "SHM"];
+
+/// As with NCCL, only an abort lets a failed call's stream go. Many programs never ask for errors, and theirs ends.
+struct UntilAborted;
+
+impl Notifier for UntilAborted {
+    fn tell(&mut self, cause: &Error, _: bool) -> bool {
+        say_once(cause);
+        false
+    }
+
+    fn patience(&self, _: Duration) -> Duration {
+        Duration::from_secs(30)
+    }
+}
+
+pub struct Served {
+    group: Mutex<Communicator>,
+    mesh: Mesh,
+    handle: GroupHandle,
+    hold: Option<Arc<FailureHold>>,
+    gpu: Gpu,
+    costs: Costs,
+    serves_all: bool,
+    has_windows: AtomicBool,
+}
+
+/// Calls that are one launch.
+pub struct Launch(SmallVec<[Translated; 1]>);
+
+fn launches_of(calls: &[Translated]) -> impl Iterator<Item = &[Translated]> {
+    calls.chunk_by(Translated::coalesces_with).flat_map(|run| run.chunks(MOST_LISTED))
+}
+
+impl Served {
+    /// Every rank calls it, and all get a group or none does. It says why not.
+    ///
+    /// # Safety
+    /// `comm` must be ready, and nothing else may use it meanwhile.
+    pub unsafe fn beside(nccl: &Nccl, comm: Comm, presence: Presence, max_blocks: Option<u32>) -> Option<Self> {
+        let ask = |function: unsafe fn(&Nccl, Comm, *mut c_int) -> c_int| {
+            let mut answer = 0;
+            // SAFETY: the caller's promise, and `answer` outlives the call.
+            nccl.outcome("a question to NCCL", unsafe { function(nccl, comm, &mut answer) }).map(|()| answer as usize)
+        };
+        let join = || {
+            let (rank, size) = (ask(Nccl::ncclCommUserRank)?, ask(Nccl::ncclCommCount)?);
+            let present = if (2..=MOST_RANKS).contains(&size) { presence.count()? } else { 0 };
+            if present != size {
+                let why = match present {
+                    0 => format!("it has {size} ranks, and a group has 2 to {MOST_RANKS}"),
+                    _ => format!("not all of its {size} ranks are on this machine and under `warpring run`"),
+                };
+                return if rank == 0 && size > 1 { Err(Error::invalid(why)) } else { Ok(None) };
+            }
+            let mesh = Mesh::connect(Member::new(&presence.group, rank, size)?, SET_UP)?;
+            // SAFETY: the caller's promise.
+            mesh.set_up(|| unsafe {
+                Self::on(&mesh, Gpu::new(ask(Nccl::ncclCommCuDevice)?)?, (nccl, comm), max_blocks)
+            })
+        };
+        let outcome = join().inspect_err(|error| match error {
+            Error::Interrupted => {}
+            error => say_once(format_args!("a communicator runs on NCCL alone: {error}")),
+        });
+        outcome.ok()?
+    }
+
+    unsafe fn on(mesh: &Mesh, gpu: Gpu, (nccl, comm): (&Nccl, Comm), max_blocks: Option<u32>) -> Result<Option<Self>> {
+        Release::ByBinding(|| Box::new(UntilAborted)).use_in_this_process();
+        mesh.describe(&format!("NCCL communicator {}", &mesh.member().name[5..13]));
+        let usual = Options::on(Some(gpu))?;
+        let mut group = Communicator::on(mesh.clone(), Options { holds: false, has_channels: false, ..usual }, SET_UP)?;
+        group.set_max_blocks(max_blocks)?;
+        group.queue_freely(std::env::var_os("NCCL_GRAPH_MIXING_SUPPORT").is_none_or(|mixes| mixes != "0"));
+        let cache = Cache::of(machine(&group, gpu, nccl, max_blocks)?);
+        let is_first = mesh.member().rank == 0;
+        let (mut group, costs) = match from_first_rank(mesh, is_first.then(|| cache.load()).flatten())? {
+            Some(costs) => (group, costs),
+            None => {
+                // SAFETY: the caller's promise.
+                let (group, own) = unsafe { Trial::new(nccl, comm, group, gpu, SET_UP) }?.run()?;
+                (group, from_first_rank(mesh, is_first.then(|| cache.store(own)))?.unwrap_or(own))
+            }
+        };
+        usual.holds.then(|| group.hold_on_failure()).transpose()?;
+        // The last step that can fail, and it fails in all ranks or in none.
+        let wishes = mesh.meet(Topic::Join, u8::from(std::env::var_os(SERVE).is_some_and(|it| it == "all")), NEVER)?;
+        let (serves_all, handle, hold) = (wishes.contains(&1), group.handle(), group.hold());
+        if !serves_all && !costs.favour_any() {
+            is_first.then(|| say_once("a communicator runs on NCCL alone, which is as fast at every call here"));
+            return Ok(None);
+        }
+        let (group, mesh, has_windows) = (Mutex::new(group), mesh.clone(), false.into());
+        Ok(Some(Self { group, mesh, handle, hold, gpu, costs, serves_all, has_windows }))
+    }
+
+    /// The launch for a call that is better served than not, if it comes alone.
+    #[inline]
+    pub fn offer(&self, call: &Call) -> Option<Launch> {
+        let call = call.translate(self.mesh.member().rank, self.mesh.member().size)?;
+        let pays = || !self.has_windows.load(Relaxed) && self.costs.favour([&[call][..]].into_iter());
+        (self.costs.is_checked(call.kind) && (self.serves_all || pays())).then(|| Launch([call].into()))
+    }
+
+    /// The launches for what it has offered in one group, unless all of that is better left to NCCL. A collective that
+    /// NCCL has in that group anyway carries small ones for nothing.
+    pub fn coalesce<'a>(&self, offers: impl Iterator<Item = &'a Launch>, has_others: bool) -> Option<Vec<Launch>> {
+        let calls = Vec::from_iter(offers.flat_map(|offer| &offer.0).copied());
+        let pays = self.serves_all || !has_others && self.costs.favour(launches_of(&calls));
+        pays.then(|| launches_of(&calls).map(|calls| Launch(calls.into())).collect())
+    }
+
+    /// NCCL has faster kernels for the buffers that every rank has now registered.
+    pub fn note_window(&self) {
+        self.has_windows.store(true, Relaxed);
+    }
+
+    /// # Safety
+    /// The terms of NCCL's calls hold.
+    #[inline]
+    pub unsafe fn launch(&self, Launch(calls): &Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let stream_of = |call: &Translated| unsafe { RawStream::short_lived(call.stream as *mut _) };
+        // Only this rank knows its streams, so they have no say in what is one launch.
+        let others = || calls.iter().filter(|call| call.stream != calls[0].stream).map(stream_of);
+        let chain = |earlier: &RawStream, later: &RawStream| {
+            let _entered = self.gpu.enter()?;
+            Event::new(self.gpu)?.chain(earlier.raw(), later.raw())
+        };
+        let (stream, tasks) = (stream_of(&calls[0]), calls.iter().map(|call| Task::Collective(call.collective())));
+        others().try_for_each(|other| chain(&other, &stream))?;
+        // SAFETY: the caller's promise.
+        unsafe { lock(&self.group).submit(&SmallVec::<[_; 1]>::from_iter(tasks), &stream, NEVER) }?;
+        Tally::of_process().note_served(calls.len());
+        others().try_for_each(|other| chain(&stream, &other))
+    }
+
+    /// That of one of its calls, or a rank's death. Any thread may ask at any time, and no stream goes on for it.
+    pub fn failure(&self) -> Option<Error> {
+        let is_bereaved = self.mesh.roster().bereaved_at.get().is_some_and(|since| since.elapsed() > GRACE);
+        self.mesh.check().err().or_else(|| is_bereaved.then(|| self.mesh.first_cause()).flatten())
+    }
+
+    /// Waits until its calls have run, or one has failed.
+    pub fn flush(&self) -> Result<()> {
+        let has_graphs = {
+            let group = &mut *lock(&self.group);
+            group.synchronize().map(|()| group.is_captured())?
+        };
+        // Only the whole context knows of replays. A driver that cannot be asked leaves them to NCCL's own frees.
+        let Some(Ok(end)) = has_graphs.then(|| Event::after_all_work(self.gpu)) else { return Ok(()) };
+        wait::for_gpu(|| self.mesh.check().map(|()| end.is_over()))
+    }
+
+    /// Fails its calls, and lets their streams go. Any thread may call it.
+    pub fn abort(&self) {
+        self.handle.abort();
+        FailureHold::free_told(self.hold.as_slice());
+    }
+
+    /// For a process that exits, which is no death.
+    pub fn leave(&self) {
+        self.mesh.leave();
+    }
+}
+
+/// Tells apart all that the costs depend on.
+fn machine(group: &Communicator, gpu: Gpu, nccl: &Nccl, max_blocks: Option<u32>) -> Result<u64> {
+    let mut gpus = group.mesh().meet(Topic::Join, gpu.uuid(), SET_UP)?;
+    let counts =
+        |name: &str| name.strip_prefix("NCCL_").is_some_and(|rest| SETTINGS.iter().any(|it| rest.starts_with(it)));
+    let mut settings = Vec::from_iter(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(counts)));
+    gpus.sort_unstable();
+    settings.sort_unstable();
+    let versions = (env!("CARGO_PKG_VERSION"), crate::layout::LAYOUT_VERSION, nccl.version(), driver_version()?);
+    Ok(digest(format!("{:?}", (versions, gpus, group.describe_topology(), settings, max_blocks)).as_bytes()))
+}
+
+/// Every rank calls it, and gets rank 0's.
+fn from_first_rank(mesh: &Mesh, own: Option<Costs>) -> Result<Option<Costs>> {
+    if mesh.meet(Topic::Join, u8::from(own.is_some()), SET_UP)?[0] == 0 {
+        return Ok(None);
+    }
+    let mut costs = own.unwrap_or(Costs::zeroed());
+    // As many as a meeting takes.
+    for some in bytemuck::cast_slice_mut::<_, [Cost; 6]>(costs.0.as_flattened_mut()) {
+        *some = mesh.meet(Topic::Join, *some, SET_UP)?[0];
+    }
+    Ok(Some(costs))
+}
