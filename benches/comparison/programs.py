@@ -116,7 +116,7 @@ class Programs:
                 self._build_reduce_floor()
             case "pcie_floor":
                 self._nvcc("floors/pcie_floor.cu", "-std=c++20")
-            case "nccl_peer" | "nccl_ranks":
+            case "nccl_peer" | "nccl_ranks" | "nccl_join":
                 if not (header := find("nccl.h", self.homes.get("nccl", self.folder), "nvidia/nccl")):
                     raise Unavailable("there is no nccl.h; give --nccl")
                 paths = f"-I{header.parent}", f"-L{self.nccl().parent}"

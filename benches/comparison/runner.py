@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,12 +89,12 @@ class Runner:
         )
         return rows
 
-    def reference(self, line: str, **variables: str) -> str:
+    def reference(self, line: str, launcher: Sequence[str] = (), /, **variables: str) -> str:
         """The output of a floor or peer, or nothing if it was left out."""
         name, *arguments = line.split()
         if not self.programs.has(name):
             return ""
-        command = [str(self.programs.folder / name), *arguments]
+        command = [*launcher, str(self.programs.folder / name), *arguments]
         return self.output(command, LD_LIBRARY_PATH=self.programs.library_path(name), **variables)
 
     def script(self, path: str, *arguments: str, **variables: str) -> str:

@@ -7,25 +7,17 @@
 // receives. A size is the call's larger buffer. Each figure is the median of 5 passes, and every result is checked.
 #include <cuda_bf16.h>
 #include <dlfcn.h>
-#include <nccl.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
 #include <vector>
 
-#include "../common.cuh"
+#include "nccl_ranks.cuh"
 
 using bf16 = __nv_bfloat16;
 constexpr size_t MOST = 32 << 20;
-static struct Shared {
-  ncclUniqueId id;
-  std::atomic<int> arrived;
-}* shared;
-static int ranks, rank;
 
 static int (*look_up)(const char*, void**, int, uint64_t, void*);
 static int look_up_without_ipc(const char* name, void** found, int version, uint64_t flags, void* status) {
@@ -44,26 +36,14 @@ __host__ __device__ float value(size_t at, int rank) { return float((unsigned(at
 __global__ void fill(bf16* p, size_t count, int rank) {
   for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) p[i] = value(i, rank);
 }
-static void barrier() {
-  static int n = 0;
-  n += ranks, shared->arrived++;
-  for (double begun = now_us(); shared->arrived < n;) CK(now_us() - begun > 30e6);
-}
 
 int main(int count, char** words) {
   if (count < 2) return puts("usage: nccl_ranks RANKS [CALL]..."), 2;
   ranks = atoi(words[1]);
   std::vector<std::string> calls(words + 2, words + count);
   if (calls.empty()) calls = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "shift", "all_to_all"};
-  // Every rank's grid must be resident at once, and graph mixing slows NCCL's replayed calls.
-  setenv("NCCL_MAX_CTAS", std::to_string(std::min(32, 128 / ranks)).c_str(), 0),
-      setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 0);
-  setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0), setenv("NCCL_NVLS_ENABLE", "0", 0),
-      setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   if (getenv("THROUGH_HOST")) setenv("NCCL_CUMEM_ENABLE", "0", 1);
-  shared = (Shared*)mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  for (int r = 1; r < ranks && !rank; r++)
-    if (fork() == 0) rank = r;
+  start_ranks();
   bf16 *in, *out;
   cudaStream_t s;
   ncclComm_t comm;

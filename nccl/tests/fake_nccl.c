@@ -38,7 +38,8 @@ int ncclCommInitRank(Comm** made, int size, Id, int rank) {
   return 0;
 }
 
-// It does not block. Its configuration is its size and then a number of polls, which is negative for one that never ends.
+// It does not block. Its configuration is its size and then a number of polls, which is negative for one that never
+// ends.
 int ncclCommInitRankConfig(Comm** made, int size, Id id, int rank, long* config) {
   ncclCommInitRank(made, size, id, rank);
   (*made)->polls_left = config[1];

@@ -29,9 +29,10 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def scene(tmp_path, monkeypatch):
+def scene(tmp_path, tmp_path_factory, monkeypatch):
     """Names of its own and an outer deadline for each test."""
     monkeypatch.setenv("WARPRING_DIR", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     yield
     faulthandler.cancel_dump_traceback_later()

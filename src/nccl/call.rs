@@ -31,9 +31,23 @@ pub(super) struct Translated {
     /// Of the larger buffer, in the rank that has the largest.
     pub bytes: usize,
     pub stream: Address,
+    /// Its input overlaps its output in a way that NCCL lets pass. No other rank knows that, so it cannot go to NCCL.
+    pub needs_copy: bool,
 }
 
+/// No buffer is there.
+const NOWHERE: u64 = 1 << 62;
+
 impl Translated {
+    pub fn input(&self) -> Span {
+        self.spans[0][0]
+    }
+
+    /// The same with its input at that address.
+    pub fn reading(&self, address: u64) -> Self {
+        Self { spans: [[Span { address, ..self.input() }], self.spans[1]], ..*self }
+    }
+
     #[inline]
     pub fn collective(&self) -> Collective<'_> {
         let &Self { kind, dtype, op, root, spans: [ref inputs, ref outputs], .. } = self;
@@ -90,8 +104,11 @@ impl Call {
                 .map(|_| [Span { address: address as u64, len }])
         };
         let (spans, bytes) = ([span(self.from, from)?, span(self.to, to)?], from.max(to));
-        Some(Translated { kind, dtype, op, root, spans, bytes, stream: self.stream })
-            .filter(|call| call.collective().is_valid(rank, size))
+        let call = Translated { kind, dtype, op, root, spans, bytes, stream: self.stream, needs_copy: false };
+        let is_valid = |call: &Translated| call.collective().is_valid(rank, size);
+        Some(call)
+            .filter(is_valid)
+            .or_else(|| is_valid(&call.reading(NOWHERE)).then_some(Translated { needs_copy: true, ..call }))
     }
 
     /// # Safety
@@ -142,7 +159,8 @@ pub(super) mod tests {
         for call in [Call { from: 0, ..broadcast }, Call { to: 0, ..reduce }] {
             assert!(call.translate(1, 3).is_some() && call.translate(0, 3).is_none());
         }
-        assert!(Call { from: (2 << 32) + 40, ..call(Kind::AllGather, 10) }.translate(1, 3).is_some());
+        let in_place = Call { from: (2 << 32) + 40, ..call(Kind::AllGather, 10) };
+        assert_eq!([0, 1, 2].map(|rank| in_place.translate(rank, 3).unwrap().needs_copy), [true, false, true]);
     }
 
     #[test]
@@ -156,8 +174,6 @@ pub(super) mod tests {
             Call { dtype: 12, ..sum },
             Call { count: 0, ..sum },
             Call { count: usize::MAX, ..sum },
-            Call { to: sum.from + 4, ..sum },
-            Call { to: sum.from, ..call(Kind::AllToAll, 10) },
             Call { root: 2, ..call(Kind::Reduce, 10) },
             call(Kind::Gather, 10),
         ];

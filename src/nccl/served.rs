@@ -15,8 +15,8 @@ use super::call::{Call, Translated};
 use super::costs::{Cost, Costs};
 use super::trial::Trial;
 use super::{Presence, SERVE, Tally, digest, say_once};
-use crate::cuda::{Event, driver_version};
-use crate::group::{Communicator, MOST_LISTED, MOST_RANKS, Member, Mesh, Options, Task, Topic};
+use crate::cuda::{Event, StreamHandle, call, driver_version};
+use crate::group::{Communicator, MOST_LISTED, MOST_RANKS, Member, Mesh, Options, Span, Task, Topic};
 use crate::os::lock;
 use crate::stream::{FailureHold, Notifier, Release};
 use crate::{Error, Gpu, GroupHandle, RawStream, Result, wait};
@@ -151,20 +151,46 @@ impl Served {
     /// The terms of NCCL's calls hold.
     #[inline]
     pub unsafe fn launch(&self, Launch(calls): &Launch) -> Result<()> {
+        let stream = StreamHandle(calls[0].stream as _);
         // SAFETY: the caller's promise.
-        let stream_of = |call: &Translated| unsafe { RawStream::short_lived(call.stream as *mut _) };
-        // Only this rank knows its streams, so they have no say in what is one launch.
-        let others = || calls.iter().filter(|call| call.stream != calls[0].stream).map(stream_of);
-        let chain = |earlier: &RawStream, later: &RawStream| {
-            let _entered = self.gpu.enter()?;
-            Event::new(self.gpu)?.chain(earlier.raw(), later.raw())
-        };
-        let (stream, tasks) = (stream_of(&calls[0]), calls.iter().map(|call| Task::Collective(call.collective())));
-        others().try_for_each(|other| chain(&other, &stream))?;
+        unsafe {
+            if calls.iter().all(|call| call.stream == calls[0].stream && !call.needs_copy) {
+                self.submit(calls, stream)
+            } else {
+                // The other ranks have launched theirs.
+                self.submit_awkward(calls.to_vec(), stream).inspect_err(|_| _ = self.mesh.give_up())
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn submit(&self, calls: &[Translated], stream: StreamHandle) -> Result<()> {
+        let tasks = SmallVec::<[_; 1]>::from_iter(calls.iter().map(|call| Task::Collective(call.collective())));
         // SAFETY: the caller's promise.
-        unsafe { lock(&self.group).submit(&SmallVec::<[_; 1]>::from_iter(tasks), &stream, NEVER) }?;
-        Tally::of_process().note_served(calls.len());
-        others().try_for_each(|other| chain(&stream, &other))
+        unsafe { lock(&self.group).submit(&tasks, &RawStream::short_lived(stream.0.cast()), NEVER) }
+            .map(|()| Tally::of_process().note_served(calls.len()))
+    }
+
+    /// Only this rank knows its streams and addresses, so those have no say in what is one launch.
+    #[cold]
+    unsafe fn submit_awkward(&self, mut calls: Vec<Translated>, stream: StreamHandle) -> Result<()> {
+        let (_entered, event) = (self.gpu.enter()?, Event::new(self.gpu)?);
+        let others = Vec::from_iter(calls.iter().map(|call| StreamHandle(call.stream as _)).filter(|&it| it != stream));
+        others.iter().try_for_each(|&other| event.chain(other, stream))?;
+        // SAFETY: the caller's promise. Each copy is made and freed in the stream's order.
+        unsafe {
+            for call in calls.iter_mut().filter(|call| call.needs_copy) {
+                let (Span { address, len }, mut copy) = (call.input(), 0);
+                call!(cuMemAllocAsync(&mut copy, len, stream.0))?;
+                call!(cuMemcpyAsync(copy, address, len, stream.0))?;
+                *call = call.reading(copy);
+            }
+            self.submit(&calls, stream)?;
+            for call in calls.iter().filter(|call| call.needs_copy) {
+                call!(cuMemFreeAsync(call.input().address, stream.0))?;
+            }
+        }
+        others.iter().try_for_each(|&other| event.chain(stream, other))
     }
 
     /// That of one of its calls, or a rank's death. Any thread may ask at any time, and no stream goes on for it.
