@@ -268,7 +268,7 @@ def aborted():
 
 
 def vllm_graph():
-    store = f"file://{os.environ['WARPRING_DIR']}/store"
+    store = f"file://{os.environ['XDG_CACHE_HOME']}/store"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=size)
     comm = vllm_parts.load("pynccl").PyNcclCommunicator(torch.distributed.group.WORLD, 0)
     own, gathered = torch.ones(4, 1024, device="cuda").bfloat16(), torch.ones(3, 1024, device="cuda").bfloat16()

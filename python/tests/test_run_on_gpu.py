@@ -26,7 +26,10 @@ SHARING = {
 
 
 @pytest.fixture
-def play():
+def play(monkeypatch):
+    # Tests that run at once must count the GPU's SMs together.
+    monkeypatch.delenv("WARPRING_DIR")
+
     def play(scene, ranks, serve="auto", **variables):
         program = [sys.executable, pathlib.Path(__file__).with_name("nccl_ranks.py"), scene, str(ranks)]
         command = [sys.executable, "-m", "warpring", "run", "--serve", serve, "--", *program]
@@ -49,7 +52,7 @@ def test_a_communicator_is_served_however_it_was_made(play):
 
 
 def test_one_thread_may_drive_every_rank(play):
-    play("one_thread", 1, "all", CUDA_DEVICE_MAX_CONNECTIONS="16")
+    play("one_thread", 1, "all", CUDA_DEVICE_MAX_CONNECTIONS="8")
 
 
 def test_replays_and_eager_calls_need_no_order_between_their_streams(play):

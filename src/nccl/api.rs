@@ -34,7 +34,7 @@ pub type Address = usize;
 /// `ncclComm_t`.
 pub type Comm = Address;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
@@ -45,9 +45,21 @@ pub struct Config {
     _magic_and_version: [c_uint; 2],
     _blocking_cluster_and_min_ctas: [c_int; 3],
     max_ctas: c_int,
+    _network: Address,
 }
 
 impl Config {
+    /// As release 2.17 has it.
+    pub(crate) fn capped(max_blocks: u32) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            _magic_and_version: [0xcafe_beef, 21700],
+            _blocking_cluster_and_min_ctas: [UNSET; 3],
+            max_ctas: max_blocks as c_int,
+            _network: 0,
+        }
+    }
+
     /// # Safety
     /// It must be null, or NCCL's of any release.
     pub unsafe fn max_blocks(config: *const Self) -> Option<u32> {

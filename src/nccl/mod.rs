@@ -15,6 +15,9 @@ mod trial;
 
 use std::collections::HashSet;
 use std::sync::Mutex;
+use std::time::Duration;
+
+use bytemuck::{Pod, bytes_of_mut};
 
 #[cfg(feature = "cli")]
 pub(crate) use cache::{folders, keep};
@@ -25,6 +28,8 @@ pub use served::{Launch, Served};
 pub(crate) use tally::TALLIES;
 pub use tally::Tally;
 
+use crate::Result;
+use crate::group::{Mesh, Topic, mix};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
 
@@ -32,6 +37,8 @@ use crate::os::lock;
 pub const NEXT: &str = "libwarpring-next-nccl.so";
 /// The variable that carries `--serve`.
 pub(crate) const SERVE: &str = "WARPRING_SERVE";
+/// For each step. The ranks have just left NCCL's own set-up together.
+const SET_UP: Duration = Duration::from_secs(60);
 
 /// A line on standard error, unless this process has said it.
 pub fn say_once(text: impl std::fmt::Display) {
@@ -43,7 +50,18 @@ pub fn say_once(text: impl std::fmt::Display) {
     }
 }
 
+/// Every rank calls it, and gets rank 0's.
+fn from_first_rank<T: Pod>(mesh: &Mesh, mut value: T) -> Result<T> {
+    const AT_ONCE: usize = 48;
+    for some in bytes_of_mut(&mut value).chunks_mut(AT_ONCE) {
+        let mut own = [0; AT_ONCE];
+        own[..some.len()].copy_from_slice(some);
+        some.copy_from_slice(&mesh.meet(Topic::Join, own, SET_UP)?[0][..some.len()]);
+    }
+    Ok(value)
+}
+
 /// The same in every build.
 pub(crate) fn digest(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |digest, &byte| crate::group::mix(digest ^ u64::from(byte)))
+    bytes.iter().fold(0, |digest, &byte| mix(digest ^ u64::from(byte)))
 }

@@ -12,17 +12,14 @@ use smallvec::SmallVec;
 use super::api::{Comm, Nccl};
 use super::cache::Cache;
 use super::call::{Call, Translated};
-use super::costs::{Cost, Costs};
-use super::trial::Trial;
-use super::{Presence, SERVE, Tally, digest, say_once};
+use super::costs::Costs;
+use super::{Presence, SERVE, SET_UP, Tally, digest, from_first_rank, say_once, trial};
 use crate::cuda::{Event, StreamHandle, call, driver_version};
 use crate::group::{Communicator, MOST_LISTED, MOST_RANKS, Member, Mesh, Options, Span, Task, Topic};
 use crate::os::lock;
 use crate::stream::{FailureHold, Notifier, Release};
 use crate::{Error, Gpu, GroupHandle, RawStream, Result, wait};
 
-/// The ranks have just left NCCL's own set-up together.
-const SET_UP: Duration = Duration::from_secs(60);
 /// A slow rank is no failure, since it is none for NCCL.
 const NEVER: Duration = Duration::MAX;
 /// Many programs end a rank with no word to NCCL. The others get this long to see that their own calls are done.
@@ -67,7 +64,7 @@ impl Served {
     /// Every rank calls it, and all get a group or none does. It says why not.
     ///
     /// # Safety
-    /// `comm` must be ready, and nothing else may use it meanwhile.
+    /// `comm` must be ready, and stay alive meanwhile.
     pub unsafe fn beside(nccl: &Nccl, comm: Comm, presence: Presence, max_blocks: Option<u32>) -> Option<Self> {
         let ask = |function: unsafe fn(&Nccl, Comm, *mut c_int) -> c_int| {
             let mut answer = 0;
@@ -85,10 +82,7 @@ impl Served {
                 return if rank == 0 && size > 1 { Err(Error::invalid(why)) } else { Ok(None) };
             }
             let mesh = Mesh::connect(Member::new(&presence.group, rank, size)?, SET_UP)?;
-            // SAFETY: the caller's promise.
-            mesh.set_up(|| unsafe {
-                Self::on(&mesh, Gpu::new(ask(Nccl::ncclCommCuDevice)?)?, (nccl, comm), max_blocks)
-            })
+            mesh.set_up(|| Self::on(&mesh, Gpu::new(ask(Nccl::ncclCommCuDevice)?)?, nccl, max_blocks))
         };
         let outcome = join().inspect_err(|error| match error {
             Error::Interrupted => {}
@@ -97,7 +91,7 @@ impl Served {
         outcome.ok()?
     }
 
-    unsafe fn on(mesh: &Mesh, gpu: Gpu, (nccl, comm): (&Nccl, Comm), max_blocks: Option<u32>) -> Result<Option<Self>> {
+    fn on(mesh: &Mesh, gpu: Gpu, nccl: &Nccl, max_blocks: Option<u32>) -> Result<Option<Self>> {
         Release::ByBinding(|| Box::new(UntilAborted)).use_in_this_process();
         mesh.describe(&format!("NCCL communicator {}", &mesh.member().name[5..13]));
         let usual = Options::on(Some(gpu))?;
@@ -106,14 +100,15 @@ impl Served {
         group.queue_freely(std::env::var_os("NCCL_GRAPH_MIXING_SUPPORT").is_none_or(|mixes| mixes != "0"));
         let cache = Cache::of(machine(&group, gpu, nccl, max_blocks)?);
         let is_first = mesh.member().rank == 0;
-        let (mut group, costs) = match from_first_rank(mesh, is_first.then(|| cache.load()).flatten())? {
-            Some(costs) => (group, costs),
-            None => {
-                // SAFETY: the caller's promise.
-                let (group, own) = unsafe { Trial::new(nccl, comm, group, gpu, SET_UP) }?.run()?;
-                (group, from_first_rank(mesh, is_first.then(|| cache.store(own)))?.unwrap_or(own))
+        let known = is_first.then(|| cache.load()).flatten();
+        let costs = match known {
+            _ if from_first_rank(mesh, u8::from(known.is_some()))? == 0 => {
+                let own = trial::run(nccl, &mut group, gpu, max_blocks)?;
+                if is_first { cache.store(own) } else { own }
             }
+            known => known.unwrap_or(Costs::zeroed()),
         };
+        let costs = from_first_rank(mesh, costs)?;
         usual.holds.then(|| group.hold_on_failure()).transpose()?;
         // The last step that can fail, and it fails in all ranks or in none.
         let wishes = mesh.meet(Topic::Join, u8::from(std::env::var_os(SERVE).is_some_and(|it| it == "all")), NEVER)?;
@@ -232,17 +227,4 @@ fn machine(group: &Communicator, gpu: Gpu, nccl: &Nccl, max_blocks: Option<u32>)
     settings.sort_unstable();
     let versions = (env!("CARGO_PKG_VERSION"), crate::layout::LAYOUT_VERSION, nccl.version(), driver_version()?);
     Ok(digest(format!("{:?}", (versions, gpus, group.describe_topology(), settings, max_blocks)).as_bytes()))
-}
-
-/// Every rank calls it, and gets rank 0's.
-fn from_first_rank(mesh: &Mesh, own: Option<Costs>) -> Result<Option<Costs>> {
-    if mesh.meet(Topic::Join, u8::from(own.is_some()), SET_UP)?[0] == 0 {
-        return Ok(None);
-    }
-    let mut costs = own.unwrap_or(Costs::zeroed());
-    // As many as a meeting takes.
-    for some in bytemuck::cast_slice_mut::<_, [Cost; 6]>(costs.0.as_flattened_mut()) {
-        *some = mesh.meet(Topic::Join, *some, SET_UP)?[0];
-    }
-    Ok(Some(costs))
 }

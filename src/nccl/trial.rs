@@ -1,24 +1,21 @@
-//! Checks each kind of call against NCCL's, and times both, on the program's own communicator.
+//! Checks each kind of call against NCCL's, and times both.
 //!
-//! The ranks meet before every use of NCCL, with no timeout. So all make the same calls of it even if one of them fails,
-//! and the program finds its communicator in step.
-
-use std::time::Duration;
+//! It has a communicator of its own, so the program's neither keeps the buffers of calls that it never makes, nor suffers
+//! from a failure here.
 
 use half::bf16;
 
-use super::api::{BF16, Comm, IN_PROGRESS, Nccl, SUM};
+use super::api::{BF16, Comm, Config, IN_PROGRESS, Nccl, SUM, Status, UniqueId};
 use super::call::Call;
 use super::costs::{Cost, Costs, KINDS, LENGTHS, LONGEST, Row};
-use super::say_once;
+use super::{SET_UP, from_first_rank, say_once};
 use crate::cuda::{Event, OwnStream, Scratch, call};
-use crate::group::{Collective, Communicator, Kind, Task, Topic, mix};
+use crate::group::{Collective, Communicator, Kind, Member, Task, Topic, mix};
 use crate::{Gpu, RawStream, Result, wait};
 
 /// A library is timed over about this many µs of calls, within these counts.
 const TIMED_US: f32 = 400.0;
 const CALLS: (usize, usize) = (1, 16);
-const WINDING_DOWN: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 enum Library {
@@ -26,11 +23,11 @@ enum Library {
     Nccl,
 }
 
-pub(super) struct Trial<'a> {
+struct Trial<'a> {
     nccl: &'a Nccl,
+    /// Zero until NCCL has made it.
     comm: Comm,
-    group: Communicator,
-    timeout: Duration,
+    group: &'a mut Communicator,
     stream: OwnStream,
     /// The input, and then the output.
     memory: Scratch,
@@ -38,49 +35,70 @@ pub(super) struct Trial<'a> {
     results: [Vec<u8>; 2],
 }
 
-impl<'a> Trial<'a> {
-    /// # Safety
-    /// `comm` has the ranks of `group` on `gpu`, and nothing else uses it meanwhile.
-    pub unsafe fn new(nccl: &'a Nccl, comm: Comm, group: Communicator, gpu: Gpu, timeout: Duration) -> Result<Self> {
-        // Sums of such values are exact in any order.
-        let (values, seed) = ([0u8, 1, 2, 3, 4, 5, 6, 7].map(bf16::from), (group.member().rank as u64) << 32);
-        let quads = (0..LONGEST as u64 / 8)
-            .map(|at| [52, 55, 58, 61].map(|bit| values[(mix(mix(seed | at)) >> bit) as usize % 8]));
-        let memory = Scratch::new(gpu, 2 * LONGEST, bytemuck::cast_slice(&Vec::from_iter(quads)))?;
-        Ok(Self { nccl, comm, group, timeout, stream: OwnStream::new(gpu)?, memory, results: Default::default() })
+/// Every rank calls it, and gets the same costs.
+pub(super) fn run(nccl: &Nccl, group: &mut Communicator, gpu: Gpu, max_blocks: Option<u32>) -> Result<Costs> {
+    // NCCL takes the GPU whose context is current.
+    let _entered = gpu.enter_aside()?;
+    // Sums of such values are exact in any order.
+    let (values, seed) = ([0u8, 1, 2, 3, 4, 5, 6, 7].map(bf16::from), (group.member().rank as u64) << 32);
+    let quad = |at| [52, 55, 58, 61].map(|bit| values[(mix(mix(seed | at)) >> bit) as usize % 8]);
+    let memory =
+        Scratch::new(gpu, 2 * LONGEST, bytemuck::cast_slice(&Vec::from_iter((0..LONGEST as u64 / 8).map(quad))))?;
+    let mut trial = Trial { nccl, comm: 0, group, stream: OwnStream::new(gpu)?, memory, results: Default::default() };
+    let mut costs = Costs([[Cost::UNCHECKED; _]; _]);
+    let mut rows = KINDS.into_iter().zip(&mut costs.0);
+    let outcome = trial.join(max_blocks).and_then(|()| rows.try_for_each(|(kind, row)| trial.try_kind(kind, row)));
+    if outcome.is_err() {
+        trial.group.abort();
+    }
+    let end = if outcome.is_ok() { Nccl::ncclCommDestroy } else { Nccl::ncclCommAbort };
+    // SAFETY: it is null, which NCCL allows, or is not used again.
+    unsafe { end(nccl, trial.comm) };
+    // No kernel waits any more, and the memory must outlast them.
+    trial.stream.handle.synchronize().and(outcome).map(|()| costs)
+}
+
+impl Trial<'_> {
+    fn join(&mut self, max_blocks: Option<u32>) -> Result<()> {
+        let (&Member { rank, size, .. }, mut id) = (self.group.member(), UniqueId([0; _]));
+        if rank == 0 {
+            // SAFETY: `id` outlives the call.
+            self.nccl.outcome("ncclGetUniqueId", unsafe { self.nccl.ncclGetUniqueId(&mut id) })?;
+        }
+        let (id, rank, size) = (from_first_rank(self.group.mesh(), id)?, rank as i32, size as i32);
+        // SAFETY: the handle and the configuration outlive the call.
+        let status = unsafe {
+            match max_blocks.map(Config::capped) {
+                Some(config) => self.nccl.ncclCommInitRankConfig(&mut self.comm, size, id, rank, &config),
+                None => self.nccl.ncclCommInitRank(&mut self.comm, size, id, rank),
+            }
+        };
+        self.settle("ncclCommInitRank", status)
     }
 
-    /// Every rank calls it, and gets the same costs.
-    pub fn run(mut self) -> Result<(Communicator, Costs)> {
-        let mut costs = Costs([[Cost::UNCHECKED; _]; _]);
-        let Err(error) = KINDS.into_iter().zip(&mut costs.0).try_for_each(|(kind, row)| self.try_kind(kind, row))
-        else {
-            return Ok((self.group, costs));
-        };
-        self.group.abort();
-        let is_idle =
-            || Ok(self.stream.gpu.enter_aside().is_ok_and(|_entered| self.stream.handle.is_idle()).then_some(()));
-        if !matches!(wait::interrupt::uninterrupted(|| wait::poll_until(WINDING_DOWN, is_idle)), Ok(Some(()))) {
-            // NCCL's kernels wait for a rank that has gone, and a free would wait for them.
-            std::mem::forget(self);
-        }
-        Err(error)
+    /// The environment can make every communicator one that does not block.
+    fn settle(&self, function: &str, mut status: Status) -> Result<()> {
+        wait::poll_until(SET_UP, || {
+            if status == IN_PROGRESS {
+                // SAFETY: only a communicator that has been made gives that.
+                status = unsafe { self.nccl.state_of(self.comm) };
+            }
+            self.check().map(|()| (status != IN_PROGRESS).then_some(()))
+        })?;
+        self.nccl.outcome(function, status)
     }
 
     fn try_kind(&mut self, kind: Kind, row: &mut Row) -> Result<()> {
         if kind == Kind::AllToAll && !self.nccl.has_all_to_all() {
             return Ok(());
         }
-        let (_entered, mut calls) = (self.stream.gpu.enter_aside()?, CALLS.1);
+        let mut calls = CALLS.1;
         for (len, cost) in LENGTHS.into_iter().zip(row) {
             let call = self.call(kind, len);
-            self.meet([0.0; 3])?;
             self.fetch_result(Library::Nccl, &call, len)?;
             self.fetch_result(Library::Ours, &call, len)?;
             let differs = f32::from(u8::from(self.results[0] != self.results[1]));
-            let ours = self.time(Library::Ours, &call, calls)?;
-            self.meet([0.0; 3])?;
-            let nccl = self.time(Library::Nccl, &call, calls)?;
+            let (ours, nccl) = (self.time(Library::Ours, &call, calls)?, self.time(Library::Nccl, &call, calls)?);
             let [ours, nccl, 0.0] = self.meet([ours, nccl, differs])? else {
                 say_once(format_args!("NCCL keeps {}, since the two results of {len} bytes differ here", kind.name()));
                 return Ok(());
@@ -92,7 +110,7 @@ impl<'a> Trial<'a> {
 
     /// The largest of each that any rank has said.
     fn meet(&self, own: [f32; 3]) -> Result<[f32; 3]> {
-        let all = self.group.mesh().meet(Topic::Join, own, Duration::MAX)?;
+        let all = self.group.mesh().meet(Topic::Join, own, SET_UP)?;
         Ok(std::array::from_fn(|at| all.iter().map(|said| said[at]).fold(0.0, f32::max)))
     }
 
@@ -131,29 +149,23 @@ impl<'a> Trial<'a> {
         if let Library::Ours = library {
             return self.submit(call.translate(rank, size).expect("it is of a kind that is served").collective());
         }
-        // SAFETY: `new`'s caller vouches for the communicator, and the buffers are this trial's.
-        let mut status = unsafe { call.forward(self.nccl, std::ptr::null()) };
-        wait::poll_until(Duration::MAX, || {
-            if status == IN_PROGRESS {
-                // SAFETY: as above.
-                status = unsafe { self.nccl.state_of(self.comm) };
-            }
-            self.check().map(|()| (status != IN_PROGRESS).then_some(()))
-        })?;
-        self.nccl.outcome(call.kind.name(), status)
+        // SAFETY: the communicator and the buffers are this trial's.
+        self.settle(call.kind.name(), unsafe { call.forward(self.nccl, std::ptr::null()) })
     }
 
     fn submit(&mut self, call: Collective) -> Result<()> {
         // SAFETY: the group may outlive the stream, and the memory is kept until the work has run.
         unsafe {
             let stream = RawStream::short_lived(self.stream.handle.0.cast());
-            self.group.submit(&[Task::Collective(call)], &stream, self.timeout)
+            self.group.submit(&[Task::Collective(call)], &stream, SET_UP)
         }
     }
 
-    /// NCCL's kernels have no deadline, so a failure of any rank ends it.
+    /// NCCL's kernels have no deadline.
     fn wait(&self) -> Result<()> {
-        wait::for_gpu(|| self.check().and_then(|()| self.stream.handle.is_done())).and_then(|()| self.check())
+        let is_done = || self.check().and_then(|()| Ok(self.stream.handle.is_done()?.then_some(())));
+        let late = || self.group.member().timed_out(SET_UP, "as it compared a call with NCCL's".into());
+        wait::poll_until(SET_UP, is_done)?.ok_or_else(late).and_then(|()| self.check())
     }
 
     fn check(&self) -> Result<()> {
