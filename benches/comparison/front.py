@@ -15,17 +15,17 @@ PATHS = {"run": {}, "run-through-host": {"THROUGH_HOST": "1", "WARPRING_PATH": "
 WAYS = ("replayed", "eager")
 
 
-def both(runner: Runner, line: str, variables: dict[str, str]) -> list[str]:
-    """Its output alone, and then under a `warpring run` that has nothing cached."""
+def outputs(runner: Runner, line: str, variables: dict[str, str], runs: int) -> list[str]:
+    """Its output alone, and then under that many `warpring run`s, of which the first has nothing cached."""
     with tempfile.TemporaryDirectory() as cache:
-        launchers = [], [runner.warpring, "run", "--"]
+        launchers = [[], *[[runner.warpring, "run", "--"]] * runs]
         return [runner.reference(line, launcher, XDG_CACHE_HOME=cache, **variables) for launcher in launchers]
 
 
 def print_calls(runner: Runner, case: str, choice: Choice) -> None:
     times, line = Samples(), rf"^nccl (\w+) \d ranks (\d+) B: eager {NUMBER} us, graph {NUMBER} us"
     for ranks in choice.ranks * choice.repeats:
-        for side, output in enumerate(both(runner, f"nccl_ranks {ranks}", PATHS[case])):
+        for side, output in enumerate(outputs(runner, f"nccl_ranks {ranks}", PATHS[case], 1)):
             for call, size, eager, replayed in re.findall(line, output, re.M):
                 for way, us in zip(WAYS, (replayed, eager), strict=True):
                     times.add(side, way, call, ranks, int(size), value=float(us))
@@ -49,24 +49,22 @@ def print_calls(runner: Runner, case: str, choice: Choice) -> None:
 
 
 def print_joins(runner: Runner, counts: list[int]) -> None:
-    lines = list[list[Cell]]()
+    lines, line = list[list[Cell]](), rf"^join: {NUMBER} ms, {NUMBER} MiB"
     for ranks in counts:
-        found = (
-            re.findall(rf"^join: {NUMBER} ms, {NUMBER} MiB", text, re.M)
-            for text in both(runner, f"nccl_join {ranks}", {})
-        )
-        if added := [
-            [float(own) - float(its) for its, own in zip(*pair, strict=True)] for pair in zip(*found, strict=False)
-        ]:
-            first, later, most = (
-                added[0][0],
-                statistics.median(ms for ms, _ in added[1:]),
-                max(size for _, size in added),
-            )
-            lines.append(
-                [ranks, first, verdict("<= 2000", first), later, verdict("<= 100", later), most, verdict("<= 64", most)]
-            )
-    print_table(["Added to a communicator: ranks", "The first, ms", "Bar", "Later, ms", "Bar", "MiB", "Bar"], lines)
+        alone, cold, warm = (re.findall(line, text, re.M) for text in outputs(runner, f"nccl_join {ranks}", {}, 2))
+        cases = {
+            "The first on a machine": (alone[:1], cold[:1], "<= 2000"),
+            "The first in a later process": (alone[:1], warm[:1], "<= 100"),
+            "A later one": (alone[1:], warm[1:], "<= 100"),
+        }
+        for label, (its, own, bar) in cases.items() if alone and cold and warm else ():
+            ms, size = (median_of(own, at) - median_of(its, at) for at in range(2))
+            lines.append([label, ranks, ms, verdict(bar, ms), size, verdict("<= 64", size)])
+    print_table(["Added to a communicator", "Ranks", "ms", "Bar", "MiB", "Bar"], lines, labels=2)
+
+
+def median_of(rows: list[tuple[str, ...]], column: int) -> float:
+    return statistics.median(float(row[column]) for row in rows)
 
 
 def run(runner: Runner, choice: Choice) -> None:
