@@ -1,5 +1,6 @@
 //! Hooks for this repository's Python package and libraries for C. They may change in any release.
 
+pub use crate::assembly::{Assembler, Leeway as AssemblyLeeway, Path as KeyPath, Supplier, Wanted};
 pub use crate::cuda::mapped_gpu_bytes;
 pub use crate::cuda::reclaim::{note_capture, watch_captures};
 pub use crate::dynamic::{Consumer, Drive, Driven, Producer, Slot};
@@ -8,7 +9,9 @@ pub use crate::group::{
     Collective, Communicator, Kind, Member, Mesh, Options as GroupOptions, PairRings, RmsNorm, Span, Task, tagged,
 };
 pub use crate::memory::{MappingGuard, Part, gpu_of};
-pub use crate::message::{ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing};
+pub use crate::message::{
+    Cut, ElementType, Incoming, Kind as LeafKind, Leaf, MOST_DEPTH, Manifest, Node, Object, Outgoing, Placement,
+};
 /// What the library in front of NCCL needs.
 pub mod nccl {
     pub use crate::nccl::api::*;
@@ -27,6 +30,16 @@ pub use crate::wait::{park_until, poll_until};
 /// Whether the pool has room for that many bytes as it is.
 pub fn has_room(pool: &crate::MemoryPool, bytes: usize) -> bool {
     pool.has_room(bytes)
+}
+
+/// Whether a wait for it would return at once.
+pub fn has_loan_ended(loan: &crate::Loan) -> bool {
+    loan.has_ended()
+}
+
+/// That of an array of this shape.
+pub fn placement_of(shard: &crate::Shard, shape: &[usize]) -> crate::Result<Placement> {
+    shard.placement(shape)
 }
 
 /// Makes its descriptor readable until its owner is asked again.

@@ -82,7 +82,8 @@ pub enum Error {
         title: Title,
     },
 
-    /// The ranks of a group called different collectives.
+    /// The ranks of a group called different collectives, or the messages for an [`Assembly`](crate::Assembly) do not
+    /// fill it.
     #[error("{}: {detail}", title.of(group))]
     #[non_exhaustive]
     Disagreement {

@@ -41,6 +41,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("warpring needs 64-bit little-endian Linux");
 
+mod assembly;
 mod cuda;
 mod dtype;
 #[cfg(feature = "bindings")]
@@ -48,6 +49,7 @@ mod dtype;
 mod dynamic;
 mod ends;
 mod error;
+mod fp8;
 mod group;
 mod header;
 mod layout;
@@ -77,6 +79,7 @@ pub mod cli;
 #[doc(hidden)]
 pub mod internals;
 
+pub use assembly::Assembly;
 pub use cuda::Gpu;
 pub use dtype::DType;
 pub use ends::{Channel, Event, Listener};
@@ -87,7 +90,7 @@ pub use error::{Error, Result};
 pub use group::{Group, GroupHandle, Number, Op, StreamGroup};
 pub use header::Header;
 pub use layout::RingConfig;
-pub use message::Value;
+pub use message::{Shard, Value};
 pub use pool::{MemoryPool, PoolBuffer};
 pub use queue::Queue;
 pub use readiness::Readiness;
@@ -108,5 +111,5 @@ pub const CUDA_HEADER: &str = concat!(
 );
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"), include_str!("../docs/queue.md"), include_str!("../docs/surviving.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"), include_str!("../docs/shards.md"), include_str!("../docs/queue.md"), include_str!("../docs/surviving.md"))]
 struct Manual;

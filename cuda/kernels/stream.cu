@@ -1,6 +1,7 @@
 // The kernels behind a stream end. `scripts/kernels` builds them.
 #define WARPRING_MOST_TEAMS 8
 #include "stream/batch.cuh"
+#include "stream/boxes.cuh"
 #include "stream/copy.cuh"
 
 using namespace warpring;
@@ -31,6 +32,9 @@ GRID_KERNEL warpring_scatter(IN RingConfig ring, IN ManySpans spans, IN Transfer
 }
 GRID_KERNEL warpring_batch(IN MessageBatch batch) { move_batch(batch); }
 GRID_KERNEL warpring_copy(IN CopyList list) { copy_listed(list); }
+extern "C" __global__ void __launch_bounds__(BoxList::THREADS, 4) warpring_copy_boxes(IN BoxList list) {
+  copy_boxes(list);
+}
 
 THREAD_KERNEL warpring_send_small(IN RingConfig ring, const u8* from, u32 length, u32 parked, const u64* failures) {
   follow_last_kernel();

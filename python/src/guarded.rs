@@ -1,7 +1,7 @@
 //! One call at a time on a Rust value, without the interpreter's lock, until Ctrl-C or a close.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,13 +34,23 @@ pub fn waiting_on<R: Send>(
     closing: &AtomicBool,
     work: impl FnOnce() -> Outcome<R> + Send,
 ) -> Outcome<R> {
-    py.detach(|| {
+    waiting_unless(py, uses_gpu, || closing.load(Relaxed), work)
+}
+
+#[inline]
+fn waiting_unless<R: Send>(
+    py: Python,
+    uses_gpu: bool,
+    is_closing: impl Fn() -> bool + Send,
+    work: impl FnOnce() -> Outcome<R> + Send,
+) -> Outcome<R> {
+    py.detach(move || {
         let raised = Cell::new(None);
         let should_stop = || {
             if uses_gpu {
                 holds::note_waiting();
             }
-            let reason = if closing.load(Relaxed) {
+            let reason = if is_closing() {
                 Some(closed_here())
             } else {
                 // Only the main thread runs handlers, and another must not take the lock while Python exits.
@@ -132,6 +142,17 @@ impl<T: Send> Turn<'_, T> {
     }
 }
 
+/// As `Turn::run`, on all of their values at once. There must be some.
+pub fn run_all<T: Send, R: Send>(turns: &[Turn<T>], work: impl FnOnce(Vec<&mut T>) -> Outcome<R> + Send) -> Outcome<R> {
+    let all = &Vec::from_iter(turns.iter().map(|turn| turn.guarded));
+    let is_closing = || all.iter().any(|guarded| guarded.is_closed());
+    waiting_unless(turns[0].py, all.iter().any(|guarded| guarded.uses_gpu), is_closing, || {
+        let mut locked = Vec::from_iter(all.iter().map(|guarded| lock(&guarded.value)));
+        let values = locked.iter_mut().map(|value| value.as_mut()).collect::<Option<_>>();
+        work(values.filter(|_| !is_closing()).ok_or_else(closed_here)?)
+    })
+}
+
 impl<T: Send> Drop for Turn<'_, T> {
     #[inline]
     fn drop(&mut self) {
@@ -194,6 +215,14 @@ impl<T: Send> Guarded<T> {
         turns.waiting.push_back(me);
         drop(turns);
         self.await_turn(py, &self.closing, timeout)
+    }
+
+    /// Every thread takes them in the order of their addresses, so that no two wait for each other.
+    pub fn turns<'a>(all: &[&'a Self], py: Python<'a>, timeout: Duration) -> Outcome<Vec<Turn<'a, T>>> {
+        let mut order = Vec::from_iter(0..all.len());
+        order.sort_by_key(|&at| std::ptr::from_ref(all[at]));
+        let taken = order.into_iter().map(|at| Ok((at, all[at].turn(py, timeout)?)));
+        Ok(taken.collect::<Outcome<BTreeMap<_, _>>>()?.into_values().collect())
     }
 
     /// This thread is in the line.

@@ -1,6 +1,7 @@
 //! `warpring._native`: Python's values in, the Rust crate's calls out. It is no part of the public API.
 
 mod arguments;
+mod assembly;
 mod channel;
 mod collective;
 mod errors;
@@ -76,6 +77,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<tagged::Transfer>()?;
     module.add_class::<channel::Listener>()?;
     module.add_class::<arguments::EndInfo>()?;
+    module.add_class::<assembly::Suppliers>()?;
+    module.add_class::<values::Shard>()?;
     module.add_class::<in_place::Borrowing>()?;
     module.add_class::<in_place::Reservation>()?;
     module.add_class::<kernel_end::KernelEnd>()?;

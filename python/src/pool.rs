@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use warpring::bindings::{self, ElementType, Leaf, LeafKind, Part};
@@ -122,5 +123,19 @@ impl Loan {
         let ended = waiting_on(py, self.uses_gpu, &false.into(), || Ok(self.loan.wait(timeout.on_cpu())?));
         keep_alive::drop_returned(py);
         ended
+    }
+
+    fn has_ended(&self, py: Python) -> bool {
+        py.detach(|| bindings::has_loan_ended(&self.loan))
+    }
+
+    /// What `wait` would give, for a caller that has done the waiting itself.
+    fn conclude(&self, py: Python, waited: Timeout) -> Outcome {
+        let mut ended = py.detach(|| self.loan.wait(Duration::ZERO));
+        if let Err(warpring::Error::TimedOut { timeout, .. }) = &mut ended {
+            *timeout = waited.on_cpu();
+        }
+        keep_alive::drop_returned(py);
+        Ok(ended?)
     }
 }

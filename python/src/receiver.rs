@@ -2,7 +2,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::bindings::{Consumer, Incoming, Leaf, LeafKind, Part};
+use warpring::bindings::{Assembler, Consumer, Incoming, Leaf, LeafKind, Part};
 use warpring::{Header, RawStream};
 
 use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of};
@@ -22,15 +22,17 @@ use crate::values::{
 /// What a message that cannot be put back gets for its rest, however short the caller's timeout.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
-struct State {
-    end: Consumer,
+pub struct State {
+    pub end: Consumer,
+    /// For the assemblies in which it is the first.
+    pub assembler: Assembler,
     /// The stream that is reading a slot in place.
     borrowed_on: Option<usize>,
 }
 
 impl State {
     #[inline]
-    fn unborrowed(&mut self, timeout: Timeout) -> Outcome<&mut Consumer> {
+    pub fn unborrowed(&mut self, timeout: Timeout) -> Outcome<&mut Consumer> {
         if self.borrowed_on.is_some() {
             return Err(Error::new_err("a GPU end borrows one slot at a time; leave its `with` block first").into());
         }
@@ -100,10 +102,10 @@ fn cut_short(error: warpring::Error) -> Failure {
 pub struct Receiver {
     #[pyo3(get)]
     pub info: EndInfo,
-    state: Guarded<State>,
+    pub state: Guarded<State>,
     forecast: Forecast,
     /// Dropped after the end, which may still use one of its streams.
-    streams: Streams,
+    pub streams: Streams,
 }
 
 impl Receiver {
@@ -115,7 +117,7 @@ impl Receiver {
     pub fn on(end: warpring::Consumer, gpu: Option<warpring::Gpu>) -> warpring::Result<Self> {
         let info = EndInfo::new(end.info(), gpu);
         let end = Consumer::new(end, drive_on(gpu))?;
-        let state = Guarded::new(State { end, borrowed_on: None }).on(gpu);
+        let state = Guarded::new(State { end, assembler: Assembler::default(), borrowed_on: None }).on(gpu);
         Ok(Self { info, state, forecast: Forecast::default(), streams: Streams::new(gpu) })
     }
 
@@ -123,16 +125,6 @@ impl Receiver {
     #[inline]
     fn turn<'a>(&'a self, py: Python<'a>, timeout: Timeout) -> Outcome<(Turn<'a, State>, RawStream)> {
         Ok((self.state.turn(py, timeout.on_cpu())?, stream_of(self.streams.current(py)?)))
-    }
-
-    #[inline]
-    fn is_ready(&self, py: Python, newest: bool) -> Outcome<bool> {
-        let stream = newest.then(|| self.streams.current(py)).transpose()?;
-        self.state.attempt(py, |state| {
-            let end = state.unborrowed(Timeout::NONE)?;
-            stream.map(|stream| end.skip_to_newest(&stream_of(stream))).transpose()?;
-            Ok(end.is_ready()?)
-        })
     }
 
     /// One array on the GPU is filled with no wait on the CPU.
@@ -291,6 +283,16 @@ impl Receiver {
     fn __setitem__(&self, target: Bound<PyAny>, options: (Tag, Timeout, bool, bool)) -> Outcome {
         let (tag, timeout, casts, is_partial) = options;
         self.recv_into(target, tag, timeout, casts, is_partial)
+    }
+
+    #[inline]
+    pub fn is_ready(&self, py: Python, newest: bool) -> Outcome<bool> {
+        let stream = newest.then(|| self.streams.current(py)).transpose()?;
+        self.state.attempt(py, |state| {
+            let end = state.unborrowed(Timeout::NONE)?;
+            stream.map(|stream| end.skip_to_newest(&stream_of(stream))).transpose()?;
+            Ok(end.is_ready()?)
+        })
     }
 
     fn try_recv<'py>(&self, py: Python<'py>, tag: Tag, newest: bool, timeout: Timeout) -> Outcome<Bound<'py, PyAny>> {

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use warpring::Header;
 use warpring::bindings::{Outgoing, Producer};
+use warpring::{Header, RawStream};
 
 use crate::arguments::{EndInfo, Place, Spec, Tag, Timeout, describe_wait, drive_on, spec_of};
 use crate::errors::Outcome;
@@ -18,7 +18,7 @@ use crate::kernel_end::{End, KernelEnd};
 use crate::pool::Loan;
 use crate::readiness::{Watched, unless_busy};
 use crate::slot::Slot;
-use crate::values::{Array, Packed, Streams};
+use crate::values::{Access, Array, Packed, Streams};
 
 struct State {
     end: Producer,
@@ -91,6 +91,30 @@ impl Sender {
         })
     }
 
+    fn pack_to_lend<'py>(&self, value: &Bound<'py, PyAny>, tag: Tag) -> Outcome<(Packed<'py>, LentArrays)> {
+        self.state.refuse_forked()?;
+        let mut packed = Packed::new(value, tag.0, true, &self.streams)?;
+        // PyTorch reuses a tensor's memory without telling the pool.
+        let owner = LentArrays(packed.arrays.iter().map(Array::owner).collect::<PyResult<_>>()?);
+        packed.arrays.iter_mut().for_each(|array| array.access = Access::Lent);
+        keep_alive::drop_returned(value.py());
+        Ok((packed, owner))
+    }
+
+    fn lend(
+        &self,
+        state: &mut State,
+        stream: &RawStream,
+        message: &Outgoing,
+        owner: LentArrays,
+        timeout: Timeout,
+    ) -> Outcome<Loan> {
+        // SAFETY: the owner keeps the message's parts until the loan ends.
+        let loan = unsafe { state.unreserved(timeout)?.share(stream, message, Box::new(owner), timeout.on_cpu()) }?;
+        self.note_sent();
+        Ok(Loan { loan, uses_gpu: self.info.gpu >= 0 })
+    }
+
     pub fn reserve(&self, py: Python, header: Header, timeout: Timeout) -> Outcome<Slot> {
         let stream = self.streams.current(py)?;
         self.state.run(py, timeout.on_cpu(), |state| {
@@ -111,6 +135,12 @@ impl Sender {
             Ok(())
         })
     }
+}
+
+#[derive(IntoPyObject)]
+enum Attempted {
+    Lent(Loan),
+    Lacks(usize),
 }
 
 #[pymethods]
@@ -162,18 +192,21 @@ impl Sender {
     }
 
     fn share(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Loan> {
-        self.state.refuse_forked()?;
         self.has_failed.store(true, Relaxed);
-        let (py, Packed { message, arrays }) = (value.py(), Packed::new(value, tag.0, true, &self.streams)?);
-        // PyTorch reuses a tensor's memory without telling the pool.
-        let owner = Box::new(LentArrays(arrays.iter().map(Array::owner).collect::<PyResult<_>>()?));
-        keep_alive::drop_returned(py);
+        let (Packed { message, arrays }, owner) = self.pack_to_lend(value, tag)?;
+        self.streams.run(value.py(), &arrays, |stream| {
+            self.state.run(value.py(), timeout.on_cpu(), |state| self.lend(state, stream, &message, owner, timeout))
+        })
+    }
+
+    /// The loan, or else the length for which there was no room.
+    fn try_share(&self, value: &Bound<PyAny>, tag: Tag, timeout: Timeout) -> Outcome<Attempted> {
+        let (py, (Packed { message, arrays }, owner)) = (value.py(), self.pack_to_lend(value, tag)?);
+        let turn = unless_busy(py, self.state.turn(py, Duration::ZERO))?;
         self.streams.run(py, &arrays, |stream| {
-            self.state.run(py, timeout.on_cpu(), |state| {
-                // SAFETY: as in `send_message`.
-                let loan = unsafe { state.unreserved(timeout)?.share(stream, &message, owner, timeout.on_cpu()) }?;
-                self.note_sent();
-                Ok(Loan { loan, uses_gpu: self.info.gpu >= 0 })
+            turn.run(|state| match state.end.room_to_share(&message) {
+                len if !state.unreserved(timeout)?.has_room(len)? => Ok(Attempted::Lacks(len)),
+                _ => self.lend(state, stream, &message, owner, timeout.for_attempt()).map(Attempted::Lent),
             })
         })
     }

@@ -71,7 +71,7 @@ def test_a_dtensor_goes_as_its_shard_and_only_to_the_same_place(rank):
         for end in tx, tx, tx, to_other:
             end.send({"w": placed(Shard(0), 1)})
         for wrong, source in (Shard(1), rx), (Replicate(), rx), (Shard(0), from_other):
-            with pytest.raises(warpring.Mismatch, match=r"the message has Shard\(dim=0\) . of 2 of \[4, 2\]"):
+            with pytest.raises(warpring.Mismatch, match=r"the message has \[(0:2|2:4), 0:2\] of \[4, 2\]"):
                 source.recv_into({"w": placed(wrong)}, 60)
         rx.recv_into(target := {"w": placed(Shard(0))})
         rx.recv_into(plain := {"w": torch.zeros(2, 2)})

@@ -1,11 +1,12 @@
 """Messages between processes through a ring in GPU or host memory. docs/python.md is the manual."""
 
+from ._assembly import assemble, assemble_async
 from ._channel import Channel, Event, Listener
 from ._consumer import Consumer, Header
 from ._context import get_context
 from ._group import Group
 from ._kernel_ends import KernelConsumer, KernelProducer, get_include
-from ._native import Closed, Error, Mismatch, PeerDied, __version__
+from ._native import Closed, Error, Mismatch, PeerDied, Shard, __version__
 from ._pool import Loan, MemoryPool
 from ._producer import Producer
 from ._queue import Queue
@@ -27,7 +28,10 @@ __all__ = [
     "PeerDied",
     "Producer",
     "Queue",
+    "Shard",
     "__version__",
+    "assemble",
+    "assemble_async",
     "get_context",
     "get_include",
 ]

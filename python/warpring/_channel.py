@@ -26,6 +26,7 @@ class Channel:
         self.recv = self.consumer.recv
         self.recv_into = self.consumer.recv_into
         self.send_async = self.producer.send_async
+        self.share_async = self.producer.share_async
         self.recv_async = self.consumer.recv_async
         self.recv_into_async = self.consumer.recv_into_async
         self.fileno = self.consumer.fileno

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 from . import _native
 from ._end import dims_of, ordinal_of
 from ._values.frameworks import parse_dtype
+from ._waiting import poll
 
 
 class MemoryPool:
@@ -107,3 +108,9 @@ class Loan:
         """Waits until every receiver is done, after which the value may be written again. So it may after `PeerDied`
         or `Closed`, which say that a receiver went away without it."""
         self._native.wait(self._timeout if timeout is None else timeout)
+
+    async def wait_async(self, timeout: float | None = None) -> None:
+        """As `wait`, under asyncio."""
+        limit = self._timeout if timeout is None else timeout
+        await poll(self._native.has_ended, limit)
+        self._native.conclude(limit)

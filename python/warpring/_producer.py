@@ -1,5 +1,5 @@
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -48,20 +48,28 @@ class Producer(End[Sender], EndsUnasked):
         """As `send`, under asyncio. If it is cancelled or times out, nothing has been sent.
 
         A value larger than the ring goes on its way after the call has returned, and the next call waits for that."""
+        await self._give_async(self._native.try_send, value, tag, timeout)
+
+    async def _give_async(self, give: Callable[..., Any], value: Any, tag: int | None, timeout: float | None) -> Any:
+        """`give` returns a number if it lacks room for that many bytes."""
         native, wanted = self._native, None
 
         def attempt() -> Any:
             nonlocal wanted
             while wanted is None or native.has_room(wanted):
-                if (wanted := native.try_send(value, tag, self.timeout)) is None:
-                    return None
+                if not isinstance(wanted := give(value, tag, self.timeout), int):
+                    return wanted
             return NOT_YET
 
-        await self._repeat(attempt, timeout, "room")
+        return await self._repeat(attempt, timeout, "room")
 
     def share(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> Loan:
         """As `send`, but arrays that lie in a `MemoryPool` stay there. Do not write them until the loan has ended."""
         return Loan(self._native.share(value, tag, self._limit(timeout)), self.timeout)
+
+    async def share_async(self, value: Any, tag: int | None = None, *, timeout: float | None = None) -> Loan:
+        """As `share`, under asyncio. If it is cancelled or times out, nothing has been shared."""
+        return Loan(await self._give_async(self._native.try_share, value, tag, timeout), self.timeout)
 
     def reserve(
         self, shape: int | Iterable[int], dtype: Any = None, tag: int | None = None, *, timeout: float | None = None

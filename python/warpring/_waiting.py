@@ -71,8 +71,7 @@ class Waiting:
 
     async def repeat(self, attempt: Callable[[], Any], native: Watched, timeout: float | None) -> Any:
         """The first result that is not `NOT_YET`, or `NOT_YET` once the timeout has passed."""
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"a timeout must be None or at least 0 seconds, not {timeout}")
+        _check(timeout)
         loop, call, started = asyncio.get_running_loop(), _Call(), monotonic()
         line = self._lines.get(loop) or self._add_line(loop)
         line.calls.append(call)
@@ -121,6 +120,22 @@ class Waiting:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(call.wake)
         return bool(calls)
+
+
+async def poll(is_done: Callable[[], bool], timeout: float | None) -> None:
+    """For what has no descriptor. It returns once that is done, or the timeout has passed."""
+    _check(timeout)
+    started = monotonic()
+    while not is_done():
+        waited = monotonic() - started
+        if timeout is not None and waited >= timeout:
+            return
+        await asyncio.sleep(0 if waited < _POLLING else min(waited / 8, _PAUSE_FOR_A_THREAD))
+
+
+def _check(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"a timeout must be None or at least 0 seconds, not {timeout}")
 
 
 async def _sleep(loop: asyncio.AbstractEventLoop, call: _Call, limit: float | None) -> None:

@@ -52,6 +52,7 @@ pub(crate) struct Kernels {
     pub leave: Kernel,
     pub relay: Kernel,
     pub copy: Kernel,
+    pub copy_boxes: Kernel,
     pub batch: Kernel,
     nothing: Kernel,
 }
@@ -180,6 +181,7 @@ impl Kernels {
             leave: get(c"warpring_leave")?,
             relay: get(c"warpring_relay")?,
             copy: get(c"warpring_copy")?,
+            copy_boxes: get(c"warpring_copy_boxes")?,
             nothing: get(c"warpring_nothing")?,
             batch: get(c"warpring_batch")?,
         })

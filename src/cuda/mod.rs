@@ -5,6 +5,7 @@
 //! frees go through [`reclaim`].
 
 mod allocation;
+mod boxes;
 mod copy;
 mod driver;
 mod event;
@@ -21,6 +22,7 @@ mod unmapping;
 
 pub use allocation::mapped_gpu_bytes;
 pub(crate) use allocation::{Allocation, is_refusal};
+pub(crate) use boxes::{Axis, BoxCopy, Element, copy_boxes};
 pub(crate) use copy::{Stretch, copy_stretches};
 pub(crate) use driver::{CaptureState, MemoryStep, StreamHandle, call, driver_version, outcome};
 pub(crate) use event::{Event, RecordNode};

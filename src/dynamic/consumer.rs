@@ -3,6 +3,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::drive::{Drive, Driven, Slot, dynamic_end};
+use crate::assembly::Supplier;
 use crate::ends::Share;
 use crate::memory::{Part, shield};
 use crate::message::{Incoming, Leaf};
@@ -59,11 +60,17 @@ impl Consumer {
     /// What the message that `peek` has found holds. It stays in the ring.
     #[inline]
     pub fn describe(&mut self, stream: &RawStream, header: Header, timeout: Duration) -> Result<Incoming> {
-        let memory = self.core().attachment.memory.clone();
-        Incoming::read(header, memory.info.name(), memory.info.capacity_bytes(), |to| match &mut *self {
-            Self::Cpu(end) => end.peek_payload(to, timeout),
-            other => other.stream()?.peek_payload(stream, to, timeout),
-        })
+        match self {
+            Self::Cpu(end) => end.describe(header, timeout),
+            other => other.stream()?.describe(stream, header, timeout),
+        }
+    }
+
+    pub fn as_supplier<'a>(&'a mut self, stream: &'a RawStream) -> Result<Supplier<'a>> {
+        match self {
+            Self::Cpu(end) => Ok(Supplier::Cpu(end)),
+            other => other.stream().map(|end| Supplier::Stream(end, stream)),
+        }
     }
 
     /// On a stream it returns at once, unless it has host parts.

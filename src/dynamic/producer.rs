@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::drive::{Drive, Driven, Slot, dynamic_end};
+use crate::ends::longest_carrier;
 use crate::memory::Part;
 use crate::message::Outgoing;
 use crate::{Gpu, Header, KernelProducer, Loan, RawStream, Result, StreamProducer};
@@ -73,6 +74,14 @@ impl Producer {
         Ok(true)
     }
 
+    /// As `has_room`, for sharing `message`.
+    pub fn room_to_share(&self, message: &Outgoing) -> usize {
+        match self {
+            Self::Cpu(end) => end.room_to_share(&message.header, &message.parts),
+            _ => longest_carrier(message.parts.len(), self.info()),
+        }
+    }
+
     /// `owner` is kept until the loan ends.
     ///
     /// # Safety
@@ -84,7 +93,6 @@ impl Producer {
         owner: Box<dyn Send>,
         timeout: Duration,
     ) -> Result<Loan> {
-        message.check_fits(self.info())?;
         match self {
             // SAFETY: the caller's promise.
             Self::Cpu(end) => unsafe { end.share_parts(&message.header, &message.parts, owner, timeout) },

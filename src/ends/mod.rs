@@ -33,6 +33,6 @@ pub use message::Message;
 pub use producer::Producer;
 pub use reservation::Reservation;
 pub use share::Loan;
-pub(crate) use share::Share;
+pub(crate) use share::{Share, longest_carrier};
 pub use stream::*;
 pub(crate) use wait_set::WaitSet;

@@ -7,7 +7,7 @@ use minicbor::decode::Error;
 use minicbor::{Decoder, Encoder};
 
 use super::leaf::Shape;
-use super::{ElementType, Kind, Leaf, MOST_DEPTH, Manifest, Node, Object};
+use super::{ElementType, Kind, Leaf, MOST_DEPTH, Manifest, Node, Object, Placement, Run};
 use crate::DType;
 
 // Tags that take one byte, and that CBOR leaves unassigned. A byte string is text.
@@ -17,6 +17,7 @@ const ORDERED: u64 = 8;
 const OBJECT: u64 = 9;
 const BIG_INT: u64 = 10;
 const SHARED: u64 = 11;
+const SHARD: u64 = 12;
 
 type Written = Result<(), minicbor::encode::Error<Infallible>>;
 
@@ -50,6 +51,13 @@ fn write_node(to: &mut Encoder<Vec<u8>>, node: &Node) -> Written {
         Node::Float(value) => to.f64(*value)?.ok(),
         Node::Text(bytes) => to.bytes(bytes)?.ok(),
         Node::Leaf(index) => to.tag(Tag::new(LEAF))?.encode(index)?.ok(),
+        Node::Shard(index, placement) => match (to.tag(Tag::new(SHARD))?.encode(index)?, &**placement) {
+            (to, Placement::Other(text)) => to.str(text)?.ok(),
+            (to, Placement::Runs { whole, runs }) => {
+                to.encode(&**whole)?.array(3 * runs.len() as u64)?;
+                runs.iter().try_for_each(|run| to.encode(run.dim)?.encode(run.start)?.encode(run.len)?.ok())
+            }
+        },
         Node::Shared(index) => to.tag(Tag::new(SHARED))?.encode(index)?.ok(),
         Node::List(items) | Node::Tuple(items) => {
             if matches!(node, Node::Tuple(_)) {
@@ -135,10 +143,8 @@ impl NodeReader<'_> {
             Type::Array => Node::List(self.items(depth)?),
             Type::Map => self.map(depth, false)?,
             Type::Tag => match self.from.tag()?.as_u64() {
-                LEAF => match self.from.decode()? {
-                    index if index < self.leaves => Node::Leaf(index),
-                    _ => return Err(Error::message("an array that the message does not have")),
-                },
+                LEAF => Node::Leaf(self.leaf()?),
+                SHARD => Node::Shard(self.leaf()?, self.placement()?.into()),
                 SHARED => {
                     let index: usize = self.from.decode()?;
                     let height =
@@ -160,6 +166,21 @@ impl NodeReader<'_> {
             },
             _ => Node::Int(self.from.i64()?),
         })
+    }
+
+    fn leaf(&mut self) -> Result<usize, Error> {
+        let index = Some(self.from.decode()?).filter(|&index| index < self.leaves);
+        index.ok_or_else(|| Error::message("an array that the message does not have"))
+    }
+
+    fn placement(&mut self) -> Result<Placement, Error> {
+        let from = &mut self.from;
+        if from.datatype()? == Type::String {
+            return Ok(Placement::Other(from.decode()?));
+        }
+        let (whole, numbers) = (read_shape(from)?, counted(from.array())?);
+        let run = |_| Ok(Run { dim: from.decode()?, start: from.decode()?, len: from.decode()? });
+        Ok(Placement::Runs { whole, runs: (0..numbers / 3).map(run).collect::<Result<_, Error>>()? })
     }
 
     fn items(&mut self, depth: usize) -> Result<Vec<Node>, Error> {

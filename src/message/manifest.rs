@@ -1,6 +1,6 @@
 //! A value's structure, and where its leaves lie in its message.
 
-use super::{Kind, Leaf, codec};
+use super::{Kind, Leaf, Placement, codec};
 use crate::memory::Part;
 use crate::{DType, Error, Header, Result, RingInfo};
 
@@ -23,6 +23,8 @@ pub enum Node {
     Text(Vec<u8>),
     /// An index into the manifest's leaves. Tied arrays share one.
     Leaf(usize),
+    /// A leaf that is part of a larger array.
+    Shard(usize, Box<Placement>),
     List(Vec<Node>),
     Tuple(Vec<Node>),
     Map {
@@ -161,7 +163,7 @@ impl Outgoing {
         Ok(Self { header: tag.map_or(header, |tag| header.with_tag(tag)), parts, encoded })
     }
 
-    /// A receiver reads the manifest before it releases any slot.
+    /// A receiver reads the manifest before it releases any slot, unless the message is shared.
     #[inline]
     pub fn check_fits(&self, ring: &RingInfo) -> Result<()> {
         let (needed, room) = (self.encoded.len(), ring.capacity_bytes());

@@ -6,8 +6,13 @@ mod codec;
 mod leaf;
 #[allow(missing_docs, reason = "only the bindings export it")]
 mod manifest;
+#[allow(missing_docs, reason = "only the bindings export it")]
+mod placement;
 mod value;
 
+pub(crate) use leaf::Shape;
 pub use leaf::{ElementType, Kind, Leaf};
 pub use manifest::{Incoming, MOST_DEPTH, Manifest, Node, Object, Outgoing};
+pub(crate) use placement::Run;
+pub use placement::{Cut, Placement, Shard};
 pub use value::Value;

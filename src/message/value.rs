@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Outgoing};
+use super::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Outgoing, Shard};
 use crate::memory::Part;
 use crate::stream::sealed::Phase;
 use crate::{
@@ -40,6 +40,9 @@ pub enum Value {
     Text(String),
     /// An index into the message's arrays. Tied arrays share one, and travel once.
     Array(usize),
+    /// The same for an array that is part of a larger one. Only an [`Assembly`](crate::Assembly) sees that, and any other
+    /// receiver gets an `Array`.
+    Shard(usize, Shard),
     List(Vec<Value>),
     Tuple(Vec<Value>),
     /// Keys and their values, in order.
@@ -47,7 +50,7 @@ pub enum Value {
 }
 
 impl Value {
-    fn to_node(&self, arrays: usize, depth: usize) -> Result<Node> {
+    fn to_node(&self, arrays: &[Leaf], depth: usize) -> Result<Node> {
         if depth > MOST_DEPTH {
             return Err(Error::Limit { what: "the depth of a value", found: depth as u64, limit: MOST_DEPTH as u64 });
         }
@@ -58,10 +61,11 @@ impl Value {
             Self::Int(value) => Node::Int(*value),
             Self::Float(value) => Node::Float(*value),
             Self::Text(text) => Node::Text(text.clone().into()),
-            Self::Array(index) if *index < arrays => Node::Leaf(*index),
-            Self::Array(index) => {
-                return Err(Error::invalid(format!("the value names array {index}, and has {arrays}")));
+            Self::Array(index) | Self::Shard(index, _) if *index >= arrays.len() => {
+                return Err(Error::invalid(format!("the value names array {index}, and has {}", arrays.len())));
             }
+            Self::Array(index) => Node::Leaf(*index),
+            Self::Shard(index, shard) => Node::Shard(*index, shard.placement(&arrays[*index].shape)?.into()),
             Self::List(items) => Node::List(items.iter().map(inner).collect::<Result<_>>()?),
             Self::Tuple(items) => Node::Tuple(items.iter().map(inner).collect::<Result<_>>()?),
             Self::Map(pairs) => {
@@ -88,7 +92,7 @@ impl Value {
             Node::Text(bytes) => {
                 Self::Text(str::from_utf8(bytes).map_err(|_| beyond_rust("text that is not UTF-8"))?.into())
             }
-            Node::Leaf(index) => Self::Array(*index),
+            Node::Leaf(index) | Node::Shard(index, _) => Self::Array(*index),
             Node::List(items) => Self::List(all(items)?),
             Node::Tuple(items) => Self::Tuple(all(items)?),
             Node::Map { pairs, .. } => {
@@ -112,7 +116,7 @@ impl Value {
             header.check_parts([part.len()].into_iter()).map(|()| (Leaf::of(header), part))
         };
         let (leaves, parts): (Vec<_>, _) = arrays.map(check).collect::<Result<_>>()?;
-        Outgoing::new(&Manifest { root: self.to_node(leaves.len(), 0)?, leaves, shared: Vec::new() }, parts, None)
+        Outgoing::new(&Manifest { root: self.to_node(&leaves, 0)?, leaves, shared: Vec::new() }, parts, None)
     }
 
     pub(crate) fn unpack(incoming: &Incoming) -> Result<(Self, Vec<Header>)> {
@@ -139,17 +143,24 @@ impl Producer {
     /// As [`send_value`](Self::send_value), but it [shares](Self::share) the arrays.
     pub fn share_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<Loan> {
         let message = value.pack_bytes(arrays)?;
-        message.check_fits(self.info())?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
         unsafe { self.share_parts(&message.header, &message.parts, Box::new(()), timeout) }
     }
 }
 
 impl Consumer {
+    /// What the message that `peek` has found holds. It stays in the ring.
+    #[inline]
+    pub(crate) fn describe(&mut self, header: Header, timeout: Duration) -> Result<Incoming> {
+        let memory = self.core().attachment.memory.clone();
+        let room = if self.seen_share().is_some() { usize::MAX } else { memory.info.capacity_bytes() };
+        Incoming::read(header, memory.info.name(), room, |to| self.peek_payload(to, timeout))
+    }
+
     /// Receives a value and its arrays. A message of one array is `Value::Array(0)`.
     pub fn recv_value(&mut self, timeout: Duration) -> Result<(Value, Vec<Message>)> {
-        let (header, ring) = (self.peek(timeout)?, self.info().clone());
-        let incoming = Incoming::read(header, ring.name(), ring.capacity_bytes(), |to| self.peek_payload(to, timeout))?;
+        let header = self.peek(timeout)?;
+        let incoming = self.describe(header, timeout)?;
         let (value, headers) = Value::unpack(&incoming)?;
         let mut arrays = headers.into_iter().map(Message::blank).collect::<Result<Vec<_>>>()?;
         let parts = arrays.iter_mut().map(|array| Part::of_mut(array));
@@ -170,7 +181,7 @@ impl StreamProducer {
     ) -> Result<()> {
         // SAFETY: the parts are as `with_packed` says.
         self.with_packed(stream, value, arrays, |end, message| unsafe {
-            end.send_parts(stream, &message.header, &message.parts)
+            message.check_fits(end.info()).and_then(|()| end.send_parts(stream, &message.header, &message.parts))
         })
     }
 
@@ -200,7 +211,6 @@ impl StreamProducer {
         let part =
             |array: &dyn Source| Part::Device { address: array.read_on(stream, Phase::Before), len: array.bytes() };
         let message = value.pack(arrays.iter().map(|(header, array)| (header, part(*array))))?;
-        message.check_fits(self.info())?;
         let queued = queue(self, &message);
         arrays.iter().for_each(|(_, array)| _ = array.read_on(stream, Phase::After));
         queued
@@ -208,6 +218,14 @@ impl StreamProducer {
 }
 
 impl StreamConsumer {
+    /// As `Consumer::describe`.
+    #[inline]
+    pub(crate) fn describe(&mut self, stream: &impl AsStream, header: Header, timeout: Duration) -> Result<Incoming> {
+        let memory = self.ring_memory().clone();
+        let room = if self.seen_share().is_some() { usize::MAX } else { memory.info.capacity_bytes() };
+        Incoming::read(header, memory.info.name(), room, |to| self.peek_payload(stream, to, timeout))
+    }
+
     /// Waits on the CPU for a value, asks `allocate` for a buffer for each of its arrays, and fills those in one
     /// launch. The arrays are for work on `stream`. If `allocate` fails, the message stays in the ring.
     pub fn recv_value<T: Target, E: From<Error>>(
@@ -216,9 +234,8 @@ impl StreamConsumer {
         timeout: Duration,
         mut allocate: impl FnMut(&Header) -> Result<T, E>,
     ) -> Result<(Value, Vec<(Header, T)>), E> {
-        let (header, ring) = (self.peek(stream, timeout)?, self.info().clone());
-        let incoming =
-            Incoming::read(header, ring.name(), ring.capacity_bytes(), |to| self.peek_payload(stream, to, timeout))?;
+        let header = self.peek(stream, timeout)?;
+        let incoming = self.describe(stream, header, timeout)?;
         let (value, headers) = Value::unpack(&incoming)?;
         let room = |header: Header| {
             let array = allocate(&header)?;

@@ -9,7 +9,7 @@ type Layers = &'static [&'static [&'static str]];
 
 /// docs/development.md says what each holds.
 const CRATE: Layers = &[
-    &["dtype", "error", "header", "layout", "limits", "spec"],
+    &["dtype", "error", "fp8", "header", "layout", "limits", "spec"],
     &["wait"],
     &["protocol"],
     &["os"],
@@ -21,7 +21,7 @@ const CRATE: Layers = &[
     &["stream"],
     &["ends"],
     &["message"],
-    &["queue"],
+    &["assembly", "queue"],
     &["group"],
     &["dynamic", "nccl"],
     &["cli"],

@@ -1,5 +1,6 @@
 // A unit is the 16 bytes that a thread moves at once. A user's buffer may be unaligned, and may end within one.
 #pragma once
+#include "../common/floats.cuh"
 #include "exchange.cuh"
 
 namespace warpring::detail {
@@ -7,7 +8,6 @@ namespace warpring::detail {
 constexpr u32 UNIT = sizeof(uint4), WARP = 32, WHOLE_WARP = ~0u;
 
 WARPRING_FN uint4 unit_of(u64 low, u64 high) { return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
-WARPRING_FN u32 word_of(uint4 unit, u32 at) { return at == 0 ? unit.x : at == 1 ? unit.y : at == 2 ? unit.z : unit.w; }
 WARPRING_FN Pair words_of(uint4 unit) { return {u64(unit.y) << 32 | unit.x, u64(unit.w) << 32 | unit.z}; }
 
 template <u32 most>

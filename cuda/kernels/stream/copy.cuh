@@ -27,15 +27,22 @@ struct Streaming {
   }
 };
 
-WARPRING_FN void copy_listed(const CopyList& list) {
+// Each entry has the blocks up to its `end_block`.
+template <class Entry, u32 LISTED>
+WARPRING_FN u32 entry_of_block(const Entry (&entries)[LISTED]) {
   u32 index = 0;
-  for (u32 past = CopyList::LISTED - 1; index < past;) {
+  for (u32 past = LISTED - 1; index < past;) {
     const u32 middle = (index + past) / 2;
-    if (list.entries[middle].end_block <= blockIdx.x)
+    if (entries[middle].end_block <= blockIdx.x)
       index = middle + 1;
     else
       past = middle;
   }
+  return index;
+}
+
+WARPRING_FN void copy_listed(const CopyList& list) {
+  const u32 index = entry_of_block(list.entries);
   const CopyList::Entry& entry = list.entries[index];
   const u64 at = (blockIdx.x - (index ? list.entries[index - 1].end_block : 0)) * CopyList::CHUNK;
   copy_bytes<Team, Streaming>(entry.to + at, entry.from + at, min(entry.bytes - at, u64(CopyList::CHUNK)));

@@ -18,6 +18,8 @@ pub enum Access {
     Update,
     /// Written, and made for this call on its framework's current stream.
     New,
+    /// Read, and kept by a loan for as long as that takes.
+    Lent,
 }
 
 pub struct Array<'py> {
@@ -122,6 +124,14 @@ impl<'py> Array<'py> {
 
     pub fn leaf(&self) -> &Leaf {
         &self.placement.leaf
+    }
+
+    /// `None` if its elements lie in row-major order with no gaps.
+    pub(super) fn strides_in_bytes(&self) -> Option<Vec<isize>> {
+        let Placement { leaf, strides, .. } = &self.placement;
+        let counts_elements = matches!(self.class, Class::Tensor | Class::Jax | Class::DLPack);
+        let unit = if counts_elements { leaf.len / leaf.shape.iter().product::<usize>().max(1) } else { 1 };
+        Some(strides.as_ref()?.iter().map(|&stride| stride as isize * unit as isize).collect())
     }
 
     /// The dense memory that the call uses.

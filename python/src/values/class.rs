@@ -19,7 +19,7 @@ pub enum Class {
     Tuple,
     Mapping,
     Tensor,
-    /// A `DTensor`. Only a ring takes one.
+    /// A `DTensor` or a `warpring.Shard`. Only a ring takes one.
     Shard,
     NumPy,
     NumPyScalar,

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyRecursionError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use warpring::RawStream;
-use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Object, Part, copy_part};
+use warpring::bindings::{Incoming, Leaf, MOST_DEPTH, Manifest, Node, Object, Part, Placement, copy_part};
 
 use super::array::Ties;
 use super::pack::pairs_of;
@@ -36,10 +36,17 @@ enum Contents<'py> {
     Scalar,
     /// It is an error only if the message has an array there, and the target cannot be replaced.
     Array(PyResult<Array<'py>>),
-    /// A `DTensor`'s local shard, and its placement.
-    Shard(Box<Target<'py>>, String),
+    /// Its local array, and where that lies.
+    Shard(Box<(Array<'py>, Placement)>),
     Sequence(Vec<Target<'py>>),
     Mapping(Vec<(Value<'py>, Target<'py>)>),
+}
+
+pub(super) fn check_depth(depth: usize) -> PyResult<()> {
+    if depth <= MOST_DEPTH {
+        return Ok(());
+    }
+    Err(PyRecursionError::new_err(format!("the target contains itself, or nests over {MOST_DEPTH} deep")))
 }
 
 impl<'py> Target<'py> {
@@ -49,17 +56,15 @@ impl<'py> Target<'py> {
     }
 
     fn read_at(value: Value<'py>, streams: &Streams, depth: usize) -> PyResult<Self> {
-        if depth > MOST_DEPTH {
-            return Err(PyRecursionError::new_err(format!(
-                "the target contains itself, or nests over {MOST_DEPTH} deep"
-            )));
-        }
+        check_depth(depth)?;
         let inner = |item| Self::read_at(item, streams, depth + 1);
         let contents = match Class::of(&value)? {
             Class::Scalar | Class::Constant => Contents::Scalar,
             Class::Shard => {
-                let (local, placement) = shard::split(&value)?;
-                Contents::Shard(Self::read_at(local, streams, depth)?.into(), placement)
+                let local = shard::local_of(&value)?;
+                let array = Array::read(&local, Class::of(&local)?, Access::Write, streams)?;
+                let placement = shard::placement(&value, &array.leaf().shape)?;
+                Contents::Shard((array, placement).into())
             }
             Class::List | Class::Tuple => {
                 Contents::Sequence(value.try_iter()?.map(|item| inner(item?)).collect::<PyResult<_>>()?)
@@ -173,7 +178,7 @@ pub struct Filling<'a, 'py> {
     sources: Vec<usize>,
     ties: Ties,
     assignments: Vec<(Place<'py>, Assigned<'py>)>,
-    /// Autograd counts a `DTensor`'s changes apart from its shard's.
+    /// Those that are `DTensor`s.
     shards: Vec<Value<'py>>,
     /// Each shared container that has been matched, with the address of its target.
     visited: HashSet<(usize, usize)>,
@@ -192,16 +197,21 @@ impl<'py> Filling<'_, 'py> {
     fn visit_items(&mut self, node: &Node, target: Target<'py>, parent: Parent<'_, 'py>) -> Result<(), Stop> {
         let Target { value, contents } = target;
         match (node.bare(), contents) {
-            (Node::Leaf(index), Contents::Array(array)) => self.visit_leaf(*index, &value, array, parent),
-            (Node::Leaf(_), Contents::Shard(local, placement)) => {
-                let sent = shard::placement_in(self.py, node)?;
-                if sent != placement {
+            (Node::Leaf(index) | Node::Shard(index, _), Contents::Array(array)) => {
+                self.visit_leaf(*index, &value, array, parent)
+            }
+            (node @ (Node::Leaf(index) | Node::Shard(index, _)), Contents::Shard(shard)) => {
+                let ((array, placement), whole) = (*shard, Placement::whole(&self.leaves[*index].shape));
+                let sent = if let Node::Shard(_, sent) = node { sent } else { &whole };
+                if !sent.is_same(&placement) {
                     return differs(placement, sent);
                 }
-                self.shards.push(value);
-                self.visit_items(node, *local, None)
+                self.shards.extend(shard::is_dtensor(&value, Class::Shard).then_some(value));
+                self.visit_leaf(*index, &array.value.clone(), Ok(array), None)
             }
-            (Node::Leaf(index), _) => differs(format_args!("a {}", type_name(&value)), &self.leaves[*index]),
+            (Node::Leaf(index) | Node::Shard(index, _), _) => {
+                differs(format_args!("a {}", type_name(&value)), &self.leaves[*index])
+            }
             (Node::List(items) | Node::Tuple(items), Contents::Sequence(targets)) => {
                 if items.len() != targets.len() {
                     return differs(format_args!("{} items", targets.len()), items.len());

@@ -10,6 +10,7 @@ mod read;
 mod shard;
 mod streams;
 mod unpack;
+mod wanted;
 
 pub use array::{Access, Array};
 pub use class::Class;
@@ -17,8 +18,10 @@ pub use fill::{Leeway, Target, mark_overwritten};
 pub use forecast::{Forecast, Room};
 pub use pack::Packed;
 pub use read::is_plain_tensor;
+pub use shard::Shard;
 pub use streams::Streams;
 pub use unpack::{blank, build, check_classes, finished, view};
+pub use wanted::Wants;
 
 use pyo3::prelude::*;
 

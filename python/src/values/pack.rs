@@ -8,6 +8,7 @@ use pyo3::types::{IntoPyDict, PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString,
 use warpring::bindings::{MOST_DEPTH, Manifest, Node, Object, Outgoing};
 
 use super::array::Ties;
+use super::fill::check_depth;
 use super::{Access, Array, Class, Streams, shard, type_name};
 use crate::errors::Outcome;
 use crate::frameworks::helper;
@@ -60,10 +61,11 @@ impl<'py> Packer<'_, 'py> {
                 Ok(Node::Object(Box::new(Object { class, items: scalar(value.str()?.as_any())?, attributes })))
             }
             Class::Shard => {
-                let (local, placement) = shard::split(value)?;
-                Ok(shard::node(self.leaf(&local, Class::of(&local)?)?, &placement))
+                let local = shard::local_of(value)?;
+                let index = self.leaf(&local, Class::of_sent(&local)?)?;
+                Ok(Node::Shard(index, shard::placement(value, &self.arrays[index].leaf().shape)?.into()))
             }
-            class if class.is_array() => self.leaf(value, class),
+            class if class.is_array() => self.leaf(value, class).map(Node::Leaf),
             class if self.ties.is_some() && self.may_be_shared(value) => self.share(value, class),
             class => self.inside(value, |packer| packer.container(value, class)),
         }
@@ -98,14 +100,14 @@ impl<'py> Packer<'_, 'py> {
     }
 
     #[inline]
-    fn leaf(&mut self, value: &Bound<'py, PyAny>, class: Class) -> PyResult<Node> {
+    fn leaf(&mut self, value: &Bound<'py, PyAny>, class: Class) -> PyResult<usize> {
         let mut array = Array::read(value, class, Access::Read, self.streams)?;
         if let Some(index) = self.ties.as_mut().and_then(|ties| ties.find(&self.arrays, &array)) {
-            return Ok(Node::Leaf(index));
+            return Ok(index);
         }
         array.prepare(self.streams)?;
         self.arrays.push(array);
-        Ok(Node::Leaf(self.arrays.len() - 1))
+        Ok(self.arrays.len() - 1)
     }
 
     fn inside(
@@ -166,6 +168,13 @@ impl<'py> Packer<'_, 'py> {
         let Ok(parts) = key.cast::<PyTuple>() else { return scalar(key) };
         self.inside(key, |packer| parts.iter().map(|part| packer.key(&part)).collect::<PyResult<_>>().map(Node::Tuple))
     }
+}
+
+/// A key of a target, at that depth in it.
+pub(super) fn key_of(key: &Bound<PyAny>, depth: usize) -> PyResult<Node> {
+    let Ok(parts) = key.cast::<PyTuple>() else { return scalar(key) };
+    check_depth(depth)?;
+    parts.iter().map(|part| key_of(&part, depth + 1)).collect::<PyResult<_>>().map(Node::Tuple)
 }
 
 /// A mapping's items as they are now.

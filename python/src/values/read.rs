@@ -26,7 +26,7 @@ pub struct Placement {
     pub leaf: Leaf,
     pub address: u64,
     pub gpu: Option<usize>,
-    /// In any unit. `None` if the elements lie in row-major order with no gaps.
+    /// In its framework's unit. `None` if the elements lie in row-major order with no gaps.
     pub strides: Option<Vec<i64>>,
     /// Whether PyTorch has yet to conjugate it, and to negate it.
     pub pending: [bool; 2],

@@ -119,7 +119,9 @@ impl Streams {
                 let export = if let Export::Object(export) = &array.export { Some(export) } else { None };
                 let owners = [Some(&array.value), export, array.stand_in.as_ref().map(|dense| &dense.value)];
                 held.extend(owners.into_iter().flatten().map(|owner| owner.clone().unbind()));
-            } else if array.access != Access::New && array.leaf().len > 0 && !covered.contains(&array.placement.address)
+            } else if !matches!(array.access, Access::New | Access::Lent)
+                && array.leaf().len > 0
+                && !covered.contains(&array.placement.address)
             {
                 let storage = array.value.call_method0(intern!(py, "untyped_storage"))?;
                 // Views of one buffer often come in a row.

@@ -117,7 +117,7 @@ impl<'a, 'py> Builder<'a, 'py> {
     pub fn build(&self, node: &Node) -> PyResult<Bound<'py, PyAny>> {
         let (&Self { py, leaves, is_trusted, .. }, inner) = (self, |node| self.build(node));
         match node {
-            Node::Leaf(index) => {
+            Node::Leaf(index) | Node::Shard(index, _) => {
                 leaves.get(*index).map_or_else(|| py.None().into_bound_py_any(py), |leaf| Ok(leaf.clone()))
             }
             Node::Shared(index) => {

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._native import DTYPES, Slot
+from .._native import DTYPES, Shard, Slot
 from . import buffers, classes
 from .common import Shape, optional
 
@@ -16,7 +16,7 @@ def classify(cls: type) -> str:
     def derives_from(*names: str) -> bool:
         return issubclass(cls, _named(*names))
 
-    if derives_from("torch.distributed.tensor.DTensor"):
+    if cls is Shard or derives_from("torch.distributed.tensor.DTensor"):
         return "shard"
     if derives_from("torch.Tensor"):
         return "refused" if tensors().is_wrapper(cls) else "torch"
@@ -61,6 +61,8 @@ def check_derived(value: Any) -> None:
 def why_refused(value: Any) -> str:
     if isinstance(value, _named("torch.Tensor")):
         return str(tensors().why_refused(value))
+    if isinstance(value, Shard):
+        return "only a ring takes a Shard; give this call its `array`"
     if isinstance(value, _named("numpy.ma.MaskedArray")):
         return "a masked array would lose its mask; send its data and its mask"
     if isinstance(value, _named("jax.core.Tracer")):

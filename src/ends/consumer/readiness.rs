@@ -1,10 +1,12 @@
 //! A consumer in an event loop.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Consumer;
 use crate::ends::gathering::Gathering;
 use crate::ends::obstacle::Lack;
+use crate::ends::share::Share;
 use crate::protocol::{Memory, Stop};
 use crate::{Header, Readiness, Result};
 
@@ -49,6 +51,15 @@ impl Consumer {
         }
         let lack = self.cpu.core.lack_of_slots(cursor + 1..cursor + slots, &mut self.seen);
         lack.map_err(|stop| self.fail(stop, false, Duration::ZERO))
+    }
+
+    /// Makes the message that `peek` has found a share, if it is none. A timeout is not final.
+    pub(crate) fn hold_whole(&mut self, header: Header, timeout: Duration) -> Result<Arc<Share>> {
+        if self.share.is_none() {
+            self.set_gathering(Some(Gathering::new(header, self.reader.cursor)?.into()));
+            self.await_gathered(timeout)?;
+        }
+        Ok(self.seen_share().expect("it has been gathered"))
     }
 
     /// For a call that may wait, in the middle of a gathering. A timeout is not final.

@@ -6,7 +6,7 @@ use std::{fmt, slice};
 use super::cpu::{CpuEnd, check_host_parts};
 use super::device::{DeviceEnd, Handover};
 use super::explain::Awaited;
-use super::share::{Carrier, Loan};
+use super::share::{Carrier, Loan, longest_carrier};
 use super::tail::Tail;
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
@@ -124,10 +124,25 @@ impl Producer {
         let carrier = unsafe { Carrier::new(self.core(), self.writer.cursor, header, parts, None) }?;
         match &carrier {
             Some(carrier) => self.send_with(&carrier.header, &[&carrier.payload], timeout),
+            // A copy with no time for its rest would end the ring.
+            None if timeout.is_zero() && header.len() > self.info().capacity_bytes() => {
+                // SAFETY: the caller's promise.
+                self.require_room(self.info().capacity_bytes())
+                    .and_then(|()| unsafe { self.send_in_background(header, parts) })
+            }
             // SAFETY: the caller's promise.
             None => unsafe { self.send_parts(header, parts, timeout) },
         }?;
         Ok(Carrier::into_loan(carrier, self.core(), self.writer.cursor, owner))
+    }
+
+    /// The length for which there must be room, if a share of these is not to wait.
+    pub(crate) fn room_to_share(&self, header: &Header, parts: &[Part]) -> usize {
+        if self.core().may_share_at(self.writer.cursor) {
+            longest_carrier(parts.len(), self.info())
+        } else {
+            header.len()
+        }
     }
 
     /// Sends `payload` if there is room for all of it now, and is [`Error::Full`] otherwise.

@@ -51,6 +51,13 @@ impl Loan {
         Self(terms)
     }
 
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub(crate) fn has_ended(&self) -> bool {
+        let has_failed =
+            || lock(&self.0.open).as_ref().is_none_or(|it| failure_of(&it.attachment.memory, End::PRODUCER).is_some());
+        self.0.is_inherited() || self.0.try_settle() || has_failed()
+    }
+
     /// Waits until every receiver is done with the value. A timeout is not final.
     ///
     /// It is [`Error::PeerDied`] or [`Error::Closed`] if one went away without having taken it. The others are done by

@@ -14,6 +14,7 @@ use bytemuck::{Pod, Zeroable};
 pub use loan::Loan;
 pub(crate) use receiving::Share;
 pub(super) use sending::Carrier;
+pub(crate) use sending::longest_carrier;
 
 use super::end_core::EndCore;
 use crate::layout::{End, Label};
@@ -82,7 +83,7 @@ impl EndCore {
     }
 
     /// Says whether no consumer will take the message at `position` blindly.
-    fn may_share_at(&self, position: u64) -> bool {
+    pub(super) fn may_share_at(&self, position: u64) -> bool {
         self.page().shares.store(1, Relaxed);
         // BLIND: either a consumer sees that, or this sees how far it is blind.
         fence(SeqCst);

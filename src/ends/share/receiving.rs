@@ -139,7 +139,7 @@ impl Share {
     }
 
     /// Copies a range of the message now.
-    pub(in crate::ends) fn read(&self, start: usize, to: &mut [u8]) -> Result<()> {
+    pub fn read(&self, start: usize, to: &mut [u8]) -> Result<()> {
         let own_gpu = if let Own::Gpu(own) = &self.own { Some(own.gpu) } else { None };
         for (at, part, lender) in self.cut(start, to.len()) {
             let to = &mut to[at..at + part.len()];
@@ -155,7 +155,7 @@ impl Share {
     }
 
     /// As `cut`, with a pool on the host mapped for `gpu` too. A host part that remains is small.
-    pub(in crate::ends) fn as_seen_by(
+    pub fn as_seen_by(
         &self,
         name: &str,
         gpu: Gpu,

@@ -9,12 +9,21 @@ use crate::ends::end_core::EndCore;
 use crate::memory::Part;
 use crate::pool::Block;
 use crate::rendezvous::lend;
-use crate::{DType, Error, Gpu, Header, MemoryPool, Result};
+use crate::{DType, Error, Gpu, Header, MemoryPool, Result, RingInfo};
 
 /// A carrier holds this much itself, if the ring is large. It is what the driver uploads without waiting.
 const MOST_HELD: usize = 32 << 10;
 /// Copying less than this is not worth a warning.
 const LEAST_WORTH_A_WARNING: usize = 1 << 20;
+
+fn most_held(ring: &RingInfo) -> usize {
+    MOST_HELD.min(ring.capacity_bytes() / 8)
+}
+
+/// For a message of that many parts, unless it is refused.
+pub(crate) fn longest_carrier(parts: usize, ring: &RingInfo) -> usize {
+    (size_of::<Preface>() + parts * (size_of::<Extent>() + 16) + 16 + most_held(ring)).min(ring.capacity_bytes())
+}
 
 pub(in crate::ends) struct Carrier {
     pub header: Header,
@@ -48,7 +57,7 @@ impl Carrier {
         let mut carrier = Self { header: *header, payload, gpu_copies, blocks, spilled };
         let (mut extents, mut held, mut copied) = (Vec::with_capacity(parts.len()), Vec::new(), 0);
         for &part in parts.iter().filter(|part| part.len() > 0) {
-            let (len, most_held) = (part.len(), MOST_HELD.min(ring.capacity_bytes() / 8));
+            let (len, most_held) = (part.len(), most_held(ring));
             let pooled = part.address().and_then(|address| Some((Block::find(address, len)?, address)));
             let (slab, offset) = match (pooled, part) {
                 (Some((block, address)), _) => carrier.lend(core, block, address)?,

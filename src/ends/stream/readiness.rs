@@ -80,6 +80,15 @@ impl StreamConsumer {
         lack.map_err(|stop| self.explain(stop, Duration::ZERO))
     }
 
+    /// As `Consumer::hold_whole`.
+    pub(crate) fn hold_whole(&mut self, header: Header, timeout: Duration) -> Result<Arc<Share>> {
+        if self.seen_share().is_none() {
+            self.gather(header, self.end.known_position()? + self.info().geometry.slots_for(header.len()))?;
+            self.await_gathered(timeout)?;
+        }
+        Ok(self.seen_share().expect("it has been gathered"))
+    }
+
     /// `after` is the position after the message.
     #[cold]
     fn gather(&mut self, header: Header, after: u64) -> Result<()> {

@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::end::StreamEnd;
 use super::staging::upload;
 use super::{StreamConsumer, StreamProducer};
-use crate::cuda::{Stretch, copy_stretches};
+use crate::cuda::{StreamHandle, Stretch, copy_stretches};
 use crate::ends::share::{Carrier, Share};
-use crate::memory::Part;
+use crate::memory::{Part, RingMemory};
 use crate::stream::sealed::{self, Phase};
 use crate::stream::{AsStream, Capture, Source};
-use crate::{Error, Header, Loan, Result};
+use crate::{Error, Gpu, Header, Loan, Result};
 
 const SHARED: &str = "a share needs the CPU on both sides";
 
@@ -120,8 +120,37 @@ impl StreamConsumer {
             // SAFETY: the caller vouches for the targets, and a lent region is unmapped only behind queued work.
             unsafe { copy_stretches(gpu, context.stream, &copies) }
         })?;
+        self.drop_share(stream, share)
+    }
+
+    /// Copies those bytes to the GPU, for the `work` that it then queues. That is given their address.
+    pub(crate) fn enqueue_with(
+        &mut self,
+        stream: &impl AsStream,
+        bytes: &[u8],
+        work: impl FnOnce(StreamHandle, u64) -> Result<()>,
+    ) -> Result<()> {
+        let staged =
+            if bytes.is_empty() { 0 } else { self.end.host_parts.reserve(self.end.device.gpu, bytes.len())? };
+        self.end.enqueue(stream, Capture::Refused(SHARED), 0, |context| {
+            // SAFETY: the staging has room, and the caller's bytes are not pinned.
+            (!bytes.is_empty()).then(|| unsafe { upload(context.stream, staged, bytes) }).transpose()?;
+            work(context.stream, staged)
+        })
+    }
+
+    /// Takes the share that `peek` has found, behind the work that reads it.
+    pub(crate) fn drop_share(&mut self, stream: &impl AsStream, share: &Share) -> Result<()> {
         self.set_gathering(None);
         release_carrier(&mut self.end, stream, share)
+    }
+
+    pub(crate) fn ring_memory(&self) -> &Arc<RingMemory> {
+        &self.end.device.core().attachment.memory
+    }
+
+    pub(crate) fn gpu(&self) -> Gpu {
+        self.end.device.gpu
     }
 
     /// Where the GPU finds a share that is borrowed whole.

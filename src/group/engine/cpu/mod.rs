@@ -1,6 +1,5 @@
 //! Collectives between CPU threads. Each pair of ranks moves one piece in a round.
 
-mod fp8;
 mod link;
 mod normalize;
 mod reduce;

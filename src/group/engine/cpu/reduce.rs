@@ -5,8 +5,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::fp8;
 use crate::DType;
+use crate::fp8::{self, ByteFloat};
 use crate::group::plan::{Op, Reduction, Span};
 
 /// Elements at a time. So few keep every rank's loads in flight together; `benches/all_reduce.py` set it.
@@ -118,6 +118,18 @@ pub(super) trait Item: Copy {
     fn widened<'a>(items: &'a [Self], spare: &'a mut [Self::Wide]) -> &'a [Self::Wide] {
         Self::widen(items, spare);
         spare
+    }
+}
+
+impl<const FRACTION: u32, const BIAS: u32, const BEYOND: u32> Item for ByteFloat<FRACTION, BIAS, BEYOND> {
+    type Wide = f32;
+
+    fn widen(items: &[Self], to: &mut [f32]) {
+        to.iter_mut().zip(items).for_each(|(to, item)| *to = item.to_f32());
+    }
+
+    fn narrow(totals: &[f32], to: &mut [Self]) {
+        to.iter_mut().zip(totals).for_each(|(to, &total)| *to = Self::from_f32(total));
     }
 }
 

@@ -1,18 +1,15 @@
-//! The two floats of one byte, which accumulate in f32. `ByteFloats` in cuda/kernels/collective/numbers.cuh has the
-//! same steps.
+//! The two floats of one byte. `ByteFloat` in cuda/kernels/common/floats.cuh has the same steps.
 //!
 //! A result that is out of range becomes an infinity, or a NaN in the type that has none. The largest finite number
 //! would pass for a right answer.
 
-use super::reduce::Item;
-
 /// `BEYOND` is the first code that is no finite number.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct ByteFloat<const FRACTION: u32, const BIAS: u32, const BEYOND: u32>(u8);
+pub(crate) struct ByteFloat<const FRACTION: u32, const BIAS: u32, const BEYOND: u32>(pub u8);
 
-pub(super) type E4M3 = ByteFloat<3, 7, 0x7f>;
-pub(super) type E5M2 = ByteFloat<2, 15, 0x7c>;
+pub(crate) type E4M3 = ByteFloat<3, 7, 0x7f>;
+pub(crate) type E5M2 = ByteFloat<2, 15, 0x7c>;
 
 const fn two_to(power: i32) -> f32 {
     f32::from_bits(((127 + power) as u32) << 23)
@@ -24,7 +21,7 @@ impl<const FRACTION: u32, const BIAS: u32, const BEYOND: u32> ByteFloat<FRACTION
     const REBIAS: u32 = (127 - BIAS) << FRACTION;
     const LEAST: f32 = two_to(1 - (BIAS + FRACTION) as i32);
 
-    fn to_f32(self) -> f32 {
+    pub fn to_f32(self) -> f32 {
         let size = match u32::from(self.0 & 0x7f) {
             0x7c if BEYOND == 0x7c => f32::INFINITY,
             code if code >= BEYOND => f32::NAN,
@@ -35,7 +32,7 @@ impl<const FRACTION: u32, const BIAS: u32, const BEYOND: u32> ByteFloat<FRACTION
     }
 
     /// To nearest even.
-    fn from_f32(wide: f32) -> Self {
+    pub fn from_f32(wide: f32) -> Self {
         let (size, bits) = (wide.abs(), wide.abs().to_bits());
         let code = match size {
             _ if size.is_nan() => return Self(0x7f),
@@ -43,17 +40,5 @@ impl<const FRACTION: u32, const BIAS: u32, const BEYOND: u32> ByteFloat<FRACTION
             _ => ((bits + (1 << (Self::CUT - 1)) - 1 + (bits >> Self::CUT & 1)) >> Self::CUT) - Self::REBIAS,
         };
         Self(code.min(BEYOND) as u8 | u8::from(wide.is_sign_negative()) << 7)
-    }
-}
-
-impl<const FRACTION: u32, const BIAS: u32, const BEYOND: u32> Item for ByteFloat<FRACTION, BIAS, BEYOND> {
-    type Wide = f32;
-
-    fn widen(items: &[Self], to: &mut [f32]) {
-        to.iter_mut().zip(items).for_each(|(to, item)| *to = item.to_f32());
-    }
-
-    fn narrow(totals: &[f32], to: &mut [Self]) {
-        to.iter_mut().zip(totals).for_each(|(to, &total)| *to = Self::from_f32(total));
     }
 }
