@@ -2,6 +2,9 @@
 
 trips    a 4 KiB round trip, into a given tensor, into a new one, and as a dict of five values
 weights  2.5 GB in 146 tensors, until the replica's GPU has them; the floor copies from memory that it mapped earlier
+shards   the same weights in f32, cut by rows four ways, into one bf16 half that is cut by columns; the peer is
+         PyTorch's `_foreach_copy_` from memory that it mapped earlier, and the floor moves as many bytes in one copy
+keys     sharing and assembling 5,000 and 50,000 small tensors
 loans    sharing and borrowing 1 MiB and 10 GiB that are mapped already, until the loan has ended
 pages    8,192 pages of 64 KiB from all over a cache, as a list of views; the floor gathers from the mapped cache
 ddp      a DDP step of four ranks, beside the same step with no communication
@@ -132,6 +135,50 @@ def weights(rank: int, pipe: Connection) -> None:
         handover.measure("weights share", lambda: channel.share(state), lambda: channel.recv_into(state))
 
 
+def shards(rank: int, pipe: Connection) -> None:
+    """Rank 0 stands in for four ranks of a trainer."""
+    if rank:
+        own = [torch.zeros(*shape[:-1], shape[-1] // len(shape), device="cuda").bfloat16() for shape in SHAPES]
+    else:
+        own = [torch.zeros(shape[0] // 4, *shape[1:], device="cuda") for _ in range(4) for shape in SHAPES]
+    handover = Handover(rank, pipe, own, lambda version: all(tensor.eq(version).all() for tensor in own))
+    mapped, rows = handover.map(), [tensor.chunk(4)[quarter] for quarter in range(4 * rank) for tensor in own]
+    overlaps = [part[..., : target.shape[-1]] for part, target in zip(mapped or [], rows, strict=True)]
+    handover.measure("shards by hand", lambda: None, lambda: torch._foreach_copy_(rows, overlaps))
+    if rank:
+        # Each element is read as 4 bytes and written as 2.
+        source, copy = torch.zeros(2, sum(tensor.numel() for tensor in own) * 3, dtype=torch.uint8, device="cuda")
+    Handover(rank, pipe, own, lambda _: True).measure("shards floor", lambda: None, lambda: copy.copy_(source))
+
+    def placed(tensors: list[Tensor], quarter: int) -> dict[str, warpring.Shard]:
+        starts = [(quarter * len(tensor), 0)[: tensor.dim()] for tensor in tensors]
+        return {f"w{at}": warpring.Shard(tensors[at], starts[at], shape) for at, shape in enumerate(SHAPES)}
+
+    if rank == 0:
+        with warpring.MemoryPool("cuda:0"):
+            handover.tensors = own = [tensor.clone() for tensor in own]
+    states = [placed(own[quarter * len(SHAPES) :], quarter) for quarter in range(1 if rank else 4)]
+    with contextlib.ExitStack() as stack:
+        channels = [stack.enter_context(channel_of(rank, f"shards{quarter}")) for quarter in range(4)]
+        handover.measure(
+            "shards assemble",
+            lambda: [channel.share(state) for channel, state in zip(channels, states, strict=True)],
+            lambda: warpring.assemble(channels, states[0], cast=True),
+        )
+
+
+def keys(rank: int, pipe: Connection) -> None:
+    def measure(count: int) -> None:
+        rows = warpring.MemoryPool("cuda:0").empty((count, 128 if rank else 256), torch.float32)
+        state = {f"layers.{at}.weight": warpring.Shard(row, [0], [256]) for at, row in enumerate(rows)}
+        handover = Handover(rank, pipe, [rows], lambda version: rows.eq(version).all())
+        handover.measure(f"keys {count}", lambda: channel.share(state), lambda: warpring.assemble(channel, state))
+
+    with channel_of(rank, "keys") as channel:
+        measure(5_000)
+        measure(50_000)
+
+
 def loans(rank: int, _: Connection) -> None:
     with channel_of(rank, "loans") as channel:
         for name, size in ("loan small", 1 << 20), ("loan large", 10 << 30):
@@ -193,6 +240,8 @@ def ddp(rank: int, _: Connection) -> None:
 CASES: dict[str, Callable[[int, Connection], None]] = {
     "trips": trips,
     "weights": weights,
+    "shards": shards,
+    "keys": keys,
     "loans": loans,
     "pages": pages,
     "ddp": ddp,

@@ -27,6 +27,9 @@ const KIND_SHIFT: u32 = 24;
 pub struct Header(Label);
 
 impl Header {
+    /// The kind of a message whose first part is a manifest.
+    pub(crate) const CONTAINER: u8 = 1;
+
     /// Plain bytes.
     #[inline]
     pub fn bytes(len: usize) -> Self {

@@ -13,6 +13,9 @@ ROWS = [
     ("The same as a dict of five values, µs", "recv dict", "awaited", 1),
     ("2.5 GB of weights, ms", "weights send", "weights floor", 1000),
     ("The same, shared from a pool, ms", "weights share", "weights floor", 1000),
+    ("5 GB of shards cast into a half, ms", "shards assemble", "shards floor", 1000),
+    ("The same beside PyTorch's copies by hand, ms", "shards assemble", "shards by hand", 1000),
+    ("Assembling 50,000 tensors, beside 5,000, ms", "keys 50000", "keys 5000", 1000),
     ("A loan of 10 GiB, beside one of 1 MiB, µs", "loan large", "loan small", 1),
     ("8,192 pages of 64 KiB, ms", "pages send", "pages floor", 1000),
     ("A DDP step of four ranks, ms", "ddp", "ddp alone", 1000),
@@ -44,5 +47,5 @@ def run(runner: Runner, choice: Choice) -> None:
     print_table(["", *(name for mode in choice.modes for name in (f"warpring, {mode}", "Floor", "Ratio"))], lines)
 
 
-CASES = ("trips", "weights", "loans", "pages", "ddp")
+CASES = ("trips", "weights", "shards", "keys", "loans", "pages", "ddp")
 PART = Part(CASES, ("time-sliced", "mps"), run, lambda choice: ["floor"] if "trips" in choice.cases else [])

@@ -222,12 +222,12 @@ def test_one_thread_may_send_each_more_than_its_ring_holds(rings, device):
     assert found.cpu().equal(whole)
 
 
-def test_a_model_of_50_000_tensors_goes_through_a_default_ring(ring, device):
+def test_a_model_of_50_000_tensors_goes_through_a_default_ring(ring, device, caplog):
     (tx, rx), whole = ring(device), warpring.MemoryPool(device).empty((50_000, 8), torch.float32).normal_()
     found, key = torch.zeros(50_000, 4, device=device), "model.layers.{}.mlp.experts.down_proj.weight".format
     tx.share({key(at): row for at, row in enumerate(whole)})
     assemble(rx, {key(at): Shard(row, [4], [8]) for at, row in enumerate(found)})
-    assert found.equal(whole[:, 4:])
+    assert found.equal(whole[:, 4:]) and "in no pool" not in caplog.text
 
 
 def test_a_late_sender_is_named_and_nothing_is_lost(rings, device):

@@ -54,3 +54,8 @@ def test_the_paged_cache_example():
 def test_the_weights_example():
     pytest.importorskip("transformers")
     assert "every answer matched" in example("broadcast_weights.py", *MODEL, "--steps", "2")
+
+
+@pytest.mark.kills
+def test_the_resharding_example():
+    assert "matched the trainer's at every step" in example("reshard.py", "--steps", "4")

@@ -6,9 +6,10 @@ use crate::{DType, Header, limits};
 
 /// What a value was in Python. A message from Rust, C or a kernel is `Plain`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(u8)]
 pub enum Kind {
     Plain,
-    Container,
+    Container = Header::CONTAINER,
     NumPy,
     Torch,
     CuPy,

@@ -1,6 +1,7 @@
 //! Everything that needs a GPU. Run them one at a time: `cargo test --test gpu -- --ignored --test-threads 1`.
 //! `scripts/gpu-bundle` packs them for a machine with no Rust.
 
+mod assembly;
 #[path = "../common/mod.rs"]
 mod common;
 mod communicators;

@@ -39,7 +39,7 @@ const PYTHON: Layers = &[
     &["readiness", "roster", "values"],
     &["collective", "kernel_end", "pool", "queue"],
     &["receiver", "rms_norm", "sender"],
-    &["channel", "group", "in_place"],
+    &["assembly", "channel", "group", "in_place"],
     &["side_stream", "tagged"],
 ];
 

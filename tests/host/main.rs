@@ -1,5 +1,6 @@
 //! Everything that needs only Linux.
 
+mod assembly;
 mod broadcast;
 mod broken_peer;
 mod channels;

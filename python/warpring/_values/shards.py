@@ -50,4 +50,6 @@ def describe(tensor: Any) -> str:
         for placement, (index, size) in zip(tensor.placements, _place_in(tensor.device_mesh) or (), strict=False)
         if not placement.is_replicate() and size > 1
     ]
-    return f"{', '.join(cuts) or 'a part'} of {list(tensor.shape)}, with a local shape of {list(local_of(tensor).shape)}"
+    return (
+        f"{', '.join(cuts) or 'a part'} of {list(tensor.shape)}, with a local shape of {list(local_of(tensor).shape)}"
+    )

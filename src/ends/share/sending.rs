@@ -56,7 +56,7 @@ impl Carrier {
         let (payload, gpu_copies, blocks, spilled) = Default::default();
         let mut carrier = Self { header: *header, payload, gpu_copies, blocks, spilled };
         let (mut extents, mut held, mut copied) = (Vec::with_capacity(parts.len()), Vec::new(), 0);
-        for &part in parts.iter().filter(|part| part.len() > 0) {
+        for (index, &part) in parts.iter().enumerate().filter(|(_, part)| part.len() > 0) {
             let (len, most_held) = (part.len(), most_held(ring));
             let pooled = part.address().and_then(|address| Some((Block::find(address, len)?, address)));
             let (slab, offset) = match (pooled, part) {
@@ -70,7 +70,8 @@ impl Carrier {
                     (IN_CARRIER, at as u64)
                 }
                 (None, _) => {
-                    copied += len;
+                    let is_manifest = index == 0 && header.kind() == Header::CONTAINER;
+                    copied += if is_manifest { 0 } else { len };
                     // SAFETY: the caller's promise.
                     unsafe { carrier.spill(core, part, gpu) }?
                 }
