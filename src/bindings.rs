@@ -6,7 +6,8 @@ pub use crate::cuda::reclaim::{note_capture, watch_captures};
 pub use crate::dynamic::{Consumer, Drive, Driven, Producer, Slot};
 pub use crate::group::log::{Act, Open, Waiting, ask_to_explain_waits, explain_waits};
 pub use crate::group::{
-    Collective, Communicator, Kind, Member, Mesh, Options as GroupOptions, PairRings, RmsNorm, Span, Task, tagged,
+    Collective, Communicator, Experts, Kind, Member, Mesh, Options as GroupOptions, PairRings, RmsNorm,
+    Side as ExpertSide, Span, Step as ExpertStep, Task, tagged,
 };
 pub use crate::memory::{MappingGuard, Part, gpu_of};
 pub use crate::message::{
@@ -40,6 +41,11 @@ pub fn has_loan_ended(loan: &crate::Loan) -> bool {
 /// That of an array of this shape.
 pub fn placement_of(shard: &crate::Shard, shape: &[usize]) -> crate::Result<Placement> {
     shard.placement(shape)
+}
+
+/// Where a routing's table has each local expert's count, and where its end.
+pub fn counts_and_ends(switch: &crate::Switch, size: usize) -> crate::Result<[std::ops::Range<usize>; 2]> {
+    crate::group::counts_and_ends(switch, size)
 }
 
 /// Makes its descriptor readable until its owner is asked again.

@@ -87,7 +87,7 @@ pub use ends::{Consumer, Lease, Loan, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
 pub use error::{Error, Result};
-pub use group::{Group, GroupHandle, Number, Op, StreamGroup};
+pub use group::{Group, GroupHandle, Number, Op, Picks, Routing, StreamGroup, Switch};
 pub use header::Header;
 pub use layout::RingConfig;
 pub use message::{Shard, Value};
@@ -111,5 +111,5 @@ pub const CUDA_HEADER: &str = concat!(
 );
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/pools.md"), include_str!("../docs/shards.md"), include_str!("../docs/queue.md"), include_str!("../docs/surviving.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/first-programs.md"), include_str!("../docs/rings.md"), include_str!("../docs/streams.md"), include_str!("../docs/groups.md"), include_str!("../docs/experts.md"), include_str!("../docs/pools.md"), include_str!("../docs/shards.md"), include_str!("../docs/queue.md"), include_str!("../docs/surviving.md"))]
 struct Manual;

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,7 +113,9 @@ class Programs:
             case "floor":
                 self._nvcc("floors/floor.cu", "-ldl")
             case "reduce_floor":
-                self._build_reduce_floor()
+                self._build_with_flashinfer(name, self._all_reduce_flags)
+            case "experts_floor":
+                self._build_with_flashinfer(name, self._experts_flags)
             case "pcie_floor":
                 self._nvcc("floors/pcie_floor.cu", "-std=c++20")
             case "nccl_peer" | "nccl_ranks" | "nccl_join":
@@ -134,17 +136,26 @@ class Programs:
                 compile_with([tool("cargo"), "build", *options])
                 shutil.copy(target / "release/examples" / name, out)
 
-    def _build_reduce_floor(self) -> None:
-        source = "floors/reduce_floor.cu"
+    def _all_reduce_flags(self, data: Path) -> list[str]:
+        return [f"-I{data}/spdlog/include"]
+
+    def _experts_flags(self, data: Path) -> list[str]:
+        inner, common = data / "csrc/nv_internal", ("envUtils", "tllmException", "logger", "stringUtils")
+        sources = [f"{inner}/tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.cu"]
+        sources += [f"{inner}/cpp/common/{name}.cpp" for name in common]
+        # They include cuBLAS's and cuRAND's headers, which a compiler from pip lacks.
+        libraries = [header.parent] if (header := find("curand_kernel.h", None, "nvidia/cu13")) else []
+        folders = inner, inner / "include", data / "cutlass/include"
+        last = [f"-Xcompiler=-idirafter,{folder}" for folder in libraries]
+        return ["-DENABLE_BF16", *(f"-I{folder}" for folder in folders), *last, *sources]
+
+    def _build_with_flashinfer(self, name: str, flags_for: Callable[[Path], list[str]]) -> None:
+        source, home = f"floors/{name}.cu", self.homes.get("flashinfer")
         try:
-            header = find(
-                "flashinfer/comm/trtllm_allreduce_fusion.cuh", self.homes.get("flashinfer"), "flashinfer/data"
-            )
-            if not header:
+            if not (header := find("flashinfer/comm/trtllm_allreduce_fusion.cuh", home, "flashinfer/data")):
                 raise Unavailable("there are no headers of flashinfer-python; give --flashinfer")
-            include = header.parents[2]
-            paths = f"-I{include}", f"-I{include.parent}/spdlog/include"
-            self._nvcc(source, "-std=c++20", "--expt-relaxed-constexpr", "-DPEER", *paths)
+            flags = f"-I{header.parents[2]}", *flags_for(header.parents[3])
+            self._nvcc(source, "-std=c++20", "--expt-relaxed-constexpr", "-DPEER", *flags)
         except Unavailable as reason:
             self.leave_out("FlashInfer", reason)
             self._nvcc(source, "-std=c++20")

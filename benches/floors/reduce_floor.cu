@@ -8,15 +8,10 @@
 // Built with -DPEER and the headers of flashinfer-python 0.7.8, it also times FlashInfer's one-shot kernels.
 // Those spin with no deadline, so they get only sizes at which every rank's grid fits.
 // Each figure is the median of 7 graph replays. Every result is checked, and every spin gives up after 5 s.
-#include <sys/mman.h>
-#include <sys/wait.h>
-
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <cstdlib>
-#include <vector>
 
+#include "ranks.cuh"
 #include "reduce_floor/kernels.cuh"
 #ifdef PEER
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
@@ -25,20 +20,6 @@
 __host__ __device__ float value(u32 at, int rank, int seed) { return float((at * 2654435761u >> 29) + rank + seed); }
 
 __global__ void fill(__nv_bfloat16* p, u32 count, int rank, int seed) { EACH(i, count) p[i] = value(i, rank, seed); }
-
-struct Shared {
-  cudaIpcMemHandle_t handles[8];
-  std::atomic<int> arrived;
-};
-
-static Shared* shared;
-static int ranks;
-
-static void barrier() {
-  static int n = 0;
-  n += ranks, shared->arrived++;
-  for (double begun = now_us(); shared->arrived < n;) CK(now_us() - begun > 20e6);
-}
 
 #ifdef PEER
 namespace peer = flashinfer::trtllm_allreduce_fusion;
@@ -157,30 +138,21 @@ static void sweep(Args a) {
 }
 
 int main(int argc, char** argv) {
-  ranks = argc == 2 ? atoi(argv[1]) : 0;
-  if (ranks != 2 && ranks != 4 && ranks != 8) return puts("usage: reduce_floor 2|4|8"), 2;
-  shared = (Shared*)mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   Args a{};
-  for (int r = 1; r < ranks && !a.rank; r++)
-    if (fork() == 0) a.rank = r;
+  a.rank = fork_ranks(argc, argv);
   constexpr size_t BOX = 4 * 8 * AREA * 16, SMALL = 4 << 20;
   char* own;
   CK(cudaMalloc(&own, BOX + 2 * MOST + 2 * SMALL));
   CK(cudaMemset(own, 0xff, BOX));
   CK(cudaMemset(own + BOX, 0, 2 * MOST + 2 * SMALL));
-  CK(cudaDeviceSynchronize());
-  CK(cudaIpcGetMemHandle(&shared->handles[a.rank], own));
-  barrier();
+  const std::vector<char*> bases = map_all(a.rank, own);
   for (int r = 0; r < ranks; r++) {
-    char* base = own;
-    if (r != a.rank) CK(cudaIpcOpenMemHandle((void**)&base, shared->handles[r], cudaIpcMemLazyEnablePeerAccess));
+    char* base = bases[r];
     a.box[r] = (uint4*)base, a.in[r] = (uint4*)(base + BOX), a.out[r] = (uint4*)(base + BOX + MOST),
     a.flags[r] = (u32*)(base + BOX + 2 * MOST);
   }
   a.rounds = a.flags[a.rank] + (1 << 18), a.failed = a.rounds + 4096,
   a.residual = (uint4*)(own + BOX + 2 * MOST + SMALL);
   ranks == 2 ? sweep<2>(a) : ranks == 4 ? sweep<4>(a) : sweep<8>(a);
-  if (a.rank == 0)
-    while (wait(nullptr) > 0) {
-    }
+  join_ranks();
 }

@@ -3,6 +3,7 @@
 #include "collective/pipelined.cuh"
 #include "collective/copied.cuh"
 #include "collective/direct.cuh"
+#include "collective/experts.cuh"
 #include "collective/rms_norm.cuh"
 #include "collective/shots.cuh"
 
@@ -12,6 +13,7 @@ using namespace warpring::detail;
 #define KERNEL(name, threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) warpring_##name
 #define EXCHANGE const __grid_constant__ Exchange exchange
 #define DIRECT const __grid_constant__ Direct direct
+#define EXPERTS const __grid_constant__ Experts experts
 #define LIST const __grid_constant__ List list
 #define NORM const __grid_constant__ Norm norm
 
@@ -46,3 +48,16 @@ KERNEL(group_direct_copy, 512, 2)(EXCHANGE, DIRECT) { work_in_place<NoReduction>
 KERNEL(group_copied_round, 256, 1)(EXCHANGE) { meet_between_copies(exchange); }
 KERNEL(group_verdict, 1, 1)(EXCHANGE, const u64* verdict) { accept_verdict(exchange, verdict); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }
+
+KERNEL(read_picks, 256, 1)(EXCHANGE, EXPERTS) { read_all_picks(exchange, experts); }
+KERNEL(place_rows, 1024, 1)(EXCHANGE, EXPERTS) { place_all_rows(exchange, experts); }
+KERNEL(dispatch_round, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<true>(exchange, experts); }
+KERNEL(dispatch_round_general, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<false>(exchange, experts); }
+KERNEL(combine_round, 576, 1)(EXCHANGE, EXPERTS) { switch_in_a_round<Combine<true>, true>(exchange, experts); }
+KERNEL(combine_round_general, 576, 1)(EXCHANGE, EXPERTS) {
+  switch_in_a_round<Combine<false>, false>(exchange, experts);
+}
+KERNEL(dispatch_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Dispatch<true>>(exchange, experts); }
+KERNEL(dispatch_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Dispatch<false>>(exchange, experts); }
+KERNEL(combine_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Combine<true>>(exchange, experts); }
+KERNEL(combine_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Combine<false>>(exchange, experts); }

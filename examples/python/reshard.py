@@ -34,7 +34,7 @@ def llama(ranks: int = 1) -> Any:
     """The part that one of that many tensor-parallel ranks has. Four trainers cannot cut this vocabulary evenly."""
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 704}
     own: dict[str, Any] = {name: size // ranks for name, size in sizes.items()}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=101, hidden_size=256, head_dim=32, num_hidden_layers=2, **own))  # type: ignore[no-untyped-call]
+    return LlamaForCausalLM(LlamaConfig(vocab_size=101, hidden_size=256, head_dim=32, num_hidden_layers=2, **own))
 
 
 def train(rank: int, device: torch.device, driver: Connection) -> None:
@@ -80,7 +80,7 @@ def generate(rank: int, device: torch.device, driver: Connection) -> None:
     for layer in model.model.layers:
         attention = layer.self_attn
         weights = [linear.weight for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
-        for weight, view in zip(weights, torch.cat(weights).split([len(weight) for weight in weights]), strict=True):
+        for weight, view in zip(weights, torch.split(torch.cat(weights), [len(it) for it in weights]), strict=True):
             weight.data = view
         for linear in attention.o_proj, layer.mlp.down_proj:
             linear.register_forward_hook(lambda _module, _inputs, output: group and group.all_reduce(output))

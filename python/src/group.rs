@@ -17,7 +17,7 @@ use crate::roster::Roster;
 use crate::sender::Sender;
 use crate::sync::lock;
 use crate::values::{Access, Streams};
-use crate::{exit, holds, interrupts, rms_norm};
+use crate::{exit, experts, holds, interrupts, rms_norm};
 
 /// An aborted call fails within a few ticks, unless other work is ahead of it on its stream.
 const ABORTS_WITHIN: Duration = Duration::from_millis(100);
@@ -68,6 +68,12 @@ impl NativeGroup {
         _ = within(ABORTS_WITHIN, "aborted collectives", || group.synchronize());
     }
 
+    /// Of each wait for another rank.
+    #[inline]
+    fn limit(&self, timeout: Timeout) -> Duration {
+        if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() }
+    }
+
     #[inline]
     fn perform(&self, py: Python, call: Call, operands: Operands, timeout: Timeout) -> Outcome {
         // SAFETY: the operands live through the call, and `Operands::run` keeps those on a GPU in stream order.
@@ -78,7 +84,7 @@ impl NativeGroup {
     /// As for `Communicator::submit`.
     #[inline]
     unsafe fn submit(&self, py: Python, tasks: &[Task], stream: &RawStream, timeout: Timeout) -> Outcome {
-        let limit = if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        let limit = self.limit(timeout);
         // SAFETY: the caller's promise.
         self.group.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.submit(tasks, stream, limit) }?))
     }
@@ -238,7 +244,7 @@ impl NativeGroup {
     /// Each entry is an array and a rank.
     fn send_recv<'py>(&self, py: Python, sends: Listed<'py>, receives: Listed<'py>, timeout: Timeout) -> Outcome {
         let (arrays, messages) = messages_of(sends, receives, &self.streams)?;
-        let limit = if self.streams.gpu().is_some() { timeout.on_gpu() } else { timeout.on_cpu() };
+        let limit = self.limit(timeout);
         self.streams.run(py, &arrays, |stream| {
             // SAFETY: the arrays live through the call, and `Streams::run` keeps those on a GPU in stream order.
             self.group.run(py, timeout.on_cpu(), |group| Ok(unsafe { group.send_recv(&messages, stream, limit) }?))
@@ -256,6 +262,22 @@ impl NativeGroup {
         rms_norm::run([x, residual, weight], eps, &self.streams, |norm, stream| {
             // SAFETY: the arrays live through the call, and `rms_norm::run` keeps those on a GPU in stream order.
             unsafe { self.submit(x.py(), &[Task::RmsNorm(*norm)], stream, timeout) }
+        })
+    }
+
+    /// `how` is the sizes, whether it is a combine, and whether a dispatch zeroes the rows that none fills.
+    fn switch<'py>(
+        &self,
+        how: (experts::Sizes, bool, bool),
+        table: &Bound<'py, PyAny>,
+        sides: [experts::Side<'py>; 2],
+        timeout: Timeout,
+    ) -> Outcome {
+        experts::run(how, table, sides, &self.streams, |call, stream| {
+            self.group.run(table.py(), timeout.on_cpu(), |group| {
+                // SAFETY: the arrays live through the call, and `experts::run` keeps those on a GPU in stream order.
+                Ok(unsafe { group.switch(call, stream, self.limit(timeout)) }?)
+            })
         })
     }
 

@@ -7,6 +7,7 @@ mod collective;
 mod errors;
 mod exceptions;
 mod exit;
+mod experts;
 mod frameworks;
 mod group;
 mod guarded;
@@ -61,6 +62,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("DTYPES", dtypes.collect::<Vec<_>>())?;
     module.add_function(wrap_pyfunction!(arguments::whole_number, module)?)?;
     module.add_function(wrap_pyfunction!(values::is_plain_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::routing_layout, module)?)?;
     module.add_function(wrap_pyfunction!(channel::open_channel, module)?)?;
     module.add_function(wrap_pyfunction!(roster::folder_of_names, module)?)?;
     let free_held_streams = wrap_pyfunction!(holds::free_held_streams, module)?;

@@ -59,3 +59,7 @@ def test_the_weights_example():
 @pytest.mark.kills
 def test_the_resharding_example():
     assert "matched the trainer's at every step" in example("reshard.py", "--steps", "4")
+
+
+def test_the_experts_example():
+    assert "are those of one process" in example("mixture.py", "--tiny")

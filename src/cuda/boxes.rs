@@ -145,7 +145,12 @@ mod tests {
 
     fn entries_of(mut copy: BoxCopy) -> Vec<Entry> {
         let (width, mut entries) = (copy.widen(), vec![]);
-        copy.split(width, &mut |entry| Ok(entries.push(entry))).map(|()| entries).unwrap()
+        copy.split(width, &mut |entry| {
+            entries.push(entry);
+            Ok(())
+        })
+        .unwrap();
+        entries
     }
 
     fn pairs(to: i64, from: i64, axes: &[Axis]) -> Vec<(i64, i64)> {

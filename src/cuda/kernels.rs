@@ -78,6 +78,15 @@ pub(crate) struct GroupKernels {
     pub copied_round: Kernel,
     pub verdict: Kernel,
     pub norm: Kernel,
+    pub experts: ExpertKernels,
+}
+
+/// An array has a dispatch's and a combine's, and of each the quick one and the general one.
+pub(crate) struct ExpertKernels {
+    pub read_picks: Kernel,
+    pub place_rows: Kernel,
+    pub in_a_round: [[Kernel; 2]; 2],
+    pub in_pieces: [[Kernel; 2]; 2],
 }
 
 /// It is never unloaded.
@@ -147,6 +156,18 @@ impl GroupKernels {
             copied_round: get(c"warpring_group_copied_round")?,
             verdict: get(c"warpring_group_verdict")?,
             norm: get(c"warpring_norm")?,
+            experts: ExpertKernels {
+                read_picks: get(c"warpring_read_picks")?,
+                place_rows: get(c"warpring_place_rows")?,
+                in_a_round: [
+                    [get(c"warpring_dispatch_round")?, get(c"warpring_dispatch_round_general")?],
+                    [get(c"warpring_combine_round")?, get(c"warpring_combine_round_general")?],
+                ],
+                in_pieces: [
+                    [get(c"warpring_dispatch_pieces")?, get(c"warpring_dispatch_pieces_general")?],
+                    [get(c"warpring_combine_pieces")?, get(c"warpring_combine_pieces_general")?],
+                ],
+            },
         })
     }
 }

@@ -8,7 +8,9 @@ use super::engine::{CpuEngine, KernelEngine};
 use super::handle::GroupHandle;
 use super::p2p::tagged::{Matcher, Message};
 use super::p2p::{Channels, PairRings};
-use super::plan::{Collective, Entry, Plan, Span, Task, Topic, Topology, select, select_batch};
+use super::plan::{
+    Collective, Entry, Experts, Plan, Span, Task, Topic, Topology, select, select_batch, select_experts,
+};
 #[cfg(feature = "cli")]
 use super::{engine::Timing, plan::TUNED_KINDS, plan::TUNED_LENGTHS};
 use crate::stream::{Capture, FailureHold, Release, sealed};
@@ -151,33 +153,72 @@ impl Communicator {
         timeout: Duration,
     ) -> Result<()> {
         self.check_collectives()?;
-        let Self { engine, mesh, topology, calls, .. } = self;
-        let (rank, log) = (mesh.member().rank, mesh.log());
-        let mut run = |plan: &Plan, list: &[Entry]| {
-            let number = *calls + 1;
-            match engine {
-                Engine::Cpu(engine) => {
-                    log.begin_collective(number, plan.call, plan.bytes);
-                    // SAFETY: the caller's promise.
-                    unsafe { engine.run(plan, timeout) }?;
-                    log.finish_collective(number);
-                }
-                Engine::Kernel(engine) => {
-                    // SAFETY: the caller's promise.
-                    if !unsafe { engine.run((plan, list, number), stream, capture, timeout) }? {
-                        return Ok(());
-                    }
-                    log.begin_collective(number, plan.call, plan.bytes);
-                    Step::note(mesh, number);
-                }
+        let rank = self.member().rank;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match tasks {
+                [task] => self.run(&select(&self.topology, rank, task)?, &[], stream, capture, timeout),
+                _ => select_batch(&self.topology, rank, tasks)?
+                    .iter()
+                    .try_for_each(|(plan, list)| self.run(plan, list, stream, capture, timeout)),
             }
-            *calls = number;
-            Ok(())
-        };
-        match tasks {
-            [task] => run(&select(topology, rank, task)?, &[]),
-            _ => select_batch(topology, rank, tasks)?.iter().try_for_each(|(plan, list)| run(plan, list)),
         }
+    }
+
+    /// A routing, a dispatch or a combine. A routing with a dispatch counts as one collective or as two.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    pub unsafe fn switch(&mut self, call: &Experts, stream: &RawStream, timeout: Duration) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.switch_on(call, stream, Capture::Allowed, timeout) }
+    }
+
+    /// # Safety
+    /// As for `submit`.
+    pub(super) unsafe fn switch_on(
+        &mut self,
+        call: &Experts,
+        stream: &dyn sealed::Stream,
+        capture: Capture,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.check_collectives()?;
+        let plans = select_experts(&self.topology, self.member().rank, call)?;
+        // SAFETY: the caller's promise.
+        plans.iter().try_for_each(|plan| unsafe { self.run(plan, &[], stream, capture, timeout) })
+    }
+
+    /// # Safety
+    /// As for `submit`.
+    #[inline]
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        list: &[Entry],
+        stream: &dyn sealed::Stream,
+        capture: Capture,
+        timeout: Duration,
+    ) -> Result<()> {
+        let (number, log) = (self.calls + 1, self.mesh.log());
+        match &mut self.engine {
+            Engine::Cpu(engine) => {
+                log.begin_collective(number, plan.call, plan.bytes);
+                // SAFETY: the caller's promise.
+                unsafe { engine.run(plan, timeout) }?;
+                log.finish_collective(number);
+            }
+            Engine::Kernel(engine) => {
+                // SAFETY: the caller's promise.
+                if !unsafe { engine.run((plan, list, number), stream, capture, timeout) }? {
+                    return Ok(());
+                }
+                log.begin_collective(number, plan.call, plan.bytes);
+                Step::note(&self.mesh, number);
+            }
+        }
+        self.calls = number;
+        Ok(())
     }
 
     /// Ends a call that another library has carried between machines. It fails in `stream`'s order unless the two words

@@ -28,8 +28,10 @@ pub use comm::{Communicator, Options};
 pub use control::{Member, Mesh};
 pub use handle::GroupHandle;
 pub use p2p::{PairRings, tagged};
-pub use plan::{Collective, Kind, Number, Op, RmsNorm, Span, Task};
+pub use plan::{Collective, Experts, Kind, Number, Op, RmsNorm, Side, Span, Step, Switch, Task};
 pub(crate) use plan::{MOST_LISTED, Topic, mix};
-pub use public::{Group, StreamGroup};
+#[cfg(feature = "bindings")]
+pub(crate) use public::counts_and_ends;
+pub use public::{Group, Picks, Routing, StreamGroup};
 
 pub(crate) const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

@@ -5,6 +5,7 @@ mod assembly;
 #[path = "../common/mod.rs"]
 mod common;
 mod communicators;
+mod experts;
 mod groups;
 mod hidden_sync;
 mod holds;

@@ -38,7 +38,7 @@ const PYTHON: Layers = &[
     &["arguments", "exit", "guarded"],
     &["readiness", "roster", "values"],
     &["collective", "kernel_end", "pool", "queue"],
-    &["receiver", "rms_norm", "sender"],
+    &["experts", "receiver", "rms_norm", "sender"],
     &["assembly", "channel", "group", "in_place"],
     &["side_stream", "tagged"],
 ];

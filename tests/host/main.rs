@@ -8,6 +8,7 @@ mod cli;
 #[path = "../common/mod.rs"]
 mod common;
 mod communicators;
+mod experts;
 mod faults;
 mod groups;
 mod layers;

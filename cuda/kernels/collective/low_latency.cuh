@@ -135,13 +135,15 @@ WARPRING_FN bool all_agree(const Exchange& exchange, bool ok) { return Team::all
 
 WARPRING_FN bool is_mover(const Exchange& exchange) { return threadIdx.x < exchange.movers; }
 
-__device__ __noinline__ bool await_late_stamp(const Exchange& exchange, u64 rounds, u32 peer) {
-  return await_stamp(Round(exchange, rounds), peer);
+// A call with no salt passes none, which saves its kernel a register.
+template <class... Salt>
+__device__ __noinline__ bool await_late_stamp(const Exchange& exchange, u64 rounds, u32 peer, Salt... salt) {
+  return await_stamp(Round(exchange, rounds), peer, salt...);
 }
 
 // The stamps compare the calls and free the slots.
 // It meets the movers at one barrier, after which they spoil their results unless all went well.
-WARPRING_FN void keep_stamps(const Exchange& exchange) {
+WARPRING_FN void keep_stamps(const Exchange& exchange, const u32* salt_at) {
   // `await_stamp` goes on with them, and times the wait.
   constexpr u32 FIRST_POLLS = 16;
   const u32 peer = threadIdx.x % WARP;
@@ -149,6 +151,7 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
   follow_last_kernel(exchange.overlaps);
   const Lane lane(exchange);
   u8* outbound = part.outbound;
+  const u32 salt = salt_at ? __ldcg(salt_at) : 0;
   u64 call = part.call, expected = part.expected;
   // Each thread reads another line of the parameters. That is slow, so it is done while the lane's state is on its way.
   asm volatile("" : "+l"(outbound), "+l"(call), "+l"(expected));
@@ -156,14 +159,15 @@ WARPRING_FN void keep_stamps(const Exchange& exchange) {
   bool ok = __all_sync(WHOLE_WARP, lane.has_sound_inputs() && lane.is_sound());
   if (ok && exchange.all_peers >> peer & 1) {
     const u32 count = round.count(peer);
-    const Pair own = stamp_of(call, count), awaited = stamp_of(expected, count);
+    const Pair own = stamp_of(call ^ salt, count), awaited = stamp_of(expected ^ salt, count);
     store_pair_relaxed(round.stamp_in(outbound, count), own.first, own.second);
     WARPRING_NO_UNROLL
     for (u32 polls = 0;; polls++) {
       const Pair seen = load_pair_relaxed(round.stamp_in(exchange.inbound(peer), count));
       if (WARPRING_LIKELY(seen.first == awaited.first & seen.second == awaited.second)) break;
       if (WARPRING_LIKELY(polls < FIRST_POLLS)) continue;
-      ok = await_late_stamp(exchange, lane.before.rounds, peer);
+      ok = salt_at ? await_late_stamp(exchange, lane.before.rounds, peer, salt)
+                   : await_late_stamp(exchange, lane.before.rounds, peer);
       break;
     }
   }
@@ -180,8 +184,8 @@ __device__ __noinline__ void keep_log(const Exchange& exchange) {
 }
 
 // The warp after the movers keeps the stamps. The call waits for that one, so the log has a further warp.
-WARPRING_FN void keep_books(const Exchange& exchange) {
-  if (threadIdx.x < exchange.movers + WARP) return keep_stamps(exchange);
+WARPRING_FN void keep_books(const Exchange& exchange, const u32* salt_at = nullptr) {
+  if (threadIdx.x < exchange.movers + WARP) return keep_stamps(exchange, salt_at);
   if (logs_arrival(exchange)) keep_log(exchange);
 }
 

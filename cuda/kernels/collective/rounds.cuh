@@ -131,10 +131,10 @@ WARPRING_FN void stamp_behind_fence(const Round& round, u32 peer) {
   store_pair_relaxed(round.stamp_in(round.exchange.peers[peer].outbound, round.count(peer)), words.first, words.second);
 }
 
-// One thread for each peer runs these two, after a barrier.
-WARPRING_FN void stamp(const Round& round, u32 peer) {
+// One thread for each peer runs these two, after a barrier. `salt` is the part of the call that only the GPU knows.
+WARPRING_FN void stamp(const Round& round, u32 peer, u32 salt = 0) {
   const Exchange& exchange = round.exchange;
-  const Pair words = stamp_of(exchange.peers[peer].call, round.count(peer));
+  const Pair words = stamp_of(exchange.peers[peer].call ^ salt, round.count(peer));
   // FILLED and DRAINED: this round's payload, and the reads of the last, come before the stamp.
   u64* where = round.stamp_in(exchange.peers[peer].outbound, round.count(peer));
   store_pair_release<FILLED>(where, words.first, words.second);
@@ -154,7 +154,7 @@ __device__ __noinline__ void fail_on_mismatch(const Exchange& exchange, u32 peer
   fail_group(exchange, Status::Mismatch, peer, found);
 }
 
-WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
+WARPRING_FN bool await_stamp(const Round& round, u32 peer, u32 salt = 0) {
   const Exchange& exchange = round.exchange;
   const PeerPart& part = exchange.peers[peer];
   const u32 count = round.count(peer);
@@ -169,7 +169,8 @@ WARPRING_FN bool await_stamp(const Round& round, u32 peer) {
     const Status status = wait_patiently(exchange, peer, stamp, count);
     if (status != Status::Ok) return fail_group(exchange, status, peer, 0), false;
   }
-  if (call_in(seen) != part.expected) return fail_on_mismatch(exchange, peer, call_in(seen)), false;
+  if (const u64 found = call_in(seen) ^ salt; found != part.expected)
+    return fail_on_mismatch(exchange, peer, found), false;
   if (owns_doorbell) {
     const u32 next = (count + 1) % 128;
     rearm(&exchange.own_page().peers[peer].doorbell, 0,

@@ -3,7 +3,8 @@
 import weakref
 from typing import Any
 
-from torch.distributed.tensor import DeviceMesh, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 # The tensor's dimension, the pieces that it is first cut into, this rank's index, and the number of ranks.

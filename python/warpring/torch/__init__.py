@@ -9,8 +9,9 @@ from ._creation import create
 from ._process_group import NAME
 from ._rms_norm import all_reduce_rms_norm
 from ._settings import register, set_max_blocks, use_pool
+from ._token_switch import TokenSwitch
 
-__all__ = ["all_reduce_rms_norm", "register", "set_max_blocks", "use_pool"]
+__all__ = ["TokenSwitch", "all_reduce_rms_norm", "register", "set_max_blocks", "use_pool"]
 
 
 def _register() -> None:

@@ -26,6 +26,10 @@ pub(crate) enum FaultKind {
     /// These two come from a verdict on a call that spans machines.
     FailedElsewhere,
     DiffersElsewhere,
+    /// A row of the culprit picks one. What was found is the number of experts, above that row's index.
+    NoSuchExpert,
+    /// At the culprit's experts. What was found is the rows that come, above those that fit.
+    NoRoom,
     /// The witness gave up for a reason outside the collectives.
     GaveUp = 32,
     JoinTimedOut,
@@ -58,7 +62,7 @@ impl Fault {
         use FaultKind::*;
         let code = Some(record.kind.load(Acquire)).filter(|&code| code != 0)?;
         let kinds = [Left, Died, TimedOut, Abandoned, Mismatch, GaveUp, JoinTimedOut];
-        let kinds = kinds.into_iter().chain([BehindFailure, FailedElsewhere, DiffersElsewhere]);
+        let kinds = kinds.into_iter().chain([BehindFailure, FailedElsewhere, DiffersElsewhere, NoSuchExpert, NoRoom]);
         let (culprit, witness) = (record.culprit.load(Relaxed) as usize, record.witness.load(Relaxed) as usize);
         Some(match kinds.clone().find(|&kind| kind as u64 == code) {
             Some(kind) if culprit.max(witness) < size => Self {
@@ -128,6 +132,17 @@ impl Fault {
             },
             FaultKind::DiffersElsewhere => {
                 let detail = "the ranks of its machines made different calls, or gave different lengths".into();
+                Error::Disagreement { group: ring, detail, id, title: member.title() }
+            }
+            FaultKind::NoSuchExpert | FaultKind::NoRoom => {
+                let (high, low) = (found.0 >> 32, found.0 as u32);
+                let detail = match self.kind {
+                    FaultKind::NoRoom => format!("the experts of {culprit} get {high} rows, and it has room for {low}"),
+                    _ => format!(
+                        "row {low} of {culprit} picks an expert that is not from 0 to {}",
+                        high.saturating_sub(1)
+                    ),
+                };
                 Error::Disagreement { group: ring, detail, id, title: member.title() }
             }
             FaultKind::Corrupt => Error::Corrupt {

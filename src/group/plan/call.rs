@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Op, RmsNorm};
+use super::{Op, RmsNorm, Step};
 use crate::DType;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -102,6 +102,13 @@ impl Call {
         Self(head | place << 48 | (count as u64) << 38 | lengths >> 26)
     }
 
+    /// It shares the kind of coalesced calls, whose root's field goes on with the steps. The length's has the `width`
+    /// above 24 bits of `hash`, which an engine changes by the routing.
+    pub fn experts(step: Step, dtype: DType, width: usize, hash: u64) -> Self {
+        let place = (Self::LISTED.len() + step as usize) as u64;
+        Self((Self::COALESCED as u64) << 60 | (dtype as u64) << 51 | place << 48 | (width as u64) << 24 | hash >> 40)
+    }
+
     pub fn meeting(topic: Topic) -> Self {
         Self((Self::MEETING as u64) << 60 | topic as u64)
     }
@@ -155,6 +162,15 @@ impl fmt::Display for Call {
             let (rows, width) = (self.field(width_bits, 48 - width_bits), self.field(0, width_bits));
             let plural = if rows == 1 { "" } else { "s" };
             return write!(f, "{} of {rows} row{plural} of {width} {dtype}", RmsNorm::NAME);
+        }
+        let step = self.field(48, 3).checked_sub(Self::LISTED.len()).and_then(|step| Step::NAMES.get(step));
+        if let (Self::COALESCED, Some(step), Some(dtype)) = (self.field(60, 4), step, dtype) {
+            return match (self.field(24, 24), self.field(0, 24)) {
+                (0, hash) => write!(f, "{step}, whose sizes hash to {hash:x}"),
+                (width, hash) => {
+                    write!(f, "{step} of rows of {width} {dtype}, whose routing and sizes hash to {hash:x}")
+                }
+            };
         }
         let listed = Self::LISTED.get(self.field(48, 3)).filter(|_| self.field(60, 4) == Self::COALESCED);
         let kind = Kind::ALL.get(listed.map_or(self.field(60, 4), |&kind| kind as usize));

@@ -2,7 +2,8 @@
 //! and on what the ranks' calls prove equal.
 
 use super::{
-    Call, Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, TUNED_LENGTHS, Topology, Transport, Way,
+    Call, Collective, Exchange, Kind, LowLatency, Op, Reduction, RmsNorm, Span, Switching, TUNED_LENGTHS, Topology,
+    Transport, Way,
 };
 use crate::{Error, Result};
 
@@ -31,6 +32,8 @@ pub(crate) enum Algorithm {
     },
     /// A one-shot round whose kernel also does the plan's norm.
     FusedNorm(LowLatency),
+    /// A round that takes all of the plan's call for experts.
+    Switched(LowLatency),
 }
 
 /// Where only the two ranks of a pair know its lengths, each part goes by its own. A band has the parts up to its length.
@@ -62,6 +65,8 @@ pub(crate) struct Plan {
     pub in_pools: Option<Kind>,
     /// What follows the sum.
     pub norm: Option<RmsNorm>,
+    /// The exchange then gathers its ids, or has only the lengths of its rows.
+    pub experts: Option<Switching>,
     /// How the log has it.
     pub call: Call,
     /// Of its larger buffer.
@@ -138,7 +143,7 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
         let (algorithm, way) = uneven(topology, &mut first, may_copy);
         let is_copied = matches!(algorithm, Algorithm::Uneven(Bands { long: ..usize::MAX, .. }));
         let in_pools = (topology.has_pools && size > 1 && !is_scaled && !is_copied && !kind.reduces()).then_some(kind);
-        return Ok(Plan { first, second, algorithm, way, in_pools, norm, call, bytes });
+        return Ok(Plan { first, second, algorithm, way, in_pools, norm, experts: None, call, bytes });
     };
     let is_small = way.transport == Transport::LowLatency;
     let fused = norm
@@ -164,7 +169,7 @@ pub(crate) fn select_by(topology: &Topology, rank: usize, task: &Task, way: Way)
     if in_pools.is_some() && low_latency.is_some() && !has_a_kernel() {
         return select_by(topology, rank, task, topology.bulk_way(kind, len, false));
     }
-    Ok(Plan { call: first.calls[rank], bytes: len, first, second, algorithm, way, in_pools, norm })
+    Ok(Plan { call: first.calls[rank], bytes: len, first, second, algorithm, way, in_pools, norm, experts: None })
 }
 
 /// Each pair moves its parts as an all-to-all would that had only such parts.

@@ -22,13 +22,13 @@ use crate::{DType, Gpu, Header, RawStream, Result};
 /// group.all_reduce(&mut gradients, Op::Average, timeout)?;
 /// # Ok::<(), warpring::Error>(())
 /// ```
-pub struct Group(Communicator);
+pub struct Group(pub(super) Communicator);
 
-fn read<T>(values: &[T]) -> Span {
+pub(super) fn read<T>(values: &[T]) -> Span {
     Span { address: values.as_ptr() as u64, len: size_of_val(values) }
 }
 
-fn written<T>(values: &mut [T]) -> Span {
+pub(super) fn written<T>(values: &mut [T]) -> Span {
     Span { len: size_of_val(values), address: values.as_mut_ptr() as u64 }
 }
 

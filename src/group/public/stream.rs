@@ -365,7 +365,7 @@ impl StreamGroup {
     }
 
     #[inline]
-    fn order(&self) -> &Order {
+    pub(super) fn order(&self) -> &Order {
         &self.0.kernels().expect("it is on a GPU").order
     }
 }

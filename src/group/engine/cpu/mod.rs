@@ -1,8 +1,11 @@
 //! Collectives between CPU threads. Each pair of ranks moves one piece in a round.
 
+mod expert_rows;
+mod experts;
 mod link;
 mod normalize;
 mod reduce;
+mod routing;
 
 use std::time::Duration;
 
@@ -26,8 +29,9 @@ const SPINS: u32 = 256;
 pub(crate) struct CpuEngine {
     mesh: Mesh,
     links: ByPeer<Link>,
-    /// This rank's own piece of a pre-multiplied sum.
-    scaled: Vec<u64>,
+    /// Of a pre-multiplied sum, or of a combine.
+    own_piece: Vec<u64>,
+    routings: u32,
     /// The one in hand, as the log has it.
     call: Call,
 }
@@ -39,7 +43,7 @@ impl CpuEngine {
         let inboxes = Window::of_inboxes(mesh, Region::on_host(bytes)?, bytes, timeout)?.on_cpu()?;
         let inbox_of = |rank: usize| (rank, inboxes[rank].clone());
         let links = ByPeer::try_from_fn(member, |peer| Ok(Link::new(inbox_of(member.rank), inbox_of(peer))))?;
-        Ok(Self { mesh: mesh.clone(), links, scaled: Vec::new(), call: Call::default() })
+        Ok(Self { mesh: mesh.clone(), links, own_piece: Vec::new(), routings: 0, call: Call::default() })
     }
 
     /// # Safety
@@ -47,18 +51,17 @@ impl CpuEngine {
     #[inline]
     pub unsafe fn run(&mut self, plan: &Plan, timeout: Duration) -> Result<()> {
         self.call = plan.call;
-        for exchange in plan.exchanges() {
-            for piece in 0..exchange.pieces(PIECE_BYTES) {
-                // SAFETY: the caller's promise.
-                let sent = unsafe { self.send(exchange, piece) };
-                // SAFETY: the caller's promise.
-                let moved = sent.and_then(|()| unsafe { self.receive(exchange, piece, timeout) });
-                // Half a collective can be neither finished nor taken back, so every failure ends the group.
-                moved.map_err(|fault| {
-                    self.mesh.roster().fail(Fault { expected: exchange.expected[fault.culprit], timeout, ..fault })
-                })?;
+        // SAFETY: the caller's promise.
+        let moved = unsafe {
+            match &plan.experts {
+                Some(switching) => self.switch(switching, &plan.first, timeout),
+                None => plan.exchanges().try_for_each(|exchange| self.exchange(exchange, timeout)),
             }
-        }
+        };
+        // Half a collective can be neither finished nor taken back, so every failure ends the group.
+        moved.map_err(|fault| {
+            self.mesh.roster().fail(Fault { expected: plan.first.expected[fault.culprit], timeout, ..fault })
+        })?;
         // SAFETY: the caller's promise, and a plan's arguments have been checked.
         plan.norm.as_ref().inspect(|norm| unsafe { normalize::add_and_normalize(norm) });
         Ok(())
@@ -66,15 +69,26 @@ impl CpuEngine {
 
     /// # Safety
     /// As for `run`.
-    unsafe fn send(&mut self, exchange: &Exchange, piece: usize) -> Result<(), Fault> {
+    #[inline]
+    unsafe fn exchange(&mut self, exchange: &Exchange, timeout: Duration) -> Result<(), Fault> {
+        (0..exchange.pieces(PIECE_BYTES)).try_for_each(|piece| {
+            let from = |peer: usize| exchange.sends[peer].cut(piece * PIECE_BYTES, PIECE_BYTES);
+            // SAFETY: the caller vouches for the input, and the buffer holds a piece.
+            self.send_with(exchange, piece, |peer, buffer| unsafe { contribute(exchange, from(peer), buffer) })?;
+            // SAFETY: the caller's promise.
+            unsafe { self.receive(exchange, piece, timeout) }
+        })
+    }
+
+    /// `fill` is given each peer, and the address of its buffer.
+    #[inline]
+    fn send_with(&mut self, exchange: &Exchange, piece: usize, fill: impl Fn(usize, u64)) -> Result<(), Fault> {
         let roster = self.mesh.roster();
         for peer in peers_in(exchange, piece) {
             roster.departure(peer).map_or(Ok(()), Err)?;
             let link = &mut self.links[peer];
             if !std::mem::take(&mut link.is_filled) {
-                let from = exchange.sends[peer].cut(piece * PIECE_BYTES, PIECE_BYTES);
-                // SAFETY: the caller vouches for the input, and the buffer holds a piece.
-                unsafe { contribute(exchange, from, link.buffer_to_fill()) };
+                fill(peer, link.buffer_to_fill());
             }
             link.stamp(exchange.calls[peer]);
         }
@@ -116,8 +130,8 @@ impl CpuEngine {
             return Ok(());
         };
         if reduction.factor().is_some() {
-            self.scaled.resize(PIECE_BYTES / 8, 0);
-            sources[exchange.rank] = self.scaled.as_mut_ptr() as u64;
+            self.own_piece.resize(PIECE_BYTES / 8, 0);
+            sources[exchange.rank] = self.own_piece.as_mut_ptr() as u64;
             // SAFETY: the caller vouches for the input, and a piece fits.
             unsafe { contribute(exchange, own, sources[exchange.rank]) };
         }

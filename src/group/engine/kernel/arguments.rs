@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::RawBuffer;
 use crate::group::MOST_RANKS;
-use crate::group::plan::{Entry, Exchange, MOST_LISTED, Op, RmsNorm, Span};
+use crate::group::plan::{Entry, Exchange, Experts, MOST_LISTED, Op, RmsNorm, Span, Switching};
 
 pub(super) const SEND: u32 = 1;
 pub(super) const RECEIVE: u32 = 2;
@@ -146,4 +146,82 @@ impl NormArguments {
     }
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RowPart {
+    own: u64,
+    placed: u64,
+    bytes: u32,
+    first_unit: u32,
+}
+
+/// `Experts` in the kernel. What is empty has no address.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct ExpertArguments {
+    table: u64,
+    picked: u64,
+    parts: [RowPart; 2],
+    weights: u64,
+    placed_weights: u64,
+    placed_picks: u64,
+    rows: u32,
+    most_rows: u32,
+    room: u32,
+    picks: u32,
+    local: u32,
+    alignment: u32,
+    units: u32,
+    first_weight: u32,
+    masks_at: u32,
+    ids_at: u32,
+    ids_stride: u32,
+    places_at: u32,
+    table_len: u32,
+    routes: u32,
+    has_wide_picks: u32,
+    clears: u32,
+}
+
+impl ExpertArguments {
+    pub fn new(Switching { call, layout }: &Switching) -> Self {
+        let (Experts { switch, own, placed, .. }, [first_scale, first_weight, units]) = (*call, call.unit_marks());
+        let address = |span: Span| if span.len > 0 { span.address } else { 0 };
+        let part = |own, placed, bytes: usize, first_unit: usize| RowPart {
+            own: address(own),
+            placed: address(placed),
+            bytes: bytes as u32,
+            first_unit: first_unit as u32,
+        };
+        Self {
+            table: call.table.address,
+            picked: own.picks.address,
+            parts: [
+                part(own.rows, placed.rows, call.row_bytes(), 0),
+                part(own.scales, placed.scales, call.scale_bytes, first_scale),
+            ],
+            weights: address(own.weights),
+            placed_weights: address(placed.weights),
+            placed_picks: address(placed.picks),
+            rows: own.count as u32,
+            most_rows: switch.most_rows as u32,
+            room: placed.count as u32,
+            picks: switch.picks as u32,
+            local: layout.local as u32,
+            alignment: switch.alignment.unwrap_or(0) as u32,
+            units: units as u32,
+            first_weight: first_weight as u32,
+            masks_at: layout.masks_at as u32,
+            ids_at: layout.ids_at as u32,
+            ids_stride: layout.ids_stride as u32,
+            places_at: layout.places_at as u32,
+            table_len: layout.len as u32,
+            routes: call.step.routes().into(),
+            has_wide_picks: call.has_wide_picks().into(),
+            clears: call.clears.into(),
+        }
+    }
+}
+
+const _: () = assert!(size_of::<ExpertArguments>() == 152);
 const _: () = assert!(size_of::<Arguments>() == 688 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);

@@ -1,5 +1,6 @@
 //! What one collective puts on its stream: kernels and parks.
 
+mod experts;
 mod in_place;
 mod pipelines;
 
@@ -14,7 +15,8 @@ use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
 use super::arguments::{
-    ARRIVES, Arguments, BEGINS, CLOSES, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND, SUMS_ONLY, UNLESS_DIRECT,
+    ARRIVES, Arguments, BEGINS, CLOSES, ExpertArguments, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND,
+    SUMS_ONLY, UNLESS_DIRECT,
 };
 use super::copies::Copier;
 use super::memory::{GroupMemory, InboxLayout};
@@ -24,13 +26,21 @@ use crate::group::MOST_RANKS;
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
     Algorithm, Bands, Entry, Exchange, Kind, LOW_LATENCY_SLOT, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline,
-    Plan, Relay, RmsNorm, STRIP, Span, Topology, UNIT, WARP, Way,
+    Plan, Relay, RmsNorm, STRIP, Span, Step, Switching, Topology, UNIT, WARP, Way,
 };
 use crate::stream::{Footprint, Quota, Turn};
 use crate::{DType, Result};
 
 const MOST_NORM_BLOCKS: u64 = 1 << 16;
 const MOST_NORM_WARPS: u32 = 16;
+
+/// A pipelined kernel that is no collective's, with its second parameter and the type that it sums.
+#[derive(Clone, Copy)]
+struct Mover {
+    kernel: Kernel,
+    second: *mut c_void,
+    dtype: DType,
+}
 
 /// Its addresses are valid while the `GroupMemory` that gave them lives.
 ///
@@ -168,6 +178,10 @@ impl Launcher {
 
     #[inline]
     pub unsafe fn launch(&self, stream: StreamHandle, plan: &Plan, registry: &Registry) -> Result<()> {
+        if let Some(switching) = &plan.experts {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launch_experts(stream, plan, switching) };
+        }
         let &Plan { ref first, ref second, algorithm, way, in_pools, ref norm, .. } = plan;
         let direct = in_pools.map(|kind| (registry, kind));
         // SAFETY: the caller's promise, and these exchanges have only parts of the plan's spans.

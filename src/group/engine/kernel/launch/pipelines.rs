@@ -52,10 +52,7 @@ impl Launcher {
         unsafe {
             let condition = match direct.map(|(registry, kind)| (registry, kind, plan.whole())) {
                 Some((registry, kind, whole)) => self.launch_direct(stream, registry.describe(kind, &whole), &whole)?,
-                None if has_entry_barrier => self
-                    .launch_low_latency(stream, &plan.first.only(|_| false), None, LowLatency::ENTRY_BARRIER)
-                    .map(|()| 0)?,
-                None => 0,
+                None => self.enter(stream, &plan.first).map(|()| 0)?,
             };
             let has_compared = direct.is_some() || has_entry_barrier;
             steps.enumerate().try_for_each(|(index, step)| {
@@ -69,16 +66,37 @@ impl Launcher {
         }
     }
 
+    /// The entry barrier, if the topology has one. It compares the calls.
+    pub(super) unsafe fn enter(&self, stream: StreamHandle, exchange: &Exchange) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let meet =
+            || unsafe { self.launch_low_latency(stream, &exchange.only(|_| false), None, LowLatency::ENTRY_BARRIER) };
+        if self.topology.has_entry_barrier { meet() } else { Ok(()) }
+    }
+
     /// With `compares`, every pair meets in the first piece. `condition` is zero or `UNLESS_DIRECT`.
     pub(super) unsafe fn launch_pipeline(
         &self,
         stream: StreamHandle,
-        (exchange, way): (&Exchange, Way),
+        call: (&Exchange, Way),
         compares: bool,
         condition: u32,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_pipeline_by(stream, call, (compares, condition), None) }
+    }
+
+    pub(super) unsafe fn launch_pipeline_by(
+        &self,
+        stream: StreamHandle,
+        (exchange, way): (&Exchange, Way),
+        (compares, condition): (bool, u32),
+        mover: Option<Mover>,
+    ) -> Result<()> {
         let mut pipeline = self.topology.pipeline(exchange, way);
-        let (kernel, pieces) = (self.pipelined_kernel(exchange, &pipeline), exchange.pieces(pipeline.piece_bytes));
+        let usual = || (self.pipelined_kernel(exchange, &pipeline), argument(&*self.list));
+        let (kernel, second) = mover.map_or_else(usual, |mover| (mover.kernel, mover.second));
+        let pieces = exchange.pieces(pipeline.piece_bytes);
         let wanted = self.topology.footprint_of(pipeline.grid(pieces));
         let mut granted = if self.topology.parks { wanted } else { self.fit(wanted) };
         if granted.blocks < wanted.blocks {
@@ -91,6 +109,7 @@ impl Launcher {
             piece_bytes: pipeline.piece_bytes as u32,
             slot_stride: self.topology.slot_bytes as u32,
             compares: compares.into(),
+            dtype: mover.map_or(0, |mover| mover.dtype as u32),
             ..self.common
         };
         arguments.describe(exchange);
@@ -104,7 +123,7 @@ impl Launcher {
         }
         // SAFETY: those are its parameters, and the caller vouches for the spans.
         let start = |pieces, mut arguments: Arguments| unsafe {
-            self.start_lanes(kernel, stream, (pipeline.grid(pieces), granted), &mut arguments, argument(&*self.list))
+            self.start_lanes(kernel, stream, (pipeline.grid(pieces), granted), &mut arguments, second)
         };
         if !self.topology.parks {
             let turns = if pipeline.sends_in_turns { IN_TURNS } else { 0 };
