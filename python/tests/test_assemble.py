@@ -215,9 +215,10 @@ def test_the_plan_follows_a_change_on_either_side(rings, device):
 
 def test_one_thread_may_send_each_more_than_its_ring_holds(rings, device):
     (senders, receivers), whole = rings(2, device, slots=2, slot_bytes=4096), torch.randn(2, 100_000)
+    found = torch.zeros(2, 100_000, device=device)
     thread = threading.Thread(target=lambda: [senders[at].send(part_of(whole, slice(at, at + 1))) for at in (1, 0)])
     thread.start()
-    assemble(receivers, found := torch.zeros(2, 100_000, device=device))
+    assemble(receivers, found)
     thread.join()
     assert found.cpu().equal(whole)
 
