@@ -4,7 +4,8 @@
 // THROUGH_HOST=1 sends NCCL's bytes through host memory, as on GPUs with no peer access. NCCL_P2P_DISABLE does not do
 // that for ranks on one GPU, so this program hides legacy IPC from it. WINDOWS=1 registers the buffers, which allows
 // its symmetric kernels. `shift` passes a buffer to the next rank, and it and `all_to_all` are grouped sends and
-// receives. A size is the call's larger buffer. Each figure is the median of 5 passes, and every result is checked.
+// receives. A size is the call's larger buffer, and BYTES gives one in place of the usual six. Each figure is the
+// median of 5 passes, and every result is checked.
 #include <cuda_bf16.h>
 #include <dlfcn.h>
 #include <sys/wait.h>
@@ -17,7 +18,6 @@
 #include "nccl_ranks.cuh"
 
 using bf16 = __nv_bfloat16;
-constexpr size_t MOST = 32 << 20;
 
 static int (*look_up)(const char*, void**, int, uint64_t, void*);
 static int look_up_without_ipc(const char* name, void** found, int version, uint64_t flags, void* status) {
@@ -43,6 +43,9 @@ int main(int count, char** words) {
   std::vector<std::string> calls(words + 2, words + count);
   if (calls.empty()) calls = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "shift", "all_to_all"};
   if (getenv("THROUGH_HOST")) setenv("NCCL_CUMEM_ENABLE", "0", 1);
+  std::vector<size_t> sizes = {4 << 10, 16 << 10, 128 << 10, 512 << 10, 2 << 20, 32 << 20};
+  if (const char* only = getenv("BYTES")) sizes = {strtoul(only, nullptr, 10)};
+  const size_t most = sizes.back();
   start_ranks();
   bf16 *in, *out;
   cudaStream_t s;
@@ -50,18 +53,18 @@ int main(int count, char** words) {
   const bool has_windows = getenv("WINDOWS");
   CK(cudaStreamCreateWithFlags(&s, cudaStreamNonBlocking));
   for (bf16** buffer : {&in, &out})
-    CK(has_windows ? (int)ncclMemAlloc((void**)buffer, MOST) : (int)cudaMalloc(buffer, MOST));
-  fill<<<16, 512, 0, s>>>(in, MOST / 2, rank);
+    CK(has_windows ? (int)ncclMemAlloc((void**)buffer, most) : (int)cudaMalloc(buffer, most));
+  fill<<<16, 512, 0, s>>>(in, most / 2, rank);
   CK(cudaStreamSynchronize(s));
   if (rank == 0) CK(ncclGetUniqueId(&shared->id));
   barrier();
   CK(ncclCommInitRank(&comm, ranks, shared->id, rank));
   ncclWindow_t window;
   for (bf16* buffer : {in, out})
-    if (has_windows) CK(ncclCommWindowRegister(comm, buffer, MOST, &window, NCCL_WIN_COLL_SYMMETRIC));
+    if (has_windows) CK(ncclCommWindowRegister(comm, buffer, most, &window, NCCL_WIN_COLL_SYMMETRIC));
   const int next = (rank + 1) % ranks, before = (rank + ranks - 1) % ranks;
   for (auto& call : calls)
-    for (size_t bytes : {4ul << 10, 16ul << 10, 128ul << 10, 512ul << 10, 2ul << 20, MOST}) {
+    for (size_t bytes : sizes) {
       const size_t n = bytes / 2, part = n / ranks;
       auto swap = [&](size_t at, size_t length, int to, int from) {
         CK(ncclSend(in + at, length, ncclBfloat16, to, comm, s));
@@ -117,7 +120,7 @@ int main(int count, char** words) {
       std::vector<bf16> got(call == "reduce_scatter" ? part : n);
       CK(cudaMemcpy(got.data(), out, got.size() * 2, cudaMemcpyDefault));
       size_t wrong = 0;
-      for (size_t i = 0; i < got.size(); i += 1 + 60 * (bytes == MOST)) wrong += float(got[i]) != right(i);
+      for (size_t i = 0; i < got.size(); i += 1 + 60 * (bytes > 2 << 20)) wrong += float(got[i]) != right(i);
       if (rank == 0 || wrong)
         printf("nccl %s %d ranks %zu B: eager %.2f us, graph %.2f us, %s\n", call.c_str(), ranks, bytes, eager,
                replayed, wrong ? "WRONG DATA" : "ok"),

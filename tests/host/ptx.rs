@@ -46,13 +46,13 @@ fn every_kernel_has_its_edges_at_system_scope_and_no_others() {
             "borrow" => [&WAITS[..], &READS].concat(),
             "release" => [&RELEASES[..], &READS, &WAITS[2..]].concat(),
             "leave" => WAITS[2..].to_vec(),
-            "relay" | "nothing" | "copy" | "fill" | "check" => Vec::new(),
+            "relay" | "nothing" | "copy" | "copy_boxes" | "fill" | "check" => Vec::new(),
             _ => panic!("say which edges `{name}` has"),
         };
         assert_eq!(edges_in(body), expected.into_iter().map(String::from).collect(), "in {name}");
         checked += 1;
     }
-    assert_eq!(checked, 25);
+    assert_eq!(checked, 26);
 }
 
 #[test]
@@ -63,7 +63,11 @@ fn nothing_reads_through_the_non_coherent_cache() {
 #[test]
 fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
     let has_output = |name: &str| {
-        ["_recv", "_scatter", "_borrow", "_release", "_batch", "_group_"].iter().any(|part| name.contains(part))
+        let of_experts = ["_place_rows", "_dispatch_", "_combine_"];
+        ["_recv", "_scatter", "_borrow", "_release", "_batch", "_group_"]
+            .iter()
+            .chain(&of_experts)
+            .any(|part| name.contains(part))
     };
     for (name, body) in kernels(PTX[0]).chain(kernels(PTX[2])) {
         assert_eq!(body.contains("trap;"), has_output(name), "{name}");
@@ -76,12 +80,12 @@ fn pipelined_collectives_stamp_and_wait_at_system_scope_and_low_latency_ones_hav
     let edges = |groups: &[&[&str]]| groups.concat().into_iter().map(String::from).collect::<BTreeSet<_>>();
     let mut fenced = 0;
     for (name, body) in kernels(PTX[2]) {
-        let is_fenced = ["_pipelined_", "_direct_", "_copied_"].iter().any(|part| name.contains(part));
+        let is_fenced = ["_pipelined_", "_direct_", "_copied_", "_pieces"].iter().any(|part| name.contains(part));
         assert_eq!(edges_in(body), if is_fenced { edges(&[&PUBLISHES, &READS]) } else { edges(&[]) }, "{name}");
         let polls_words = ["st.relaxed.sys.global.v2", "ld.relaxed.sys.global.v2"].iter().all(|way| body.contains(way));
         assert!(polls_words || !name.contains("_low_latency"), "{name}");
         fenced += usize::from(is_fenced);
     }
-    assert_eq!(fenced, 12);
+    assert_eq!(fenced, 16);
     assert_eq!(edges_in(PTX[2]), edges(&[&WAITS, &PUBLISHES, &READS]));
 }
