@@ -248,6 +248,11 @@ def test_a_bad_argument_harms_nothing(rank):
         (lambda: switch.dispatch(routing, rows, None, out=(rows, rows, None)), ValueError, "weights to send"),
         (lambda: TokenSwitch(None, 2, 2, 4).combine(routing, rows), ValueError, "this switch"),
         (lambda: switch.combine(routing, rows.int()), TypeError, "bfloat16"),
+        (
+            lambda: switch.dispatch((new(ids := picks + 0, layout="flat"), ids.zero_())[0], rows, None),
+            RuntimeError,
+            "clone",
+        ),
         (lambda: routing.counts, RuntimeError, "after the first dispatch"),
         (lambda: switch.dispatch(routing, rows, None, out=(rows, None, None)), ValueError, "overlap"),
     ]:

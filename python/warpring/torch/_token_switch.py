@@ -25,6 +25,7 @@ class Routing:
         self._switch = switch
         self._sizes = switch._ranks, switch._experts, topk_idx.shape[1], switch._most_rows, alignment
         self._table: Tensor | None = None
+        self._version = _version_of(topk_idx)
 
     @property
     def counts(self) -> Tensor:
@@ -43,9 +44,15 @@ class Routing:
             raise RuntimeError("this is known after the first dispatch, or at once with `per_expert_token_counts`")
         return self._table[start : start + self._switch._experts // self._switch._ranks]
 
+    def _picks(self) -> Tensor:
+        """For the call that routes."""
+        if self._version is not None and _version_of(self.topk_idx) not in (None, self._version):
+            raise RuntimeError("topk_idx has changed since `create_routing`; give that a clone")
+        return self.topk_idx
+
     def _routed(self) -> Tensor:
         if self._table is None:
-            self._table = operators.route(self.topk_idx, self._sizes, self._switch._group)
+            self._table = operators.route(self._picks(), self._sizes, self._switch._group)
         return self._table
 
 
@@ -129,7 +136,7 @@ class TokenSwitch:
         if is_learning and rows.requires_grad and (scales is not None or rows.dtype not in _SUMMED_DTYPES):
             raise TypeError("only bfloat16, float16 and float32 tokens without scales have a gradient; detach these")
         # A weight's gradient sums over every row, and one that did not arrive could be NaN.
-        way, rest = picks if table is None else table, (room, sizes, is_learning, self._group)
+        way, rest = routing._picks() if table is None else table, (room, sizes, is_learning, self._group)
         made = operators.dispatch(way, table is None, rows, None if scales is None else scales.detach(), weights, *rest)
         if table is None:
             routing._table = made[-1]
@@ -184,6 +191,10 @@ class TokenSwitch:
         if not isinstance(routing, Routing) or routing._switch is not self:
             raise ValueError("the routing must be from this switch's `create_routing`")
         return routing
+
+
+def _version_of(tensor: Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 def _describe(tensor: Tensor) -> str:
