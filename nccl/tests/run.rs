@@ -1,12 +1,12 @@
 //! `warpring run` with no GPU, in front of a fake NCCL. python/tests/test_run.py has the real ones.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill};
 use nix::unistd::Pid;
 
 /// `cargo test` does not build a library that no Rust test can link.
@@ -144,7 +144,11 @@ fn signals_reach_the_program_and_its_end_is_ours() {
     assert_eq!(shell("kill -SEGV $$").output().unwrap().status.signal(), Some(Signal::SIGSEGV as i32));
     for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGKILL] {
         let script = "trap 'exit 3' TERM INT HUP; echo; for _ in $(seq 600); do sleep 0.05; done; echo unharmed";
-        let mut running = shell(script).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut command = shell(script);
+        // Under nohup or in the background, this process ignores some, and then a shell could not trap them.
+        // SAFETY: setting a signal's action is safe after a fork.
+        unsafe { command.pre_exec(move || nix::sys::signal::signal(signal, SigHandler::SigDfl).map(drop).or(Ok(()))) };
+        let mut running = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let mut lines = BufReader::new(running.stdout.take().unwrap()).lines();
         lines.next().unwrap().unwrap();
         kill(Pid::from_raw(running.id() as i32), signal).unwrap();
