@@ -70,6 +70,9 @@ def _run(body, machines, arguments, killed, timeout):
             failures[rank] = "did not finish"
             _retire(rank)
     if failures:
+        # A fault on the GPU would fail all of that process's later tests too.
+        for rank in failures.keys() & _processes.keys():
+            _retire(rank)
         pytest.fail("\n".join(f"rank {rank}: {failure}" for rank, failure in failures.items()), pytrace=False)
     assert killed not in _processes
 

@@ -213,14 +213,20 @@ def test_the_plan_follows_a_change_on_either_side(rings, device):
         assert target.cpu().equal(WHOLE + step)
 
 
-def test_one_thread_may_send_each_more_than_its_ring_holds(rings, device):
-    (senders, receivers), whole = rings(2, device, slots=2, slot_bytes=4096), torch.randn(2, 100_000)
-    found = torch.zeros(2, 100_000, device=device)
-    thread = threading.Thread(target=lambda: [senders[at].send(part_of(whole, slice(at, at + 1))) for at in (1, 0)])
-    thread.start()
-    assemble(receivers, found)
-    thread.join()
-    assert found.cpu().equal(whole)
+def test_one_thread_may_send_each_more_than_its_ring_holds(peer, device):
+    sender = peer(f"""
+        import torch
+        ends = [warpring.Producer.create(name, device={device!r}, slots=2, slot_bytes=4096) for name in "ab"]
+        whole = torch.arange(200_000.0, device={device!r}).view(2, -1)
+        for at in 1, 0:
+            ends[at].send(warpring.Shard(whole[at : at + 1], (at, 0), whole.shape))
+        for end in ends:
+            end.close()
+    """)
+    receivers = [warpring.Consumer.open(name, LONG) for name in "ab"]
+    assemble(receivers, found := torch.zeros(2, 100_000, device=device), LONG / 3)
+    assert found.cpu().flatten().equal(torch.arange(200_000.0))
+    sender.finish()
 
 
 def test_a_model_of_50_000_tensors_goes_through_a_default_ring(ring, device, caplog):
