@@ -43,9 +43,9 @@ pub fn placement_of(shard: &crate::Shard, shape: &[usize]) -> crate::Result<Plac
     shard.placement(shape)
 }
 
-/// Where a routing's table has each local expert's count, and where its end.
-pub fn counts_and_ends(switch: &crate::Switch, size: usize) -> crate::Result<[std::ops::Range<usize>; 2]> {
-    crate::group::counts_and_ends(switch, size)
+/// A routing's table's length, and where its counts and its ends start.
+pub fn routing_layout(switch: &crate::Switch, size: usize) -> crate::Result<(usize, usize, usize)> {
+    switch.layout(size).map(|layout| (layout.len, layout.counts().start, layout.ends().start))
 }
 
 /// Makes its descriptor readable until its owner is asked again.

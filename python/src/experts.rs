@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use warpring::bindings::{ElementType, ExpertSide, ExpertStep, Experts, Span, counts_and_ends};
+use warpring::bindings::{self, ElementType, ExpertSide, ExpertStep, Experts, Span};
 use warpring::{DType, RawStream, Switch};
 
 use crate::collective::{operand, span_of};
@@ -21,11 +21,9 @@ fn switch_of((experts, picks, most_rows, alignment): Sizes) -> Switch {
     }
 }
 
-/// A table's length, and where its counts and its ends start.
 #[pyfunction]
 pub fn routing_layout(sizes: Sizes, ranks: usize) -> Outcome<(usize, usize, usize)> {
-    let [counts, ends] = counts_and_ends(&switch_of(sizes), ranks)?;
-    Ok((switch_of(sizes).table_len(ranks)?, counts.start, ends.start))
+    Ok(bindings::routing_layout(&switch_of(sizes), ranks)?)
 }
 
 /// Gives `work` the call and its stream, and keeps the arrays until it has run. It routes if its own side has picks.

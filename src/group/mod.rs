@@ -30,8 +30,6 @@ pub use handle::GroupHandle;
 pub use p2p::{PairRings, tagged};
 pub use plan::{Collective, Experts, Kind, Number, Op, RmsNorm, Side, Span, Step, Switch, Task};
 pub(crate) use plan::{MOST_LISTED, Topic, mix};
-#[cfg(feature = "bindings")]
-pub(crate) use public::counts_and_ends;
 pub use public::{Group, Picks, Routing, StreamGroup};
 
 pub(crate) const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import _len_torch_dispatch_stack
 from torch._C._distributed_c10d import _resolve_process_group
-from torch.compiler import is_compiling
 from torch.distributed.distributed_c10d import GroupName
 
 from .._native import routing_layout
+from ._tracing import is_traced
 
 Tensor = torch.Tensor
 # The ranks, the experts, a row's picks, the most rows, and the alignment, which is 0 for the flat layout.
@@ -18,7 +17,7 @@ Sizes = Sequence[int]
 # The rows, their scales, their weights and their picks.
 Side = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+SUMMED_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _NO_SIDE: Side = None, None, None, None
 
 
@@ -32,13 +31,9 @@ def _new_table(picks: Tensor, sizes: Sizes) -> Tensor:
 
 
 def is_watched(*tensors: Tensor | None) -> bool:
-    """Whether a tracer, a subclass or autograd has to see a call. The dispatcher costs more than a small one."""
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or not set(map(type, tensors)) <= _PLAIN_CLASSES
-        or (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors))
-    )
+    """Whether autograd has to see a call, or anything else that needs the dispatcher."""
+    has_gradient = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return has_gradient or is_traced(*tensors)
 
 
 def perform(group: str, sizes: Sizes, table: Tensor, own: Side, placed: Side, is_combine: bool, clears: bool) -> None:
@@ -126,7 +121,7 @@ def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) 
     ctx.count, ctx.has_scales, ctx.has_weights = rows.shape[0], scales is not None, weights is not None
     ctx.save_for_backward(output[-1] if routes else way)
     # Quantised rows have no gradient of their own.
-    ctx.is_summed = scales is None and rows.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    ctx.is_summed = scales is None and rows.dtype in SUMMED_DTYPES
     if not ctx.is_summed:
         ctx.mark_non_differentiable(*output[: 1 + ctx.has_scales])
 

@@ -4,17 +4,15 @@ import math
 
 import torch
 import torch.distributed as dist
-from torch._C import _len_torch_dispatch_stack
 from torch._C._distributed_c10d import _resolve_process_group
-from torch.compiler import is_compiling
 from torch.distributed.distributed_c10d import GroupName, _get_default_group
 
 from ._process_group import ProcessGroup
+from ._tracing import is_traced
 
 Tensor = torch.Tensor
 _NAME = "all_reduce_rms_norm"
 _FUSED_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32})
-_PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
 # The operator's name for the default group, which it looks up each time that it runs.
 _DEFAULT_GROUP = ""
 
@@ -28,8 +26,7 @@ def all_reduce_rms_norm(
     """
     if torch.is_grad_enabled() and (x.requires_grad or residual.requires_grad or weight.requires_grad):
         raise RuntimeError(f"{_NAME} has no backward; call it under torch.no_grad() or torch.inference_mode()")
-    # The dispatcher costs as much as a small call, so it is used only if a tracer or a subclass has to see this one.
-    if is_compiling() or _len_torch_dispatch_stack() or not {type(x), type(residual), type(weight)} <= _PLAIN_CLASSES:
+    if is_traced(x, residual, weight):
         name = _DEFAULT_GROUP if group is None else group.group_name
         output: Tensor = torch.ops.warpring.all_reduce_rms_norm.default(x, residual, weight, eps, name)
         return output

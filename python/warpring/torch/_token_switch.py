@@ -7,14 +7,13 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
 
 from .._native import routing_layout, whole_number
+from .._values.tensors import mark_overwritten
 from . import _expert_operators as operators
 from ._process_group import ProcessGroup
 
 Tensor = torch.Tensor
 Tokens = Tensor | tuple[Tensor, Tensor]
 Dispatched = tuple[Any, Tensor | None, Tensor | None]
-
-_SUMMED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Routing:
@@ -133,7 +132,7 @@ class TokenSwitch:
         if room < 0:
             raise ValueError(f"max_recv_tokens must be at least 0, not {room}")
         is_learning = torch.is_grad_enabled()
-        if is_learning and rows.requires_grad and (scales is not None or rows.dtype not in _SUMMED_DTYPES):
+        if is_learning and rows.requires_grad and (scales is not None or rows.dtype not in operators.SUMMED_DTYPES):
             raise TypeError("only bfloat16, float16 and float32 tokens without scales have a gradient; detach these")
         # A weight's gradient sums over every row, and one that did not arrive could be NaN.
         way, rest = routing._picks() if table is None else table, (room, sizes, is_learning, self._group)
@@ -161,7 +160,7 @@ class TokenSwitch:
         table = routing._routed()
         if not operators.is_watched(*own, *placed):
             operators.perform(self._group, sizes, table, own, placed, False, False)
-            torch._C._increment_version([target for target in placed if target is not None])
+            mark_overwritten([target for target in placed if target is not None])
             return out
         assert own[0] is not None
         made = operators.dispatch(table, False, own[0], own[1], own[2], room, sizes, False, self._group)
@@ -174,7 +173,7 @@ class TokenSwitch:
         """Gives each of this rank's rows the sum of what the ranks have in its places. It applies no weights."""
         picks, sizes = self._own(routing).topk_idx, routing._sizes
         _check("expert_tokens", expert_tokens, (-1, -1), None, picks)
-        if expert_tokens.dtype not in _SUMMED_DTYPES:
+        if expert_tokens.dtype not in operators.SUMMED_DTYPES:
             raise TypeError(f"expert_tokens must be bfloat16, float16 or float32, not {expert_tokens.dtype}")
         if out is None:
             return operators.combine(routing._routed(), expert_tokens, None, picks.shape[0], sizes, self._group)[0]
@@ -184,7 +183,7 @@ class TokenSwitch:
                 return out.copy_(self.combine(routing, expert_tokens))
             own, placed = (out, None, None, None), (expert_tokens, None, None, None)
             operators.perform(self._group, sizes, routing._routed(), own, placed, True, False)
-            torch._C._increment_version([out])
+            mark_overwritten([out])
         return out
 
     def _own(self, routing: Routing) -> Routing:

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::cpu::{read, written};
 use super::{Group, StreamGroup};
-use crate::group::plan::{Experts, Number, Side, Span, Step, Switch};
+use crate::group::plan::{Experts, Number, Side, Span, Step, Switch, TableLayout};
 use crate::stream::Capture;
 use crate::stream::sealed::Phase;
 use crate::{AsStream, DType, RawStream, Result, Source, Target};
@@ -17,7 +17,7 @@ use crate::{AsStream, DType, RawStream, Result, Source, Target};
 pub struct Routing<B> {
     switch: Switch,
     rows: usize,
-    counts_and_ends: [Range<usize>; 2],
+    layout: TableLayout,
     table: B,
 }
 
@@ -29,12 +29,12 @@ impl<B> Routing<B> {
 
     /// Where the table has the number of rows that pick each of this rank's experts.
     pub fn counts(&self) -> Range<usize> {
-        self.counts_and_ends[0].clone()
+        self.layout.counts()
     }
 
     /// Where it has the index after each of those experts' rows, in the expert-major layout.
     pub fn ends(&self) -> Range<usize> {
-        self.counts_and_ends[1].clone()
+        self.layout.ends()
     }
 
     /// `picks` are as in a [`Picks`].
@@ -73,10 +73,6 @@ pub struct Picks<S, W, E> {
     pub placed_experts: E,
 }
 
-pub(crate) fn counts_and_ends(switch: &Switch, size: usize) -> Result<[Range<usize>; 2]> {
-    switch.layout(size).map(|layout| [layout.counts(), layout.ends()])
-}
-
 fn routing_call(switch: &Switch, table: Span, (picks, dtype): (Span, Option<DType>)) -> Result<Experts> {
     let Some(dtype @ (DType::I32 | DType::I64)) = dtype else {
         return Err(Experts::invalid(Step::Route, "the picks must be i32 or i64"));
@@ -90,12 +86,12 @@ impl Group {
     ///
     /// An expert that does not exist ends the group, as does a dispatch or a combine with too little room.
     pub fn route<I: Number>(&mut self, switch: &Switch, picks: &[I], timeout: Duration) -> Result<Routing<Vec<u32>>> {
-        let (mut table, counts_and_ends) =
-            (vec![0; switch.table_len(self.size())?], counts_and_ends(switch, self.size())?);
+        let layout = switch.layout(self.size())?;
+        let mut table = vec![0; layout.len];
         let call = routing_call(switch, written(&mut table), (read(picks), Some(I::DTYPE)))?;
         // SAFETY: the spans' slices are borrowed.
         unsafe { self.0.switch(&call, &RawStream::DEFAULT, timeout) }?;
-        Ok(Routing { switch: *switch, rows: call.own.count, counts_and_ends, table })
+        Ok(Routing { switch: *switch, rows: call.own.count, layout, table })
     }
 
     /// Sends each row of `input`, which are `width` long, to its experts. `output` gets the rows that come here, and the rest
@@ -167,7 +163,7 @@ impl StreamGroup {
                 routing_call(switch, target(&mut table, stream, phase), (source(picks, stream, phase), picks.dtype()));
             call.inspect(|call| rows = call.own.count)
         })?;
-        Ok(Routing { switch: *switch, rows, counts_and_ends: counts_and_ends(switch, self.size())?, table })
+        Ok(Routing { switch: *switch, rows, layout: switch.layout(self.size())?, table })
     }
 
     /// As [`Group::dispatch`].

@@ -5,7 +5,5 @@ mod experts;
 mod stream;
 
 pub use cpu::Group;
-#[cfg(feature = "bindings")]
-pub(crate) use experts::counts_and_ends;
 pub use experts::{Picks, Routing};
 pub use stream::StreamGroup;
