@@ -173,6 +173,23 @@ def test_a_graph_follows_new_picks(rank, size, layout, count):
         assert result.equal(rows * factors[:, None])
 
 
+@on_ranks(2, timeout=60)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_picks_that_change_unnoticed_do_not_change_their_routing(rank, backend):
+    switch = TokenSwitch(None, 2, 1, 2)
+
+    def counts(picks):
+        routing = switch.create_routing(picks, layout="flat")
+        picks.fill_(1)
+        switch.dispatch(routing, torch.ones(1, 4), None)
+        return routing.counts
+
+    torch._dynamo.reset()
+    with torch.inference_mode(backend is None):
+        call = torch.compile(counts, backend=backend, fullgraph=True) if backend else counts
+        assert call(torch.tensor([[0]])).tolist() == [[2], [0]][rank]
+
+
 def fails(kind, text, call):
     with pytest.raises(kind, match=text):
         # On a GPU the error comes from the wait for a result.

@@ -20,11 +20,12 @@ class Routing:
     """Where every rank's rows go. `TokenSwitch.create_routing` makes one."""
 
     def __init__(self, switch: "TokenSwitch", topk_idx: Tensor, layout: str, alignment: int) -> None:
-        self.topk_idx, self.layout = topk_idx, layout
+        self._version = _version_of(topk_idx)
+        # The first dispatch reads it. Where a change until then could not be noticed, the routing has a copy.
+        self.topk_idx, self.layout = topk_idx.clone() if self._version is None else topk_idx, layout
         self._switch = switch
         self._sizes = switch._ranks, switch._experts, topk_idx.shape[1], switch._most_rows, alignment
         self._table: Tensor | None = None
-        self._version = _version_of(topk_idx)
 
     @property
     def counts(self) -> Tensor:
