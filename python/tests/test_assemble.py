@@ -213,6 +213,13 @@ def test_the_plan_follows_a_change_on_either_side(rings, device):
         assert target.cpu().equal(WHOLE + step)
 
 
+def test_messages_of_one_length_are_told_apart(ring):
+    (tx, rx), target = ring(), {"a": torch.zeros(4), "b": torch.zeros(4)}
+    for step, keys in enumerate(["ab", "ab", "ba", "ab"]):
+        tx.share({keys[0]: torch.full((4,), step + 0.5), keys[1]: torch.full((4,), -1.0)}, step)
+        assert assemble(rx, target) == step and target[keys[0]].eq(step + 0.5).all() and target[keys[1]].eq(-1).all()
+
+
 def test_one_thread_may_send_each_more_than_its_ring_holds(peer, device):
     sender = peer(f"""
         import torch

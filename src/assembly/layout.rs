@@ -1,11 +1,13 @@
 //! What each side has: arrays by their keys, and where each lies in its whole.
 
 use std::fmt::{self, Write};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::ends::Share;
 use crate::message::{ElementType, Incoming, Leaf, Node, Placement};
-use crate::{Error, Gpu, Result};
+use crate::{Error, Gpu, Header, Result};
 
 /// The keys and indices that lead to an array, as Python would write them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -77,10 +79,47 @@ pub(super) struct Offered {
     pub placement: Placement,
 }
 
+/// What a message holds. A trainer sends the same at every step, so it is decoded once.
+pub(super) struct Contents {
+    /// With no tag of its own.
+    header: Header,
+    manifest: Vec<u8>,
+    pub offered: Vec<Offered>,
+    /// Each leaf's offset and length.
+    pub places: Vec<(usize, usize)>,
+}
+
+impl Contents {
+    pub fn new(share: &Share, incoming: &Incoming, name: &str) -> Result<Self> {
+        Ok(Self {
+            header: share.header.with_tag(0),
+            manifest: start_of(share, incoming.manifest_bytes)?,
+            offered: offers_of(incoming, name)?,
+            places: incoming.places().map(|(at, leaf)| (at, leaf.len)).collect(),
+        })
+    }
+
+    pub fn are_those_of(&self, share: &Share) -> bool {
+        (share.header.with_tag(0), share.header.kind()) == (self.header, self.header.kind())
+            && start_of(share, self.manifest.len()).is_ok_and(|it| it == self.manifest)
+    }
+}
+
+/// As far as a plan depends on them.
+impl PartialEq for Contents {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.offered == other.offered
+    }
+}
+
+fn start_of(share: &Share, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    share.read(0, &mut bytes).map(|()| bytes)
+}
+
 #[derive(PartialEq)]
 pub(super) struct Layout {
-    /// By message.
-    pub offered: Vec<Vec<Offered>>,
+    pub messages: Vec<Arc<Contents>>,
     pub wanted: Vec<Wanted>,
     pub leeway: Leeway,
 }
@@ -116,7 +155,7 @@ impl Wanted {
 }
 
 /// Every array of a message. A peer's placement may not fit its leaf.
-pub(super) fn offers_of(incoming: &Incoming, name: &str) -> Result<Vec<Offered>> {
+fn offers_of(incoming: &Incoming, name: &str) -> Result<Vec<Offered>> {
     let manifest = &incoming.manifest;
     let (mut offered, mut open) = (Vec::with_capacity(manifest.leaves.len()), vec![(Path::default(), &manifest.root)]);
     // A shared container is visited at each of its places.

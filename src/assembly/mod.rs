@@ -51,7 +51,7 @@ impl Assembler {
             return Err(Error::invalid("the target has no array to fill"));
         }
         wanted.iter().try_for_each(|array| array.check(gpu))?;
-        let (held, offered): (Vec<_>, _) = supplier::hold_all(suppliers, timeout)?.into_iter().unzip();
+        let held = supplier::hold_all(suppliers, self.0.as_ref().map_or(&[], |(last, _)| &last.messages), timeout)?;
         let mismatch = |(at, detail): (usize, String)| Error::Disagreement {
             group: suppliers[at].name().into(),
             detail,
@@ -68,9 +68,9 @@ impl Assembler {
                 format!("its message has {other}, and that of `{}` has {tag}", suppliers[0].name()),
             )));
         }
-        let layout = Layout { offered, wanted, leeway };
+        let layout = Layout { messages: held.iter().map(|held| held.contents.clone()).collect(), wanted, leeway };
         let (layout, pieces) = match self.0.take().filter(|(known, _)| *known == layout) {
-            Some(known) => self.0.insert(known),
+            Some((_, pieces)) => self.0.insert((layout, pieces)),
             None => self.0.insert(plan::plan(&layout).map(|pieces| (layout, pieces)).map_err(mismatch)?),
         };
         // SAFETY: the caller's promise.
@@ -86,8 +86,8 @@ unsafe fn copy(first: &mut Supplier, held: &[Held], layout: &Layout, pieces: &[P
     let (mut on_host, mut on_gpu) = (vec![], Vec::with_capacity(pieces.len()));
     let (mut downloads, mut uploads, mut uploaded) = (HashMap::new(), Vec::new(), HashMap::new());
     for piece in pieces {
-        let (wanted, Held { share, places, name }) = (&layout.wanted[piece.target], &held[piece.message]);
-        let ((start, len), leaf) = (places[piece.leaf], (piece.message, piece.leaf));
+        let (wanted, Held { share, contents, name }) = (&layout.wanted[piece.target], &held[piece.message]);
+        let ((start, len), leaf) = (contents.places[piece.leaf], (piece.message, piece.leaf));
         let placed = |from: u64| BoxCopy {
             to: wanted.address.wrapping_add(piece.copy.to),
             from: from + piece.copy.from,

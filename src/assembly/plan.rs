@@ -158,10 +158,10 @@ fn fill(
     Err((0, format!("no message has [{sides}] of {whole:?}{why}")))
 }
 
-pub(super) fn plan(Layout { offered, wanted, leeway }: &Layout) -> Result<Vec<Piece>, Flaw> {
+pub(super) fn plan(Layout { messages, wanted, leeway }: &Layout) -> Result<Vec<Piece>, Flaw> {
     let mut sources = HashMap::<_, SmallVec<[_; 4]>>::with_capacity(wanted.len());
-    for (message, arrays) in offered.iter().enumerate() {
-        arrays.iter().for_each(|array| sources.entry(&array.path).or_default().push((message, array)));
+    for (message, contents) in messages.iter().enumerate() {
+        contents.offered.iter().for_each(|array| sources.entry(&array.path).or_default().push((message, array)));
     }
     // A tensor that has several keys needs only one of them sent. As in `load_state_dict`, the last wins.
     fn memory_of(array: &Wanted) -> impl std::hash::Hash + Eq {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::layout::{Offered, offers_of};
+use super::layout::Contents;
 use crate::ends::Share;
 use crate::error::{Id, Title};
 use crate::{Consumer, Error, Gpu, RawStream, Result, StreamConsumer};
@@ -20,8 +20,7 @@ pub enum Supplier<'a> {
 /// A message that no longer depends on its producer.
 pub(super) struct Held {
     pub share: Arc<Share>,
-    /// Each leaf's offset and length.
-    pub places: Vec<(usize, usize)>,
+    pub contents: Arc<Contents>,
     pub name: String,
 }
 
@@ -45,7 +44,7 @@ impl Supplier<'_> {
         }
     }
 
-    fn hold(&mut self, timeout: Duration) -> Result<(Held, Vec<Offered>)> {
+    fn hold(&mut self, last: Option<&Arc<Contents>>, timeout: Duration) -> Result<Held> {
         let (name, header) = (
             self.name().to_owned(),
             match self {
@@ -57,12 +56,18 @@ impl Supplier<'_> {
             let detail = format!("expected arrays, but the message is {header}");
             return Err(Error::Disagreement { group: name, detail, id: Id::NONE, title: Title::RING });
         }
-        let (share, incoming) = match self {
-            Self::Cpu(end) => (end.hold_whole(header, timeout)?, end.describe(header, timeout)?),
-            Self::Stream(end, stream) => (end.hold_whole(header, timeout)?, end.describe(*stream, header, timeout)?),
-        };
-        let (offered, places) = (offers_of(&incoming, &name)?, incoming.places().map(|(at, leaf)| (at, leaf.len)));
-        Ok((Held { share, places: places.collect(), name }, offered))
+        let share = match self {
+            Self::Cpu(end) => end.hold_whole(header, timeout),
+            Self::Stream(end, _) => end.hold_whole(header, timeout),
+        }?;
+        if let Some(last) = last.filter(|last| last.are_those_of(&share)) {
+            return Ok(Held { share, contents: last.clone(), name });
+        }
+        let incoming = match self {
+            Self::Cpu(end) => end.describe(header, timeout),
+            Self::Stream(end, stream) => end.describe(*stream, header, timeout),
+        }?;
+        Ok(Held { contents: Contents::new(&share, &incoming, &name)?.into(), share, name })
     }
 
     pub(super) fn take(&mut self, share: &Share) -> Result<()> {
@@ -74,11 +79,11 @@ impl Supplier<'_> {
 }
 
 /// Each is read as soon as it is there, while later ones are still being sent.
-pub(super) fn hold_all(suppliers: &mut [Supplier], timeout: Duration) -> Result<Vec<(Held, Vec<Offered>)>> {
+pub(super) fn hold_all(suppliers: &mut [Supplier], last: &[Arc<Contents>], timeout: Duration) -> Result<Vec<Held>> {
     let (started, count) = (Instant::now(), suppliers.len());
     let hold = |at: usize| loop {
         let left = timeout.saturating_sub(started.elapsed());
-        match suppliers[at].hold(left.min(LOOK_AROUND_EVERY)) {
+        match suppliers[at].hold(last.get(at), left.min(LOOK_AROUND_EVERY)) {
             Err(Error::TimedOut { ring, detail, id, title, .. }) => {
                 // A failure of the end's own may be a timeout too, and comes again here.
                 suppliers[at..].iter_mut().try_for_each(|supplier| supplier.look_at().map(drop))?;

@@ -163,7 +163,12 @@ impl Outgoing {
         Ok(Self { header: tag.map_or(header, |tag| header.with_tag(tag)), parts, encoded })
     }
 
-    /// A receiver reads the manifest before it releases any slot, unless the message is shared.
+    /// Parts with no manifest.
+    pub(crate) fn bare(header: &Header, parts: impl Iterator<Item = Part>) -> Self {
+        Self { header: *header, parts: parts.collect(), encoded: Vec::new() }
+    }
+
+    /// A receiver reads the manifest before it releases any slot, unless the message is lent.
     #[inline]
     pub fn check_fits(&self, ring: &RingInfo) -> Result<()> {
         let (needed, room) = (self.encoded.len(), ring.capacity_bytes());
@@ -181,7 +186,7 @@ pub struct Incoming {
     pub header: Header,
     pub manifest: Manifest,
     /// What lies before the first leaf.
-    manifest_bytes: usize,
+    pub(crate) manifest_bytes: usize,
 }
 
 impl Incoming {

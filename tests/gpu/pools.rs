@@ -2,7 +2,7 @@
 
 use cudarc::driver::result::{memcpy_dtoh_sync, memcpy_htod_async};
 use warpring::internals::launches;
-use warpring::{DType, Header, MemoryPool, Op, PoolBuffer, RawBuffer, Source};
+use warpring::{DType, Header, MemoryPool, Op, PoolBuffer, RawBuffer, Source, Value};
 
 use super::collectives::{floats, on_every_rank};
 use super::*;
@@ -100,6 +100,12 @@ fn a_receive_that_was_queued_before_the_first_share_gets_a_copy() {
     let (other, (_buffer, raw)) = (tools.stream.context().new_stream().unwrap(), pooled(&tools, &pool, 5000, 1));
     let mut received = [(); 2].map(|()| other.alloc_zeros::<u8>(5000).unwrap());
     rx.recv_into(&other, &mut received[0]).unwrap();
+    let long_key = Value::Map(vec![(Value::Text("k".repeat(tx.info().capacity_bytes())), Value::Array(0))]);
+    fails!(
+        tx.share_value(&tools.stream, &long_key, &[(Header::bytes(5000), &raw)]),
+        Invalid,
+        "keys, shapes and scalars"
+    );
     let loans = [(); 2].map(|()| tx.share(&tools.stream, &Header::bytes(5000), &[&raw]).unwrap());
     rx.recv_into(&other, &mut received[1]).unwrap();
     loans.iter().for_each(|loan| loan.wait(LONG).unwrap());

@@ -7,6 +7,7 @@ use super::{CARRIER, Extent, IN_CARRIER, Loan, NOWHERE, Preface};
 use crate::cuda::Stretch;
 use crate::ends::end_core::EndCore;
 use crate::memory::Part;
+use crate::message::Outgoing;
 use crate::pool::Block;
 use crate::rendezvous::lend;
 use crate::{DType, Error, Gpu, Header, MemoryPool, Result, RingInfo};
@@ -40,16 +41,12 @@ impl Carrier {
     ///
     /// # Safety
     /// Host parts must be readable during the call. Device parts need a `gpu`.
-    pub unsafe fn new(
-        core: &EndCore,
-        position: u64,
-        header: &Header,
-        parts: &[Part],
-        gpu: Option<Gpu>,
-    ) -> Result<Option<Self>> {
+    pub unsafe fn new(core: &EndCore, position: u64, message: &Outgoing, gpu: Option<Gpu>) -> Result<Option<Self>> {
+        let Outgoing { header, parts, .. } = message;
         header.check_parts(parts.iter().map(Part::len))?;
         let ring = &core.memory().info;
         if !core.may_share_at(position) {
+            message.check_fits(ring)?;
             warn(core, format_args!("a consumer has queued its receive without seeing the message, so it gets a copy"));
             return Ok(None);
         }
