@@ -87,7 +87,7 @@ pub use ends::{Consumer, Lease, Loan, Message, Producer, Reservation};
 pub use ends::{KernelConsumer, KernelProducer};
 pub use ends::{StreamConsumer, StreamLease, StreamOptions, StreamProducer, StreamReservation, Wait};
 pub use error::{Error, Result};
-pub use group::{Group, GroupHandle, Number, Op, Picks, Routing, StreamGroup, Switch};
+pub use group::{Group, GroupHandle, Number, Op, Picks, Routing, StreamGroup, StreamPicks, Switch};
 pub use header::Header;
 pub use layout::RingConfig;
 pub use message::{Shard, Value};

@@ -11,6 +11,7 @@ ROWS, ROWS_THROUGH_HOST, ROW_BYTES = (1, 8, 32, 128, 4096), (8, 512), 2 * 7168
 LINES = {
     "warpring": ["flat graph"],
     "FlashInfer": ["flashinfer"],
+    "FlashInfer, from a tensor": ["flashinfer-copying"],
     "Floor": ["met-inside", "met-between"],
     "warpring, expert-major": ["expert_major graph"],
     "warpring, eager": ["flat eager"],

@@ -18,12 +18,16 @@
 
 constexpr u32 WIDTH = 7168, UNITS = WIDTH / 8, EXPERTS = 256, PICKS = 8, MOST_ROWS = 4096, THREADS = 512;
 
+// Of all ranks, for FlashInfer's grids to fit.
+constexpr u32 MOST_PEER_ROWS = 256;
+
 // What a rank's peers map.
 struct Window {
   u32 flags[2][128][8];
   u32 peer_words[6][2048];
   int peer_picks[8 * MOST_ROWS * PICKS];
   uint4 rows[8 * MOST_ROWS * UNITS];
+  uint4 peer_results[MOST_PEER_ROWS * UNITS];
 };
 
 struct Call {
@@ -109,7 +113,8 @@ static T* uploaded(const std::vector<T>& values) {
 }
 
 #ifdef PEER
-static auto flashinfer(const Call& call, int* picks, cudaStream_t s) {
+// Unless the experts write their results into its workspace, it `copies` them there.
+static auto flashinfer(const Call& call, int* picks, bool copies, cudaStream_t s) {
   using namespace tensorrt_llm::kernels::moe_comm;
   MoeA2ADispatchParams there{};
   MoeA2ACombineParams back{};
@@ -128,10 +133,12 @@ static auto flashinfer(const Call& call, int* picks, cudaStream_t s) {
     Window* its = call.windows[rank];
     there.recv_counters[rank] = (int*)its->peer_words[3];
     there.completion_flags[rank] = its->peer_words[4], back.completion_flags[rank] = its->peer_words[5];
-    there.recv_buffers[rank][0] = back.combine_input_buffers[rank] = (uint8_t*)its->rows;
+    there.recv_buffers[rank][0] = (uint8_t*)its->rows;
+    back.combine_input_buffers[rank] = (uint8_t*)(copies ? its->peer_results : its->rows);
     there.recv_buffers[rank][1] = its->peer_picks;
   }
   back.recv_counters = there.recv_counters[call.rank], back.source_payload = own->rows, back.output_data = call.output;
+  back.prepare_num_tokens = copies * ranks * call.rows;
   back.source_stride_per_token = back.workspace_stride_per_token = 2 * WIDTH;
   back.wire_bytes_per_token = back.reduce_stride_per_token = 2 * WIDTH;
   back.elements_per_token = WIDTH, back.dtype = tensorrt_llm::DataType::kBF16;
@@ -198,7 +205,9 @@ static void measure(Call call, cudaStream_t s) {
     launch(combine<N>, std::min(needed, 1024u), 0);
   });
 #ifdef PEER
-  if (call.rows * N <= 256) time("flashinfer", flashinfer(call, uploaded(picks), s));
+  if (call.rows * N > MOST_PEER_ROWS) return;
+  time("flashinfer", flashinfer(call, uploaded(picks), false, s));
+  time("flashinfer-copying", flashinfer(call, uploaded(picks), true, s));
 #endif
 }
 

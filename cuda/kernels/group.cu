@@ -3,7 +3,8 @@
 #include "collective/pipelined.cuh"
 #include "collective/copied.cuh"
 #include "collective/direct.cuh"
-#include "collective/experts.cuh"
+#include "collective/expert_pieces.cuh"
+#include "collective/expert_round.cuh"
 #include "collective/rms_norm.cuh"
 #include "collective/shots.cuh"
 
@@ -49,15 +50,22 @@ KERNEL(group_copied_round, 256, 1)(EXCHANGE) { meet_between_copies(exchange); }
 KERNEL(group_verdict, 1, 1)(EXCHANGE, const u64* verdict) { accept_verdict(exchange, verdict); }
 KERNEL(norm, 512, 2)(NORM) { normalise_rows(norm); }
 
-KERNEL(read_picks, 256, 1)(EXCHANGE, EXPERTS) { read_all_picks(exchange, experts); }
-KERNEL(place_rows, 1024, 1)(EXCHANGE, EXPERTS) { place_all_rows(exchange, experts); }
-KERNEL(dispatch_round, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<true>(exchange, experts); }
-KERNEL(dispatch_round_general, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<false>(exchange, experts); }
-KERNEL(combine_round, 576, 1)(EXCHANGE, EXPERTS) { switch_in_a_round<Combine<true>, true>(exchange, experts); }
-KERNEL(combine_round_general, 576, 1)(EXCHANGE, EXPERTS) {
-  switch_in_a_round<Combine<false>, false>(exchange, experts);
+KERNEL(read_picks, 256, 1)(EXCHANGE, EXPERTS) { read_picks(exchange, experts); }
+KERNEL(sort_tiles, 512, 1)(EXCHANGE, EXPERTS) { sort_tiles(exchange, experts); }
+KERNEL(join_tiles, 512, 1)(EXCHANGE, EXPERTS) { join_tiles(exchange, experts); }
+KERNEL(dispatch_round_2, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<2, true>(exchange, experts); }
+KERNEL(dispatch_round_4, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<4, true>(exchange, experts); }
+KERNEL(dispatch_round_8, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<8, true>(exchange, experts); }
+KERNEL(dispatch_round_general, 576, 1)(EXCHANGE, EXPERTS) { dispatch_in_a_round<8, false>(exchange, experts); }
+KERNEL(combine_round_2, 576, 1)(EXCHANGE, EXPERTS) { combine_in_a_round<2, true>(exchange, experts); }
+KERNEL(combine_round_4, 576, 1)(EXCHANGE, EXPERTS) { combine_in_a_round<4, true>(exchange, experts); }
+KERNEL(combine_round_8, 576, 1)(EXCHANGE, EXPERTS) { combine_in_a_round<8, true>(exchange, experts); }
+KERNEL(combine_round_general, 576, 1)(EXCHANGE, EXPERTS) { combine_in_a_round<8, false>(exchange, experts); }
+KERNEL(dispatch_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<DispatchedPiece<true>>(exchange, experts); }
+KERNEL(dispatch_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) {
+  switch_in_pieces<DispatchedPiece<false>>(exchange, experts);
 }
-KERNEL(dispatch_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Dispatch<true>>(exchange, experts); }
-KERNEL(dispatch_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Dispatch<false>>(exchange, experts); }
-KERNEL(combine_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Combine<true>>(exchange, experts); }
-KERNEL(combine_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<Combine<false>>(exchange, experts); }
+KERNEL(combine_pieces, 1024, 1)(EXCHANGE, EXPERTS) { switch_in_pieces<CombinedPiece<true>>(exchange, experts); }
+KERNEL(combine_pieces_general, 1024, 1)(EXCHANGE, EXPERTS) {
+  switch_in_pieces<CombinedPiece<false>>(exchange, experts);
+}

@@ -11,6 +11,8 @@ use crate::values::{Access, Streams};
 
 /// The experts, a row's picks, the most rows, and the alignment, which is 0 for the flat layout.
 pub type Sizes = (usize, usize, usize, usize);
+/// Whether it is a combine, whether it zeroes unused rows, and whether all that it writes was made for it.
+pub type How = (Sizes, bool, bool, bool);
 /// The rows, their scales, their weights and their picks.
 pub type Side<'py> = [Option<Bound<'py, PyAny>>; 4];
 
@@ -28,7 +30,7 @@ pub fn routing_layout(sizes: Sizes, ranks: usize) -> Outcome<(usize, usize, usiz
 
 /// Gives `work` the call and its stream, and keeps the arrays until it has run. It routes if its own side has picks.
 pub fn run<'py>(
-    (sizes, is_combine, clears): (Sizes, bool, bool),
+    (sizes, is_combine, clears, is_new): How,
     table: &Bound<'py, PyAny>,
     [own, placed]: [Side<'py>; 2],
     streams: &Streams,
@@ -40,7 +42,8 @@ pub fn run<'py>(
         (_, None) => ExpertStep::Dispatch,
         _ => ExpertStep::RouteAndDispatch,
     };
-    let access = |is_written| if is_written { Access::Write } else { Access::Read };
+    let written = if is_new { Access::New } else { Access::Write };
+    let access = |is_written| if is_written { written } else { Access::Read };
     let mut arrays = vec![operand(table, access(own[3].is_some()), streams)?];
     let mut call =
         Experts { clears, has_weights: own[2].is_some(), ..Experts::new(switch_of(sizes), step, span_of(&arrays[0])) };

@@ -268,7 +268,7 @@ impl NativeGroup {
     /// `how` is the sizes, whether it is a combine, and whether a dispatch zeroes the rows that none fills.
     fn switch<'py>(
         &self,
-        how: (experts::Sizes, bool, bool),
+        how: experts::How,
         table: &Bound<'py, PyAny>,
         sides: [experts::Side<'py>; 2],
         timeout: Timeout,

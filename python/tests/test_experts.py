@@ -35,11 +35,12 @@ def bits(tensor):
 
 def try_routing(seed, rank, size, device):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    local, k = rng.choice([1, 2, 3, 8, 40]), rng.choice([1, 2, 3, 8, 11])
+    local, k = rng.choice([1, 2, 3, 8, 40] * 8 + [1024]), rng.choice([1, 2, 3, 8, 11] * 4 + [32, 35])
     most = rng.choice([0, 1, 2, 5, 8, 33, 70] * 4 + [600])
     width = rng.choice([1, 7, 8, 64, 100, 1024] * 3 + [7168] * (most < 100))
     counts = [rng.choice([0, most, most, rng.randint(0, most)]) for _ in range(size)]
-    layout, dtype = rng.choice(LAYOUTS), rng.choice(SUMMED)
+    # More picks would have sums that bf16 rounds.
+    layout, dtype = rng.choice(LAYOUTS), rng.choice(SUMMED[k > 11 :])
     alignment = 1 if layout == "flat" else rng.choice([1, 8])
     skew = torch.rand(sum(counts), k, generator=generator) ** rng.choice([1, 1, 4, 50])
     picks = ((skew * local * size).long() + rng.randrange(local * size)) % (local * size)
@@ -217,6 +218,16 @@ def test_a_fault_is_named_on_every_rank(rank, device, most, fault):
         return back
 
     fails(warpring.Mismatch, text.get(fault, r"row 1 of rank 1.* picks an expert that is not from 0 to 3"), call)
+    dist.group.WORLD.abort()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("most", [2, 5000])
+def test_a_combine_with_too_little_room_gives_no_other_rank_a_sum(rank, device, most):
+    switch = TokenSwitch(None, 2, most, 4)
+    routing = switch.create_routing(torch.tensor([[0, 1]] * 2, device=device), layout="flat")
+    placed = switch.dispatch(routing, torch.ones(2, 512, device=device), None)[0]
+    fails(warpring.Mismatch, "room for 1", lambda: switch.combine(routing, placed[: 1 if rank else 4]))
     dist.group.WORLD.abort()
 
 

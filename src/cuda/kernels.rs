@@ -81,11 +81,15 @@ pub(crate) struct GroupKernels {
     pub experts: ExpertKernels,
 }
 
-/// An array has a dispatch's and a combine's, and of each the quick one and the general one.
+/// An array has a dispatch's and a combine's.
 pub(crate) struct ExpertKernels {
     pub read_picks: Kernel,
-    pub place_rows: Kernel,
-    pub in_a_round: [[Kernel; 2]; 2],
+    pub sort_tiles: Kernel,
+    pub join_tiles: Kernel,
+    /// For up to two, four and eight ranks.
+    pub in_a_round: [[Kernel; 3]; 2],
+    pub in_a_round_general: [Kernel; 2],
+    /// For aligned rows, and for any.
     pub in_pieces: [[Kernel; 2]; 2],
 }
 
@@ -158,11 +162,21 @@ impl GroupKernels {
             norm: get(c"warpring_norm")?,
             experts: ExpertKernels {
                 read_picks: get(c"warpring_read_picks")?,
-                place_rows: get(c"warpring_place_rows")?,
+                sort_tiles: get(c"warpring_sort_tiles")?,
+                join_tiles: get(c"warpring_join_tiles")?,
                 in_a_round: [
-                    [get(c"warpring_dispatch_round")?, get(c"warpring_dispatch_round_general")?],
-                    [get(c"warpring_combine_round")?, get(c"warpring_combine_round_general")?],
+                    [
+                        get(c"warpring_dispatch_round_2")?,
+                        get(c"warpring_dispatch_round_4")?,
+                        get(c"warpring_dispatch_round_8")?,
+                    ],
+                    [
+                        get(c"warpring_combine_round_2")?,
+                        get(c"warpring_combine_round_4")?,
+                        get(c"warpring_combine_round_8")?,
+                    ],
                 ],
+                in_a_round_general: [get(c"warpring_dispatch_round_general")?, get(c"warpring_combine_round_general")?],
                 in_pieces: [
                     [get(c"warpring_dispatch_pieces")?, get(c"warpring_dispatch_pieces_general")?],
                     [get(c"warpring_combine_pieces")?, get(c"warpring_combine_pieces_general")?],

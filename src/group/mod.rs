@@ -30,6 +30,6 @@ pub use handle::GroupHandle;
 pub use p2p::{PairRings, tagged};
 pub use plan::{Collective, Experts, Kind, Number, Op, RmsNorm, Side, Span, Step, Switch, Task};
 pub(crate) use plan::{MOST_LISTED, Topic, mix};
-pub use public::{Group, Picks, Routing, StreamGroup};
+pub use public::{Group, Picks, Routing, StreamGroup, StreamPicks};
 
 pub(crate) const MOST_RANKS: usize = crate::limits::RANKS.most as usize;

@@ -15,7 +15,7 @@ pub(crate) use page::*;
 pub(crate) use preview::*;
 
 /// Raise it with any change to this module, to the handshake, to a manifest or to a group's rounds.
-pub(crate) const LAYOUT_VERSION: u32 = 10;
+pub(crate) const LAYOUT_VERSION: u32 = 11;
 /// `warpring::LAYOUT_VERSION` in the CUDA header. Raise it too if a user's kernel could see the change.
 pub(crate) const KERNEL_LAYOUT_VERSION: u32 = 1;
 

@@ -1,6 +1,6 @@
 //! Dispatches and combines on streams. python/tests/test_experts.py has the random routings.
 
-use warpring::{Picks, Switch};
+use warpring::{StreamPicks, Switch};
 
 use super::collectives::on_every_rank;
 
@@ -21,12 +21,7 @@ fn rows_reach_their_experts_and_come_back_summed() {
             let weights = stream.clone_htod(&[0.25f32, 0.75].repeat(rows)).unwrap();
             let [mut placed, mut placed_weights, mut output] =
                 [room * width, room, rows * width].map(|len| stream.alloc_zeros::<f32>(len).unwrap());
-            let mut none = stream.null::<i64>().unwrap();
-            let picks = Picks {
-                weights: &weights as _,
-                placed_weights: &mut placed_weights as _,
-                placed_experts: &mut none as _,
-            };
+            let picks = StreamPicks { weights: &weights, placed_weights: &mut placed_weights, placed_experts: None };
             group.dispatch(stream, &routing, &mut placed, &input, width, Some(picks)).unwrap();
             group.combine(stream, &routing, &mut output, &placed, width).unwrap();
             group.synchronize().unwrap();

@@ -23,7 +23,7 @@ fn a_flat_routing_gives_each_row_once_with_its_local_experts() {
             Invalid,
             "dispatch: the rows must have"
         );
-        let picks = Picks { weights, placed_weights: &mut placed_weights[..], placed_experts: &mut experts[..] };
+        let picks = Picks { weights, placed_weights: &mut placed_weights, placed_experts: Some(&mut experts) };
         group.dispatch(&routing, &mut placed, rows, 1, Some(picks), LONG).unwrap();
         let expected = [
             ([1.0, 2.0, 3.0], [0.1, 0.2, 0.0, 0.4, 0.0, 0.6], [1, 0, -1, 0, -1, 1], &[2, 2][..]),

@@ -63,7 +63,7 @@ fn nothing_reads_through_the_non_coherent_cache() {
 #[test]
 fn only_kernels_with_an_output_can_hold_their_stream_which_alone_can_trap() {
     let has_output = |name: &str| {
-        let of_experts = ["_place_rows", "_dispatch_", "_combine_"];
+        let of_experts = ["_join_tiles", "_dispatch_", "_combine_"];
         ["_recv", "_scatter", "_borrow", "_release", "_batch", "_group_"]
             .iter()
             .chain(&of_experts)

@@ -23,6 +23,8 @@ constexpr u32 LOCAL = 64, CLOSES = 128;
 constexpr u32 IN_TURNS = 256;
 // It is the first kernel of its collective, and logs that.
 constexpr u32 ARRIVES = 512;
+// The inbox is in the GPU's own memory, and its slots are dropped from L2 once they have been read.
+constexpr u32 DISCARDS = 1024;
 // An inbox starts with rows that have a column for each sender. src/group/engine/kernel/memory.rs has the layout.
 constexpr u32 COLUMN = 640;
 

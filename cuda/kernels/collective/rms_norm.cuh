@@ -7,8 +7,6 @@
 
 namespace warpring::detail {
 
-constexpr u32 STRIP = WARP * UNIT;
-
 // Mirrors `NormArguments` in src/group/engine/kernel/arguments.rs.
 struct Norm {
   u8 *input, *output, *residual, *weight;

@@ -6,6 +6,8 @@
 namespace warpring::detail {
 
 constexpr u32 UNIT = sizeof(uint4), WARP = 32, WHOLE_WARP = ~0u;
+// A unit for each thread of a warp.
+constexpr u32 STRIP = WARP * UNIT;
 
 WARPRING_FN uint4 unit_of(u64 low, u64 high) { return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)}; }
 WARPRING_FN Pair words_of(uint4 unit) { return {u64(unit.y) << 32 | unit.x, u64(unit.w) << 32 | unit.z}; }

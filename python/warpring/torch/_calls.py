@@ -210,14 +210,14 @@ class Calls(dist.ProcessGroup):
 
     def _switch(self, how: Any, table: Tensor, own: Any, placed: Any) -> None:
         """A `TokenSwitch`'s call. Only for a group on one machine, whose engine is a `Group`."""
-        name = "combine" if how[1] else "route" if own[0] is None else "dispatch"
-        sides = [[tensor for tensor in side if tensor is not None] for side in (placed, own)]
-        outputs, inputs = sides[::-1] if how[1] else sides
+        target, source = (own[0], placed[0]) if how[1] else (placed[0], own[0])
+        name = "combine" if how[1] else "route" if source is None else "dispatch"
+        outputs, inputs = ([table], [own[3]]) if source is None else ([target], [source])
 
         def call(group: Any, limit: float) -> None:
             group._native.switch(how, table, (own, placed), limit)
 
-        self._run(name, call, outputs or [table], NO_TIMEOUT, False, inputs).wait()
+        self._run(name, call, outputs, NO_TIMEOUT, False, inputs).wait()
 
     def _run(
         self, name: str, call: Call, outputs: Tensors, given: timedelta, is_async: bool, inputs: Tensors | None = None

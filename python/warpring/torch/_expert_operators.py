@@ -36,14 +36,24 @@ def is_watched(*tensors: Tensor | None) -> bool:
     return has_gradient or is_traced(*tensors)
 
 
-def perform(group: str, sizes: Sizes, table: Tensor, own: Side, placed: Side, is_combine: bool, clears: bool) -> None:
+def perform(
+    group: str,
+    sizes: Sizes,
+    table: Tensor,
+    own: Side,
+    placed: Side,
+    is_combine: bool,
+    clears: bool = False,
+    is_new: bool = True,
+) -> None:
+    """With `is_new`, all that it writes was made for it."""
     engine: Any = _resolve_process_group(GroupName(group))
-    engine._switch((tuple(sizes[1:]), is_combine, clears), table, own, placed)
+    engine._switch((tuple(sizes[1:]), is_combine, clears, is_new), table, own, placed)
 
 
 def _route(picks: Tensor, sizes: Sizes, group: str) -> Tensor:
     table = _new_table(picks, sizes)
-    perform(group, sizes, table, (None, None, None, picks), _NO_SIDE, False, False)
+    perform(group, sizes, table, (None, None, None, picks), _NO_SIDE, False)
     return table
 
 
@@ -51,11 +61,13 @@ def _room_for_dispatch(
     way: Tensor, routes: bool, rows: Tensor, scales: Tensor | None, weights: Tensor | None, room: int, sizes: Sizes
 ) -> list[Tensor]:
     """The rows; then, of those that the call has, the scales, the weights, the picks and the table."""
-    made = [tensor.new_empty((room, *tensor.shape[1:])) for tensor in (rows, scales) if tensor is not None]
+    made = [rows.new_empty(room, rows.shape[1])]
+    if scales is not None:
+        made.append(scales.new_empty(room, scales.shape[1]))
     if weights is not None and sizes[4]:
         made.append(weights.new_empty(room))
     elif weights is not None:
-        made += weights.new_empty((room, sizes[2])), weights.new_empty((room, sizes[2]), dtype=torch.int64)
+        made += weights.new_empty(room, sizes[2]), weights.new_empty(room, sizes[2], dtype=torch.int64)
     return [*made, _new_table(way, sizes)] if routes else made
 
 
@@ -85,14 +97,14 @@ def _dispatch(
 
 
 def _room_for_combine(table: Tensor, rows: Tensor, weights: Tensor | None, count: int, sizes: Sizes) -> list[Tensor]:
-    made = [rows.new_empty((count, rows.shape[1]))]
-    return made if weights is None else [*made, weights.new_empty((count, sizes[2]))]
+    made = [rows.new_empty(count, rows.shape[1])]
+    return made if weights is None else [*made, weights.new_empty(count, sizes[2])]
 
 
 def _combine(table: Tensor, rows: Tensor, weights: Tensor | None, count: int, sizes: Sizes, group: str) -> list[Tensor]:
     made = _room_for_combine(table, rows, weights, count, sizes)
     own = made[0], None, None if weights is None else made[1], None
-    perform(group, sizes, table, own, (rows, None, weights, None), True, False)
+    perform(group, sizes, table, own, (rows, None, weights, None), True)
     return made
 
 

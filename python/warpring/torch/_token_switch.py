@@ -126,7 +126,8 @@ class TokenSwitch:
             _check("the scales", scales, (picks.shape[0], -1), None, picks)
         if topk_weights is not None:
             _check("topk_weights", topk_weights, picks.shape, None, picks)
-        weights = None if topk_weights is None else topk_weights.float()
+        is_cast = topk_weights is not None and topk_weights.dtype != torch.float32
+        weights = topk_weights.float() if topk_weights is not None and is_cast else topk_weights
         if out is not None:
             return self._dispatch_into(routing, (rows, scales, weights, None), out)
         room = self._room if max_recv_tokens is None else max_recv_tokens
@@ -141,7 +142,7 @@ class TokenSwitch:
         if table is None:
             routing._table = made[-1]
         placed, scales, weights, picked = operators.placed_side(made, scales is not None, weights is not None, sizes)
-        if weights is not None and topk_weights is not None:
+        if is_cast and weights is not None and topk_weights is not None:
             weights = weights.to(topk_weights.dtype)
         return placed if scales is None else (placed, scales), weights, picked
 
@@ -160,7 +161,7 @@ class TokenSwitch:
                 _check(f"the {name} of `out`", target, shape, dtype, source)
         table = routing._routed()
         if not operators.is_watched(*own, *placed):
-            operators.perform(self._group, sizes, table, own, placed, False, False)
+            operators.perform(self._group, sizes, table, own, placed, False, is_new=False)
             mark_overwritten([target for target in placed if target is not None])
             return out
         assert own[0] is not None
@@ -183,7 +184,7 @@ class TokenSwitch:
             if operators.is_watched(out, expert_tokens):
                 return out.copy_(self.combine(routing, expert_tokens))
             own, placed = (out, None, None, None), (expert_tokens, None, None, None)
-            operators.perform(self._group, sizes, routing._routed(), own, placed, True, False)
+            operators.perform(self._group, sizes, routing._routed(), own, placed, True, is_new=False)
             mark_overwritten([out])
         return out
 

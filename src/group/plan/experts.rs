@@ -8,12 +8,16 @@ use super::{
 };
 use crate::{DType, Error, Result};
 
-/// `MOST_SHARED_TABLE` in cuda/kernels/collective/experts.cuh.
+/// `MOST_SHARED_TABLE` in cuda/kernels/collective/expert_round.cuh.
 const MOST_SHARED_TABLE: usize = 4096;
+/// What a warp moves of a row at once in a pipeline. In a low-latency round that is a strip.
+pub(crate) const STRETCH: usize = 4 * STRIP;
+/// Of all peers' rows. From here on, ranks that share a GPU gain more from storing a row once than a fence costs.
+const PULLED_FROM: usize = 2 << 20;
 /// A call's word has 24 bits for it.
 const MOST_WIDTH: usize = (1 << 24) - 1;
-/// The kernels count a rank's units in 32 bits.
-const MOST_BYTES: usize = 32 << 30;
+/// The kernels count a rank's stretches in 32 bits.
+const MOST_BYTES: usize = 1 << 42;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -98,6 +102,18 @@ impl Experts {
         rows.saturating_mul(self.unit_marks()[2]).saturating_mul(UNIT)
     }
 
+    /// As `unit_marks`, for a GPU, whose warps take `stretch` bytes or a weight for each thread.
+    pub(crate) fn stretch_marks(&self, stretch: usize) -> [usize; 3] {
+        let scales = self.row_bytes().div_ceil(stretch);
+        let weights = scales + self.scale_bytes.div_ceil(stretch);
+        [scales, weights, weights + usize::from(self.has_weights) * self.switch.picks.div_ceil(WARP)]
+    }
+
+    /// What the most rows of one rank take in a GPU's slots.
+    fn bytes_in(&self, stretch: usize) -> usize {
+        self.switch.most_rows.saturating_mul(self.stretch_marks(stretch)[2]).saturating_mul(stretch)
+    }
+
     pub(crate) fn has_wide_picks(&self) -> bool {
         self.own.picks.len == 8 * self.own.count * self.switch.picks
     }
@@ -107,7 +123,7 @@ impl Experts {
         if own.count > switch.most_rows {
             return Err(format!("there are {} rows, and the switch was made for {}", own.count, switch.most_rows));
         }
-        if self.width.max(self.scale_bytes) > MOST_WIDTH || self.bytes_of(switch.most_rows) > MOST_BYTES {
+        if self.width.max(self.scale_bytes) > MOST_WIDTH || self.bytes_in(STRETCH) > MOST_BYTES {
             return Err(format!("{} rows of {} {dtype} are too large", switch.most_rows, self.width));
         }
         if placed.count > i32::MAX as usize {
@@ -173,24 +189,28 @@ impl Switching {
 
     /// The round that can take all of it, if there is one.
     fn round(&self, topology: &Topology) -> Option<LowLatency> {
-        let (bytes, routes) = (self.call.bytes_of(self.call.switch.most_rows), self.call.step.routes());
+        let (bytes, routes) = (self.call.bytes_in(STRIP), self.call.step.routes());
         let id_strips = usize::from(routes) * (2 * self.layout.ids_stride).div_ceil(STRIP);
-        let shape = topology.low_latency(bytes, 1)?;
+        let shape = topology.low_latency_for_rows(bytes)?;
         let fits = bytes.div_ceil(STRIP).div_ceil(shape.blocks) + id_strips <= LOW_LATENCY_SLOT / STRIP;
-        let is_placed_inside = self.layout.len <= MOST_SHARED_TABLE && id_strips * WARP <= super::MOST_THREADS;
-        // The movers place every rank's rows.
-        let placers = (self.layout.len - self.layout.places_at).next_multiple_of(WARP).min(8 * WARP);
-        let movers = shape.movers.max(id_strips * WARP).max(usize::from(routes) * placers);
-        (fits && (!routes || is_placed_inside)).then_some(LowLatency { movers, ..shape })
+        let is_placed_inside = self.layout.tallies_at <= MOST_SHARED_TABLE && id_strips * WARP <= super::MOST_THREADS;
+        // The movers place every rank's rows, and further warps exchange the ids meanwhile.
+        let Switch { most_rows, picks, .. } = self.call.switch;
+        let placers = (topology.size * most_rows * picks).next_multiple_of(WARP);
+        let movers = (shape.movers + id_strips * WARP).max(usize::from(routes) * placers).min(super::MOST_THREADS);
+        (fits && picks <= WARP && (!routes || is_placed_inside)).then_some(LowLatency { movers, ..shape })
     }
 
     /// `None` for a routing and a dispatch that cannot be one call.
     fn plan(self, topology: &Topology, rank: usize) -> Result<Option<Plan>> {
-        let (Experts { step, switch, own, table, .. }, size) = (self.call, topology.size);
-        let (call, bytes) = (self.call.word(), self.call.bytes_of(switch.most_rows));
+        let (Experts { step, own, table, .. }, size) = (self.call, topology.size);
+        let (call, bytes) = (self.call.word(), self.call.bytes_in(STRIP));
         let kind = if step == Step::Combine { Kind::ReduceScatter } else { Kind::AllGather };
         let way = topology.tuned_way(kind, bytes * size).unwrap_or_else(|| topology.usual_way(kind, bytes * size));
-        let round = self.round(topology).filter(|_| step == Step::Route || way.transport == Transport::LowLatency);
+        let is_pulled = kind == Kind::AllGather && topology.is_on_one_gpu && (size - 1) * bytes > PULLED_FROM;
+        let is_quick = step == Step::Route || way.transport == Transport::LowLatency && !is_pulled;
+        let round = self.round(topology).filter(|_| is_quick);
+        let bytes = if round.is_some() { bytes } else { self.call.bytes_in(STRETCH) };
         let parts = std::array::from_fn(|peer| Span { address: 0, len: if peer < size { bytes } else { 0 } });
         let named = |exchange| Exchange { calls: [call; _], expected: [call; _], ..exchange };
         let (barrier, _) = Collective::BARRIER.exchanges(rank, size, usize::MAX)?;
@@ -253,7 +273,7 @@ mod tests {
 
     #[test]
     fn a_small_dispatch_routes_in_its_own_kernel() {
-        for (size, most_rows) in [(2, 1), (2, 128), (4, 32), (8, 1), (8, 32)] {
+        for (size, most_rows) in [(2, 1), (2, 128), (4, 32), (8, 1), (8, 16)] {
             assert_eq!(plans(&topology(&vec![1; size], 1, false), most_rows), ["RouteAndDispatch Switched"]);
         }
         assert_eq!(plans(&topology(&[1; 4], 1, false), 128), ["Route Switched", "Dispatch Pipelined"]);

@@ -28,7 +28,7 @@ pub(crate) use call::Topic;
 pub use collective::Collective;
 pub(super) use exchange::{Exchange, Parts};
 pub use experts::{Experts, Side, Step};
-pub(super) use experts::{Switching, select_experts};
+pub(super) use experts::{STRETCH, Switching, select_experts};
 pub(super) use in_place::InPlace;
 pub(super) use listed::{Entry, select_batch};
 pub(crate) use listed::{MOST_LISTED, mix};

@@ -1,4 +1,4 @@
-//! The sizes of a mixture of experts, and where a routing's table has what. cuda/kernels/collective/routing.cuh reads it.
+//! The sizes of a mixture of experts, and where a routing's table has what. cuda/kernels/collective/table.cuh reads it.
 
 use std::ops::Range;
 
@@ -8,6 +8,9 @@ const MOST_LOCAL_EXPERTS: usize = 1024;
 const MOST_ALIGNMENT: usize = 1024;
 /// The kernels count in 32 bits.
 const MOST_PICKS_IN_ALL: usize = 1 << 30;
+/// A GPU has a block for each tile, which is a run of all the ranks' rows. One keeps a bit for each row in shared memory.
+const USUAL_TILES: usize = 128;
+const TILE_ROWS: Range<usize> = 128..1 << 16;
 
 /// The sizes that all ranks share when they send rows to experts, and the layout in which the rows arrive.
 ///
@@ -53,28 +56,45 @@ impl Switch {
             format!("the alignment must be from 1 to {MOST_ALIGNMENT} rows, not {alignment}")
         } else {
             let (local, ids_stride) = (experts / size, (most_rows * picks).next_multiple_of(8));
-            let masks_at = TableLayout::HEAD + 2 * local;
-            let ids_at = (masks_at + most_rows).next_multiple_of(4);
-            let (places_at, places_of_row) = (ids_at + size * ids_stride / 2, alignment.map_or(1, |_| picks));
-            let len = places_at + size * most_rows * places_of_row;
-            return Ok(TableLayout { local, masks_at, ids_at, ids_stride, places_at, places_of_row, len });
+            let (records_at, places_of_row) = (TableLayout::HEAD + 2 * local, alignment.map_or(1, |_| picks));
+            let record_len = 1 + size * places_of_row;
+            let ids_at = (records_at + most_rows * record_len).next_multiple_of(4);
+            let tile = (size * most_rows).div_ceil(USUAL_TILES).clamp(TILE_ROWS.start, TILE_ROWS.end);
+            let (tallies_at, tiles) = (ids_at + size * ids_stride / 2, (size * most_rows).div_ceil(tile).max(1));
+            let len = tallies_at + tiles * (local + 1);
+            return Ok(TableLayout {
+                local,
+                places_of_row,
+                records_at,
+                record_len,
+                ids_at,
+                ids_stride,
+                tallies_at,
+                tile,
+                tiles,
+                len,
+            });
         };
         Err(Error::invalid(flaw))
     }
 }
 
-/// In `u32`s. After the head come each local expert's count and end, and a mask for each row. Then come every rank's
-/// picks as `u16`s, and the places here of every rank's rows.
+/// In `u32`s. After the head come each local expert's count and end. Each index of a row then has a record: a mask, and the
+/// places here of every rank's row. Then come every rank's picks as `u16`s, and room for a GPU to tally each tile.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TableLayout {
     /// Experts on each rank.
     pub local: usize,
-    pub masks_at: usize,
+    pub places_of_row: usize,
+    pub records_at: usize,
+    pub record_len: usize,
     pub ids_at: usize,
     /// In `u16`s, from one rank's to the next.
     pub ids_stride: usize,
-    pub places_at: usize,
-    pub places_of_row: usize,
+    pub tallies_at: usize,
+    /// In rows.
+    pub tile: usize,
+    pub tiles: usize,
     pub len: usize,
 }
 
@@ -96,6 +116,16 @@ impl TableLayout {
     }
 
     pub fn ends(&self) -> Range<usize> {
-        self.counts().end..self.masks_at
+        self.counts().end..self.records_at
+    }
+
+    /// It has a bit for each rank that this one's row goes to, and from the ninth on one for each whose row comes.
+    pub fn mask(&self, row: usize) -> usize {
+        self.records_at + row * self.record_len
+    }
+
+    pub fn places(&self, source: usize, row: usize) -> Range<usize> {
+        let first = self.mask(row) + 1 + source * self.places_of_row;
+        first..first + self.places_of_row
     }
 }

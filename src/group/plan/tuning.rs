@@ -99,6 +99,8 @@ pub(crate) struct Pipeline {
     pub piece_bytes: usize,
     pub uses_outboxes: bool,
     pub sends_in_turns: bool,
+    /// Its grid is so wide that it may start only behind an entry barrier.
+    follows_barrier: bool,
 }
 
 impl Pipeline {
@@ -195,6 +197,19 @@ impl Topology {
         self.low_latency(len, 1).filter(|_| pays).map(|_| self.low_latency_within(len, MOST_NORM_MOVERS))
     }
 
+    /// For `len` bytes of a dispatch or a combine. Their kernels are long, and gain from fewer blocks, and from overlapping
+    /// even at the cost of a second piece.
+    pub fn low_latency_for_rows(&self, len: usize) -> Option<LowLatency> {
+        let (strips, overlapping) = (len.div_ceil(STRIP), self.overlapping_blocks.max(1));
+        let (full, few) = (strips.div_ceil(MOST_THREADS / WARP), if overlapping < 32 { 4 } else { 16 });
+        let blocks = match full > 2 * overlapping {
+            true => self.low_latency_lanes,
+            false => strips.div_ceil(2).min(few).max(full).next_power_of_two().min(overlapping),
+        };
+        let shape = self.low_latency(len, 1).map(|_| self.spread(len, blocks, MOST_THREADS))?;
+        Some(LowLatency { movers: (strips.div_ceil(blocks) * WARP).clamp(WARP, MOST_THREADS), ..shape })
+    }
+
     /// Where only the two ranks of a pair know its lengths, a part has a low-latency round if it is no longer than this.
     pub fn uneven_capacity(&self) -> usize {
         self.overlapping_blocks.max(1) * LOW_LATENCY_SLOT
@@ -269,14 +284,38 @@ impl Topology {
             _ => most_threads / teams,
         };
         let sends_in_turns = teams > 1 && self.through_host;
-        Pipeline { blocks, teams, threads, piece_bytes, uses_outboxes, sends_in_turns }
+        Pipeline {
+            blocks,
+            teams,
+            threads,
+            piece_bytes,
+            uses_outboxes,
+            sends_in_turns,
+            follows_barrier: self.has_entry_barrier,
+        }
+    }
+
+    /// For a dispatch or a combine. Where ranks spin on one GPU it keeps to the blocks that may wait long, and fills their SMs.
+    /// So it needs no entry barrier.
+    pub fn expert_pipeline(&self, exchange: &Exchange, way: Way) -> Pipeline {
+        let usual = self.pipeline(exchange, way);
+        if !self.has_entry_barrier {
+            return usual;
+        }
+        let blocks = self.low_latency_lanes;
+        let teams = MOST_TEAMS.min(self.lanes / blocks);
+        // All slots in use should stay in L2.
+        let most = if self.size == 2 { self.slot_bytes } else { 16 << 10 };
+        let piece_bytes = exchange.longest_here().div_ceil(blocks * teams).next_power_of_two().clamp(CHUNK, most);
+        Pipeline { blocks, teams, threads: 2 * MOST_THREADS / teams, piece_bytes, follows_barrier: false, ..usual }
     }
 
     /// Of a pipelined launch.
     #[inline]
-    pub fn footprint_of(&self, grid: Grid) -> Footprint {
-        let (starts_early, is_brief) = (!self.parks, self.has_entry_barrier);
-        Footprint { blocks: grid.blocks, starts_early, overlaps: starts_early && !is_brief, is_brief }
+    pub fn footprint_of(&self, pipeline: &Pipeline, pieces: usize) -> Footprint {
+        let (blocks, is_brief) = (pipeline.grid(pieces).blocks, pipeline.follows_barrier);
+        let overlaps = !self.parks && !self.has_entry_barrier;
+        Footprint { blocks, starts_early: overlaps || is_brief, overlaps, is_brief }
     }
 }
 

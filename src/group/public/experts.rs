@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::cpu::{read, written};
+use super::stream::{common_dtype, source, target};
 use super::{Group, StreamGroup};
 use crate::group::plan::{Experts, Number, Side, Span, Step, Switch, TableLayout};
 use crate::stream::Capture;
@@ -64,13 +65,21 @@ impl<B> Routing<B> {
 
 /// What may go with the rows of a dispatch. Each has an item for each pick.
 #[derive(Debug)]
-pub struct Picks<S, W, E> {
-    /// This rank's `f32` weights.
-    pub weights: S,
+pub struct Picks<'a> {
+    /// This rank's.
+    pub weights: &'a [f32],
     /// Gets those of the rows that come. One for an expert on another rank, or for no row, is 0.
-    pub placed_weights: W,
-    /// In the flat layout, gets an `i64` for each of those: its expert's index on this rank, or -1. Else it must be empty.
-    pub placed_experts: E,
+    pub placed_weights: &'a mut [f32],
+    /// Only for the flat layout. Gets each of those weights' expert's index on this rank, or -1.
+    pub placed_experts: Option<&'a mut [i64]>,
+}
+
+/// As [`Picks`], on a GPU.
+#[allow(missing_docs, missing_debug_implementations)]
+pub struct StreamPicks<'a> {
+    pub weights: &'a dyn Source,
+    pub placed_weights: &'a mut dyn Target,
+    pub placed_experts: Option<&'a mut dyn Target>,
 }
 
 fn routing_call(switch: &Switch, table: Span, (picks, dtype): (Span, Option<DType>)) -> Result<Experts> {
@@ -102,10 +111,11 @@ impl Group {
         output: &mut [T],
         input: &[T],
         width: usize,
-        picks: Option<Picks<&[f32], &mut [f32], &mut [i64]>>,
+        picks: Option<Picks>,
         timeout: Duration,
     ) -> Result<()> {
-        let picks = picks.map(|it| [read(it.weights), written(it.placed_weights), written(it.placed_experts)]);
+        let picks = picks
+            .map(|it| [read(it.weights), written(it.placed_weights), written(it.placed_experts.unwrap_or_default())]);
         let spans = [read(&routing.table), read(input), written(output)];
         // SAFETY: the spans' slices are borrowed, and any bits are a valid `T`.
         unsafe {
@@ -127,23 +137,6 @@ impl Group {
         unsafe {
             self.0.switch(&routing.call(Step::Combine, (T::DTYPE, width), spans, None)?, &RawStream::DEFAULT, timeout)
         }
-    }
-}
-
-fn source(buffer: &dyn Source, stream: &impl AsStream, phase: Phase) -> Span {
-    Span { address: buffer.read_on(stream, phase), len: buffer.bytes() }
-}
-
-fn target(buffer: &mut dyn Target, stream: &impl AsStream, phase: Phase) -> Span {
-    Span { address: buffer.write_on(stream, phase), len: buffer.bytes() }
-}
-
-fn dtype_of(step: Step, output: &dyn Source, input: &dyn Source) -> Result<DType> {
-    match (output.dtype(), input.dtype()) {
-        (Some(to), Some(from)) if to != from => {
-            Err(Experts::invalid(step, format_args!("the input is {from} and the output {to}")))
-        }
-        (to, from) => Ok(to.or(from).unwrap_or(DType::U8)),
     }
 }
 
@@ -174,20 +167,21 @@ impl StreamGroup {
         output: &mut impl Target,
         input: &impl Source,
         width: usize,
-        mut picks: Option<Picks<&dyn Source, &mut dyn Target, &mut dyn Target>>,
+        mut picks: Option<StreamPicks>,
     ) -> Result<()> {
-        let (dtype, table) = (dtype_of(Step::Dispatch, output, input)?, &routing.table);
-        let others = picks
-            .iter()
-            .flat_map(|it| [it.weights.context(), it.placed_weights.context(), it.placed_experts.context()]);
+        let (dtype, table) =
+            (common_dtype("dispatch", output.dtype(), input.dtype())?.unwrap_or(DType::U8), &routing.table);
+        let others = picks.iter().flat_map(|it| {
+            [it.weights.context(), it.placed_weights.context(), it.placed_experts.as_ref().and_then(|it| it.context())]
+        });
         let capture =
             self.order().check_buffers(stream, others.chain([table.context(), input.context(), output.context()]))?;
         self.switch(stream, capture, |phase| {
-            let picks = picks.as_mut().map(|Picks { weights, placed_weights, placed_experts }| {
+            let picks = picks.as_mut().map(|StreamPicks { weights, placed_weights, placed_experts }| {
                 [
                     source(*weights, stream, phase),
                     target(*placed_weights, stream, phase),
-                    target(*placed_experts, stream, phase),
+                    placed_experts.as_mut().map_or_else(Span::default, |it| target(*it, stream, phase)),
                 ]
             });
             let spans = [source(table, stream, phase), source(input, stream, phase), target(output, stream, phase)];
@@ -204,7 +198,8 @@ impl StreamGroup {
         input: &impl Source,
         width: usize,
     ) -> Result<()> {
-        let (dtype, table) = (dtype_of(Step::Combine, output, input)?, &routing.table);
+        let (dtype, table) =
+            (common_dtype("combine", output.dtype(), input.dtype())?.unwrap_or(DType::U8), &routing.table);
         let capture =
             self.order().check_buffers(stream, [table.context(), input.context(), output.context()].into_iter())?;
         self.switch(stream, capture, |phase| {

@@ -5,5 +5,5 @@ mod experts;
 mod stream;
 
 pub use cpu::Group;
-pub use experts::{Picks, Routing};
+pub use experts::{Picks, Routing, StreamPicks};
 pub use stream::StreamGroup;

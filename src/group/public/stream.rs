@@ -241,10 +241,10 @@ impl StreamGroup {
         let capture = self.order().check_buffers(stream, contexts.into_iter())?;
         let mut spans = |phase| {
             [
-                Span { address: output.write_on(stream, phase), len: output.bytes() },
-                Span { address: input.read_on(stream, phase), len: input.bytes() },
-                Span { address: residual.write_on(stream, phase), len: residual.bytes() },
-                Span { address: weight.read_on(stream, phase), len: weight.bytes() },
+                target(output, stream, phase),
+                source(input, stream, phase),
+                target(residual, stream, phase),
+                source(weight, stream, phase),
             ]
         };
         let [output, input, residual, weight] = spans(Phase::Before);
@@ -325,22 +325,19 @@ impl StreamGroup {
         job: Job,
     ) -> Result<()> {
         let Job { kind, op, root, counts } = job;
-        let dtype = match (output.dtype(), input.map_or(output.dtype(), |input| input.dtype())) {
-            (Some(to), Some(from)) if to != from => {
-                return Err(Error::invalid(format!("{}: the input is {from} and the output {to}", kind.name())));
-            }
-            (None, None) if kind.reduces() && output.context().is_none() => {
+        let dtype = match common_dtype(kind.name(), output.dtype(), input.and_then(|input| input.dtype()))? {
+            None if kind.reduces() && output.context().is_none() => {
                 return Err(Error::invalid(format!(
                     "{} needs a type; give it by `RawBuffer::with_dtype`",
                     kind.name()
                 )));
             }
-            (to, from) => to.or(from).unwrap_or(DType::U8),
+            dtype => dtype.unwrap_or(DType::U8),
         };
         let contexts = [output.context(), input.and_then(|input| input.context())];
         let capture = self.order().check_buffers(stream, contexts.into_iter())?;
-        let to = Span { address: output.write_on(stream, Phase::Before), len: output.bytes() };
-        let from = input.map_or(to, |input| Span { address: input.read_on(stream, Phase::Before), len: input.bytes() });
+        let to = target(output, stream, Phase::Before);
+        let from = input.map_or(to, |input| source(input, stream, Phase::Before));
         let size = self.size();
         let parts = counts.map(|(outputs, inputs)| {
             Ok::<_, Error>((to.split(outputs, size, dtype)?, from.split(inputs, size, dtype)?))
@@ -367,6 +364,27 @@ impl StreamGroup {
     #[inline]
     pub(super) fn order(&self) -> &Order {
         &self.0.kernels().expect("it is on a GPU").order
+    }
+}
+
+#[inline]
+pub(super) fn source(buffer: &(impl Source + ?Sized), stream: &impl AsStream, phase: Phase) -> Span {
+    Span { address: buffer.read_on(stream, phase), len: buffer.bytes() }
+}
+
+#[inline]
+pub(super) fn target(buffer: &mut (impl Target + ?Sized), stream: &impl AsStream, phase: Phase) -> Span {
+    Span { address: buffer.write_on(stream, phase), len: buffer.bytes() }
+}
+
+/// `None` if neither has one.
+#[inline]
+pub(super) fn common_dtype(call: &str, output: Option<DType>, input: Option<DType>) -> Result<Option<DType>> {
+    match (output, input) {
+        (Some(to), Some(from)) if to != from => {
+            Err(Error::invalid(format!("{call}: the input is {from} and the output {to}")))
+        }
+        _ => Ok(output.or(input)),
     }
 }
 

@@ -26,14 +26,12 @@ impl<'a> Table<'a> {
     }
 
     pub fn places(&self, source: usize, row: usize) -> &'a [u32] {
-        let Switching { layout, call } = self.switching;
-        &self.words[layout.places_at + (source * call.switch.most_rows + row) * layout.places_of_row..]
-            [..layout.places_of_row]
+        &self.words[self.switching.layout.places(source, row)]
     }
 
     /// Whether this rank's row goes to `rank`.
     pub fn goes_to(&self, rank: usize, row: usize) -> bool {
-        self.words[self.switching.layout.masks_at + row] >> rank & 1 == 1
+        self.words[self.switching.layout.mask(row)] >> rank & 1 == 1
     }
 
     /// Whether that row of `rank` comes here.
@@ -56,9 +54,9 @@ unsafe fn words_of<'a>(Switching { call, layout }: &Switching) -> &'a mut [u32] 
 pub(super) unsafe fn read_picks(switching: &Switching, rank: usize) {
     let Switching { call, layout } = switching;
     // SAFETY: the caller's promise.
-    let (masks, ids) = unsafe { words_of(switching) }.split_at_mut(layout.ids_at);
+    let (head, ids) = unsafe { words_of(switching) }.split_at_mut(layout.ids_at);
     let ids: &mut [u16] = &mut bytemuck::cast_slice_mut(ids)[rank * layout.ids_stride..][..layout.ids_stride];
-    masks.fill(0);
+    head.fill(0);
     ids.fill(TableLayout::NO_ID);
     for (at, id) in ids[..call.own.count * call.switch.picks].iter_mut().enumerate() {
         // SAFETY: the caller's promise, and the plan has checked their length and alignment.
@@ -72,7 +70,7 @@ pub(super) unsafe fn read_picks(switching: &Switching, rank: usize) {
         };
         *id = if given < call.switch.experts { given as u16 } else { TableLayout::BAD_ID };
         if given < call.switch.experts {
-            masks[layout.masks_at + at / call.switch.picks] |= 1 << (given / layout.local);
+            head[layout.mask(at / call.switch.picks)] |= 1 << (given / layout.local);
         }
     }
 }
@@ -84,8 +82,7 @@ pub(super) unsafe fn read_picks(switching: &Switching, rank: usize) {
 pub(super) unsafe fn place_rows(switching: &Switching, (rank, size): (usize, usize), serial: u32) -> Result<(), Fault> {
     let (Switching { call, layout }, switch) = (switching, switching.call.switch);
     // SAFETY: the caller's promise.
-    let (head, rest) = unsafe { words_of(switching) }.split_at_mut(layout.ids_at);
-    let (ids, places) = rest.split_at_mut(layout.places_at - layout.ids_at);
+    let (head, ids) = unsafe { words_of(switching) }.split_at_mut(layout.ids_at);
     let ids: &[u16] = bytemuck::cast_slice(ids);
     let rows = || (0..size).flat_map(|source| (0..switch.most_rows).map(move |row| (source, row)));
     let ids_of = |(source, row)| &ids[source * layout.ids_stride + row * switch.picks..][..switch.picks];
@@ -98,7 +95,7 @@ pub(super) unsafe fn place_rows(switching: &Switching, (rank, size): (usize, usi
         head[TableLayout::MOST_ROWS] = head[TableLayout::MOST_ROWS].max(row as u32 + 1);
         for expert in ids_of((source, row)).iter().filter_map(local_of) {
             head[layout.counts().start + expert] += 1;
-            head[layout.masks_at + row] |= 0x100 << source;
+            head[layout.mask(row)] |= 0x100 << source;
         }
     }
     // The next place in each bucket. The flat layout has one.
@@ -107,10 +104,12 @@ pub(super) unsafe fn place_rows(switching: &Switching, (rank, size): (usize, usi
         (next[expert], total) = (total, total + head[layout.counts().start + expert].next_multiple_of(alignment));
         head[layout.ends().start + expert] = total;
     }
-    let items = rows().flat_map(|row| ids_of(row).chunks(switch.picks / layout.places_of_row));
-    for (place, ids) in places.iter_mut().zip(items) {
+    let items = |(source, row)| {
+        layout.places(source, row).zip(ids_of((source, row)).chunks(switch.picks / layout.places_of_row))
+    };
+    for (place, ids) in rows().flat_map(items) {
         let bucket = ids.iter().find_map(local_of).map(|expert| &mut next[switch.alignment.map_or(0, |_| expert)]);
-        *place = bucket.map_or(TableLayout::NOWHERE, |next| std::mem::replace(next, *next + 1));
+        head[place] = bucket.map_or(TableLayout::NOWHERE, |next| std::mem::replace(next, *next + 1));
     }
     head[TableLayout::TOTAL] = call.switch.alignment.map_or(next[0], |_| total);
     head[TableLayout::SALT] = serial.wrapping_mul(2654435761) >> 8;

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::RawBuffer;
 use crate::group::MOST_RANKS;
-use crate::group::plan::{Entry, Exchange, Experts, MOST_LISTED, Op, RmsNorm, Span, Switching};
+use crate::group::plan::{Entry, Exchange, Experts, MOST_LISTED, Op, RmsNorm, Span, Switching, WARP};
 
 pub(super) const SEND: u32 = 1;
 pub(super) const RECEIVE: u32 = 2;
@@ -16,6 +16,7 @@ pub(super) const LOCAL: u32 = 64;
 pub(super) const CLOSES: u32 = 128;
 pub(super) const IN_TURNS: u32 = 256;
 pub(super) const ARRIVES: u32 = 512;
+pub(super) const DISCARDS: u32 = 1024;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -152,7 +153,20 @@ struct RowPart {
     own: u64,
     placed: u64,
     bytes: u32,
-    first_unit: u32,
+    first_stretch: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Divisor {
+    by: u32,
+    inverse: u32,
+}
+
+impl Divisor {
+    fn new(by: usize) -> Self {
+        Self { by: by as u32, inverse: u32::MAX / by.max(1) as u32 }
+    }
 }
 
 /// `Experts` in the kernel. What is empty has no address.
@@ -161,67 +175,73 @@ struct RowPart {
 pub(super) struct ExpertArguments {
     table: u64,
     picked: u64,
-    parts: [RowPart; 2],
-    weights: u64,
-    placed_weights: u64,
+    parts: [RowPart; 3],
     placed_picks: u64,
+    stretches: Divisor,
+    most_rows: Divisor,
+    picks: Divisor,
+    local: Divisor,
     rows: u32,
-    most_rows: u32,
     room: u32,
-    picks: u32,
-    local: u32,
     alignment: u32,
-    units: u32,
-    first_weight: u32,
-    masks_at: u32,
+    places_of_row: u32,
+    records_at: u32,
+    record_len: u32,
     ids_at: u32,
     ids_stride: u32,
-    places_at: u32,
-    table_len: u32,
-    routes: u32,
+    tallies_at: u32,
+    tile: u32,
+    share: u32,
+    step: u32,
     has_wide_picks: u32,
     clears: u32,
 }
 
+/// `Placer::COUNTERS` in the kernel.
+const PLACING_COUNTERS: usize = 2048;
+
 impl ExpertArguments {
-    pub fn new(Switching { call, layout }: &Switching) -> Self {
-        let (Experts { switch, own, placed, .. }, [first_scale, first_weight, units]) = (*call, call.unit_marks());
+    /// A warp moves `stretch` bytes of a row at once. If the call routes, a block has `threads` to place `tile` rows.
+    pub fn new(Switching { call, layout }: &Switching, stretch: usize, (threads, tile): (usize, usize)) -> Self {
+        let (Experts { switch, own, placed, .. }, [scales, weights, stretches]) = (call, call.stretch_marks(stretch));
         let address = |span: Span| if span.len > 0 { span.address } else { 0 };
-        let part = |own, placed, bytes: usize, first_unit: usize| RowPart {
+        let part = |own, placed, bytes: usize, first_stretch: usize| RowPart {
             own: address(own),
             placed: address(placed),
             bytes: bytes as u32,
-            first_unit: first_unit as u32,
+            first_stretch: first_stretch as u32,
         };
+        let warps = (threads / WARP).min(switch.alignment.map_or(usize::MAX, |_| PLACING_COUNTERS / layout.local));
         Self {
             table: call.table.address,
             picked: own.picks.address,
             parts: [
                 part(own.rows, placed.rows, call.row_bytes(), 0),
-                part(own.scales, placed.scales, call.scale_bytes, first_scale),
+                part(own.scales, placed.scales, call.scale_bytes, scales),
+                part(own.weights, placed.weights, usize::from(call.has_weights) * 4 * switch.picks, weights),
             ],
-            weights: address(own.weights),
-            placed_weights: address(placed.weights),
             placed_picks: address(placed.picks),
+            stretches: Divisor::new(stretches.max(1)),
+            most_rows: Divisor::new(switch.most_rows),
+            picks: Divisor::new(switch.picks),
+            local: Divisor::new(layout.local),
             rows: own.count as u32,
-            most_rows: switch.most_rows as u32,
             room: placed.count as u32,
-            picks: switch.picks as u32,
-            local: layout.local as u32,
             alignment: switch.alignment.unwrap_or(0) as u32,
-            units: units as u32,
-            first_weight: first_weight as u32,
-            masks_at: layout.masks_at as u32,
+            places_of_row: layout.places_of_row as u32,
+            records_at: layout.records_at as u32,
+            record_len: layout.record_len as u32,
             ids_at: layout.ids_at as u32,
             ids_stride: layout.ids_stride as u32,
-            places_at: layout.places_at as u32,
-            table_len: layout.len as u32,
-            routes: call.step.routes().into(),
+            tallies_at: layout.tallies_at as u32,
+            tile: tile as u32,
+            share: (tile * switch.picks).div_ceil(warps).next_multiple_of(WARP) as u32,
+            step: call.step as u32,
             has_wide_picks: call.has_wide_picks().into(),
             clears: call.clears.into(),
         }
     }
 }
 
-const _: () = assert!(size_of::<ExpertArguments>() == 152);
+const _: () = assert!(size_of::<ExpertArguments>() == 184);
 const _: () = assert!(size_of::<Arguments>() == 688 && size_of::<List>() == 8200 && size_of::<NormArguments>() == 72);

@@ -15,7 +15,7 @@ use bytemuck::Zeroable;
 use cudarc::driver::sys;
 
 use super::arguments::{
-    ARRIVES, Arguments, BEGINS, CLOSES, ExpertArguments, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND,
+    ARRIVES, Arguments, BEGINS, CLOSES, DISCARDS, ExpertArguments, IN_TURNS, LOCAL, List, NormArguments, RECEIVE, SEND,
     SUMS_ONLY, UNLESS_DIRECT,
 };
 use super::copies::Copier;
@@ -26,7 +26,7 @@ use crate::group::MOST_RANKS;
 use crate::group::control::{GroupPage, Member, PeerWords, RankPage};
 use crate::group::plan::{
     Algorithm, Bands, Entry, Exchange, Kind, LOW_LATENCY_SLOT, LowLatency, MOST_NORM_MOVERS, MOST_THREADS, Pipeline,
-    Plan, Relay, RmsNorm, STRIP, Span, Step, Switching, Topology, UNIT, WARP, Way,
+    Plan, Relay, RmsNorm, STRETCH, STRIP, Span, Step, Switching, Topology, UNIT, WARP, Way,
 };
 use crate::stream::{Footprint, Quota, Turn};
 use crate::{DType, Result};

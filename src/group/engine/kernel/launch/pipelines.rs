@@ -90,18 +90,22 @@ impl Launcher {
         &self,
         stream: StreamHandle,
         (exchange, way): (&Exchange, Way),
-        (compares, condition): (bool, u32),
+        (compares, steps): (bool, u32),
         mover: Option<Mover>,
     ) -> Result<()> {
-        let mut pipeline = self.topology.pipeline(exchange, way);
+        let shape = |topology: &Topology| match mover {
+            Some(_) => topology.expert_pipeline(exchange, way),
+            None => topology.pipeline(exchange, way),
+        };
+        let mut pipeline = shape(&self.topology);
         let usual = || (self.pipelined_kernel(exchange, &pipeline), argument(&*self.list));
         let (kernel, second) = mover.map_or_else(usual, |mover| (mover.kernel, mover.second));
         let pieces = exchange.pieces(pipeline.piece_bytes);
-        let wanted = self.topology.footprint_of(pipeline.grid(pieces));
+        let wanted = self.topology.footprint_of(&pipeline, pieces);
         let mut granted = if self.topology.parks { wanted } else { self.fit(wanted) };
         if granted.blocks < wanted.blocks {
             // A root's lanes are the same on fewer blocks.
-            pipeline = Topology { root_blocks: 0, ..self.topology }.pipeline(exchange, way);
+            pipeline = shape(&Topology { root_blocks: 0, ..self.topology });
             granted.blocks = granted.blocks.min(pipeline.grid(pieces).blocks);
         }
         let mut arguments = Arguments {
@@ -127,10 +131,7 @@ impl Launcher {
         };
         if !self.topology.parks {
             let turns = if pipeline.sends_in_turns { IN_TURNS } else { 0 };
-            return start(
-                pieces,
-                Arguments { steps: self.next_steps(SEND | RECEIVE | condition | turns), ..arguments },
-            );
+            return start(pieces, Arguments { steps: self.next_steps(SEND | RECEIVE | steps | turns), ..arguments });
         }
         for first in (0..pieces).step_by(pipeline.lanes()) {
             let end = pieces.min(first + pipeline.lanes());
