@@ -100,7 +100,8 @@ fn a_receive_that_was_queued_before_the_first_share_gets_a_copy() {
     let (other, (_buffer, raw)) = (tools.stream.context().new_stream().unwrap(), pooled(&tools, &pool, 5000, 1));
     let mut received = [(); 2].map(|()| other.alloc_zeros::<u8>(5000).unwrap());
     rx.recv_into(&other, &mut received[0]).unwrap();
-    let long_key = Value::Map(vec![(Value::Text("k".repeat(tx.info().capacity_bytes())), Value::Array(0))]);
+    let long_key =
+        Value::Map(vec![(Value::Text("k".repeat(tx.info().slots() * tx.info().slot_bytes())), Value::Array(0))]);
     fails!(
         tx.share_value(&tools.stream, &long_key, &[(Header::bytes(5000), &raw)]),
         Invalid,
