@@ -89,6 +89,8 @@ import torch
 rank, values, graphs = int(os.environ["RANK"]), torch.ones(1 << 23, device="cuda"), []
 groups = [warpring.Group.join(name, rank, 2, device="cuda:0") for name in ("first", "second")]
 for group in groups:
+    if os.environ["KEEPS"] == "False":
+        graphs.clear()
     with torch.cuda.stream(torch.cuda.Stream()):
         graphs.append(torch.cuda.CUDAGraph())
         graphs[-1].capture_begin(capture_error_mode="thread_local"), group.all_reduce(values), graphs[-1].capture_end()
@@ -100,8 +102,9 @@ assert values.eq(4).all()
 
 @pytest.mark.gpu
 @pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" not in os.environ, reason="ranks that take turns hold no SMs")
-def test_a_capture_that_finds_the_sms_taken_is_right_and_says_that_it_will_be_slow(peer):
-    ranks = [peer(STARVED, RANK=str(rank)) for rank in range(2)]
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_capture_is_right_and_says_that_it_will_be_slow_if_a_living_graph_has_the_sms(peer, keeps):
+    ranks = [peer(STARVED, RANK=str(rank), KEEPS=str(keeps)) for rank in range(2)]
     logs = [rank.finish().split("captured\n") for rank in ranks]
     assert not any("replays will be slow" in log[0] for log in logs), logs
-    assert any("replays will be slow" in log[1] for log in logs), logs
+    assert any("replays will be slow" in log[1] for log in logs) == keeps, logs

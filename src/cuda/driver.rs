@@ -118,13 +118,9 @@ impl StreamHandle {
 
     /// Drops `value` on a driver thread once the stream gets there. That drop must make no CUDA call.
     pub fn drop_in_order<T: Send + 'static>(self, value: T) -> Result<()> {
-        unsafe extern "C" fn finish<T>(value: *mut c_void) {
-            // SAFETY: it is the box from below, and the driver calls this once.
-            drop(unsafe { Box::from_raw(value.cast::<T>()) });
-        }
         let value = Box::into_raw(Box::new(value)).cast();
         // SAFETY: the stream is alive. If the driver refuses the call, it will not make it itself.
-        unsafe { call!(cuLaunchHostFunc(self.0, Some(finish::<T>), value)).inspect_err(|_| finish::<T>(value)) }
+        unsafe { call!(cuLaunchHostFunc(self.0, Some(drop_box::<T>), value)).inspect_err(|_| drop_box::<T>(value)) }
     }
 
     /// Stops it until the result is dropped. Quick calls then run back to back, as a graph's do, and not at the pace of the
@@ -173,6 +169,26 @@ impl CaptureState {
         // SAFETY: the graph lives while it is captured, and the list may be null.
         unsafe { call!(cuGraphGetNodes(self.graph as _, std::ptr::null_mut(), &mut count)) }.map(|()| count)
     }
+
+    /// Drops `value` on a driver thread once the graph and all made from it are gone, and have run. That drop must make no
+    /// CUDA call. After an error it is never dropped. The capture must still be going on.
+    pub fn keep<T: Send + 'static>(&self, value: T) -> Result<()> {
+        let (value, mut object) = (Box::into_raw(Box::new(value)).cast(), std::ptr::null_mut());
+        let unordered = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let moves = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        // SAFETY: the graph lives while it is captured, and takes the object's only reference.
+        unsafe {
+            call!(cuUserObjectCreate(&mut object, value, Some(drop_box::<T>), 1, unordered))?;
+            call!(cuGraphRetainUserObject(self.graph as _, object, 1, moves))
+        }
+    }
+}
+
+/// # Safety
+/// It must be from `Box::into_raw`, and be given only once.
+unsafe extern "C" fn drop_box<T>(value: *mut c_void) {
+    // SAFETY: the caller's promise.
+    drop(unsafe { Box::from_raw(value.cast::<T>()) });
 }
 
 /// What a stream can do to a word at an address, with no kernel.

@@ -1,5 +1,6 @@
 //! What one rank or end has asked for and used, and how it gives that back.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
@@ -29,6 +30,12 @@ pub(super) struct Allowance {
     pub has_moved: AtomicBool,
 }
 
+struct Graph {
+    demand: Demand,
+    /// It lives as long as the graph can run.
+    life: Weak<()>,
+}
+
 pub(super) struct Account {
     pub allowance: Arc<Allowance>,
     pub activity: Weak<Mutex<Activity>>,
@@ -36,26 +43,55 @@ pub(super) struct Account {
     pub row: Option<usize>,
     entry: Entry,
     stream: Option<u64>,
-    /// Once this has passed, only `used` and `captured` are held.
+    /// Once this has passed, only `used` and the graphs' are held.
     checkpoint: Option<Event>,
     used: Demand,
-    captured: Demand,
+    /// What its eager work holds.
+    eager: Demand,
+    /// By the id of its capture.
+    graphs: HashMap<u64, Graph>,
     /// What it has asked for, and since when.
     recent: (Demand, Instant),
     /// The last answer, and until when it stands.
     cap: (u32, Instant),
+    has_share: bool,
 }
 
 impl Account {
     pub fn new(party: u64, members: usize, activity: Weak<Mutex<Activity>>) -> Self {
         let (entry, now) = (Entry { party, members: members as u64, ..Entry::default() }, Instant::now());
-        let (allowance, row, stream, checkpoint, used, captured) = Default::default();
+        let (allowance, row, stream, checkpoint, used, eager, graphs) = Default::default();
         let (recent, cap) = ((Demand::NONE, now), (1, now));
-        Self { allowance, activity, row, entry, stream, checkpoint, used, captured, recent, cap }
+        Self { allowance, activity, row, entry, stream, checkpoint, used, eager, graphs, recent, cap, has_share: true }
     }
 
     pub fn may_give_back(&self) -> bool {
-        self.entry.wanted != self.captured
+        self.entry.wanted != self.captured()
+    }
+
+    fn captured(&self) -> Demand {
+        self.graphs.values().fold(Demand::NONE, |all, graph| all.with(graph.demand))
+    }
+
+    /// For a capture that is new to it, gives what that graph must keep.
+    pub fn add_graph(&mut self, capture: u64) -> Option<Arc<()>> {
+        let life = (!self.graphs.contains_key(&capture)).then(Arc::default)?;
+        self.graphs.insert(capture, Graph { demand: Demand::NONE, life: Arc::downgrade(&life) });
+        Some(life)
+    }
+
+    /// Gives back what only graphs that are gone have needed. It makes no CUDA call.
+    pub fn forget_graphs(&mut self, ledger: &Ledger) {
+        let has_lost = self.graphs.extract_if(|_, graph| graph.life.strong_count() == 0).count() > 0;
+        if let Some(row) = self.row.filter(|_| has_lost) {
+            self.entry.held = self.captured().with(self.eager);
+            ledger.write(row, self.entry);
+        }
+    }
+
+    /// Whether others held some of its fair share when it last asked.
+    pub fn lacks_share(&self) -> bool {
+        !self.has_share
     }
 
     /// A graph is taken to run beside just those that its maker's eager calls ran beside.
@@ -68,15 +104,20 @@ impl Account {
         }
     }
 
+    /// What a launch may follow on its stream.
+    fn before(&self, capture: Option<u64>) -> Demand {
+        capture.and_then(|id| self.graphs.get(&id)).map_or(self.used, |graph| graph.demand.with(self.used))
+    }
+
     /// The last answer, if that will do for `grid`.
-    pub fn standing_cap(&self, grid: Footprint) -> Option<u32> {
+    pub fn standing_cap(&self, grid: Footprint, capture: Option<u64>) -> Option<u32> {
         let (cap, until) = self.cap;
-        let is_known = self.recent.0.covers(grid.demand()) && self.used.covers(grid.within(cap).demand());
+        let is_known = self.recent.0.covers(grid.demand()) && self.before(capture).covers(grid.within(cap).demand());
         (is_known && Instant::now() < until).then_some(cap)
     }
 
     /// Finds a cap for `grid`, and holds that much.
-    pub fn ask(&mut self, ledger: &Ledger, grid: Footprint, budget: u32) -> u32 {
+    pub fn ask(&mut self, ledger: &Ledger, grid: Footprint, capture: Option<u64>, budget: u32) -> u32 {
         self.recent.0 = self.recent.0.with(grid.demand());
         self.entry.wanted = self.entry.wanted.with(grid.demand());
         self.row = self.row.or_else(|| ledger.add());
@@ -85,7 +126,7 @@ impl Account {
             let (rows, entries) = ledger.read();
             let fair = fair_cap(&entries, budget);
             let own = rows.iter().position(|&other| other == row);
-            (own.map_or(1, |own| free_cap(&entries, (own, self.used), grid, budget, fair.min(most))), fair)
+            (own.map_or(1, |own| free_cap(&entries, (own, self.before(capture)), grid, budget, fair.min(most))), fair)
         };
         let holding = |cap| Entry { held: self.entry.held.with(grid.within(cap).demand()), ..self.entry };
         ledger.write(row, self.entry);
@@ -104,18 +145,21 @@ impl Account {
         }
         self.entry = holding(cap);
         ledger.write(row, self.entry);
-        let has_share = grid.within(cap) == grid.within(fair);
-        self.cap = (cap, Instant::now() + if has_share { RETRY_FOR_MORE } else { RETRY_FOR_SHARE });
+        self.has_share = grid.within(cap) == grid.within(fair);
+        self.cap = (cap, Instant::now() + if self.has_share { RETRY_FOR_MORE } else { RETRY_FOR_SHARE });
         cap
     }
 
-    pub fn note_launch(&mut self, grid: Footprint, is_capturing: bool) {
-        self.used = self.used.with(grid.demand());
-        if is_capturing {
-            self.captured = self.captured.with(grid.demand());
-        }
-        let granted = if is_capturing { self.captured } else { self.used };
-        self.allowance.granted.store(bytemuck::cast(granted), Relaxed);
+    pub fn note_launch(&mut self, grid: Footprint, capture: Option<u64>) {
+        let granted = match capture.and_then(|id| self.graphs.get_mut(&id)) {
+            Some(graph) => &mut graph.demand,
+            None => {
+                self.eager = self.eager.with(grid.demand());
+                &mut self.used
+            }
+        };
+        *granted = granted.with(grid.demand());
+        self.allowance.granted.store(bytemuck::cast(*granted), Relaxed);
     }
 
     /// Gives back what only finished work has needed. `last` ends its eager work, and its `Activity` is locked.
@@ -126,7 +170,8 @@ impl Account {
             return;
         }
         if is_idle || self.checkpoint.is_some() {
-            self.entry.held = self.captured.with(if is_idle { Demand::NONE } else { self.used });
+            self.eager = if is_idle { Demand::NONE } else { self.used };
+            self.entry.held = self.captured().with(self.eager);
             let is_settled = is_idle || !self.allowance.has_moved.load(Relaxed);
             self.entry.stream = self.stream.filter(|_| is_settled).unwrap_or(self.entry.stream);
         }

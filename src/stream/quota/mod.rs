@@ -2,7 +2,7 @@
 //!
 //! If waiting blocks took every SM, the peer that they wait for could never run. So a rank or an end asks for its blocks
 //! before it launches them, and makes do with what is free. That is its own choice: no peer needs to know of it.
-//! It holds them until someone asks for room and its queued work has run. What a graph has, it holds until it is dropped.
+//! It holds them until someone asks for room and its queued work has run. What a graph has, it holds until that is gone.
 
 mod account;
 mod demand;
@@ -12,6 +12,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use account::{Account, Allowance};
 use demand::Demand;
@@ -28,6 +29,11 @@ use crate::{Gpu, Result};
 
 /// A graph that gets this many times fewer blocks than it wants is worth a warning.
 const STARVED: u32 = 8;
+/// A graph keeps what it gets, so a capture waits this long for its share, which an idle process gives back within a chore's
+/// pause. It does so at most once in the second span.
+const CAPTURES_WAIT: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
+
+const EAGER: u64 = u64::MAX;
 
 /// This process's accounts for one GPU.
 struct Book {
@@ -67,6 +73,7 @@ impl Book {
         if requests == self.reviewed.load(Relaxed) {
             return;
         }
+        self.forget_graphs(accounts);
         let _entered = self.gpu.enter_aside();
         reclaim::outside_captures(launching.is_some(), || {
             self.reviewed.store(requests, Relaxed);
@@ -78,6 +85,10 @@ impl Book {
                 }
             }
         });
+    }
+
+    fn forget_graphs(&self, accounts: &mut HashMap<u64, Account>) {
+        accounts.values_mut().for_each(|account| account.forget_graphs(&self.ledger));
     }
 
     /// So that an idle process answers too.
@@ -94,6 +105,24 @@ impl Book {
     }
 }
 
+/// A graph drops it as it goes.
+struct GraphsClaim {
+    life: Option<Arc<()>>,
+    book: Weak<Book>,
+}
+
+impl Drop for GraphsClaim {
+    /// The driver's thread must not wait, so if the accounts are in use, the next request sees to it.
+    fn drop(&mut self) {
+        self.life = None;
+        if let Some(book) = self.book.upgrade()
+            && let Ok(mut accounts) = book.accounts.try_lock()
+        {
+            book.forget_graphs(&mut accounts);
+        }
+    }
+}
+
 /// One rank's or end's. Its holder drops it only when its queued work has run.
 pub(crate) struct Quota {
     book: Arc<Book>,
@@ -101,7 +130,10 @@ pub(crate) struct Quota {
     allowance: Arc<Allowance>,
     /// Of the call in hand.
     stream: AtomicUsize,
-    is_capturing: AtomicBool,
+    /// The id of its capture, or `EAGER`.
+    capture: AtomicU64,
+    /// When a capture last began to wait for its share.
+    waited: Mutex<Option<Instant>>,
     has_warned: AtomicBool,
 }
 
@@ -117,7 +149,8 @@ impl Quota {
             number,
             allowance,
             stream: 0.into(),
-            is_capturing: false.into(),
+            capture: EAGER.into(),
+            waited: Mutex::default(),
             has_warned: false.into(),
         }))
     }
@@ -125,15 +158,29 @@ impl Quota {
     /// Comes before a call's `fit`s. The turn must stay noted until those have been launched.
     #[inline]
     pub fn begin_call(&self, turn: &Turn) {
+        // A capture that cannot be asked for its id has failed.
+        let capture = if turn.is_capturing { self.join_graph(turn.stream).unwrap_or(EAGER - 1) } else { EAGER };
         let is_elsewhere = turn.stream.0 as usize != self.stream.load(Relaxed) || turn.stream.is_per_thread();
         if is_elsewhere && !self.allowance.has_moved.load(Relaxed)
-            || turn.is_capturing != self.is_capturing.load(Relaxed)
+            || capture != self.capture.load(Relaxed)
             || self.book.has_request()
         {
             self.allowance.granted.store(0, Relaxed);
         }
         self.stream.store(turn.stream.0 as usize, Relaxed);
-        self.is_capturing.store(turn.is_capturing, Relaxed);
+        self.capture.store(capture, Relaxed);
+    }
+
+    /// Gives the id of the stream's capture.
+    #[cold]
+    fn join_graph(&self, stream: StreamHandle) -> Result<u64> {
+        let capture = stream.capture()?;
+        let life = self.account_in(&mut lock(&self.book.accounts)).add_graph(capture.id);
+        if life.is_some() {
+            // If the driver refuses, the blocks stay held.
+            _ = capture.keep(GraphsClaim { life, book: Arc::downgrade(&self.book) });
+        }
+        Ok(capture.id)
     }
 
     /// As much of `grid` as may be launched now, which is at least one block.
@@ -146,22 +193,30 @@ impl Quota {
     #[cold]
     fn negotiate(&self, grid: Footprint) -> Footprint {
         let (book, stream) = (&self.book, StreamHandle(self.stream.load(Relaxed) as _));
-        let (is_capturing, accounts) = (self.is_capturing.load(Relaxed), &mut *lock(&book.accounts));
+        let capture = Some(self.capture.load(Relaxed)).filter(|&id| id != EAGER);
+        let (is_capturing, mut accounts) = (capture.is_some(), lock(&book.accounts));
         let ask = |accounts: &mut HashMap<u64, Account>| {
             self.account_in(accounts).note_stream(stream, is_capturing);
             book.answer_request(accounts, Some((self.number, stream)));
             let account = self.account_in(accounts);
-            account.standing_cap(grid).ok_or_else(|| account.ask(&book.ledger, grid, book.budget))
+            account.standing_cap(grid, capture).ok_or_else(|| account.ask(&book.ledger, grid, capture, book.budget))
         };
-        let cap = match ask(accounts) {
+        let mut cap = match ask(&mut accounts) {
             Err(cap) if grid.within(cap) != grid => {
                 book.ledger.request_room();
-                let (Ok(cap) | Err(cap)) = ask(accounts);
+                let (Ok(cap) | Err(cap)) = ask(&mut accounts);
                 tracing::debug!("other waits share {:?}, so {grid:?} becomes {:?}", book.gpu, grid.within(cap));
                 cap
             }
             Ok(cap) | Err(cap) => cap,
         };
+        while is_capturing && self.account_in(&mut accounts).lacks_share() && self.may_wait() {
+            drop(accounts);
+            std::thread::sleep(Duration::from_millis(1));
+            accounts = lock(&book.accounts);
+            book.forget_graphs(&mut accounts);
+            cap = self.account_in(&mut accounts).ask(&book.ledger, grid, capture, book.budget);
+        }
         if is_capturing && cap * STARVED <= grid.blocks && !self.has_warned.swap(true, Relaxed) {
             tracing::warn!(
                 "a captured call gets {cap} of the {} blocks that it wants, so its replays will be slow: other groups or \
@@ -170,11 +225,17 @@ impl Quota {
                 book.gpu
             );
         }
-        self.account_in(accounts).note_launch(grid.within(cap), is_capturing);
+        self.account_in(&mut accounts).note_launch(grid.within(cap), capture);
         if book.ledger.is_shared() && reclaim::are_captures_watched() {
             book.answer_as_a_chore();
         }
         grid.within(cap)
+    }
+
+    fn may_wait(&self) -> bool {
+        let mut waited = lock(&self.waited);
+        waited.take_if(|since| since.elapsed() > CAPTURES_WAIT.1);
+        waited.get_or_insert_with(Instant::now).elapsed() < CAPTURES_WAIT.0
     }
 
     fn account_in<'a>(&self, accounts: &'a mut HashMap<u64, Account>) -> &'a mut Account {
