@@ -21,13 +21,13 @@ struct ExpertMover : LowLatency<N> {
     ok = true;
   }
 
-  // Until the last kernel has ended, time is free. The prefetch makes the compiler work out the first addresses by
-  // then, and read each line of the parameters, whose first use is slow.
+  // Until the last kernel has ended, time is free. A prefetch that all but never runs makes the compiler work out the
+  // first addresses by then, and read each line of the parameters, whose first use is slow.
   WARPRING_FN void follow() const {
     u64 all = u64(first.own) ^ u64(first.placed) ^ u64(experts.table) ^ u64(experts.placed_picks);
     all ^= experts.clears ^ experts.records_at ^ exchange.all_peers;
     each_of<N>(~0u, [&](u32 peer) { all ^= u64(exchange.peers[peer].outbound); });
-    asm volatile("prefetch.L2 [%0];" ::"l"((u8*)exchange.state + !all));
+    if (all == KEY) asm volatile("prefetch.L2 [%0];" ::"l"(exchange.state));
     follow_last_kernel(exchange.overlaps);
   }
 

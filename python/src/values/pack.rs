@@ -13,7 +13,7 @@ use super::{Access, Array, Class, Streams, shard, type_name};
 use crate::errors::Outcome;
 use crate::frameworks::helper;
 
-/// A long list may hold only scalars.
+/// A long container may hold only scalars.
 const MOST_RESERVED: usize = 1 << 16;
 
 pub struct Packed<'py> {
@@ -27,8 +27,8 @@ impl<'py> Packed<'py> {
     #[inline]
     pub fn new(value: &Bound<'py, PyAny>, tag: Option<u64>, keeps_ties: bool, streams: &Streams) -> Outcome<Self> {
         let class = Class::of(value)?;
-        // Growing these costs a long list a tenth of its time.
-        let likely = if class == Class::List { value.len()?.min(MOST_RESERVED) } else { 0 };
+        // Growing these costs a long container a tenth of its time.
+        let likely = if matches!(class, Class::List | Class::Mapping) { value.len()?.min(MOST_RESERVED) } else { 0 };
         let ties = (keeps_ties && !class.is_array()).then(|| Ties::with_capacity(likely));
         let (arrays, (open, open_objects, shared, seen, deepest)) = (Vec::with_capacity(likely), Default::default());
         let mut packer = Packer { streams, arrays, ties, open, open_objects, shared, seen, deepest };

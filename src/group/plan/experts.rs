@@ -12,8 +12,8 @@ use crate::{DType, Error, Result};
 const MOST_SHARED_TABLE: usize = 4096;
 /// What a warp moves of a row at once in a pipeline. In a low-latency round that is a strip.
 pub(crate) const STRETCH: usize = 4 * STRIP;
-/// Of all peers' rows. From here on, ranks that share a GPU gain more from storing a row once than a fence costs.
-const PULLED_FROM: usize = 2 << 20;
+/// Of all peers' rows. From here on, ranks that share a GPU lose more by emptying low-latency slots than by fences.
+const PIPELINED_FROM: usize = 2 << 20;
 /// A call's word has 24 bits for it.
 const MOST_WIDTH: usize = (1 << 24) - 1;
 /// The kernels count a rank's stretches in 32 bits.
@@ -207,8 +207,8 @@ impl Switching {
         let (call, bytes) = (self.call.word(), self.call.bytes_in(STRIP));
         let kind = if step == Step::Combine { Kind::ReduceScatter } else { Kind::AllGather };
         let way = topology.tuned_way(kind, bytes * size).unwrap_or_else(|| topology.usual_way(kind, bytes * size));
-        let is_pulled = kind == Kind::AllGather && topology.is_on_one_gpu && (size - 1) * bytes > PULLED_FROM;
-        let is_quick = step == Step::Route || way.transport == Transport::LowLatency && !is_pulled;
+        let is_bulky = topology.is_on_one_gpu && (size - 1) * bytes > PIPELINED_FROM;
+        let is_quick = step == Step::Route || way.transport == Transport::LowLatency && !is_bulky;
         let round = self.round(topology).filter(|_| is_quick);
         let bytes = if round.is_some() { bytes } else { self.call.bytes_in(STRETCH) };
         let parts = std::array::from_fn(|peer| Span { address: 0, len: if peer < size { bytes } else { 0 } });

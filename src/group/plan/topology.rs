@@ -94,6 +94,8 @@ pub(crate) struct Topology {
     pub low_latency_lanes: usize,
     /// A grid of this many blocks may be resident beside the one before it.
     pub overlapping_blocks: usize,
+    /// The same, if they need not be a power of two.
+    pub most_overlapping_blocks: usize,
     pub slot_bytes: usize,
     /// Zero where no two peers could share a load of it.
     pub outbox_slot_bytes: usize,
@@ -138,7 +140,8 @@ impl Topology {
         let room = power_of_two_within(
             (multiprocessors.saturating_sub(2) / neighbours.max(1)).min(capacity / (neighbours + 1)),
         );
-        let room_for_long_waits = power_of_two_within(budget(multiprocessors as u32) as usize / neighbours.max(1));
+        let share_of_budget = budget(multiprocessors as u32) as usize / neighbours.max(1);
+        let room_for_long_waits = power_of_two_within(share_of_budget);
         let blocks = match (parks, through_host, neighbours) {
             (true, true, _) => BLOCKS_THROUGH_HOST,
             (true, ..) => MOST_LANES,
@@ -196,6 +199,7 @@ impl Topology {
             },
             low_latency_lanes,
             overlapping_blocks: if has_low_latency { (room_for_long_waits / 2).min(low_latency_lanes) } else { blocks },
+            most_overlapping_blocks: (share_of_budget / 2).min(low_latency_lanes),
             slot_bytes,
             outbox_slot_bytes: usize::from(has_outboxes) * if parks { PARKED_SLOT } else { SPINNING_SLOT },
             can_copy: !parks && size > 1 && (through_host || !is_on_one_gpu) && !shares_a_process,
@@ -250,9 +254,9 @@ pub(crate) mod tests {
     #[test]
     fn ranks_that_spin_on_one_gpu_leave_room_for_the_last() {
         for (size, through_host) in (2..=8).flat_map(|size| [(size, false), (size, true)]) {
-            let Topology { blocks, low_latency_lanes, overlapping_blocks, .. } =
+            let Topology { blocks, low_latency_lanes, overlapping_blocks, most_overlapping_blocks, .. } =
                 topology(&vec![1; size], 1, through_host);
-            for resident in [blocks, low_latency_lanes, 2 * overlapping_blocks] {
+            for resident in [blocks, low_latency_lanes, 2 * overlapping_blocks, 2 * most_overlapping_blocks] {
                 assert!((size - 1) * resident < 132 && size * resident <= 2 * 132, "{size} ranks of {resident} blocks");
             }
         }

@@ -200,14 +200,16 @@ impl Topology {
     /// For `len` bytes of a dispatch or a combine. Their kernels are long, and gain from fewer blocks, and from overlapping
     /// even at the cost of a second piece.
     pub fn low_latency_for_rows(&self, len: usize) -> Option<LowLatency> {
-        let (strips, overlapping) = (len.div_ceil(STRIP), self.overlapping_blocks.max(1));
+        let (strips, overlapping) = (len.div_ceil(STRIP), self.most_overlapping_blocks.max(1));
         let (full, few) = (strips.div_ceil(MOST_THREADS / WARP), if overlapping < 32 { 4 } else { 16 });
         let blocks = match full > 2 * overlapping {
             true => self.low_latency_lanes,
             false => strips.div_ceil(2).min(few).max(full).next_power_of_two().min(overlapping),
         };
-        let shape = self.low_latency(len, 1).map(|_| self.spread(len, blocks, MOST_THREADS))?;
-        Some(LowLatency { movers: (strips.div_ceil(blocks) * WARP).clamp(WARP, MOST_THREADS), ..shape })
+        self.low_latency(len, 1).map(|_| {
+            let (movers, overlaps) = (strips.div_ceil(blocks) * WARP, blocks <= self.most_overlapping_blocks);
+            LowLatency { blocks, movers: movers.clamp(WARP, MOST_THREADS), starts_early: overlaps, overlaps }
+        })
     }
 
     /// Where only the two ranks of a pair know its lengths, a part has a low-latency round if it is no longer than this.
