@@ -59,8 +59,9 @@ impl Switch {
             let (records_at, places_of_row) = (TableLayout::HEAD + 2 * local, alignment.map_or(1, |_| picks));
             let record_len = 1 + size * places_of_row;
             let ids_at = (records_at + most_rows * record_len).next_multiple_of(4);
-            let tile = (size * most_rows).div_ceil(USUAL_TILES).clamp(TILE_ROWS.start, TILE_ROWS.end);
-            let (tallies_at, tiles) = (ids_at + size * ids_stride / 2, (size * most_rows).div_ceil(tile).max(1));
+            let all_rows = (size * most_rows).max(1);
+            let tile = all_rows.div_ceil(USUAL_TILES).clamp(TILE_ROWS.start, TILE_ROWS.end).min(all_rows);
+            let (tallies_at, tiles) = (ids_at + size * ids_stride / 2, all_rows.div_ceil(tile));
             let len = tallies_at + tiles * (local + 1);
             return Ok(TableLayout {
                 local,
