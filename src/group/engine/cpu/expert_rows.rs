@@ -1,4 +1,4 @@
-//! A dispatch's and a combine's pieces on the CPU. cuda/kernels/collective/expert_rows.cuh says where a unit lies in one.
+//! A dispatch's and a combine's pieces on the CPU. Each row has its place in them, whether or not it goes to that rank.
 
 use smallvec::SmallVec;
 
