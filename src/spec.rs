@@ -1,7 +1,7 @@
 use std::fmt;
 
-use crate::Result;
 use crate::layout::Geometry;
+use crate::{Error, Result};
 
 const DEFAULT_HOST_SLOT_BYTES: usize = 64 << 10;
 /// The `stream-graph` benchmark set it: a block moves this much in little more than one memory latency.
@@ -109,6 +109,18 @@ impl RingInfo {
     /// What all its slots hold together.
     pub(crate) fn capacity_bytes(&self) -> usize {
         self.slots() * self.slot_bytes()
+    }
+
+    /// The receiver of a copy reads its manifest before it releases any slot.
+    #[inline]
+    pub(crate) fn check_fits_manifest(&self, bytes: usize) -> Result<()> {
+        let room = self.capacity_bytes();
+        if bytes <= room {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "this value's keys, shapes and scalars take {bytes} bytes, and the ring holds {room}"
+        )))
     }
 
     /// Whether consumers may come and go.

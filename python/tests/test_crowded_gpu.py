@@ -108,3 +108,29 @@ def test_a_capture_is_right_and_says_that_it_will_be_slow_if_a_living_graph_has_
     logs = [rank.finish().split("captured\n") for rank in ranks]
     assert not any("replays will be slow" in log[0] for log in logs), logs
     assert any("replays will be slow" in log[1] for log in logs) == keeps, logs
+
+
+CROSSED = """
+import torch
+
+rank, jobs = int(os.environ["RANK"]), []
+for name in "first", "second":
+    group, values = warpring.Group.join(name, rank, 2, device="cuda:0"), torch.ones(1024, device="cuda")
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        group.all_reduce(values), torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+            group.all_reduce(values, timeout=10)
+    jobs.append((group, values, stream, graph))
+for _ in range(4):
+    for _, _, stream, graph in jobs[:: 1 - 2 * rank]:
+        with torch.cuda.stream(stream):
+            graph.replay(), time.sleep(0.05)
+    torch.cuda.synchronize()
+assert all(values.eq(32).all() for _, values, _, _ in jobs)
+"""
+
+
+@pytest.mark.gpu
+def test_two_groups_graphs_may_be_replayed_in_opposite_orders(peer):
+    for rank in [peer(CROSSED, RANK=str(rank), CUDA_DEVICE_MAX_CONNECTIONS="8") for rank in range(2)]:
+        rank.finish()

@@ -95,9 +95,9 @@ impl Producer {
     ) -> Result<Loan> {
         match self {
             // SAFETY: the caller's promise.
-            Self::Cpu(end) => unsafe { end.share_parts(message, owner, timeout) },
+            Self::Cpu(end) => unsafe { end.share_parts(&message.header, &message.parts, owner, timeout) },
             // SAFETY: the caller's promise.
-            other => unsafe { other.stream()?.share_parts(stream, message, owner) },
+            other => unsafe { other.stream()?.share_parts(stream, &message.header, &message.parts, owner) },
         }
     }
 

@@ -163,21 +163,10 @@ impl Outgoing {
         Ok(Self { header: tag.map_or(header, |tag| header.with_tag(tag)), parts, encoded })
     }
 
-    /// Parts with no manifest.
-    pub(crate) fn bare(header: &Header, parts: impl Iterator<Item = Part>) -> Self {
-        Self { header: *header, parts: parts.collect(), encoded: Vec::new() }
-    }
-
-    /// A receiver reads the manifest before it releases any slot, unless the message is lent.
+    /// For a message that is sent as a copy.
     #[inline]
     pub fn check_fits(&self, ring: &RingInfo) -> Result<()> {
-        let (needed, room) = (self.encoded.len(), ring.capacity_bytes());
-        if needed <= room {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "this value's keys, shapes and scalars take {needed} bytes, and the ring holds {room}"
-        )))
+        ring.check_fits_manifest(self.encoded.len())
     }
 }
 

@@ -144,7 +144,7 @@ impl Producer {
     pub fn share_value(&mut self, value: &Value, arrays: &[(Header, &[u8])], timeout: Duration) -> Result<Loan> {
         let message = value.pack_bytes(arrays)?;
         // SAFETY: the parts are the borrowed arrays, and the message's own manifest.
-        unsafe { self.share_parts(&message, Box::new(()), timeout) }
+        unsafe { self.share_parts(&message.header, &message.parts, Box::new(()), timeout) }
     }
 }
 
@@ -194,7 +194,7 @@ impl StreamProducer {
     ) -> Result<Loan> {
         // SAFETY: the parts are as `with_packed` says.
         self.with_packed(stream, value, arrays, |end, message| unsafe {
-            end.share_parts(stream, message, Box::new(()))
+            end.share_parts(stream, &message.header, &message.parts, Box::new(()))
         })
     }
 

@@ -13,7 +13,7 @@ use crate::common::*;
 use crate::fails;
 
 /// `LAYOUT_VERSION`.
-const VERSION: u32 = 10;
+const VERSION: u32 = 11;
 
 fn new_socket() -> OwnedFd {
     socket::socket(socket::AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).unwrap()

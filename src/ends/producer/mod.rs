@@ -10,7 +10,6 @@ use super::share::{Carrier, Loan, longest_carrier};
 use super::tail::Tail;
 use crate::layout::{Driver, End};
 use crate::memory::{Part, RingMemory};
-use crate::message::Outgoing;
 use crate::protocol::{Memory, Run, Stop, Writer, notify, peer_status};
 use crate::rendezvous::{self, Role, Shared};
 use crate::{
@@ -106,7 +105,7 @@ impl Producer {
     /// borrow it whatever its length.
     pub fn share(&mut self, header: &Header, parts: &[&[u8]], timeout: Duration) -> Result<Loan> {
         // SAFETY: the parts are borrowed.
-        unsafe { self.share_parts(&Outgoing::bare(header, parts.iter().copied().map(Part::of)), Box::new(()), timeout) }
+        unsafe { self.share_parts(header, &Vec::from_iter(parts.iter().copied().map(Part::of)), Box::new(()), timeout) }
     }
 
     /// `owner` is kept until the loan ends.
@@ -115,14 +114,14 @@ impl Producer {
     /// As for `send_parts`.
     pub(crate) unsafe fn share_parts(
         &mut self,
-        message: &Outgoing,
+        header: &Header,
+        parts: &[Part],
         owner: Box<dyn Send>,
         timeout: Duration,
     ) -> Result<Loan> {
-        let (header, parts) = (&message.header, &message.parts);
         self.cpu.enter().and_then(|()| check_host_parts(header, parts))?;
         // SAFETY: the caller's promise.
-        let carrier = unsafe { Carrier::new(self.core(), self.writer.cursor, message, None) }?;
+        let carrier = unsafe { Carrier::new(self.core(), self.writer.cursor, header, parts, None) }?;
         match &carrier {
             Some(carrier) => self.send_with(&carrier.header, &[&carrier.payload], timeout),
             // A copy with no time for its rest would end the ring.

@@ -7,7 +7,6 @@ use super::{CARRIER, Extent, IN_CARRIER, Loan, NOWHERE, Preface};
 use crate::cuda::Stretch;
 use crate::ends::end_core::EndCore;
 use crate::memory::Part;
-use crate::message::Outgoing;
 use crate::pool::Block;
 use crate::rendezvous::lend;
 use crate::{DType, Error, Gpu, Header, MemoryPool, Result, RingInfo};
@@ -41,12 +40,18 @@ impl Carrier {
     ///
     /// # Safety
     /// Host parts must be readable during the call. Device parts need a `gpu`.
-    pub unsafe fn new(core: &EndCore, position: u64, message: &Outgoing, gpu: Option<Gpu>) -> Result<Option<Self>> {
-        let Outgoing { header, parts, .. } = message;
+    pub unsafe fn new(
+        core: &EndCore,
+        position: u64,
+        header: &Header,
+        parts: &[Part],
+        gpu: Option<Gpu>,
+    ) -> Result<Option<Self>> {
         header.check_parts(parts.iter().map(Part::len))?;
         let ring = &core.memory().info;
+        let manifest = parts.first().filter(|_| header.kind() == Header::CONTAINER);
         if !core.may_share_at(position) {
-            message.check_fits(ring)?;
+            ring.check_fits_manifest(manifest.map_or(0, Part::len))?;
             warn(core, format_args!("a consumer has queued its receive without seeing the message, so it gets a copy"));
             return Ok(None);
         }
@@ -67,8 +72,7 @@ impl Carrier {
                     (IN_CARRIER, at as u64)
                 }
                 (None, _) => {
-                    let is_manifest = index == 0 && header.kind() == Header::CONTAINER;
-                    copied += if is_manifest { 0 } else { len };
+                    copied += if index == 0 && manifest.is_some() { 0 } else { len };
                     // SAFETY: the caller's promise.
                     unsafe { carrier.spill(core, part, gpu) }?
                 }

@@ -10,7 +10,6 @@ use super::{StreamConsumer, StreamProducer};
 use crate::cuda::{StreamHandle, Stretch, copy_stretches};
 use crate::ends::share::{Carrier, Share};
 use crate::memory::{Part, RingMemory};
-use crate::message::Outgoing;
 use crate::stream::sealed::{self, Phase};
 use crate::stream::{AsStream, Capture, Source};
 use crate::{Error, Gpu, Header, Loan, Result};
@@ -26,7 +25,7 @@ impl StreamProducer {
         let place =
             |part: &&dyn Source| Part::Device { address: part.read_on(stream, Phase::Before), len: part.bytes() };
         // SAFETY: a raw buffer's maker vouches for it, and cudarc frees its own only after the use recorded below.
-        let loan = unsafe { self.share_parts(stream, &Outgoing::bare(header, parts.iter().map(place)), Box::new(())) };
+        let loan = unsafe { self.share_parts(stream, header, &Vec::from_iter(parts.iter().map(place)), Box::new(())) };
         parts.iter().for_each(|part| _ = part.read_on(stream, Phase::After));
         loan
     }
@@ -38,18 +37,19 @@ impl StreamProducer {
     pub(crate) unsafe fn share_parts(
         &mut self,
         stream: &impl AsStream,
-        message: &Outgoing,
+        header: &Header,
+        parts: &[Part],
         owner: Box<dyn Send>,
     ) -> Result<Loan> {
         self.check_both()?;
         let (position, gpu) = (self.end.position(stream, SHARED)?, self.end.device.gpu);
         // SAFETY: the caller's promise.
-        let carrier = unsafe { Carrier::new(self.end.device.core(), position, message, Some(gpu)) }?;
+        let carrier = unsafe { Carrier::new(self.end.device.core(), position, header, parts, Some(gpu)) }?;
         let own_parts = carrier.as_ref().map(|carrier| [carrier.part()]);
         let (header, parts) = carrier
             .as_ref()
             .zip(own_parts.as_ref())
-            .map_or((&message.header, &message.parts[..]), |(carrier, parts)| (&carrier.header, parts));
+            .map_or((header, parts), |(carrier, parts)| (&carrier.header, parts));
         if let Some(copies) = carrier.as_ref().map(|carrier| &carrier.gpu_copies).filter(|copies| !copies.is_empty()) {
             self.end.keep_pace(stream)?;
             // SAFETY: the caller vouches for their sources, and their blocks are freed only behind this work.

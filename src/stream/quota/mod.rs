@@ -20,8 +20,8 @@ pub(crate) use demand::{Footprint, budget};
 use ledger::Ledger;
 
 use super::Turn;
-use crate::cuda::StreamHandle;
 use crate::cuda::reclaim::{self, Activity, Work};
+use crate::cuda::{CaptureState, StreamHandle};
 use crate::os::chores::Chore;
 use crate::os::fork::{self, PerProcess};
 use crate::os::lock;
@@ -159,7 +159,7 @@ impl Quota {
     #[inline]
     pub fn begin_call(&self, turn: &Turn) {
         // A capture that cannot be asked for its id has failed.
-        let capture = if turn.is_capturing { self.join_graph(turn.stream).unwrap_or(EAGER - 1) } else { EAGER };
+        let capture = if turn.is_capturing { turn.stream.capture().map_or(EAGER - 1, |it| it.id) } else { EAGER };
         let is_elsewhere = turn.stream.0 as usize != self.stream.load(Relaxed) || turn.stream.is_per_thread();
         if is_elsewhere && !self.allowance.has_moved.load(Relaxed)
             || capture != self.capture.load(Relaxed)
@@ -169,18 +169,6 @@ impl Quota {
         }
         self.stream.store(turn.stream.0 as usize, Relaxed);
         self.capture.store(capture, Relaxed);
-    }
-
-    /// Gives the id of the stream's capture.
-    #[cold]
-    fn join_graph(&self, stream: StreamHandle) -> Result<u64> {
-        let capture = stream.capture()?;
-        let life = self.account_in(&mut lock(&self.book.accounts)).add_graph(capture.id);
-        if life.is_some() {
-            // If the driver refuses, the blocks stay held.
-            _ = capture.keep(GraphsClaim { life, book: Arc::downgrade(&self.book) });
-        }
-        Ok(capture.id)
     }
 
     /// As much of `grid` as may be launched now, which is at least one block.
@@ -195,6 +183,11 @@ impl Quota {
         let (book, stream) = (&self.book, StreamHandle(self.stream.load(Relaxed) as _));
         let capture = Some(self.capture.load(Relaxed)).filter(|&id| id != EAGER);
         let (is_capturing, mut accounts) = (capture.is_some(), lock(&book.accounts));
+        if let Some(life) = capture.and_then(|id| self.account_in(&mut accounts).add_graph(id)) {
+            // If the driver refuses, the blocks stay held.
+            let claim = |state: CaptureState| state.keep(GraphsClaim { life: Some(life), book: Arc::downgrade(book) });
+            _ = stream.capture().and_then(claim);
+        }
         let ask = |accounts: &mut HashMap<u64, Account>| {
             self.account_in(accounts).note_stream(stream, is_capturing);
             book.answer_request(accounts, Some((self.number, stream)));
