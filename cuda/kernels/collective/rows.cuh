@@ -4,7 +4,7 @@
 
 namespace warpring::detail {
 
-constexpr u32 ROW = WARP * UNIT;
+constexpr u32 ROW = STRIP;
 
 // Bytes `skew` to `skew + 16` of the two.
 WARPRING_FN uint4 shifted(uint4 low, uint4 high, u32 skew) {

@@ -28,7 +28,8 @@ impl<'py> Packed<'py> {
     pub fn new(value: &Bound<'py, PyAny>, tag: Option<u64>, keeps_ties: bool, streams: &Streams) -> Outcome<Self> {
         let class = Class::of(value)?;
         // Growing these costs a long container a tenth of its time.
-        let likely = if matches!(class, Class::List | Class::Mapping) { value.len()?.min(MOST_RESERVED) } else { 0 };
+        let items = if class == Class::List { value.len()? } else { value.cast::<PyDict>().map_or(0, |it| it.len()) };
+        let likely = items.min(MOST_RESERVED);
         let ties = (keeps_ties && !class.is_array()).then(|| Ties::with_capacity(likely));
         let (arrays, (open, open_objects, shared, seen, deepest)) = (Vec::with_capacity(likely), Default::default());
         let mut packer = Packer { streams, arrays, ties, open, open_objects, shared, seen, deepest };

@@ -276,7 +276,9 @@ mod tests {
         for (size, most_rows) in [(2, 1), (2, 128), (4, 32), (8, 1), (8, 16)] {
             assert_eq!(plans(&topology(&vec![1; size], 1, false), most_rows), ["RouteAndDispatch Switched"]);
         }
-        assert_eq!(plans(&topology(&[1; 4], 1, false), 128), ["Route Switched", "Dispatch Pipelined"]);
+        for (size, most_rows) in [(4, 128), (8, 32)] {
+            assert_eq!(plans(&topology(&vec![1; size], 1, false), most_rows), ["Route Switched", "Dispatch Pipelined"]);
+        }
         assert_eq!(plans(&topology(&[1; 4], 1, false), 4096), ["Route LowLatency", "Dispatch Pipelined"]);
         assert_eq!(plans(&topology(&[1; 4], 0, false), 1), ["Route Pipelined", "Dispatch Pipelined"]);
     }

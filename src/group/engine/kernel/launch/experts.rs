@@ -8,14 +8,17 @@ const PLACING_THREADS: usize = 512;
 impl Launcher {
     pub(super) unsafe fn launch_experts(&self, stream: StreamHandle, plan: &Plan, switching: &Switching) -> Result<()> {
         let (call, kernels) = (&switching.call, &self.kernels.experts);
-        let (way, is_aligned) = (usize::from(call.step == Step::Combine), switching.is_aligned());
+        let (direction, is_aligned) = (usize::from(call.step == Step::Combine), switching.is_aligned());
         // SAFETY: those are their parameters, and the caller vouches for the spans.
         unsafe {
             if let Algorithm::Switched(shape) = plan.algorithm {
                 let all_rows = self.topology.size * call.switch.most_rows;
                 let experts = ExpertArguments::new(switching, STRIP, (shape.movers, all_rows));
-                let kernel =
-                    if is_aligned { self.by_size(kernels.in_a_round[way]) } else { kernels.in_a_round_general[way] };
+                let kernel = if is_aligned {
+                    self.by_size(kernels.in_a_round[direction])
+                } else {
+                    kernels.in_a_round_general[direction]
+                };
                 let mut arguments = self.low_latency_arguments(&plan.first, shape, plan.first.longest_here());
                 arguments.dtype = call.dtype as u32;
                 let grid = (shape.grid(), self.fit(shape.footprint()));
@@ -25,9 +28,10 @@ impl Launcher {
             if !switching.moves_rows() {
                 return self.launch_routing(stream, plan, switching, &experts);
             }
-            let kernel = kernels.in_pieces[way][usize::from(!is_aligned)];
+            let kernel = kernels.in_pieces[direction][usize::from(!is_aligned)];
             let mover = Mover { kernel, second: argument(&experts), dtype: call.dtype };
             let steps = if self.topology.through_host { 0 } else { DISCARDS };
+            // Only its own stamps compare the routings.
             self.launch_pipeline_by(stream, (&plan.first, plan.way), (true, steps), Some(mover))
         }
     }
